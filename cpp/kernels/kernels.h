@@ -1,0 +1,111 @@
+// The per-byte work, as a table of functions for each instruction set.
+//
+// Kernels are single-threaded, allocate nothing and take pointers of any alignment. This header
+// is included by the per-instruction-set objects, so it holds plain data only: an inline function
+// here could be emitted with AVX instructions and handed by the linker to a baseline caller.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace gradpool {
+
+// The floating-point types come first. A half type's "wide" type is float32; any other type is
+// its own wide type.
+enum class DType : uint8_t {
+  kFloat32,
+  kFloat64,
+  kFloat16,
+  kBFloat16,
+  kBool,
+  kInt8,
+  kUInt8,
+  kInt16,
+  kUInt16,
+  kInt32,
+  kUInt32,
+  kInt64,
+  kUInt64,
+};
+
+enum class Optimizer : uint8_t { kNone, kSgd, kAdam, kAdamW, kAdagrad, kRmsProp };
+
+// Hyperparameters, under the names torch.optim gives them.
+struct Rule {
+  Optimizer optimizer = Optimizer::kNone;
+  double lr = 0, momentum = 0, dampening = 0, weight_decay = 0;
+  double beta1 = 0, beta2 = 0, eps = 0, alpha = 0;
+  bool nesterov = false, centered = false;
+};
+
+// One input of a weighted sum.
+struct Term {
+  const void* data = nullptr;
+  double coefficient = 1;
+  bool wide = false;  // holds the wide type rather than the tensor's
+};
+
+inline constexpr int kStateSlots = 3;
+
+// One fused pass over a floating-point tensor. With p the parameter, for each element:
+//
+//   c = (sum of coefficient * term, in order, + keep * p) / divisor
+//   without a rule: outputs = c
+//   with a rule:    outputs = p after one step on (towards ? p - c : c) * clip
+//
+// An output may be the very array of a term or of the parameter, but not a shifted part of one.
+struct Pass {
+  DType dtype = DType::kFloat32;
+  const Term* terms = nullptr;
+  size_t term_count = 0;
+  double keep = 0, divisor = 1, clip = 1;
+  bool towards = false;
+
+  const Rule* rule = nullptr;
+  bool first_momentum = false;  // SGD's momentum starts as the gradient itself
+  double correction1 = 1;       // Adam's 1 - beta1^step
+  double correction2 = 1;       // Adam's sqrt(1 - beta2^step)
+  // In the wide type. SGD: momentum. Adam: mean, square. Adagrad: sum. RMSprop: square, momentum,
+  // mean.
+  void* state[kStateSlots] = {};
+
+  const void* parameter = nullptr;  // read only with a rule or a nonzero `keep`
+  // A half type's float32 copy, or null. An element counts only while it still rounds to the
+  // parameter's, so zeroed memory is a valid start and the master follows outside edits.
+  void* master = nullptr;
+
+  void* const* outputs = nullptr;
+  size_t output_count = 0;
+  bool wide_outputs = false;
+  bool stream = false;  // write the outputs past the cache
+};
+
+enum class Fold : uint8_t { kSum, kMax, kMin };
+
+// Which values a scan refuses.
+enum class Check : uint8_t { kNothing, kNan, kNonFinite };
+
+struct Kernels {
+  const char* name;
+
+  // Runs the elements [begin, end) of a pass. With a rule, returns roughly the sum of the squared
+  // gradient before clipping, for monitoring. Streamed writes are fenced on return.
+  double (*run)(const Pass& pass, size_t begin, size_t end);
+
+  // The sum of c^2 over [begin, end), added in float64 in an order that every instruction set
+  // shares. Ignores the rule and the outputs.
+  double (*sum_squares)(const Pass& pass, size_t begin, size_t end);
+
+  // Folds the elements [begin, end) of one or more inputs into `output`, which may be one of them.
+  // Integer sums wrap, a boolean sum is "or", and NaNs pass through. Floating-point sums belong
+  // to `run`.
+  void (*fold)(Fold fold, DType dtype, const Term* terms, size_t term_count, void* output,
+               size_t begin, size_t end);
+
+  // Checks `bytes` bytes of `source`, and copies them to `target` unless that is null. Returns
+  // whether all values passed.
+  bool (*scan)(DType dtype, Check check, const void* source, void* target, size_t bytes,
+               bool stream);
+};
+
+}  // namespace gradpool

@@ -1,0 +1,156 @@
+#include "kernels/pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <numeric>
+#include <system_error>
+#include <thread>
+
+namespace gradpool {
+namespace {
+
+constexpr size_t kPieceBytes = 1 << 20;
+constexpr size_t kParallelBytes = 4 << 20;  // below this, waking a thread costs more than it saves
+
+size_t usable_cores() {
+#if defined(__linux__)
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return std::thread::hardware_concurrency();
+}
+
+std::atomic<size_t> thread_limit{std::clamp<size_t>(usable_cores(), 1, 8)};
+
+struct Job {
+  const std::function<void(size_t)>& body;
+  size_t count;
+  std::atomic<size_t> next{0};
+
+  void work() {
+    for (size_t index; (index = next++) < count;) body(index);
+  }
+};
+
+// Never destroyed: its threads are detached, and sleep through the process's exit.
+class Pool {
+ public:
+  void run(Job& job, size_t helpers) {
+    std::unique_lock turn(turn_, std::try_to_lock);
+    if (!turn) return job.work();
+    {
+      std::lock_guard lock(mutex_);
+      grow(helpers);
+      job_ = &job;
+      seats_ = helpers;
+    }
+    posted_.notify_all();
+    job.work();
+    {
+      std::lock_guard lock(mutex_);
+      seats_ = 0;  // a helper that has not woken yet is not waited for
+    }
+    // Helpers are at most one piece from done, which is sooner than a sleeper would wake.
+    while (working_ > 0) std::this_thread::yield();
+  }
+
+ private:
+  void grow(size_t helpers) {
+    if (threads_ >= helpers) return;
+    sigset_t all, before;  // signals belong to the interpreter's threads
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    try {
+      for (; threads_ < helpers; ++threads_) std::thread([this] { help(); }).detach();
+    } catch (const std::exception&) {
+      // No more threads to be had: those that exist do the work.
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  }
+
+  void help() {
+    for (;;) {
+      std::unique_lock lock(mutex_);
+      posted_.wait(lock, [this] { return seats_ > 0; });
+      --seats_;
+      ++working_;
+      Job& job = *job_;
+      lock.unlock();
+      job.work();
+      --working_;
+    }
+  }
+
+  std::mutex turn_;   // held by the caller being served
+  std::mutex mutex_;  // guards the three fields below
+  Job* job_ = nullptr;
+  size_t seats_ = 0, threads_ = 0;
+  std::atomic<size_t> working_{0};
+  std::condition_variable posted_;
+};
+
+Pool& pool() {
+  // A forked child has none of the threads and may find the mutexes held, so it starts afresh.
+  static Pool* instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool; });
+    return new Pool;
+  }();
+  return *instance;
+}
+
+}  // namespace
+
+size_t num_threads() { return thread_limit; }
+
+void set_num_threads(size_t count) { thread_limit = std::max<size_t>(count, 1); }
+
+void parallel_for(size_t count, const std::function<void(size_t)>& body) {
+  Job job{body, count};
+  const size_t threads = std::min(count, num_threads());
+  threads > 1 ? pool().run(job, threads - 1) : job.work();
+}
+
+void Work::add(size_t count, size_t bytes_each) {
+  constexpr size_t kMultiple = 1024;  // keeps every range's start on its tensor's alignment
+  const size_t stride = std::max(kPieceBytes / bytes_each / kMultiple, size_t{1}) * kMultiple;
+  for (size_t begin = 0; begin < count; begin += stride) {
+    const size_t end = std::min(begin + stride, count);
+    const size_t bytes = (end - begin) * bytes_each;
+    if (piece_bytes_ > 0 && piece_bytes_ + bytes > kPieceBytes) {
+      cuts_.push_back(ranges_.size());
+      piece_bytes_ = 0;
+    }
+    ranges_.push_back({items_, begin, end});
+    piece_bytes_ += bytes;
+    bytes_ += bytes;
+  }
+  ++items_;
+}
+
+double Work::run(const std::function<double(size_t, size_t, size_t)>& body) const {
+  const auto piece = [&](size_t index) {
+    const size_t last = index < cuts_.size() ? cuts_[index] : ranges_.size();
+    double sum = 0;
+    for (size_t r = index ? cuts_[index - 1] : 0; r < last; ++r) {
+      sum += body(ranges_[r].item, ranges_[r].begin, ranges_[r].end);
+    }
+    return sum;
+  };
+  const size_t pieces = cuts_.size() + 1;
+  if (bytes_ < kParallelBytes) {
+    double total = 0;
+    for (size_t index = 0; index < pieces; ++index) total += piece(index);
+    return total;
+  }
+  std::vector<double> sums(pieces);
+  parallel_for(pieces, [&](size_t index) { sums[index] = piece(index); });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+}  // namespace gradpool

@@ -1,0 +1,58 @@
+// The finite check, alone or riding on a copy. Only for kernels.cpp.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "kernels/simd.h"
+
+namespace gradpool {
+namespace {
+
+// Tests the elements packed in 64-bit words without unpacking them: adding `bias` to an element's
+// magnitude carries into its sign bit exactly when the magnitude is refused.
+struct Sieve {
+  uint64_t signs = 0, bias = 0;
+
+  Sieve(DType dtype, Check check) {
+    if (check == Check::kNothing) return;
+    const uint64_t past_infinity = check == Check::kNan;
+    const auto set = [&](uint64_t sign, uint64_t infinity, uint64_t repeat) {
+      signs = sign * repeat;
+      bias = (sign - infinity - past_infinity) * repeat;
+    };
+    if (dtype == DType::kFloat64) set(1ull << 63, 0x7ffull << 52, 1);
+    if (dtype == DType::kFloat32) set(1ull << 31, 0xffull << 23, 0x0000000100000001);
+    if (dtype == DType::kFloat16) set(0x8000, 0x7c00, 0x0001000100010001);
+    if (dtype == DType::kBFloat16) set(0x8000, 0x7f80, 0x0001000100010001);
+  }
+};
+
+bool scan(DType dtype, Check check, const void* source, void* target, size_t bytes, bool stream) {
+  const Sieve sieve(dtype, check);
+  if (!sieve.signs && !(target && stream)) {
+    if (target && bytes) __builtin_memcpy(target, source, bytes);
+    return true;
+  }
+  using Bytes = Plain<uint8_t, U64>;
+  U64 carries{};
+  const auto range = [&](size_t begin, size_t end) GRADPOOL_INLINE_LAMBDA {
+    for_lanes<Bytes>(begin, end, [&](auto at) GRADPOOL_INLINE_LAMBDA {
+      const U64 words = at.read(source);
+      carries |= (words & ~sieve.signs) + sieve.bias;
+      if (target) at.write(target, words, stream);
+    });
+  };
+  // A head that aligns the target for streaming must not end inside an element.
+  const size_t size = dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+  const size_t gap = -reinterpret_cast<uintptr_t>(target) % kCacheLine;
+  const size_t head = stream ? smaller(gap - gap % size, bytes) : 0;
+  range(0, head);
+  range(head, bytes);
+  if (stream) fence_streaming();
+
+  uint64_t any = 0;
+  for (size_t lane = 0; lane < sizeof(U64) / 8; ++lane) any |= carries[lane];
+  return (any & sieve.signs) == 0;
+}
+
+}  // namespace
+}  // namespace gradpool
