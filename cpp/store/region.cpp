@@ -1,0 +1,117 @@
+#include "store/region.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <new>
+#include <stdexcept>
+#include <system_error>
+#include <utility>
+
+namespace gradpool {
+namespace {
+
+[[noreturn]] void fail(const char* call) {
+  if (errno == ENOMEM) throw std::bad_alloc();
+  throw std::system_error(errno, std::generic_category(), call);
+}
+
+size_t mappable(size_t bytes) { return std::max<size_t>(bytes, 1); }
+
+}  // namespace
+
+void Region::map(size_t bytes, int fd, bool writable) {
+  shared_ = fd >= 0;
+  void* address = mmap(nullptr, mappable(bytes), PROT_READ | (writable ? PROT_WRITE : 0),
+                       shared_ ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, fd, 0);
+  if (address == MAP_FAILED) fail("mmap");
+  data_ = static_cast<std::byte*>(address);
+  size_ = bytes;
+  writable_ = writable;
+#if defined(MADV_HUGEPAGE)
+  if (bytes >= (size_t{4} << 20)) madvise(address, bytes, MADV_HUGEPAGE);
+#endif
+}
+
+std::shared_ptr<Region> Region::allocate(size_t bytes) {
+  std::shared_ptr<Region> region(new Region);
+  region->map(bytes, -1, true);
+  return region;
+}
+
+#if defined(__linux__)
+
+std::shared_ptr<Region> Region::allocate_shared(size_t bytes) {
+  std::shared_ptr<Region> region(new Region);
+  region->fd_ = memfd_create("gradpool", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (region->fd_ < 0) fail("memfd_create");
+  if (ftruncate(region->fd_, static_cast<off_t>(mappable(bytes))) != 0) fail("ftruncate");
+  if (fcntl(region->fd_, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    fail("fcntl");
+  }
+  region->map(bytes, region->fd_, true);
+  return region;
+}
+
+std::shared_ptr<Region> Region::attach(int fd, bool writable) {
+  const int seals = fcntl(fd, F_GET_SEALS);
+  if (seals < 0 || !(seals & F_SEAL_SHRINK)) {
+    throw std::invalid_argument("shared memory is not sealed against shrinking");
+  }
+  struct stat status;
+  if (fstat(fd, &status) != 0) fail("fstat");
+  std::shared_ptr<Region> region(new Region);
+  region->map(static_cast<size_t>(status.st_size), fd, writable);
+  return region;
+}
+
+void Region::divorce() {
+  if (fd_ < 0) return;
+  const auto fresh = allocate_shared(size_);
+  std::memcpy(fresh->data_, data_, size_);
+  if (mmap(data_, mappable(size_), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fresh->fd_, 0) ==
+      MAP_FAILED) {
+    fail("mmap");
+  }
+  std::swap(fd_, fresh->fd_);
+}
+
+#else
+
+std::shared_ptr<Region> Region::allocate_shared(size_t) {
+  throw std::system_error(ENOSYS, std::generic_category(), "shared memory needs Linux");
+}
+
+std::shared_ptr<Region> Region::attach(int, bool) { return allocate_shared(0); }
+
+void Region::divorce() {}
+
+#endif
+
+Region::~Region() {
+  if (data_) munmap(data_, mappable(size_));
+  if (fd_ >= 0) close(fd_);
+}
+
+void Region::discard(size_t offset, size_t bytes) {
+  const size_t page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t begin = (offset + page - 1) / page * page;
+  const size_t end = std::min(offset + bytes, size_) / page * page;
+  if (begin >= end) return;
+  int advice = MADV_DONTNEED;
+#if defined(__linux__)
+  if (shared_) advice = MADV_REMOVE;
+#endif
+  madvise(data_ + begin, end - begin, advice);
+}
+
+void Region::evict() {
+  if (shared_) madvise(data_, size_, MADV_DONTNEED);
+}
+
+}  // namespace gradpool

@@ -1,0 +1,129 @@
+// The versioned store: immutable versions of a model, read without a lock.
+//
+// Every tensor has the same offset in each of several lazily touched planes, and a version is a
+// table of which plane holds each tensor. A commit writes the tensors it touches to planes where no
+// live version holds them, then publishes its table with one atomic exchange.
+//
+// Pinning and unpinning are wait-free, one atomic addition each. The word that names the current
+// version also counts the pins taken on it, so a reader cannot learn of a version without having
+// been counted. The exchange that replaces a version returns its final count, and the version is
+// reclaimed once as many pins have been dropped.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "store/layout.h"
+#include "store/region.h"
+#include "store/views.h"
+
+namespace gradpool {
+
+struct Plane {
+  uint64_t id;  // never reused within a store
+  std::shared_ptr<Region> region;
+  std::atomic<bool> retired{false};  // takes no more writes, and is dropped once unused
+
+  // The writer's alone.
+  std::vector<bool> resident;  // by tensor: has been written and not given back
+  std::chrono::steady_clock::time_point written;
+};
+
+// Unchanged from its publication until it is reclaimed, but for the two counts.
+struct Version {
+  uint64_t number = 0;
+  std::vector<uint32_t> table;  // by tensor: an index into `planes`
+  std::vector<Plane*> planes;   // null where the table has no entry
+
+  uint32_t slot = 0;
+  uint64_t pins_taken = 0;  // the writer's alone; known once the version is replaced
+  alignas(64) std::atomic<uint64_t> pins_dropped{0};
+};
+
+// Thread-safe. Writers (commit, share, trim) take turns on a mutex that no reader touches.
+class Store {
+ public:
+  // Keeps one version alive and unchanged. Must not outlive its store.
+  class Pin {
+   public:
+    Pin(Pin&& other) noexcept;
+    Pin& operator=(Pin&&) = delete;
+    ~Pin();
+
+    const Version& version() const { return *version_; }
+    Views views(const std::vector<uint32_t>& indices) const;
+
+    // Ensures that this version's memory is never written again, even after the pin is dropped:
+    // for a reader in another process that can no longer say when it is done.
+    void retire() const;
+
+   private:
+    friend class Store;
+    Pin(const Store* store, Version* version) : store_(store), version_(version) {}
+    const Store* store_;
+    Version* version_;
+  };
+
+  // Gets the touched tensors as they are, and where to write every byte of their next values.
+  using Writer = std::function<void(const Views& current, const Views& next)>;
+
+  // Copies `initial`, which holds every tensor, as version `number`. With `shared`, planes are
+  // memory that other processes can map, as far as descriptors allow.
+  Store(const Views& initial, uint64_t number, bool shared);
+
+  const std::shared_ptr<const Layout>& layout() const { return layout_; }
+
+  Pin pin() const;
+
+  // Publishes a version `advance` after the current one, and returns its number. If anything
+  // throws, nothing is published; nothing throws once `write` has returned.
+  uint64_t commit(const std::vector<uint32_t>& touched, const Writer& write, uint64_t advance = 1);
+
+  // Moves the model into shared planes, under the same version number.
+  void share();
+
+  // Gives back memory that no version holds and that has not been written for `idle`, except one
+  // spare copy of each tensor, which the next commit would only fault in again.
+  void trim(std::chrono::steady_clock::duration idle);
+
+  size_t resident_bytes() const { return resident_bytes_; }
+  uint64_t planes_dropped() const { return planes_dropped_; }
+
+ private:
+  static constexpr int kSlotBits = 20;  // the rest of the word counts pins, and may wrap
+  static constexpr uint64_t kOnePin = uint64_t{1} << kSlotBits;
+  static constexpr size_t kPageSlots = 1024;
+  static constexpr size_t kMostSharedPlanes = 64;  // each costs a descriptor
+  using Page = std::array<std::unique_ptr<Version>, kPageSlots>;
+
+  Version* at(uint64_t word) const;
+  Views views(const Version& version, const std::vector<uint32_t>& indices) const;
+  Version* spare_version();
+  uint32_t add_plane();
+  void place(Version& next, const std::vector<uint32_t>& touched);
+  void reclaim();
+  void drop_plane(size_t index);
+  std::vector<bool> held_in(size_t plane) const;
+
+  const std::shared_ptr<const Layout> layout_;
+  alignas(64) mutable std::atomic<uint64_t> current_{0};  // pins taken << kSlotBits | slot
+  alignas(64) std::array<std::unique_ptr<Page>, kOnePin / kPageSlots> pages_;
+  std::atomic<size_t> resident_bytes_{0};
+  std::atomic<uint64_t> planes_dropped_{0};
+
+  std::mutex writer_;  // guards everything below
+  bool shared_;
+  std::vector<std::unique_ptr<Plane>> planes_;  // null where one was dropped
+  std::vector<Version*> live_;                  // the current version is last
+  std::vector<Version*> spare_;
+  uint32_t slots_ = 0;
+  uint64_t next_plane_id_ = 0;
+};
+
+}  // namespace gradpool

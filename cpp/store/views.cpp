@@ -1,0 +1,77 @@
+#include "store/views.h"
+
+#include <algorithm>
+#include <atomic>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/dispatch.h"
+#include "kernels/pool.h"
+
+namespace gradpool {
+
+Views Views::packed(std::shared_ptr<const Layout> layout, std::vector<uint32_t> indices,
+                    std::byte* base) {
+  Views views{std::move(layout), std::move(indices), {}};
+  views.data.reserve(views.size());
+  for (size_t i = 0; i < views.size(); ++i) {
+    views.data.push_back(base);
+    base += padded(views.tensor(i).bytes);
+  }
+  return views;
+}
+
+Views Views::select(const std::vector<uint32_t>& wanted) const {
+  Views views{layout, wanted, {}};
+  views.data.reserve(wanted.size());
+  Cursor cursor(*this);
+  for (uint32_t index : wanted) views.data.push_back(cursor.at(index));
+  return views;
+}
+
+std::byte* const* Cursor::find(uint32_t index) {
+  const std::vector<uint32_t>& indices = views_->indices;
+  if (position_ < indices.size() && indices[position_] < index) {
+    position_ =
+        std::lower_bound(indices.begin() + position_, indices.end(), index) - indices.begin();
+  }
+  if (position_ == indices.size() || indices[position_] != index) return nullptr;
+  return &views_->data[position_++];
+}
+
+std::byte* Cursor::at(uint32_t index) {
+  std::byte* const* found = find(index);
+  if (!found) throw std::invalid_argument("a needed tensor is missing");
+  return *found;
+}
+
+std::optional<uint32_t> scan(const Views& source, const Views* target, bool check) {
+  if (target && target->layout != source.layout) {
+    throw std::invalid_argument("the tensors are of different models");
+  }
+  std::optional<Views> selected;
+  if (target && target->indices != source.indices) {
+    target = &selected.emplace(target->select(source.indices));
+  }
+  Work work;
+  for (size_t i = 0; i < source.size(); ++i) work.add(source.tensor(i).bytes, target ? 2 : 1);
+
+  const bool stream = target && worth_streaming(work.bytes());
+  const auto kernel = kernels().scan;
+  std::atomic<uint32_t> refused{UINT32_MAX};
+  work.run([&](size_t i, size_t begin, size_t end) {
+    const Tensor& tensor = source.tensor(i);
+    const Check level = !check ? Check::kNothing : tensor.buffer ? Check::kNan : Check::kNonFinite;
+    std::byte* to = target && target->data[i] != source.data[i] ? target->data[i] + begin : nullptr;
+    if (!kernel(tensor.dtype, level, source.data[i] + begin, to, end - begin, stream)) {
+      uint32_t lowest = refused;
+      while (source.indices[i] < lowest &&
+             !refused.compare_exchange_weak(lowest, source.indices[i])) {
+      }
+    }
+    return 0.0;
+  });
+  return refused == UINT32_MAX ? std::nullopt : std::optional<uint32_t>(refused);
+}
+
+}  // namespace gradpool
