@@ -1,0 +1,177 @@
+#include "step/combination.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <iterator>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/dispatch.h"
+#include "kernels/pool.h"
+
+namespace gradpool {
+namespace {
+
+// The power of two that brings a sum of weights into (0.5, 1].
+Weight scale_for(Weight weight) {
+  int exponent = 0;
+  const Weight fraction = std::frexp(weight, &exponent);
+  return std::ldexp(Weight{1}, fraction == 0.5 ? 1 - exponent : -exponent);
+}
+
+void unite(std::vector<uint32_t>& held, const std::vector<uint32_t>& more) {
+  if (held == more) return;
+  std::vector<uint32_t> both;
+  both.reserve(std::max(held.size(), more.size()));
+  std::set_union(held.begin(), held.end(), more.begin(), more.end(), std::back_inserter(both));
+  held = std::move(both);
+}
+
+}  // namespace
+
+Combination::Combination(std::shared_ptr<const Layout> layout,
+                         const std::vector<Contribution>& contributions,
+                         const Accumulator* accumulator, Mode mode)
+    : layout_(std::move(layout)) {
+  const bool accumulating = mode == Mode::kAccumulate;
+  std::vector<uint32_t> held;
+  if (accumulator) {
+    if (accumulator->layout_ != layout_) throw std::invalid_argument("a sum of another model");
+    if (!accumulating) held = accumulator->held_;
+    weight_ = accumulator->weight_;
+    withheld_ = accumulator->withheld_;
+  }
+  std::vector<Cursor> cursors;
+  cursors.reserve(contributions.size());
+  for (const Contribution& c : contributions) {
+    if (c.tensors->layout != layout_) throw std::invalid_argument("tensors of another model");
+    if (!(c.weight >= 0 && std::isfinite(c.weight) && c.damping >= 0 && c.damping <= 1)) {
+      throw std::invalid_argument("a weight or its damping is out of range");
+    }
+    unite(held, c.tensors->indices);
+    cursors.emplace_back(*c.tensors);
+    weight_ += c.weight;
+    withheld_ += Weight{c.weight} * (1 - c.damping);
+  }
+  if (weight_ == 0 && !accumulating) return;
+
+  const Weight round_scale = mode == Mode::kSum ? 1 : scale_for(weight_);
+  indices_.reserve(held.size());
+  items_.reserve(held.size());
+  terms_.reserve(held.size() * (contributions.size() + 1));
+  std::vector<std::byte* const*> found(contributions.size());
+  for (uint32_t index : held) {
+    const Tensor& tensor = (*layout_)[index];
+    const bool integer = !is_float(tensor.dtype);
+    const Accumulator::Sum* sum =
+        accumulator && accumulator->sums_[index].held ? &accumulator->sums_[index] : nullptr;
+
+    Item item{index, terms_.size(), 0, 1, 0, sum ? sum->weight : 0, round_scale};
+    for (size_t k = 0; k < contributions.size(); ++k) {
+      found[k] = cursors[k].find(index);
+      if (found[k]) item.weight += contributions[k].weight;
+    }
+    if (tensor.buffer && !integer) {
+      if (item.weight == 0 && !accumulating) continue;
+      item.scale = scale_for(item.weight);
+      item.divisor = static_cast<double>(item.weight * item.scale);
+    } else if (mode == Mode::kMean) {
+      item.divisor = static_cast<double>(weight_ * item.scale);
+      item.keep = static_cast<double>(withheld_ * item.scale);
+    }
+
+    // A term without weight is left out, since 0 * infinity would poison a buffer.
+    if (sum && (integer || sum->weight > 0)) {
+      terms_.push_back({accumulator->memory_->data() + tensor.wide_offset,
+                        static_cast<double>(item.scale / sum->scale), true});
+    }
+    for (size_t k = 0; k < contributions.size(); ++k) {
+      const Contribution& c = contributions[k];
+      if (!found[k] || (c.weight == 0 && !integer)) continue;
+      const Weight share = c.weight * item.scale * (tensor.buffer ? 1 : c.damping);
+      terms_.push_back({*found[k], static_cast<double>(share), false});
+    }
+    item.term_count = terms_.size() - item.first_term;
+
+    if (accumulating) {
+      item.divisor = 1;
+    } else if (item.term_count == 1) {  // so that the mean of one contribution is that contribution
+      terms_.back().coefficient /= item.divisor;
+      item.keep /= item.divisor;
+      item.divisor = 1;
+    }
+    indices_.push_back(index);
+    items_.push_back(item);
+  }
+}
+
+Pass Combination::pass(const Item& item) const {
+  Pass pass;
+  pass.dtype = (*layout_)[item.index].dtype;
+  pass.terms = terms_.data() + item.first_term;
+  pass.term_count = item.term_count;
+  pass.divisor = item.divisor;
+  return pass;
+}
+
+double run_passes(const Layout& layout, const std::vector<uint32_t>& indices,
+                  std::vector<Pass>& passes) {
+  Work work;
+  for (size_t i = 0; i < passes.size(); ++i) {
+    const Pass& pass = passes[i];
+    size_t streams = pass.term_count + pass.output_count + (pass.parameter != nullptr);
+    for (const void* state : pass.state) streams += state ? 2 : 0;
+    work.add(layout[indices[i]].count, std::max<size_t>(streams, 1) * item_size(pass.dtype));
+  }
+  if (worth_streaming(work.bytes())) {
+    for (Pass& pass : passes) pass.stream = !pass.wide_outputs;  // a running sum is read again
+  }
+  const Kernels& build = kernels();
+  return work.run([&](size_t i, size_t begin, size_t end) {
+    const Pass& pass = passes[i];
+    if (is_float(pass.dtype)) return build.run(pass, begin, end);
+    for (size_t k = 0; k < pass.output_count; ++k) {
+      build.fold(Fold::kMax, pass.dtype, pass.terms, pass.term_count, pass.outputs[k], begin, end);
+    }
+    return 0.0;
+  });
+}
+
+Accumulator::Accumulator(std::shared_ptr<const Layout> layout)
+    : layout_(std::move(layout)), sums_(layout_->size()) {}
+
+void Accumulator::add(const Contribution& contribution) {
+  if (!memory_) memory_ = Region::allocate(layout_->wide_bytes());
+  const Combination combination(layout_, {contribution}, this, Combination::Mode::kAccumulate);
+  std::vector<uint32_t> held = held_;
+  unite(held, combination.indices());
+
+  std::vector<void*> outputs;
+  std::vector<Pass> passes;
+  outputs.reserve(combination.items().size());
+  for (const Combination::Item& item : combination.items()) {
+    Pass& pass = passes.emplace_back(combination.pass(item));
+    pass.outputs = &outputs.emplace_back(memory_->data() + (*layout_)[item.index].wide_offset);
+    pass.output_count = 1;
+    pass.wide_outputs = true;
+  }
+  run_passes(*layout_, combination.indices(), passes);
+
+  for (const Combination::Item& item : combination.items()) {
+    const Tensor& tensor = (*layout_)[item.index];
+    if (!sums_[item.index].resident) resident_bytes_ += tensor.count * wide_size(tensor.dtype);
+    sums_[item.index] = {true, true, item.weight, item.scale};
+  }
+  held_ = std::move(held);
+  weight_ = combination.weight();
+  withheld_ = combination.withheld();
+}
+
+void Accumulator::clear() {
+  for (uint32_t index : held_) sums_[index].held = false;
+  held_.clear();
+  weight_ = withheld_ = 0;
+}
+
+}  // namespace gradpool
