@@ -1,0 +1,21 @@
+"""Authenticated, framed connections over TCP and Unix sockets. Knows nothing of training."""
+
+from .address import Address
+from .connection import Broken, Connection
+from .deadline import Cancelled, Deadline, Expired
+from .dial import check_transport, dial
+from .handshake import Credentials
+from .listener import Listener
+
+__all__ = [
+    "Address",
+    "Broken",
+    "Cancelled",
+    "Connection",
+    "Credentials",
+    "Deadline",
+    "Expired",
+    "Listener",
+    "check_transport",
+    "dial",
+]

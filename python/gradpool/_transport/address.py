@@ -1,0 +1,48 @@
+"""Addresses as users write them."""
+
+import ipaddress
+import re
+import socket
+from typing import Any, NamedTuple
+
+from .._checks import quoted
+
+_FORM = re.compile(
+    r"(?:tcp://)?(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]+)):(?P<port>\d{1,5})", re.ASCII
+)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: object) -> "Address":
+        if not isinstance(text, str):
+            raise TypeError(f"an address is a string such as '127.0.0.1:5000', not {quoted(text)}")
+        match = _FORM.fullmatch(text)
+        if match is None or int(match["port"]) > 65535 or not _well_formed(match):
+            raise ValueError(
+                f"malformed address {quoted(text)}; expected host:port, tcp://host:port or "
+                "[::1]:port, with a port up to 65535"
+            )
+        return cls(match["v6"] or match["host"], int(match["port"]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def resolve(self) -> list[tuple[socket.AddressFamily, Any]]:
+        """Each socket address this stands for, IPv4 first. Raises OSError."""
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        return sorted(((f[0], f[4]) for f in found), key=lambda f: f[0] != socket.AF_INET)
+
+
+def _well_formed(match: re.Match[str]) -> bool:
+    try:
+        if match["v6"]:
+            ipaddress.IPv6Address(match["v6"])
+        else:
+            match["host"].encode("idna")  # refuses empty and overlong labels
+    except ValueError:
+        return False
+    return True

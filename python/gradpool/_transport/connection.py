@@ -1,0 +1,253 @@
+"""Frames over one socket."""
+
+import array
+import contextlib
+import errno
+import os
+import select
+import socket
+import ssl
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
+
+from .. import _forks, _limits
+from .._native import spin_until_readable
+from ..errors import ProtocolError
+from . import frames
+from .deadline import Deadline
+
+_SPIN_SECONDS = 150e-6  # waking a sleeping thread costs about as much as a small step
+_QUICK_SECONDS = 1e-3  # spin only while the peer has been answering this fast
+_IOV_MAX = 1024
+_TLS_WRITE = 256 << 10
+_MOST_FDS = 128
+_FD_SPACE = socket.CMSG_SPACE(_MOST_FDS * 4)
+_CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class Broken(Exception):
+    """The connection closed, failed or stalled."""
+
+
+class Connection:
+    """Used by one thread at a time, though any thread may call `interrupt`.
+
+    Each method takes the deadline of its call. With None it waits for a frame to begin for as long
+    as the connection lives, and breaks once a frame in progress stalls. After any exception the
+    stream may be in mid-frame, and the only thing left to do is close it.
+    """
+
+    def __init__(self, sock: socket.socket, peer: str) -> None:
+        sock.setblocking(False)
+        self.peer = peer
+        self.is_local = sock.family == socket.AF_UNIX  # so it can carry descriptors
+        self.bytes_sent = 0
+        self.bytes_received = 0
+        self.socket = _forks.close_in_children(sock)
+        self._encrypted = False
+        self._decoder = frames.Decoder(_limits.HANDSHAKE_BYTES, 0)
+        self._takes_fds = False
+        self._fds: list[int] = []
+        self._quick = False
+        if not self.is_local:
+            _tune(sock)
+
+    def trust(self) -> None:
+        """Lifts the limits that hold until the peer has authenticated."""
+        self._decoder.message_limit = _limits.MESSAGE_BYTES
+        self._decoder.payload_limit = 8 * _limits.MODEL_BYTES  # a model with its optimizer state
+        self._takes_fds = self.is_local
+
+    def break_when_unacknowledged(self, seconds: int) -> None:
+        """Notices a dead link while data is in flight, when keepalive is silent.
+
+        It also breaks the connection if the peer stops reading for that long.
+        """
+        if not self.is_local and hasattr(socket, "TCP_USER_TIMEOUT"):
+            with contextlib.suppress(OSError):
+                self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
+
+    def start_tls(self, context: ssl.SSLContext, hostname: str | None, deadline: Deadline) -> None:
+        """Shakes hands as the client of `hostname`, or as the server if that is None."""
+        try:
+            secured = context.wrap_socket(
+                self.socket,
+                server_side=hostname is None,
+                server_hostname=hostname,
+                do_handshake_on_connect=False,
+            )
+        except OSError as error:
+            raise Broken(str(error)) from error
+        self.socket = _forks.close_in_children(secured)
+        self._encrypted = True
+        while True:
+            try:
+                return secured.do_handshake()
+            except OSError as error:
+                self._recover(error, select.POLLIN, deadline)
+
+    def send(
+        self,
+        message: bytes,
+        deadline: Deadline | None,
+        payload: Sequence[memoryview] = (),
+        fds: Sequence[int] = (),
+    ) -> None:
+        """Sends a frame. `payload` is flat byte buffers, which go out from where they lie."""
+        size = sum(map(len, payload))
+        head = frames.encode(message, size)
+        left = len(head) + size
+        self.bytes_sent += left
+        buffers: list[bytes | memoryview] = [head, *payload]
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+        first = 0
+        while True:
+            try:
+                if self._encrypted:
+                    sent = self.socket.send(memoryview(buffers[first])[:_TLS_WRITE])
+                else:
+                    sent = self.socket.sendmsg(buffers[first : first + _IOV_MAX], rights)
+            except OSError as error:
+                self._recover(error, select.POLLOUT, deadline)
+                continue
+            left -= sent
+            if not left:
+                return
+            rights = []
+            while sent >= len(buffers[first]):
+                sent -= len(buffers[first])
+                first += 1
+            buffers[first] = memoryview(buffers[first])[sent:]
+
+    def receive(self, deadline: Deadline | None) -> bytes:
+        """The next frame's message. Receive or skip its payload before calling this again."""
+        decoder = self._decoder
+        if decoder.idle and not self._encrypted:
+            self._await_frame(deadline)
+            decoder.filled(self._read(decoder.space(), deadline))
+        while (message := decoder.next_message()) is None:
+            decoder.filled(self._read(decoder.space(), deadline, decoder.idle))
+        return message
+
+    @property
+    def payload_left(self) -> int:
+        return self._decoder.payload_left
+
+    def receive_into(
+        self,
+        buffers: Iterable[memoryview],
+        deadline: Deadline | None,
+        progress: Callable[[int], None] | None = None,
+    ) -> None:
+        """Fills flat byte buffers with the next part of the payload."""
+        for buffer in buffers:
+            done = self._decoder.take_payload(buffer)
+            while done < len(buffer):
+                count = self._read(memoryview(buffer)[done:], deadline)
+                done += count
+                if progress is not None:
+                    progress(count)
+
+    def skip_payload(self, deadline: Deadline | None) -> None:
+        scratch = memoryview(bytearray(min(self.payload_left, 1 << 20)))
+        while self.payload_left:
+            self.receive_into([scratch[: self.payload_left]], deadline)
+
+    def take_fds(self, count: int) -> list[int]:
+        """Descriptors that came with the last frame. The caller closes them."""
+        if len(self._fds) < count:
+            self._close_fds()
+            raise OSError(errno.EMFILE, "no descriptor was free to receive shared memory")
+        taken, self._fds = self._fds[:count], self._fds[count:]
+        return taken
+
+    def readable(self) -> bool:
+        """Whether the peer has sent something or hung up."""
+        return self._poll(select.POLLIN, 0)
+
+    def wait(self, event: int, deadline: Deadline | None, patient: bool = False) -> None:
+        """Waits for a `select.poll` event. Without a deadline, only `patient` waits for ever."""
+        if deadline is not None:
+            while not self._poll(event, deadline.slice()):
+                pass
+        elif not self._poll(event, None if patient else _limits.STALL_SECONDS):
+            raise Broken(f"stalled for {_limits.STALL_SECONDS:g} s in the middle of a frame")
+
+    def interrupt(self) -> None:
+        """Ends the connection, waking a thread that waits on it."""
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # beneath TLS
+
+    def close(self) -> None:
+        self._close_fds()
+        self.socket.close()
+
+    def _await_frame(self, deadline: Deadline | None) -> None:
+        if self._quick and spin_until_readable(self.socket.fileno(), _SPIN_SECONDS):
+            return
+        began = monotonic()
+        self.wait(select.POLLIN, deadline, patient=True)
+        self._quick = monotonic() - began < _QUICK_SECONDS
+
+    def _read(self, target: memoryview, deadline: Deadline | None, patient: bool = False) -> int:
+        while True:
+            try:
+                if self._takes_fds:
+                    count, rights, _, _ = self.socket.recvmsg_into(
+                        [target], _FD_SPACE, _CLOSE_ON_EXEC
+                    )
+                    if rights:
+                        self._keep_fds(rights)
+                else:
+                    count = self.socket.recv_into(target)
+            except OSError as error:
+                self._recover(error, select.POLLIN, deadline, patient)
+                continue
+            if not count:
+                raise Broken("the connection was closed")
+            self.bytes_received += count
+            return count
+
+    def _recover(
+        self, error: OSError, event: int, deadline: Deadline | None, patient: bool = False
+    ) -> None:
+        """Waits if the call that raised `error` would have blocked, and otherwise gives up."""
+        if not isinstance(error, _WOULD_BLOCK):
+            raise Broken(str(error)) from error
+        if isinstance(error, ssl.SSLError):  # TLS may have to write in order to read
+            event = select.POLLIN if isinstance(error, ssl.SSLWantReadError) else select.POLLOUT
+        self.wait(event, deadline, patient)
+
+    def _poll(self, event: int, seconds: float | None) -> bool:
+        fd = self.socket.fileno()
+        if fd < 0:
+            raise Broken("the connection was closed")
+        poller = select.poll()
+        poller.register(fd, event)
+        return bool(poller.poll(None if seconds is None else seconds * 1000))
+
+    def _keep_fds(self, rights: list[tuple[int, int, bytes]]) -> None:
+        for level, kind, data in rights:
+            if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+                self._fds += array.array("i", data[: len(data) // 4 * 4])
+        if len(self._fds) > _MOST_FDS:
+            raise ProtocolError("the peer sent descriptors that no message accounts for")
+
+    def _close_fds(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
+
+
+def _tune(sock: socket.socket) -> None:
+    """Liveness comes from the kernel, which answers keepalives while Python is busy."""
+    options = [
+        (socket.IPPROTO_TCP, "TCP_NODELAY", 1),
+        (socket.SOL_SOCKET, "SO_KEEPALIVE", 1),
+        (socket.IPPROTO_TCP, "TCP_KEEPIDLE", 5),
+        (socket.IPPROTO_TCP, "TCP_KEEPINTVL", 2),
+        (socket.IPPROTO_TCP, "TCP_KEEPCNT", 5),
+    ]
+    for level, name, value in options:
+        with contextlib.suppress(AttributeError, OSError):
+            sock.setsockopt(level, getattr(socket, name), value)

@@ -1,0 +1,43 @@
+"""The time a call has left."""
+
+import math
+from time import monotonic
+
+SLICE = 0.1  # waits wake this often, so that Ctrl-C and cancellation are prompt on any thread
+
+
+class Expired(Exception):
+    """A deadline passed. Callers turn this into an error that says what was awaited."""
+
+
+class Cancelled(Exception):
+    """Another thread cancelled the call."""
+
+
+class Deadline:
+    __slots__ = ("_parent", "at", "cancelled")
+
+    def __init__(self, seconds: float = math.inf, parent: "Deadline | None" = None) -> None:
+        """Ends after `seconds`, or when it or its parent is cancelled."""
+        self.at = monotonic() + seconds
+        self.cancelled = False  # any thread may set it
+        self._parent = parent
+
+    def remaining(self) -> float:
+        return max(self.at - monotonic(), 0.0)
+
+    def within(self, seconds: float) -> "Deadline":
+        """A deadline that ends with this one, or after `seconds` if that is sooner."""
+        return Deadline(min(seconds, self.remaining()), self)
+
+    def slice(self) -> float:
+        """How long the next wait may last. Raises Cancelled or Expired when it is over."""
+        link: Deadline | None = self
+        while link is not None:
+            if link.cancelled:
+                raise Cancelled
+            link = link._parent
+        left = self.at - monotonic()
+        if left <= 0:
+            raise Expired
+        return min(left, SLICE)

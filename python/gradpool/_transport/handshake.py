@@ -1,0 +1,192 @@
+"""How a connection begins: TLS if wanted, then a token proved both ways without being sent.
+
+    client: Greeting(nonce)    server: Challenge(nonce)
+    client: Proof              server: Admitted(proof, where its Unix socket is), or Denied
+
+A proof is an HMAC of both nonces and the prover's role. The client proves first, so a stranger who
+connects gets nothing to guess the token against.
+"""
+
+import contextlib
+import dataclasses
+import hmac
+import os
+import secrets
+import select
+import socket
+import ssl
+from typing import TypeVar
+
+import msgspec
+
+from .. import _limits
+from .._checks import printable
+from ..errors import AuthenticationError, ProtocolError
+from .connection import Broken, Connection
+from .deadline import Deadline, Expired
+
+_TLS_RECORD = b"\x16"  # the first byte of a TLS handshake
+
+
+@dataclasses.dataclass(frozen=True)
+class Credentials:
+    token: bytes = dataclasses.field(default=b"", repr=False)  # empty for none
+    tls: ssl.SSLContext | None = None
+
+    @classmethod
+    def of(cls, token: object, tls: object) -> "Credentials":
+        """From the `token` and `tls` arguments."""
+        if token is None:
+            token = os.environ.get("GRADPOOL_TOKEN", "")
+        if not isinstance(token, str | bytes):
+            raise TypeError(f"token must be a string, not {type(token).__name__}")
+        if tls is not None and not isinstance(tls, ssl.SSLContext):
+            raise TypeError(f"tls must be an ssl.SSLContext, not {type(tls).__name__}")
+        return cls(os.fsencode(token), tls)
+
+
+class LocalOffer(msgspec.Struct, frozen=True):
+    """A listener's abstract Unix socket, which only its own host and network namespace can reach.
+
+    The ticket is handed out only after a full handshake, so the Unix socket is no way around TLS.
+    """
+
+    name: bytes
+    ticket: bytes
+
+    def credentials(self, outer: Credentials) -> Credentials:
+        return Credentials(self.ticket + outer.token)
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Greeting(_Message):
+    service: str  # "server" or "group"
+    nonce: bytes
+
+
+class Challenge(_Message):
+    nonce: bytes
+    has_token: bool
+
+
+class Proof(_Message):
+    digest: bytes
+
+
+class Admitted(_Message):
+    digest: bytes
+    local: LocalOffer | None
+
+
+class Denied(_Message):
+    reason: str
+    authentication: bool  # or else a matter of protocol
+
+
+_M = TypeVar("_M", bound=_Message)
+_decoder = msgspec.msgpack.Decoder(Greeting | Challenge | Proof | Admitted | Denied)
+
+
+def introduce(
+    connection: Connection, service: str, credentials: Credentials, host: str, deadline: Deadline
+) -> LocalOffer | None:
+    """The connecting side."""
+    peer = connection.peer
+    nonce = secrets.token_bytes(32)
+    try:
+        if credentials.tls is not None:
+            connection.start_tls(credentials.tls, host, deadline)
+        _send(connection, Greeting(service, nonce), deadline)
+        challenge = _expect(connection, Challenge, deadline)
+    except Broken as broken:
+        cause = broken.__cause__
+        refused = isinstance(cause, ssl.SSLError) and cause.errno == ssl.SSL_ERROR_SSL
+        if refused and "EOF" not in str(cause):  # a cut link is worth another try
+            raise AuthenticationError(f"TLS with {peer} failed: {cause}") from None
+        raise
+    if challenge.has_token and not credentials.token:
+        raise AuthenticationError(f"{peer} needs a token; pass token= or set $GRADPOOL_TOKEN")
+    if credentials.token and not challenge.has_token:
+        raise AuthenticationError(f"{peer} has no token, so it cannot prove the one given here")
+    nonces = nonce + challenge.nonce
+    _send(connection, Proof(_digest(credentials, b"client", nonces)), deadline)
+    admitted = _expect(connection, Admitted, deadline)
+    if not hmac.compare_digest(admitted.digest, _digest(credentials, b"server", nonces)):
+        raise AuthenticationError(f"{peer} could not prove that it knows the token")
+    connection.trust()
+    return admitted.local
+
+
+def admit(
+    connection: Connection, service: str, credentials: Credentials, local: LocalOffer | None
+) -> None:
+    """The listening side. Tells a refused peer why, and raises."""
+    deadline = Deadline(_limits.HANDSHAKE_SECONDS)
+    try:
+        if credentials.tls is not None:
+            if _first_byte(connection, deadline) != _TLS_RECORD:
+                raise AuthenticationError("TLS is required; pass tls=")
+            connection.start_tls(credentials.tls, None, deadline)
+        greeting = _expect(connection, Greeting, deadline)
+        if greeting.service != service:
+            raise ProtocolError(f"this is the address of a gradpool {service}")
+        nonce = secrets.token_bytes(32)
+        _send(connection, Challenge(nonce, bool(credentials.token)), deadline)
+        nonces = greeting.nonce + nonce
+        proof = _expect(connection, Proof, deadline)
+        if not hmac.compare_digest(proof.digest, _digest(credentials, b"client", nonces)):
+            raise AuthenticationError("the token is wrong")
+        _send(connection, Admitted(_digest(credentials, b"server", nonces), local), deadline)
+    except (AuthenticationError, ProtocolError, Broken) as error:
+        with contextlib.suppress(Broken, Expired, OSError):
+            if not isinstance(error, Broken):
+                denial = Denied(str(error), isinstance(error, AuthenticationError))
+                _send(connection, denial, deadline)
+            _linger(connection, deadline.within(1.0))
+        raise
+    connection.trust()
+
+
+def _digest(credentials: Credentials, role: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(credentials.token, b"gradpool " + role + nonces, "sha256")
+
+
+def _send(connection: Connection, message: _Message, deadline: Deadline) -> None:
+    connection.send(msgspec.msgpack.encode(message), deadline)
+
+
+def _expect(connection: Connection, kind: type[_M], deadline: Deadline) -> _M:
+    try:
+        message = _decoder.decode(connection.receive(deadline))
+    except (ProtocolError, ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise ProtocolError(
+            f"no handshake with {connection.peer}: {printable(str(error))}"
+        ) from None
+    if isinstance(message, kind):
+        return message
+    if isinstance(message, Denied):
+        refusal = AuthenticationError if message.authentication else ProtocolError
+        raise refusal(f"{connection.peer} refused the connection: {printable(message.reason)}")
+    raise ProtocolError(f"{connection.peer} sent {type(message).__name__}, not {kind.__name__}")
+
+
+def _first_byte(connection: Connection, deadline: Deadline) -> bytes:
+    connection.wait(select.POLLIN, deadline)
+    try:
+        if first := connection.socket.recv(1, socket.MSG_PEEK):
+            return first
+    except OSError as error:
+        raise Broken(str(error)) from error
+    raise Broken("the connection was closed")
+
+
+def _linger(connection: Connection, deadline: Deadline) -> None:
+    """Lets the peer hang up first: closing on unread bytes resets, and can erase the reason."""
+    socket.socket.shutdown(connection.socket, socket.SHUT_WR)
+    for _ in range(4):
+        connection.wait(select.POLLIN, deadline)
+        if not socket.socket.recv(connection.socket, _limits.HANDSHAKE_BYTES):
+            return
