@@ -1,0 +1,206 @@
+// Layouts, and tensors in NumPy arrays or flat buffers.
+#include <algorithm>
+#include <stdexcept>
+#include <tuple>
+#include <utility>
+
+#include "bindings/bindings.h"
+
+namespace gradpool::python {
+namespace {
+
+using NumPy = py::detail::npy_api;
+using Spec = std::tuple<py::dtype, uint8_t, std::vector<Py_intptr_t>, bool>;
+
+std::shared_ptr<Schema> make_schema(std::vector<Spec> specs) {
+  auto schema = std::make_shared<Schema>();
+  std::vector<Tensor> tensors;
+  for (auto& [dtype, code, shape, buffer] : specs) {
+    Tensor tensor{static_cast<DType>(code), 1, buffer};
+    if (tensor.dtype > DType::kUInt64 || dtype.has_fields() || dtype.kind() == 'O' ||
+        static_cast<size_t>(dtype.itemsize()) != item_size(tensor.dtype)) {
+      throw std::invalid_argument("unknown dtype");
+    }
+    for (Py_intptr_t extent : shape) {
+      if (extent < 0 || __builtin_mul_overflow(tensor.count, extent, &tensor.count)) {
+        throw std::invalid_argument("impossible shape");
+      }
+    }
+    tensors.push_back(tensor);
+    schema->dtypes.push_back(std::move(dtype));
+    schema->shapes.push_back(std::move(shape));
+  }
+  schema->layout = std::make_shared<Layout>(std::move(tensors));
+  return schema;
+}
+
+// Whether the kernels can use an object's memory, as it is, for a tensor.
+bool usable(const Schema& schema, uint32_t index, py::handle object, bool writable) {
+  const NumPy& numpy = NumPy::get();
+  if (!numpy.PyArray_Check_(object.ptr())) return false;
+  const auto* array = py::detail::array_proxy(object.ptr());
+  const int flags = NumPy::NPY_ARRAY_C_CONTIGUOUS_ | (writable ? NumPy::NPY_ARRAY_WRITEABLE_ : 0);
+  const auto& shape = schema.shapes[index];
+  PyObject* const dtype = schema.dtypes[index].ptr();
+  return (array->flags & flags) == flags &&
+         std::equal(shape.begin(), shape.end(), array->dimensions, array->dimensions + array->nd) &&
+         (array->descr == dtype || numpy.PyArray_EquivTypes_(array->descr, dtype));
+}
+
+void append(Tensors& tensors, uint32_t index, const py::object& array) {
+  tensors.views.indices.push_back(index);
+  tensors.views.data.push_back(
+      reinterpret_cast<std::byte*>(py::detail::array_proxy(array.ptr())->data));
+  if (PyList_Append(tensors.owner.ptr(), array.ptr()) != 0) throw py::error_already_set();
+}
+
+Tensors no_arrays(Schema& schema, size_t capacity, bool writable) {
+  Tensors tensors{schema.shared_from_this(), {schema.layout, {}, {}}, py::list(), writable, true};
+  tensors.views.indices.reserve(capacity);
+  tensors.views.data.reserve(capacity);
+  return tensors;
+}
+
+Tensors bind_arrays(Schema& schema, const py::list& objects, Indices chosen,
+                    const py::object& convert, bool writable) {
+  const std::vector<uint32_t> indices = schema.resolve(std::move(chosen));
+  if (objects.size() != indices.size()) throw std::invalid_argument("one array for each tensor");
+  Tensors tensors = no_arrays(schema, indices.size(), writable);
+  for (size_t i = 0; i < indices.size(); ++i) {
+    py::object array = objects[i];
+    if (array.is_none()) continue;
+    if (!usable(schema, indices[i], array, writable)) {
+      array = convert(indices[i], array);
+      if (!usable(schema, indices[i], array, writable)) throw py::type_error("unusable array");
+    }
+    append(tensors, indices[i], array);
+  }
+  return tensors;
+}
+
+Tensors empty_arrays(Schema& schema, Indices chosen) {
+  const std::vector<uint32_t> indices = schema.resolve(std::move(chosen));
+  Tensors tensors = no_arrays(schema, indices.size(), true);
+  for (uint32_t index : indices) {
+    append(tensors, index,
+           make_array(schema.dtypes[index], schema.shapes[index], nullptr, {}, true));
+  }
+  return tensors;
+}
+
+Tensors packed_in(Schema& schema, const py::buffer& buffer, Indices chosen) {
+  std::vector<uint32_t> indices = schema.resolve(std::move(chosen));
+  py::memoryview view(buffer);  // stops the buffer from being resized or freed
+  const Py_buffer* memory = PyMemoryView_GET_BUFFER(view.ptr());
+  if (!PyBuffer_IsContiguous(memory, 'C') ||
+      static_cast<size_t>(memory->len) < schema.layout->packed_bytes(indices)) {
+    throw std::invalid_argument("the buffer is smaller than its tensors");
+  }
+  return {schema.shared_from_this(),
+          Views::packed(schema.layout, std::move(indices), static_cast<std::byte*>(memory->buf)),
+          std::move(view), !memory->readonly};
+}
+
+py::list arrays(const py::object& self) {
+  Tensors& tensors = self.cast<Tensors&>();
+  if (tensors.of_arrays) return tensors.owner.attr("copy")();
+  tensors.exposed = true;
+  py::list result;
+  for (size_t i = 0; i < tensors.views.size(); ++i) {
+    const uint32_t index = tensors.views.indices[i];
+    result.append(make_array(tensors.schema->dtypes[index], tensors.schema->shapes[index],
+                             tensors.views.data[i], self, tensors.writable));
+  }
+  return result;
+}
+
+// The packed form as few byte arrays as possible: neighbours in memory merge, and padding that the
+// tensors' own memory lacks comes from a scratch array.
+py::list segments(const py::object& self) {
+  const Tensors& tensors = self.cast<const Tensors&>();
+  const py::dtype byte = py::dtype::of<uint8_t>();
+  py::list result;
+  std::byte *start = nullptr, *end = nullptr;
+  const auto flush = [&] {
+    if (end != start) result.append(make_array(byte, {end - start}, start, self, tensors.writable));
+    start = end = nullptr;
+  };
+  for (size_t i = 0; i < tensors.views.size(); ++i) {
+    const size_t bytes = tensors.views.tensor(i).bytes;
+    if (tensors.views.data[i] != end) {
+      flush();
+      start = end = tensors.views.data[i];
+    }
+    end += tensors.of_arrays ? bytes : padded(bytes);
+    if (tensors.of_arrays && bytes != padded(bytes)) {
+      static const char kZeros[kAlignment] = {};
+      flush();
+      result.append(py::bytearray(kZeros, padded(bytes) - bytes));
+    }
+  }
+  flush();
+  return result;
+}
+
+std::optional<uint32_t> scan_tensors(const Tensors& source, const Tensors* target, bool check) {
+  const Views* to = target ? &target->for_writing() : nullptr;
+  std::optional<uint32_t> refused;
+  run_pass(source.bytes(), [&] { refused = scan(source.views, to, check); });
+  return refused;
+}
+
+}  // namespace
+
+std::vector<uint32_t> Schema::resolve(Indices indices) const {
+  if (!indices) return layout->all();
+  layout->check(*indices);
+  return std::move(*indices);
+}
+
+const Views& Tensors::for_writing() const {
+  if (!writable) throw std::invalid_argument("the tensors are read-only");
+  return views;
+}
+
+py::object make_array(const py::dtype& dtype, const std::vector<Py_intptr_t>& shape, void* data,
+                      py::handle base, bool writable) {
+  const NumPy& numpy = NumPy::get();
+  // The two calls steal the references to the dtype and the base.
+  auto array = py::reinterpret_steal<py::object>(numpy.PyArray_NewFromDescr_(
+      numpy.PyArray_Type_, dtype.inc_ref().ptr(), static_cast<int>(shape.size()), shape.data(),
+      nullptr, data, data && writable ? NumPy::NPY_ARRAY_WRITEABLE_ : 0, nullptr));
+  if (!array || (data && numpy.PyArray_SetBaseObject_(array.ptr(), base.inc_ref().ptr()) != 0)) {
+    throw py::error_already_set();
+  }
+  return array;
+}
+
+void bind_tensors(py::module_& module) {
+  py::class_<Tensors>(module, "Tensors")
+      .def_readonly("writable", &Tensors::writable)
+      .def_property_readonly("nbytes", &Tensors::bytes)
+      .def_property_readonly("indices",
+                             [](const Tensors& self) -> Indices {
+                               if (self.views.size() == self.views.layout->size()) return {};
+                               return self.views.indices;
+                             })
+      .def("__len__", [](const Tensors& self) { return self.views.size(); })
+      .def("arrays", arrays)
+      .def("segments", segments)
+      .def("copy_to", [](const Tensors& self, const Tensors& target,
+                         bool check) { return scan_tensors(self, &target, check); })
+      .def("first_refused", [](const Tensors& self) { return scan_tensors(self, nullptr, true); });
+
+  py::class_<Schema, std::shared_ptr<Schema>>(module, "Layout")
+      .def(py::init(&make_schema))
+      .def("packed_bytes",
+           [](const Schema& self, Indices indices) {
+             return indices ? self.layout->packed_bytes(self.resolve(std::move(indices)))
+                            : self.layout->bytes();
+           })
+      .def("bind", bind_arrays)
+      .def("empty", empty_arrays)
+      .def("packed", packed_in);
+}
+
+}  // namespace gradpool::python

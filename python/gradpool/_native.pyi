@@ -1,0 +1,159 @@
+"""The C++ core. `indices` is always an increasing list of tensor indices, or None for all."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from _typeshed import ReadableBuffer
+from numpy.typing import NDArray
+
+_Indices = Sequence[int] | None
+_Contribution = tuple[Tensors, float, float]  # with its weight and damping
+
+def simd_level() -> str: ...
+def select_simd(name: str, /) -> None: ...
+def num_threads() -> int: ...
+def set_num_threads(count: int, /) -> None: ...
+def spin_until_readable(fd: int, seconds: float, /) -> bool: ...
+
+class Region:
+    """Zeroed memory that costs nothing until touched. See cpp/store/region.h."""
+
+    @staticmethod
+    def allocate(size: int, /) -> Region: ...
+    @staticmethod
+    def allocate_shared(size: int, /) -> Region: ...
+    @staticmethod
+    def attach(fd: int, writable: bool, /) -> Region: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def fd(self) -> int: ...
+    def evict(self) -> None: ...
+    def divorce(self) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class Tensors:
+    """Some or all of a layout's tensors, wherever they lie. Keeps that memory alive."""
+
+    @property
+    def writable(self) -> bool: ...
+    @property
+    def nbytes(self) -> int:
+        """The packed size: end to end, each padded to 64 bytes."""
+    @property
+    def indices(self) -> list[int] | None: ...
+    def __len__(self) -> int: ...
+    def arrays(self) -> list[NDArray[Any]]: ...
+    def segments(self) -> list[memoryview]:
+        """Flat byte buffers over the tensors' own memory that together are the packed form."""
+    def copy_to(self, target: Tensors, check: bool, /) -> int | None:
+        """Copies every tensor here; with `check`, also returns `first_refused()`."""
+    def first_refused(self) -> int | None:
+        """The first tensor with a NaN, or with an infinity unless it is a buffer."""
+
+class Layout:
+    def __init__(
+        self, specs: Sequence[tuple[np.dtype[Any], int, Sequence[int], bool]], /
+    ) -> None: ...
+    def packed_bytes(self, indices: _Indices, /) -> int: ...
+    def bind(
+        self,
+        objects: list[Any],
+        indices: _Indices,
+        convert: Callable[[int, Any], NDArray[Any]],
+        writable: bool,
+        /,
+    ) -> Tensors:
+        """Skips None, and passes through `convert` whatever cannot be used as it is."""
+    def empty(self, indices: _Indices, /) -> Tensors: ...
+    def packed(self, buffer: ReadableBuffer, indices: _Indices, /) -> Tensors: ...
+
+class Pinned(Tensors):
+    @property
+    def version(self) -> int: ...
+    def placement(self) -> tuple[list[tuple[int, int]], list[int] | None]: ...
+    def retire(self) -> None: ...
+
+def in_planes(
+    layout: Layout,
+    planes: tuple[Region, ...],
+    table: Sequence[int] | None,
+    indices: _Indices,
+    lease: object,
+    /,
+) -> Tensors: ...
+
+class Store:
+    """See cpp/store/store.h."""
+
+    def __init__(self, initial: Tensors, version: int, shared: bool, /) -> None: ...
+    def pin(self, indices: _Indices, /) -> Pinned: ...
+    def share(self) -> None: ...
+    def overwrite(self, values: Tensors, /) -> None: ...
+    def trim(self, idle_milliseconds: int, /) -> None: ...
+    @property
+    def version(self) -> int: ...
+    @property
+    def resident_bytes(self) -> int: ...
+    @property
+    def planes_dropped(self) -> int: ...
+
+class Rule:
+    def __init__(
+        self,
+        optimizer: int,
+        lr: float,
+        momentum: float = ...,
+        dampening: float = ...,
+        weight_decay: float = ...,
+        betas: tuple[float, float] = ...,
+        eps: float = ...,
+        alpha: float = ...,
+        nesterov: bool = ...,
+        centered: bool = ...,
+    ) -> None: ...
+
+class Rules:
+    def __init__(self, rules: Sequence[Rule], groups: Sequence[int], /) -> None: ...
+
+class OptimizerState:
+    def __init__(self, layout: Layout, /) -> None: ...
+    def record(self, index: int, /) -> tuple[int, int, int]:
+        """A tensor's optimizer class, step count and mask of arrays in use."""
+    def set_record(self, index: int, optimizer: int, steps: int, slots: int, /) -> None: ...
+    def array(self, index: int, slot: int, /) -> NDArray[np.uint8]: ...
+    def conflict(self, rules: Rules, indices: _Indices, /) -> int | None: ...
+    @property
+    def resident_bytes(self) -> int: ...
+
+class Accumulator:
+    def __init__(self, layout: Layout, /) -> None: ...
+    def add(self, tensors: Tensors, weight: float, damping: float, /) -> None: ...
+    def clear(self) -> None: ...
+    @property
+    def resident_bytes(self) -> int: ...
+
+def commit(
+    store: Store,
+    contributions: tuple[_Contribution, ...],
+    accumulator: Accumulator | None,
+    rules: Rules | None,
+    state: OptimizerState,
+    parameters: bool,
+    clip_norm: float | None,
+    /,
+) -> float:
+    """Combines, steps and publishes the next version. Returns the gradient's norm."""
+
+def apply(
+    layout: Layout,
+    contributions: tuple[_Contribution, ...],
+    mean: bool,
+    outputs: tuple[Tensors, ...],
+    rules: Rules | None,
+    state: OptimizerState | None,
+    clip_norm: float | None,
+    /,
+) -> float:
+    """Combines, steps from `outputs[0]` if there are rules, and writes every output."""
