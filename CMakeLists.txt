@@ -2,6 +2,9 @@ cmake_minimum_required(VERSION 3.20...4.0)
 project(gradpool LANGUAGES CXX)
 
 option(GRADPOOL_WERROR "Treat compiler warnings as errors" OFF)
+option(GRADPOOL_TESTS "Build the core's tests, which need GoogleTest" OFF)
+option(GRADPOOL_BENCHMARKS "Build the core's microbenchmarks, which need Google Benchmark" OFF)
+set(GRADPOOL_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize takes them")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -15,6 +18,12 @@ add_library(gradpool_options INTERFACE)
 target_include_directories(gradpool_options INTERFACE cpp)
 target_compile_options(gradpool_options INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra
                                                   $<$<BOOL:${GRADPOOL_WERROR}>:-Werror>)
+if(GRADPOOL_SANITIZE)
+  target_compile_options(gradpool_options INTERFACE -O1 -g1 -fsanitize=${GRADPOOL_SANITIZE}
+                                                    -fno-sanitize-recover=all)
+  target_compile_definitions(gradpool_options INTERFACE _GLIBCXX_ASSERTIONS)
+  target_link_options(gradpool_options INTERFACE -fsanitize=${GRADPOOL_SANITIZE})
+endif()
 
 add_library(
   gradpool_core STATIC
@@ -44,6 +53,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   gradpool_add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   gradpool_add_kernels(neon)
+endif()
+
+if(GRADPOOL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(GRADPOOL_BENCHMARKS)
+  add_subdirectory(benchmarks/cpp)
 endif()
 
 if(SKBUILD)

@@ -1,0 +1,92 @@
+# Each target makes the virtual environment and installs what it needs into it, without root.
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+ARGS ?=
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+SOURCES := CMakeLists.txt $(shell find cpp python -type f ! -name '*.pyc')
+CPP_FILES = $(shell find cpp tests benchmarks -name '*.cpp' -o -name '*.h')
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test lint format test-native test-emulated wheel bench bench-python bench-native clean
+
+demo: $(VENV)/has-gradpool
+	$(BIN)/gradpool demo $(ARGS)
+
+test: $(VENV)/has-gradpool $(VENV)/group-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/has-gradpool $(VENV)/group-test $(VENV)/group-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+format: $(VENV)/group-lint
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CPP_FILES)
+
+wheel: $(VENV)/group-wheel
+	$(BIN)/python .ci/check_wheel.py $(BUILD)/dist
+
+# The peers pin versions of their own, so they get an environment of their own.
+bench:
+	$(MAKE) bench-python VENV=$(VENV)-bench
+	$(MAKE) bench-native VENV=$(VENV)-bench
+
+bench-python: $(VENV)/has-gradpool $(VENV)/group-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(BUILD) $(VENV)/build $(VENV)/has-gradpool
+
+# The C++ core without Python. These need GoogleTest, Google Benchmark, qemu-user and a cross
+# compiler from the system: .ci/run lists Debian's packages.
+
+test-native: core-release core-asan core-tsan
+	ctest --test-dir $(BUILD)/release --output-on-failure --label-exclude emulated
+	ctest --test-dir $(BUILD)/asan --output-on-failure
+	ctest --test-dir $(BUILD)/tsan --output-on-failure
+
+test-emulated: core-release core-aarch64
+	ctest --test-dir $(BUILD)/release --output-on-failure --label-regex emulated
+	ctest --test-dir $(BUILD)/aarch64 --output-on-failure
+
+bench-native: core-bench
+	$(BUILD)/bench/benchmarks/cpp/core_benchmarks
+
+OPTIONS_release := -DGRADPOOL_TESTS=ON
+OPTIONS_asan := -DGRADPOOL_TESTS=ON -DGRADPOOL_SANITIZE=address,undefined
+OPTIONS_tsan := -DGRADPOOL_TESTS=ON -DGRADPOOL_SANITIZE=thread
+OPTIONS_aarch64 := -DGRADPOOL_TESTS=ON --toolchain tests/cpp/aarch64.cmake
+OPTIONS_bench := -DGRADPOOL_BENCHMARKS=ON
+
+core-%: $(VENV)/has-tools
+	cmake -S . -B $(BUILD)/$* -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+		-DGRADPOOL_WERROR=ON $(OPTIONS_$*)
+	cmake --build $(BUILD)/$*
+
+# The environment. An empty file in it records each finished step.
+
+BUILD_REQUIRES := import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-tools: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c '$(BUILD_REQUIRES)' > $(VENV)/build-requires.txt
+	$(PIP) 'pip>=25.1' cmake ninja --requirement $(VENV)/build-requires.txt
+	touch $@
+
+$(VENV)/has-gradpool: $(VENV)/has-tools $(SOURCES)
+	$(PIP) --no-build-isolation --config-settings build-dir=$(VENV)/build --editable '.[demo]'
+	touch $@
+
+$(VENV)/group-%: $(VENV)/has-tools
+	$(PIP) --group $*
+	touch $@
