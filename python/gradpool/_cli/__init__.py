@@ -1,0 +1,14 @@
+"""The `gradpool` command. Each subcommand imports what is heavy only when it runs."""
+
+import click
+
+from .run import run
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="gradpool")
+def main() -> None:
+    """A parameter server and gradient synchronisation library."""
+
+
+main.add_command(run)

@@ -1,0 +1,155 @@
+"""`gradpool run`: the ranks of one job on this machine."""
+
+import contextlib
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+import click
+
+_GRACE_SECONDS = 3.0  # between asking the ranks to stop and killing them
+_REPORT_SECONDS = 0.5  # after a failure, for the other ranks to raise their own errors
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Leads the ranks' process group and kills it once its input ends, however this process ended.
+_GUARD = "trap '' INT TERM HUP; echo; read _; kill -s KILL 0"
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-n", "--ranks", type=click.IntRange(min=1), required=True, help="How many ranks.")
+@click.option("-m", "--module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def run(ranks: int, module: bool, script: str, args: tuple[str, ...]) -> None:
+    """Run a Python script as N ranks on this machine.
+
+    When one rank fails, the rest are stopped and its exit status is returned.
+    """
+    if not module and not os.path.exists(script):
+        raise click.BadParameter(f"{script!r} does not exist", param_hint="SCRIPT")
+    sys.exit(launch(ranks, [sys.executable, "-u", "-m" if module else "--", script, *args]))
+
+
+def launch(ranks: int, command: Sequence[str]) -> int:
+    """Runs `command` once for each rank and returns the job's exit status. Main thread only."""
+    with contextlib.ExitStack() as stack:
+        signals = stack.enter_context(_caught_signals())
+        environment = _environment(ranks, *(stack.enter_context(_port()) for _ in range(2)))
+        processes: list[subprocess.Popen[bytes]] = []
+        stack.callback(lambda: [process.wait() for process in processes])
+        group = stack.enter_context(_guarded_group())
+        for rank in range(ranks):
+            # Reading a terminal from outside its foreground group would freeze the whole job.
+            stdin = None if rank == 0 and not os.isatty(0) else subprocess.DEVNULL
+            own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            processes.append(subprocess.Popen(command, env=own, stdin=stdin, process_group=group))
+
+        while True:
+            received = _next(signals)
+            if received != signal.SIGCHLD:
+                status = 128 + received
+                break
+            codes = [process.poll() for process in processes]
+            # A rank that was killed is likelier the cause than one that then raised an error.
+            if failures := sorted(
+                (code > 0, rank, code) for rank, code in enumerate(codes) if code
+            ):
+                _, rank, code = failures[0]
+                click.echo(f"gradpool run: rank {rank} {_fate(code)}; stopping the rest", err=True)
+                status, received = code if code > 0 else 128 - code, signal.SIGTERM
+                _await_all(processes, signals, _REPORT_SECONDS)
+                break
+            if None not in codes:
+                return 0
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, received)
+        _await_all(processes, signals, _GRACE_SECONDS)
+        return status
+
+
+def _environment(ranks: int, port: int, torch_port: int) -> dict[str, str]:
+    """torchrun's variables, so that torch.distributed works in the same job, and our address."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    threads = max(cores // ranks, 1)
+    return {
+        "OMP_NUM_THREADS": str(threads),
+        "GRADPOOL_NUM_THREADS": str(min(threads, 8)),
+        **os.environ,
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(torch_port),
+        "GRADPOOL_ADDRESS": f"127.0.0.1:{port}",
+    }
+
+
+@contextlib.contextmanager
+def _port() -> Iterator[int]:
+    """A free port. On Linux it stays reserved: bound but not listening, which lets rank 0 in."""
+    with socket.socket() as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(("127.0.0.1", 0))
+        port = sock.getsockname()[1]
+        if sys.platform != "linux":
+            sock.close()
+        yield port
+
+
+@contextlib.contextmanager
+def _guarded_group() -> Iterator[int]:
+    """A process group that is killed, the ranks' children included, on leaving or on our death."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        ["/bin/sh", "-c", _GUARD], stdin=pipe, stdout=pipe, process_group=0
+    ) as sh:
+        assert sh.stdout is not None
+        sh.stdout.readline()  # its traps are set
+        try:
+            yield sh.pid
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(sh.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def _caught_signals() -> Iterator[queue.SimpleQueue[int]]:
+    """Queues each child's exit and each request to stop, except those that nohup ignores."""
+    received: queue.SimpleQueue[int] = queue.SimpleQueue()
+    numbers = [n for n in _STOPPING if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    previous = {
+        number: signal.signal(number, lambda number, _: received.put(number))
+        for number in (*numbers, signal.SIGCHLD)
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _next(signals: queue.SimpleQueue[int]) -> int:
+    """Wakes regularly: a signal that lands on a library's thread does not interrupt this one."""
+    try:
+        return signals.get(timeout=0.1)
+    except queue.Empty:
+        return signal.SIGCHLD
+
+
+def _await_all(
+    processes: Sequence[subprocess.Popen[bytes]], signals: queue.SimpleQueue[int], seconds: float
+) -> None:
+    """Returns when all have exited, after `seconds`, or at a further request to stop."""
+    end = time.monotonic() + seconds
+    while None in [process.poll() for process in processes] and time.monotonic() < end:
+        if _next(signals) != signal.SIGCHLD:
+            return
+
+
+def _fate(code: int) -> str:
+    if code > 0:
+        return f"exited with status {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
