@@ -27,6 +27,9 @@ endif()
 
 add_library(
   gradpool_core STATIC
+  cpp/collective/collectives.cpp
+  cpp/collective/exchange.cpp
+  cpp/collective/reduction.cpp
   cpp/kernels/dispatch.cpp
   cpp/kernels/pool.cpp
   cpp/step/combination.cpp
@@ -73,6 +76,7 @@ if(SKBUILD)
   pybind11_add_module(
     _native
     NO_EXTRAS
+    cpp/bindings/collective.cpp
     cpp/bindings/module.cpp
     cpp/bindings/step.cpp
     cpp/bindings/store.cpp

@@ -55,17 +55,18 @@ struct BoundStore {
 py::object make_array(const py::dtype& dtype, const std::vector<Py_intptr_t>& shape, void* data,
                       py::handle base, bool writable);
 
+// At exit, CPython ends a daemon thread that asks for the GIL by unwinding its stack, which would
+// drop Python references without the GIL. Such a thread stops at this guard instead.
+struct StopIfUnwound {
+  bool armed = true;
+  ~StopIfUnwound() {
+    while (armed) pause();
+  }
+};
+
 // Calls `work` with the GIL released.
 template <class Work>
 void without_gil(Work&& work) {
-  // At exit, CPython ends a daemon thread that asks for the GIL by unwinding its stack, which
-  // would drop Python references without the GIL. Such a thread stops here instead.
-  struct StopIfUnwound {
-    bool armed = true;
-    ~StopIfUnwound() {
-      while (armed) pause();
-    }
-  };
   std::exception_ptr error;
   PyThreadState* const thread = PyEval_SaveThread();
   try {
@@ -92,5 +93,6 @@ void run_pass(size_t bytes, Work&& work) {
 void bind_tensors(py::module_& module);
 void bind_store(py::module_& module);
 void bind_step(py::module_& module);
+void bind_collective(py::module_& module);
 
 }  // namespace gradpool::python

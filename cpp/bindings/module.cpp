@@ -47,4 +47,5 @@ PYBIND11_MODULE(_native, module) {
   python::bind_tensors(module);
   python::bind_store(module);
   python::bind_step(module);
+  python::bind_collective(module);
 }

@@ -61,7 +61,7 @@ std::optional<uint32_t> scan(const Views& source, const Views* target, bool chec
   std::atomic<uint32_t> refused{UINT32_MAX};
   work.run([&](size_t i, size_t begin, size_t end) {
     const Tensor& tensor = source.tensor(i);
-    const Check level = !check ? Check::kNothing : tensor.buffer ? Check::kNan : Check::kNonFinite;
+    const Check level = check ? check_for(tensor) : Check::kNothing;
     std::byte* to = target && target->data[i] != source.data[i] ? target->data[i] + begin : nullptr;
     if (!kernel(tensor.dtype, level, source.data[i] + begin, to, end - begin, stream)) {
       uint32_t lowest = refused;

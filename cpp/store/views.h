@@ -45,6 +45,11 @@ class Cursor {
   size_t position_ = 0;
 };
 
+// Buffers may hold infinities.
+inline Check check_for(const Tensor& tensor) {
+  return tensor.buffer ? Check::kNan : Check::kNonFinite;
+}
+
 // Copies each tensor of `source` into `target`, if there is one, and with `check` refuses NaNs
 // anywhere and infinities outside buffers. Returns the lowest index refused.
 std::optional<uint32_t> scan(const Views& source, const Views* target, bool check);

@@ -99,6 +99,54 @@ class Store:
     @property
     def planes_dropped(self) -> int: ...
 
+class Reduced:
+    @property
+    def weights(self) -> list[float]:
+        """Each rank's."""
+    @property
+    def indices(self) -> list[int]:
+        """The tensors that were written."""
+    @property
+    def refused(self) -> tuple[int, int] | None:
+        """The lowest rank that failed the finite check, and its first such tensor."""
+
+class Exchange:
+    """See cpp/collective. A collective returns None or False if the signatures differ.
+
+    `network` has `carry(transfers)` and `check(awaited)`, which are called back.
+    """
+
+    HEADER_BYTES: int
+    @staticmethod
+    def mailbox_bytes(ranks: int, slot_bytes: int, /) -> int: ...
+    def __init__(
+        self, rank: int, mailboxes: Sequence[Region | None], hosts: Sequence[int], slot: int, /
+    ) -> None: ...
+    @property
+    def bytes_sent(self) -> list[int]:
+        """To each rank."""
+    def reduce(
+        self,
+        network: object,
+        signature: int,
+        source: Tensors,
+        target: Tensors,
+        op: int,
+        weight: float,
+        hierarchical: bool,
+        check: bool,
+        /,
+    ) -> Reduced | None: ...
+    def broadcast(
+        self, network: object, signature: int, tensors: Tensors, root: int, /
+    ) -> bool: ...
+    def all_gather(
+        self, network: object, signature: int, message: bytes, limit: int, /
+    ) -> list[bytes] | None: ...
+
+def overlapping(tensors: Tensors, /) -> bool:
+    """Whether any two of the tensors share memory."""
+
 class Rule:
     def __init__(
         self,

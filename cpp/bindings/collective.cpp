@@ -1,0 +1,135 @@
+// The exchange among a group's ranks, and the collectives that run on it.
+#include <algorithm>
+#include <stdexcept>
+#include <string_view>
+#include <utility>
+
+#include "bindings/bindings.h"
+#include "collective/collectives.h"
+
+namespace gradpool::python {
+namespace {
+
+// Calls a Python object's methods from a thread that has released the GIL.
+class PythonNetwork : public Network {
+ public:
+  explicit PythonNetwork(py::handle network) : network_(network) {}
+
+  void carry(std::span<const Transfer> transfers) override {
+    call("carry", [&] {
+      py::list all;
+      for (const Transfer& transfer : transfers) {
+        py::list outgoing;
+        for (Bytes bytes : {transfer.header, transfer.part, transfer.shared}) {
+          if (!bytes.empty()) outgoing.append(view(bytes.data(), bytes.size()));
+        }
+        all.append(py::make_tuple(transfer.peer, outgoing,
+                                  view(transfer.inbox.data(), transfer.inbox.size())));
+      }
+      return all;
+    });
+  }
+
+  void check(const std::vector<uint32_t>& awaited) override {
+    call("check", [&] { return py::cast(awaited); });
+  }
+
+ private:
+  static py::memoryview view(auto* data, size_t bytes) {
+    return py::memoryview::from_memory(data, static_cast<py::ssize_t>(bytes));
+  }
+
+  // Entering Python also runs the signal handlers that are due. Plain references, because the
+  // stack may be unwound without the GIL on its way to the guard.
+  void call(const char* method, auto make_argument) {
+    std::exception_ptr error;
+    StopIfUnwound guard;
+    const PyGILState_STATE state = PyGILState_Ensure();
+    try {
+      PyObject* const argument = make_argument().release().ptr();
+      PyObject* const result = PyObject_CallMethod(network_.ptr(), method, "(N)", argument);
+      if (!result) throw py::error_already_set();
+      Py_DECREF(result);
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+    PyGILState_Release(state);
+    guard.armed = false;
+    if (error) std::rethrow_exception(error);
+  }
+
+  py::handle network_;
+};
+
+template <class Collective>
+auto run(Exchange& exchange, py::handle object, uint64_t signature, Collective collective) {
+  PythonNetwork network(object);
+  const Call call{exchange, network, signature};
+  decltype(collective(call)) result{};
+  without_gil([&] { result = collective(call); });
+  return result;
+}
+
+bool overlapping(const Tensors& tensors) {
+  std::vector<std::pair<uintptr_t, size_t>> spans;
+  for (size_t i = 0; i < tensors.views.size(); ++i) {
+    const size_t bytes = tensors.views.tensor(i).bytes;
+    if (bytes) spans.emplace_back(reinterpret_cast<uintptr_t>(tensors.views.data[i]), bytes);
+  }
+  std::ranges::sort(spans);
+  const auto reaches = [](const auto& a, const auto& b) { return a.first + a.second > b.first; };
+  return std::ranges::adjacent_find(spans, reaches) != spans.end();
+}
+
+}  // namespace
+
+void bind_collective(py::module_& module) {
+  module.def("overlapping", overlapping);
+
+  py::class_<Reduced>(module, "Reduced")
+      .def_readonly("weights", &Reduced::weights)
+      .def_readonly("indices", &Reduced::indices)
+      .def_readonly("refused", &Reduced::refused);
+
+  py::class_<Exchange>(module, "Exchange")
+      .def(
+          py::init<uint32_t, std::vector<std::shared_ptr<Region>>, std::vector<uint32_t>, size_t>())
+      .def_static("mailbox_bytes", Exchange::mailbox_bytes)
+      .def_property_readonly("bytes_sent",
+                             [](const Exchange& self) {
+                               std::vector<uint64_t> sent;
+                               for (uint32_t rank : self.world()) {
+                                 sent.push_back(self.bytes_sent(rank));
+                               }
+                               return sent;
+                             })
+      .def("reduce",
+           [](Exchange& self, py::handle network, uint64_t signature, const Tensors& source,
+              const Tensors& target, uint8_t op, double weight, bool hierarchical, bool check) {
+             if (static_cast<Op>(op) > Op::kMin) throw std::invalid_argument("unknown op");
+             const ReduceOptions options{static_cast<Op>(op), weight, hierarchical, check};
+             return run(self, network, signature, [&](const Call& call) {
+               return reduce(call, source.views, target.for_writing(), options);
+             });
+           })
+      .def("broadcast",
+           [](Exchange& self, py::handle network, uint64_t signature, const Tensors& tensors,
+              uint32_t root) {
+             const Views& views = root == self.rank() ? tensors.views : tensors.for_writing();
+             return run(self, network, signature,
+                        [&](const Call& call) { return broadcast(call, views, root); });
+           })
+      .def("all_gather",
+           [](Exchange& self, py::handle network, uint64_t signature, const py::bytes& message,
+              size_t limit) -> std::optional<std::vector<py::bytes>> {
+             const std::string_view text = message;
+             const auto all = run(self, network, signature, [&](const Call& call) {
+               return all_gather(call, std::as_bytes(std::span(text)), limit);
+             });
+             if (!all) return std::nullopt;
+             return std::vector<py::bytes>(all->begin(), all->end());
+           })
+      .attr("HEADER_BYTES") = sizeof(Header);
+}
+
+}  // namespace gradpool::python

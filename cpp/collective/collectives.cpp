@@ -1,0 +1,423 @@
+// A large reduction or broadcast is cut into chunks, and each chunk into one slice for each owner.
+// Owners are sent their slices, and share what they make of them in the round that brings the next
+// chunk's. So a chunk is still in the cache when its result comes back, and no rank sends more than
+// twice the tensors' size.
+#include "collective/collectives.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "kernels/dispatch.h"
+
+namespace gradpool {
+namespace {
+
+// Up to this many bytes sent by a rank, a second hop costs more than sending everyone everything.
+constexpr size_t kOneHopBytes = 64 << 10;
+
+bool agreed(const Call& call) {
+  return std::ranges::all_of(call.exchange.world(), [&](uint32_t rank) {
+    return call.exchange.from(rank).header.signature == call.signature;
+  });
+}
+
+bool fits_one_hop(const Exchange& exchange, const Layout& layout) {
+  const size_t peers = exchange.world().size() - 1;
+  return peers == 0 || layout.bytes() <= std::min(kOneHopBytes / peers, exchange.slot_bytes());
+}
+
+// The slices of a layout, none larger than a slot.
+class Slices {
+ public:
+  Slices(const Exchange& exchange, const Layout& layout, size_t owners)
+      : whole_{0, layout.bytes()}, owners_(owners) {
+    const size_t chunk = owners * exchange.slot_bytes();
+    chunks_ = (layout.bytes() + chunk - 1) / chunk;
+  }
+
+  size_t chunks() const { return chunks_; }
+
+  // Empty past the last chunk or owner.
+  Range of(size_t chunk, size_t owner) const {
+    if (chunk >= chunks_ || owner >= owners_) return {};
+    return whole_.part(chunk * owners_ + owner, chunks_ * owners_);
+  }
+
+ private:
+  Range whole_;
+  size_t owners_, chunks_;
+};
+
+// Reads ranges of a rank's tensors, with the finite check riding on the copy.
+class Source {
+ public:
+  Source(const Views& views, bool check)
+      : layout_(*views.layout), data_(layout_.size()), empty_(views.size() == 0), check_(check) {
+    for (size_t i = 0; i < views.size(); ++i) data_[views.indices[i]] = views.data[i];
+  }
+
+  // Null if the tensor is not held.
+  const std::byte* at(const Piece& piece) const {
+    return data_[piece.index] ? data_[piece.index] + piece.start : nullptr;
+  }
+
+  uint32_t refused() const { return refused_; }
+
+  void inspect(Range range) {
+    if (check_) pack(range, nullptr);
+  }
+
+  Bytes pack(Range range, std::byte* slot) {
+    if (empty_) return {};
+    for_pieces(layout_, range, [&](const Piece& piece) {
+      if (!at(piece)) return;
+      const Tensor& tensor = layout_[piece.index];
+      const Check level = check_ ? check_for(tensor) : Check::kNothing;
+      if (!kernels().scan(tensor.dtype, level, at(piece), slot ? slot + piece.at : nullptr,
+                          piece.bytes, false)) {
+        refused_ = std::min(refused_, piece.index);
+      }
+    });
+    return slot ? Bytes(slot, range.size()) : Bytes();
+  }
+
+  // Makes a range the next round's part for a peer. A socket can read a single piece where it is.
+  void send(Exchange& exchange, uint32_t peer, Range range) {
+    if (!exchange.mapped(peer) && range.size() > 0) {
+      const uint32_t index = tensor_at(layout_, range.begin);
+      const Tensor& tensor = layout_[index];
+      if (data_[index] && range.end <= tensor.offset + tensor.bytes) {
+        inspect(range);
+        return exchange.send(peer, {data_[index] + (range.begin - tensor.offset), range.size()});
+      }
+    }
+    exchange.send(peer, pack(range, exchange.slot(peer)));
+  }
+
+ private:
+  const Layout& layout_;
+  std::vector<const std::byte*> data_;
+  bool empty_, check_;
+  uint32_t refused_ = Header::kNoTensor;
+};
+
+class Reducer {
+ public:
+  Reducer(const Call& call, const Views& source, const Views& target, const ReduceOptions& options)
+      : call_(call),
+        exchange_(call.exchange),
+        rank_(exchange_.rank()),
+        layout_(*target.layout),
+        held_(source.indices),
+        source_(source, options.check),
+        target_(target),
+        options_(options),
+        tiered_(options.hierarchical && exchange_.hosts().size() > 1 &&
+                exchange_.hosts().size() < exchange_.world().size()),
+        one_hop_(!tiered_ && fits_one_hop(exchange_, layout_)),
+        team_(tiered_ ? exchange_.hosts()[exchange_.host_of(rank_)] : exchange_.world()),
+        place_(std::ranges::find(team_, rank_) - team_.begin()),
+        // Each owner needs a counterpart on every other host.
+        slices_(
+            exchange_, layout_,
+            tiered_ ? std::ranges::min(exchange_.hosts(), {}, &Team::size).size() : team_.size()),
+        inputs_(exchange_.world().size()) {}
+
+  std::optional<Reduced> run() {
+    // In the usual case the opening round brings the first chunk as well.
+    const bool eager = !tiered_ && !holds_some(held_.size());
+    if (eager) offer(0);
+    round(exchange_.world());
+    if (!agreed(call_)) return std::nullopt;
+
+    Reduced result;
+    std::vector<Holding> holdings;
+    bool partial = false;
+    for (uint32_t rank : exchange_.world()) {
+      const Header& header = exchange_.from(rank).header;
+      result.weights.push_back(header.weight);
+      holdings.push_back({header.weight, header.count ? layout_.all() : std::vector<uint32_t>()});
+      partial |= holds_some(header.count);
+    }
+    if (partial) gather_indices(holdings);
+    if (partial || tiered_) {
+      offer(0);
+      round(team_);
+    }
+    reduction_.emplace(target_.layout, options_.op, std::move(holdings));
+    result.indices = reduction_->indices();
+
+    if (one_hop_) {
+      reduce_whole();
+    } else {
+      reduce_in_chunks();
+    }
+    if (options_.check) result.refused = first_refused();
+    return result;
+  }
+
+ private:
+  bool holds_some(size_t count) const { return count != 0 && count != layout_.size(); }
+  std::byte* target(const Piece& piece) const { return target_.data[piece.index] + piece.start; }
+
+  // Writing past the cache pays where the target's lines have not just been read.
+  bool streams(const Piece& piece) const {
+    return worth_streaming(layout_.bytes()) && source_.at(piece) != target(piece);
+  }
+
+  void round(const Team& team) {
+    const Header header{.signature = call_.signature,
+                        .weight = options_.weight,
+                        .count = held_.size(),
+                        .refused = source_.refused()};
+    exchange_.round(team, header, call_.network);
+  }
+
+  template <class Body>
+  void for_produced(Range range, Body&& body) const {
+    for_pieces(layout_, range, [&](const Piece& piece) {
+      if (reduction_->produces(piece.index)) body(piece);
+    });
+  }
+
+  void gather_indices(std::vector<Holding>& holdings) {
+    std::vector<uint8_t> bits((layout_.size() + 7) / 8);
+    for (uint32_t index : held_) bits[index / 8] |= 1 << index % 8;
+    const auto all = all_gather(call_, std::as_bytes(std::span(bits)), bits.size()).value();
+    for (size_t rank = 0; rank < holdings.size(); ++rank) {
+      std::erase_if(holdings[rank].indices,
+                    [&](uint32_t index) { return !(all[rank].at(index / 8) >> index % 8 & 1); });
+    }
+  }
+
+  // Makes this rank's values of a chunk the next round's parts.
+  void offer(size_t chunk) {
+    if (one_hop_) {
+      const Range whole{0, layout_.bytes()};
+      if (team_.size() == 1) return source_.inspect(whole);
+      return exchange_.share(source_.pack(whole, exchange_.slot(rank_)));
+    }
+    for (size_t owner = 0; owner < team_.size(); ++owner) {
+      if (owner != place_) source_.send(exchange_, team_[owner], slices_.of(chunk, owner));
+    }
+  }
+
+  // Points the inputs at each team member's values of a piece.
+  void find_inputs(const Piece& piece, const std::byte* Exchange::Message::* part) {
+    for (uint32_t rank : team_) {
+      inputs_[rank] = rank == rank_ ? source_.at(piece) : exchange_.from(rank).*part + piece.at;
+    }
+  }
+
+  void reduce_whole() {
+    for_produced({0, layout_.bytes()}, [&](const Piece& piece) {
+      find_inputs(piece, &Exchange::Message::shared);
+      void* const outputs[] = {target(piece)};
+      reduction_->apply(Reduction::Stage::kWhole, piece, inputs_, outputs);
+    });
+  }
+
+  void reduce_in_chunks() {
+    for (size_t chunk = 0; chunk < slices_.chunks(); ++chunk) {
+      const Range own = slices_.of(chunk, place_);
+      source_.inspect(own);
+      if (!tiered_) {
+        reduce_slice(own);
+      } else if (own.size() > 0) {
+        reduce_slice_across_hosts(own);
+      }
+      exchange_.share({exchange_.slot(rank_), own.size()});
+      offer(chunk + 1);
+      round(team_);
+      for (size_t owner = 0; owner < team_.size(); ++owner) {
+        if (owner != place_) deliver(slices_.of(chunk, owner), exchange_.from(team_[owner]).shared);
+      }
+    }
+  }
+
+  // Leaves the result in this rank's slot and in the target.
+  void reduce_slice(Range slice) {
+    for_produced(slice, [&](const Piece& piece) {
+      find_inputs(piece, &Exchange::Message::part);
+      std::byte* const result = exchange_.slot(rank_) + piece.at;
+      void* const outputs[] = {result, target(piece)};
+      const bool apart = streams(piece);
+      reduction_->apply(Reduction::Stage::kWhole, piece, inputs_, {outputs, apart ? 1u : 2u});
+      if (apart) deliver(piece, result);
+    });
+  }
+
+  // The same from this host's parts: their sums are reduced among the slice's owners on every host.
+  void reduce_slice_across_hosts(Range slice) {
+    std::byte* const sums = exchange_.scratch();
+    std::byte* const results = exchange_.slot(rank_);
+    const size_t origin = widened(layout_, slice.begin);
+    const auto sum_at = [&](size_t offset) { return sums + (widened(layout_, offset) - origin); };
+
+    Team owners;
+    for (const Team& host : exchange_.hosts()) owners.push_back(host[place_]);
+    const size_t hosts = owners.size();
+
+    std::ranges::fill(inputs_, nullptr);
+    for (size_t host = 0; host < hosts; ++host) {
+      const Range part = slice.part(host, hosts);
+      for_produced(part, [&](Piece piece) {
+        void* const outputs[] = {sum_at(part.begin + piece.at)};
+        piece.at += part.begin - slice.begin;
+        find_inputs(piece, &Exchange::Message::part);
+        reduction_->apply(Reduction::Stage::kWithinHost, piece, inputs_, outputs);
+      });
+      if (owners[host] != rank_)
+        exchange_.send(owners[host], {sum_at(part.begin), sum_at(part.end)});
+    }
+    round(owners);
+
+    const Range own = slice.part(exchange_.host_of(rank_), hosts);
+    std::byte* const own_results = results + (own.begin - slice.begin);
+    for_produced(own, [&](const Piece& piece) {
+      const std::byte* const sum = sum_at(own.begin + piece.at);
+      const size_t at = sum - sum_at(own.begin);
+      for (uint32_t rank : exchange_.world()) {
+        const uint32_t owner = owners[exchange_.host_of(rank)];
+        inputs_[rank] = owner == rank_ ? sum : exchange_.from(owner).part + at;
+      }
+      void* const outputs[] = {own_results + piece.at};
+      reduction_->apply(Reduction::Stage::kAcrossHosts, piece, inputs_, outputs);
+    });
+    exchange_.share({own_results, own.size()});
+    round(owners);
+
+    for (size_t host = 0; host < hosts; ++host) {
+      if (owners[host] == rank_) continue;
+      const Range part = slice.part(host, hosts);
+      std::memcpy(results + (part.begin - slice.begin), exchange_.from(owners[host]).shared,
+                  part.size());
+    }
+    deliver(slice, results);
+  }
+
+  void deliver(const Piece& piece, const std::byte* result) const {
+    kernels().scan(DType::kUInt8, Check::kNothing, result, target(piece), piece.bytes,
+                   streams(piece));
+  }
+
+  void deliver(Range range, const std::byte* results) const {
+    for_produced(range, [&](const Piece& piece) { deliver(piece, results + piece.at); });
+  }
+
+  std::optional<std::pair<uint32_t, uint32_t>> first_refused() {
+    if (tiered_) round(exchange_.world());  // otherwise the last round was among all
+    for (uint32_t rank : exchange_.world()) {
+      const uint64_t index = exchange_.from(rank).header.refused;
+      if (index < layout_.size()) return std::pair(rank, static_cast<uint32_t>(index));
+    }
+    return std::nullopt;
+  }
+
+  const Call& call_;
+  Exchange& exchange_;
+  const uint32_t rank_;
+  const Layout& layout_;
+  const std::vector<uint32_t>& held_;
+  Source source_;
+  const Views& target_;
+  const ReduceOptions options_;
+  const bool tiered_, one_hop_;
+  const Team& team_;    // whose values this rank's slices are made from
+  const size_t place_;  // of this rank in the team
+  const Slices slices_;
+  std::optional<Reduction> reduction_;
+  std::vector<const std::byte*> inputs_;  // by rank
+};
+
+void check_complete(const Views& views) {
+  if (views.size() != views.layout->size()) throw std::invalid_argument("a tensor is missing");
+}
+
+}  // namespace
+
+std::optional<Reduced> reduce(const Call& call, const Views& source, const Views& target,
+                              const ReduceOptions& options) {
+  if (source.layout != target.layout) throw std::invalid_argument("tensors of different models");
+  check_complete(target);
+  return Reducer(call, source, target, options).run();
+}
+
+bool broadcast(const Call& call, const Views& tensors, uint32_t root) {
+  Exchange& exchange = call.exchange;
+  const Team& world = exchange.world();
+  const Layout& layout = *tensors.layout;
+  const uint32_t rank = exchange.rank();
+  check_complete(tensors);
+  if (root >= world.size()) throw std::invalid_argument("no such root");
+  if (world.size() == 1) return true;
+
+  Source source(tensors, false);
+  const auto round = [&] { exchange.round(world, {.signature = call.signature}, call.network); };
+  const auto unpack = [&](Range range, const std::byte* values) {
+    for_pieces(layout, range, [&](const Piece& piece) {
+      std::memcpy(tensors.data[piece.index] + piece.start, values + piece.at, piece.bytes);
+    });
+  };
+
+  if (fits_one_hop(exchange, layout)) {
+    const Range whole{0, layout.bytes()};
+    if (rank == root) exchange.share(source.pack(whole, exchange.slot(rank)));
+    round();
+    if (!agreed(call)) return false;
+    if (rank != root) unpack(whole, exchange.from(root).shared);
+    return true;
+  }
+
+  // The others own the slices and pass them on, so the root sends each byte once.
+  const Slices slices(exchange, layout, world.size() - 1);
+  const auto slice = [&](size_t chunk, uint32_t owner) {
+    return slices.of(chunk, owner - (owner > root));
+  };
+  for (size_t chunk = 0; chunk <= slices.chunks(); ++chunk) {
+    for (uint32_t owner : world) {
+      if (rank == root && owner != root) source.send(exchange, owner, slice(chunk, owner));
+    }
+    round();
+    if (chunk == 0 && !agreed(call)) return false;
+    if (rank == root) continue;
+    for (uint32_t owner : world) {
+      if (chunk == 0 || owner == root || owner == rank) continue;
+      unpack(slice(chunk - 1, owner), exchange.from(owner).shared);
+    }
+    const Range own = slice(chunk, rank);
+    unpack(own, exchange.from(root).part);
+    if (world.size() > 2 && own.size() > 0) {
+      std::memcpy(exchange.slot(rank), exchange.from(root).part, own.size());
+      exchange.share({exchange.slot(rank), own.size()}, root);
+    }
+  }
+  return true;
+}
+
+std::optional<std::vector<std::string>> all_gather(const Call& call, Bytes message, size_t limit) {
+  Exchange& exchange = call.exchange;
+  const size_t step = exchange.slot_bytes();
+  std::vector<std::string> messages(exchange.world().size());
+  for (size_t done = 0, longest = 1; done < longest; done += step) {
+    const Bytes rest = message.subspan(std::min(done, message.size()));
+    const Bytes part = rest.first(std::min(step, rest.size()));
+    std::ranges::copy(part, exchange.slot(exchange.rank()));
+    exchange.share({exchange.slot(exchange.rank()), part.size()});
+    exchange.round(exchange.world(), {.signature = call.signature, .count = message.size()},
+                   call.network);
+    if (!agreed(call)) return std::nullopt;
+    for (uint32_t rank : exchange.world()) {
+      const size_t length = exchange.from(rank).header.count;
+      if (length > limit) throw std::length_error("a rank's message is past the limit");
+      longest = std::max(longest, length);
+      if (length <= done) continue;
+      const std::byte* bytes = rank == exchange.rank() ? part.data() : exchange.from(rank).shared;
+      messages[rank].append(reinterpret_cast<const char*>(bytes), std::min(step, length - done));
+    }
+  }
+  return messages;
+}
+
+}  // namespace gradpool

@@ -1,0 +1,99 @@
+// The arithmetic of a reduction among ranks, a piece of a tensor at a time. Weights and missing
+// tensors follow Combination, so a flat reduction has the bits that a server's round would.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "step/combination.h"
+#include "store/layout.h"
+
+namespace gradpool {
+
+// A mean takes the maximum of integers and booleans, as it does of such buffers in a round.
+enum class Op : uint8_t { kMean, kSum, kMax, kMin };
+
+// Aligned offsets into a layout's flat block.
+struct Range {
+  size_t begin = 0, end = 0;
+
+  size_t size() const { return end - begin; }
+
+  // One of `count` nearly equal parts.
+  Range part(size_t index, size_t count) const {
+    const size_t step = padded((size() + count - 1) / count);
+    return {std::min(begin + index * step, end), std::min(begin + (index + 1) * step, end)};
+  }
+};
+
+// What a range holds of one tensor.
+struct Piece {
+  uint32_t index;
+  size_t start, bytes;  // within the tensor
+  size_t at;            // within the range
+};
+
+// The tensor in which an offset short of the layout's end lies.
+inline uint32_t tensor_at(const Layout& layout, size_t offset) {
+  const auto starts_by = [&](uint32_t index) { return layout[index].offset <= offset; };
+  return *(std::ranges::partition_point(layout.all(), starts_by) - 1);
+}
+
+// Where an aligned offset falls once half types are widened.
+size_t widened(const Layout& layout, size_t offset);
+
+template <class Body>
+void for_pieces(const Layout& layout, Range range, Body&& body) {
+  if (range.size() == 0) return;
+  for (uint32_t index = tensor_at(layout, range.begin);
+       index < layout.size() && layout[index].offset < range.end; ++index) {
+    const Tensor& tensor = layout[index];
+    const size_t begin = std::max(range.begin, tensor.offset);
+    const size_t end = std::min(range.end, tensor.offset + tensor.bytes);
+    if (begin < end) body(Piece{index, begin - tensor.offset, end - begin, begin - range.begin});
+  }
+}
+
+// What one rank brings.
+struct Holding {
+  double weight = 1;
+  std::vector<uint32_t> indices;
+};
+
+// Not thread-safe.
+class Reduction {
+ public:
+  enum class Stage {
+    kWhole,        // from every rank's values to the result
+    kWithinHost,   // from one host's values to their weighted sum, in the wide type
+    kAcrossHosts,  // from the hosts' sums to the result
+  };
+
+  // Throws std::invalid_argument for a weight that is negative or not finite.
+  Reduction(std::shared_ptr<const Layout> layout, Op op, std::vector<Holding> holdings);
+
+  // The tensors that have a result.
+  const std::vector<uint32_t>& indices() const { return combination_->indices(); }
+  bool produces(uint32_t index) const { return items_[index] != nullptr; }
+
+  // Computes a piece that is produced. `inputs` has, for each rank, where that piece of its values
+  // lies: null within a host for the ranks of other hosts, and across hosts the sum of its host.
+  // Outputs may be the very memory of an input.
+  void apply(Stage stage, const Piece& piece, std::span<const std::byte* const> inputs,
+             std::span<void* const> outputs);
+
+ private:
+  std::shared_ptr<const Layout> layout_;
+  Op op_;
+  // Combination sees rank r's tensors all at &marks_[r], which is how a term tells its rank.
+  std::vector<std::byte> marks_;
+  std::optional<Combination> combination_;
+  std::vector<const Combination::Item*> items_;  // by tensor
+  std::vector<Term> terms_;
+};
+
+}  // namespace gradpool
