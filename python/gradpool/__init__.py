@@ -1,6 +1,7 @@
 """A parameter server and gradient synchronisation library with a native core."""
 
 from . import _runtime, optim
+from ._collective import Group, GroupStats
 from ._runtime import set_num_threads, simd_level
 from ._step import average
 from .errors import (
@@ -26,6 +27,8 @@ __all__ = [
     "CheckpointError",
     "DuplicateUpdateError",
     "GradpoolError",
+    "Group",
+    "GroupStats",
     "NonFiniteError",
     "NotInitializedError",
     "ProtocolError",

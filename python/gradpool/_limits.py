@@ -5,6 +5,7 @@ HANDSHAKE_BYTES = 2048  # the same, before authentication
 HANDSHAKE_SECONDS = 5.0
 UNAUTHENTICATED = 256  # connections in their handshake; one more evicts the oldest
 CONNECTIONS = 4096
+RANKS = 1024  # in a group, where every pair is linked
 
 TENSORS = 1 << 18
 NAME_LENGTH = 4096

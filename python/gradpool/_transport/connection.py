@@ -162,6 +162,12 @@ class Connection:
         taken, self._fds = self._fds[:count], self._fds[count:]
         return taken
 
+    @property
+    def buffered(self) -> bool:
+        """Whether part of a frame has been read ahead, which polling the socket does not show."""
+        sock = self.socket
+        return not self._decoder.idle or (isinstance(sock, ssl.SSLSocket) and sock.pending() > 0)
+
     def readable(self) -> bool:
         """Whether the peer has sent something or hung up."""
         return self._poll(select.POLLIN, 0)

@@ -32,6 +32,8 @@ _TLS_RECORD = b"\x16"  # the first byte of a TLS handshake
 class Credentials:
     token: bytes = dataclasses.field(default=b"", repr=False)  # empty for none
     tls: ssl.SSLContext | None = None
+    # For TLS without certificates: proofs then cover the session, so a relay cannot pass them on.
+    bind_session: bool = False
 
     @classmethod
     def of(cls, token: object, tls: object) -> "Credentials":
@@ -111,7 +113,7 @@ def introduce(
         raise AuthenticationError(f"{peer} needs a token; pass token= or set $GRADPOOL_TOKEN")
     if credentials.token and not challenge.has_token:
         raise AuthenticationError(f"{peer} has no token, so it cannot prove the one given here")
-    nonces = nonce + challenge.nonce
+    nonces = nonce + challenge.nonce + _session(connection, credentials)
     _send(connection, Proof(_digest(credentials, b"client", nonces)), deadline)
     admitted = _expect(connection, Admitted, deadline)
     if not hmac.compare_digest(admitted.digest, _digest(credentials, b"server", nonces)):
@@ -135,7 +137,7 @@ def admit(
             raise ProtocolError(f"this is the address of a gradpool {service}")
         nonce = secrets.token_bytes(32)
         _send(connection, Challenge(nonce, bool(credentials.token)), deadline)
-        nonces = greeting.nonce + nonce
+        nonces = greeting.nonce + nonce + _session(connection, credentials)
         proof = _expect(connection, Proof, deadline)
         if not hmac.compare_digest(proof.digest, _digest(credentials, b"client", nonces)):
             raise AuthenticationError("the token is wrong")
@@ -148,6 +150,15 @@ def admit(
             _linger(connection, deadline.within(1.0))
         raise
     connection.trust()
+
+
+def _session(connection: Connection, credentials: Credentials) -> bytes:
+    if not credentials.bind_session:
+        return b""
+    sock = connection.socket
+    if isinstance(sock, ssl.SSLSocket) and (binding := sock.get_channel_binding("tls-unique")):
+        return binding
+    raise AuthenticationError("the TLS session has no identity to bind the token to")
 
 
 def _digest(credentials: Credentials, role: bytes, nonces: bytes) -> bytes:

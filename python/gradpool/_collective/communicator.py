@@ -1,0 +1,231 @@
+"""A group's collectives on bound tensors: what `Group` and the training strategies are built on."""
+
+import contextlib
+import copy
+import functools
+import hashlib
+import threading
+import weakref
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+
+from .. import _limits, errors
+from .._checks import printable
+from .._forks import ProcessBound
+from .._layout import Layout, Spec
+from .._native import Exchange, Reduced, Tensors
+from . import messages
+from .launchers import Placement
+from .network import Network
+from .rendezvous import Settings, form
+
+OPS = {"mean": 0, "sum": 1, "max": 2, "min": 3}  # as Op in cpp/collective/reduction.h
+
+_T = TypeVar("_T")
+
+
+class _Call(msgspec.Struct, array_like=True):
+    """What a signature stands for, exchanged only to explain a mismatch."""
+
+    name: str
+    specs: tuple[Spec, ...]
+
+
+class Communicator(ProcessBound):
+    """Calls are serialised, and every rank must make the same ones in the same order.
+
+    Each collective takes `call`, a few words such as "step" that name it in errors. Ranks whose
+    words, options or layouts differ all raise TensorMismatchError, having written nothing, and may
+    go on. Any other exception from a collective, Ctrl-C included, takes this rank out of the group.
+
+    Attributes:
+        hosts: each rank's host label.
+        address: where this rank reached rank 0, or on rank 0 where it listened; None in a group of
+            one. Another service of rank 0's should listen on, and be dialled at, `address.host`.
+        settings: this rank's `credentials`, `insecure`, `transport`, `timeout`, `connect_timeout`.
+    """
+
+    def __init__(self, place: Placement, settings: Settings) -> None:
+        super().__init__()
+        self.rank, self.world_size, self.address = place.rank, place.world_size, place.address
+        self.settings = settings
+        self.hosts, peers, exchange = form(place, settings)
+        self._exchange: Exchange | None = exchange
+        self._network = Network(self.rank, peers, settings.timeout)
+        self._sent = exchange.bytes_sent  # kept for after the close
+        self._lock = threading.Lock()
+        self._failure: Exception | None = None
+        self._digests: weakref.WeakKeyDictionary[Layout, int] = weakref.WeakKeyDictionary()
+        self._finalizer = weakref.finalize(
+            self, _close_unless_inherited, self._network, ProcessBound()
+        )
+
+    def reduce(
+        self,
+        layout: Layout,
+        source: Tensors,
+        target: Tensors,
+        *,
+        op: str = "mean",
+        weight: float = 1.0,
+        hierarchical: bool = False,
+        check: bool = False,
+        call: str = "all_reduce",
+    ) -> Reduced:
+        """Combines every rank's `source` into `target`, as a server combines a round.
+
+        `source` holds any of the layout's tensors, or none (`layout.native.empty([])`). `target`
+        holds all, each in its source's memory or apart from every source. In the weighted mean a
+        missing gradient counts as zero, a float buffer takes the mean of its holders and an integer
+        one their maximum. Tensors that no weight stands behind are left alone: the result's
+        `indices` lists the others, and `weights` each rank's weight (finite and at least 0).
+
+        With `check`, the result's `refused` is on every rank the same (rank, tensor index) of a
+        non-finite source, or None. The target is written either way.
+        """
+        call = _with_options(call, op, hierarchical, check)
+        return self._run(
+            call, layout, Exchange.reduce, source, target, OPS[op], weight, hierarchical, check
+        )
+
+    def broadcast(
+        self, layout: Layout, tensors: Tensors, root: int = 0, *, call: str = "broadcast"
+    ) -> None:
+        """Overwrites all of a layout's tensors with the root's, which are only read."""
+        self._run(f"{call}(root={root})", layout, Exchange.broadcast, tensors, root)
+
+    def all_gather(self, message: bytes, *, call: str = "all_gather") -> list[bytes]:
+        """Every rank's message, of any length up to 64 MiB. Short ones take a single hop."""
+        return self._run(call, None, Exchange.all_gather, message, _limits.MESSAGE_BYTES)
+
+    def refuse(self, call: str, error: Exception) -> None:
+        """Stands in for a collective whose arguments were bad, so that no other rank waits for it.
+
+        They raise TensorMismatchError, quoting `error`, which the caller then raises here.
+        """
+        with contextlib.suppress(errors.GradpoolError):
+            self.all_gather(b"", call=f"{call} with a bad argument ({messages.summary(error)})")
+
+    def lost(self) -> errors.WorkerLostError | None:
+        """The error to raise if any rank has died or aborted; a clean close is neither.
+
+        Never waits, and any thread may call it, during a collective too.
+        """
+        self._check_process()
+        if isinstance(self._failure, errors.WorkerLostError):
+            return copy.copy(self._failure)
+        return self._network.lost()
+
+    def abort(self, error: BaseException) -> None:
+        """Leaves at once. The others raise WorkerLostError for this rank, quoting `error`.
+
+        If `error` is what `lost` gave, they name the same ranks instead. Any thread may call it.
+        """
+        if self._inherited:
+            return
+        if self._failure is None:
+            self._failure = _aftermath(error)
+        self._network.leave(error)
+
+    def bytes_sent(self) -> list[int]:
+        """To each rank."""
+        exchange = self._exchange
+        return self._sent if exchange is None else exchange.bytes_sent
+
+    def close(self) -> None:
+        """Leaves without waiting for the others. A collective on another thread raises."""
+        if self._inherited:
+            return
+        self._network.leave()
+        self._sent, self._exchange = self.bytes_sent(), None
+        # The wait fails only for a signal handler that interrupted a collective. The descriptors
+        # are then released with this object.
+        if self._lock.acquire(timeout=0.5):
+            try:
+                self._finalizer()
+            finally:
+                self._lock.release()
+
+    def _run(
+        self, call: str, layout: Layout | None, collective: Callable[..., _T | None], *args: Any
+    ) -> _T:
+        self._check_process()
+        signature = _call_digest(call)
+        if layout is not None:
+            signature ^= self._digests.get(layout) or self._remember(layout)
+        network = self._network
+        with self._lock:
+            exchange = self._exchange
+            if exchange is None or self._failure is not None:
+                self._raise_unusable()
+            network.call, network.began = call, monotonic()
+            try:
+                result = collective(exchange, network, signature, *args)
+                network.completed += 1
+                if result:
+                    return result
+                own = msgspec.msgpack.encode(_Call(call, layout.specs if layout else ()))
+                calls = exchange.all_gather(network, 0, own, _limits.MESSAGE_BYTES)
+                network.completed += 1
+            except BaseException as error:
+                self.abort(error)
+                raise
+        raise _mismatch([msgspec.msgpack.decode(each, type=_Call) for each in calls or ()])
+
+    def _remember(self, layout: Layout) -> int:
+        digest = self._digests[layout] = _digest(msgspec.msgpack.encode(layout.specs))
+        return digest
+
+    def _raise_unusable(self) -> NoReturn:
+        if self._exchange is None or self._failure is None:
+            raise RuntimeError("the group is closed")
+        raise copy.copy(self._failure)
+
+
+def _close_unless_inherited(network: Network, process: ProcessBound) -> None:
+    if not process._inherited:
+        network.close()
+
+
+def _aftermath(error: BaseException) -> Exception:
+    """What later calls raise after `error`. It holds no traceback, and so none of the tensors."""
+    if isinstance(error, errors.WorkerLostError | errors.TimeoutError):
+        return copy.copy(error)
+    return RuntimeError(f"this rank left the group after {messages.summary(error)}")
+
+
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
+
+
+@functools.lru_cache(maxsize=256)
+def _call_digest(call: str) -> int:
+    return _digest(call.encode())
+
+
+@functools.lru_cache(maxsize=256)
+def _with_options(call: str, op: str, hierarchical: bool, check: bool) -> str:
+    options = [f"op={op!r}", "hierarchical=True" * hierarchical, "check=True" * check]
+    return f"{call}({', '.join(filter(None, options))})"
+
+
+def _mismatch(calls: list[_Call]) -> errors.TensorMismatchError:
+    """Compares the first rank that differs with rank 0, so that every rank says the same."""
+    for rank, call in enumerate(calls):
+        first = calls[0]
+        if call.name != first.name:
+            problem = f"rank {rank} called {call.name}, but rank 0 called {first.name}"
+            return errors.TensorMismatchError(printable(problem))
+        if call.specs != first.specs:
+            try:
+                Layout(first.specs).check_same(Layout(call.specs), f"rank {rank}", "rank 0")
+                problem = (
+                    f"rank {rank} and rank 0 order their tensors, or choose buffers, differently"
+                )
+            except errors.TensorMismatchError as error:
+                problem = str(error)
+            return errors.TensorMismatchError(f"{printable(call.name)}: {problem}")
+    return errors.TensorMismatchError("the ranks are not in the same collective")

@@ -1,0 +1,149 @@
+"""`Group`: collectives on users' arrays."""
+
+import dataclasses
+import ssl
+from types import TracebackType
+from typing import Any, Self
+
+from .. import _checks, _native
+from .._checks import quoted
+from .._forks import ProcessBound
+from .._transport import Credentials, check_transport
+from .communicator import OPS, Communicator
+from .launchers import detect_host, locate
+from .layouts import LayoutCache
+from .rendezvous import Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupStats:
+    """What one rank has sent in collectives since construction, by socket or shared memory."""
+
+    bytes_sent: int
+    bytes_sent_between_hosts: int
+
+
+class Group(ProcessBound):
+    """Processes, called ranks, that reduce and broadcast tensors among themselves.
+
+    Construction returns once every rank has joined. Every rank must then call the same collectives
+    in the same order; ranks that do not all raise `TensorMismatchError`, and may go on. A rank that
+    dies or leaves makes the others raise `WorkerLostError`, which ends the group.
+
+    Args:
+        rank, world_size: by default from `gradpool run`, torchrun, mpirun or Slurm. With no
+            launcher, the group is this process alone.
+        address: where rank 0 listens. By default $GRADPOOL_ADDRESS, else derived from the launcher.
+        host: a label for this rank's machine. Ranks with different labels use TCP.
+        token: a secret that all ranks share, by default $GRADPOOL_TOKEN.
+        tls: a server's context on rank 0 and a client's on the others.
+        insecure: lets rank 0 listen beyond loopback without a token.
+        transport: "auto" takes shared memory within a host, "shm" insists on it, "tcp" never does.
+        timeout: the seconds a collective may wait for slow ranks.
+        connect_timeout: the seconds construction may wait for the other ranks.
+    """
+
+    def __init__(
+        self,
+        rank: int | None = None,
+        world_size: int | None = None,
+        address: str | None = None,
+        *,
+        host: str | None = None,
+        token: str | bytes | None = None,
+        tls: ssl.SSLContext | None = None,
+        insecure: bool = False,
+        transport: str = "auto",
+        timeout: float = 1800.0,
+        connect_timeout: float = 60.0,
+    ) -> None:
+        super().__init__()
+        if not isinstance(host, str | None):
+            raise TypeError(f"host must be a string, not {quoted(host)}")
+        settings = Settings(
+            host=_checks.printable(detect_host() if host is None else host),
+            credentials=Credentials.of(token, tls),
+            insecure=_checks.flag("insecure", insecure),
+            transport=check_transport(transport),
+            timeout=_checks.seconds("timeout", timeout),
+            connect_timeout=_checks.seconds("connect_timeout", connect_timeout),
+        )
+        self._communicator = Communicator(locate(rank, world_size, address), settings)
+        self._layouts = LayoutCache()
+
+    @property
+    def rank(self) -> int:
+        return self._communicator.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._communicator.world_size
+
+    def all_reduce(self, tensors: Any, op: str = "mean", *, hierarchical: bool = False) -> None:
+        """Replaces an array, or each array of a model, with its "mean", "sum", "max" or "min".
+
+        Every rank ends with the same bits. The mean of integers or booleans is their maximum, as
+        for buffers in training. `hierarchical` reduces inside each host first, so that one copy per
+        host crosses the network.
+        """
+        self._check_process()
+        try:
+            if not isinstance(op, str) or op not in OPS:
+                raise ValueError(f"op must be 'mean', 'sum', 'max' or 'min', not {quoted(op)}")
+            hierarchical = _checks.flag("hierarchical", hierarchical)
+            layout, output = self._layouts.write(tensors, read_first=True)
+            source = target = output.tensors
+            if len(layout.specs) > 1 and _native.overlapping(target):
+                # Tied tensors would be read after their twin had been reduced.
+                source = layout.native.empty(None)
+                target.copy_to(source, False)
+        except Exception as error:
+            self._communicator.refuse("all_reduce", error)
+            raise
+        self._communicator.reduce(layout, source, target, op=op, hierarchical=hierarchical)
+        output.finish()
+
+    def broadcast(self, tensors: Any, root: int = 0) -> None:
+        """Overwrites an array, or each array of a model, with the root's, which is only read."""
+        self._check_process()
+        try:
+            root = _checks.integer("root", root, at_most=self.world_size - 1)
+            bind = self._layouts.read if root == self.rank else self._layouts.write
+            layout, output = bind(tensors)
+        except Exception as error:
+            self._communicator.refuse("broadcast", error)
+            raise
+        self._communicator.broadcast(layout, output.tensors, root)
+        output.finish()
+
+    def barrier(self) -> None:
+        """Returns once every rank has called it."""
+        self._check_process()
+        self._communicator.all_gather(b"", call="barrier()")
+
+    def stats(self) -> GroupStats:
+        self._check_process()
+        sent, hosts = self._communicator.bytes_sent(), self._communicator.hosts
+        far = [count for count, host in zip(sent, hosts, strict=True) if host != hosts[self.rank]]
+        return GroupStats(bytes_sent=sum(sent), bytes_sent_between_hosts=sum(far))
+
+    def close(self) -> None:
+        """Leaves without waiting. The others can finish every collective that this rank has."""
+        self._communicator.close()
+
+    def __enter__(self) -> Self:
+        self._check_process()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None:
+            self._communicator.abort(error)
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Group(rank={self.rank}, world_size={self.world_size})"

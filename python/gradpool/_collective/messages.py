@@ -1,0 +1,100 @@
+"""What ranks tell each other apart from tensors: how a group forms, and how a rank leaves it."""
+
+import select
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from .. import errors
+from .._checks import listed, printable
+from .._transport import Connection, Deadline
+
+SERVICE = "group"
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Member(_Message):
+    """A rank's request to join, and its entry in the roster."""
+
+    rank: int
+    world_size: int
+    job: str
+    host: str
+    transport: str
+    # Where it takes links from other ranks, and what they must prove. Unset for rank 0.
+    ip: str = ""
+    port: int = 0
+    key: bytes = b""
+
+
+class Waiting(_Message):
+    missing: list[int]
+
+
+class Roster(_Message):
+    members: list[Member]
+
+
+class Link(_Message):
+    """Opens a connection between two ranks. On a Unix socket it brings the sender's mailbox."""
+
+    rank: int
+    for_data: bool = False
+
+
+class Ready(_Message):
+    """To rank 0, that a rank has all its links; from rank 0, that every rank has."""
+
+
+class Goodbye(_Message):
+    """A rank's last message. It tells the others whom to blame, so that all name the same ranks."""
+
+    kind: Literal["closed", "failed", "lost", "timeout", "mismatch", "invalid"]
+    reason: str = ""
+    ranks: list[int] = []  # that were lost, or that the sender timed out on
+    completed: int = 0  # collectives, which the others can finish without the sender
+
+
+Message: TypeAlias = Member | Waiting | Roster | Link | Ready | Goodbye
+_decoder = msgspec.msgpack.Decoder(Message)
+
+
+def send(
+    connection: Connection, message: Message, deadline: Deadline, fds: Sequence[int] = ()
+) -> None:
+    connection.send(msgspec.msgpack.encode(message), deadline, fds=fds)
+
+
+def receive(connection: Connection, deadline: Deadline) -> Message:
+    try:
+        message: Message = _decoder.decode(connection.receive(deadline))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise errors.ProtocolError(
+            f"{connection.peer} sent a malformed message: {printable(str(error))}"
+        ) from None
+    return message
+
+
+def readable(connections: Mapping[int, Connection], seconds: float) -> list[int]:
+    """The ranks that have sent something or hung up, waiting up to `seconds` for one."""
+    if buffered := [rank for rank, connection in connections.items() if connection.buffered]:
+        return buffered
+    ranks = {connection.socket.fileno(): rank for rank, connection in connections.items()}
+    poller = select.poll()
+    for fd in ranks:
+        poller.register(fd, select.POLLIN)
+    return [ranks[fd] for fd, _ in poller.poll(seconds * 1000)]
+
+
+def named(ranks: Iterable[int]) -> str:
+    """For a message: "rank 2", or "rank 2, rank 5"; a long list is shortened."""
+    ranks = sorted(ranks)
+    return ", ".join(f"rank {r}" for r in ranks) if len(ranks) <= 4 else f"ranks {listed(ranks)}"
+
+
+def summary(error: BaseException) -> str:
+    return printable(f"{type(error).__name__}: {error}".removesuffix(": "))

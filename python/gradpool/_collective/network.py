@@ -1,0 +1,254 @@
+"""The sockets of a formed group: moves a round's bytes, and tells a lost rank from a slow one.
+
+Nothing here runs between collectives. A rank is gone only when the kernel ends its connection or it
+says goodbye, so one that computes for an hour with the GIL held is merely awaited.
+"""
+
+import contextlib
+import select
+import socket
+import ssl
+import threading
+from collections.abc import Collection, Iterable
+from time import monotonic
+from typing import NamedTuple
+
+from .. import errors
+from .._checks import printable
+from .._native import Exchange, spin_until_readable
+from .._transport import Broken, Deadline, Expired
+from . import messages
+from .links import Peer
+from .messages import Goodbye, named
+
+_CHECK_SECONDS = 0.05
+_SPIN_SECONDS = 200e-6
+_GOODBYE_SECONDS = 1.0
+# A rank that vanishes may have done its part first. Unless it is awaited, the collective gets this
+# long to finish without it.
+_GRACE_SECONDS = 2.0
+_HEADER = Exchange.HEADER_BYTES
+
+
+class _Departure(NamedTuple):
+    goodbye: Goodbye | None
+    noticed: float
+
+
+class Network:
+    """`carry` and `check` are the native Exchange's callbacks. Any thread may call the others."""
+
+    def __init__(self, rank: int, peers: dict[int, Peer], timeout: float) -> None:
+        self.call = "a collective"  # the one in progress, and when it began
+        self.began = 0.0
+        self.completed = 0
+        self._rank = rank
+        self._peers = peers
+        self._timeout = timeout
+        self._lock = threading.RLock()  # reentrant, since a signal handler may close the group
+        self._present = {r: peer.control for r, peer in peers.items() if peer.control}
+        self._departed: dict[int, _Departure] = {}
+        self._vanished: set[int] = set()  # as of the last check
+        self._verdict: Goodbye | None = None
+        self._left = False
+
+    def carry(self, transfers: list[tuple[int, list[memoryview], memoryview]]) -> None:
+        """Sends each rank its buffers and fills its inbox, all at once so that none blocks."""
+        poller = select.poll()
+        pending: dict[int, _Transfer] = {}
+        for rank, outgoing, inbox in transfers:
+            data = self._peers[rank].data
+            assert data is not None
+            pending[data.socket.fileno()] = _Transfer(rank, data.socket, outgoing, inbox)
+        ready, due = list(pending), monotonic() + _CHECK_SECONDS
+        while True:
+            for fd in ready:
+                try:
+                    events = pending[fd].advance()
+                except (OSError, EOFError):
+                    raise self._cut_off(pending[fd].rank) from None
+                if events:
+                    poller.register(fd, events)
+                elif pending.pop(fd).waited:
+                    poller.unregister(fd)
+            if not pending:
+                return
+            if len(pending) == 1 and ready and events == select.POLLIN:
+                spin_until_readable(fd, _SPIN_SECONDS)
+            ready = [fd for fd, _ in poller.poll(_CHECK_SECONDS * 1000)]
+            if monotonic() >= due:
+                self._check([transfer.rank for transfer in pending.values()], ())
+                due = monotonic() + _CHECK_SECONDS
+
+    def check(self, awaited: list[int]) -> None:
+        """Raises if the collective in progress cannot finish, or is out of time."""
+        # Seen to vanish before its mailbox was last looked at, so it will never publish.
+        self._check(awaited, self._vanished.intersection(awaited))
+
+    def lost(self) -> errors.WorkerLostError | None:
+        """Without waiting: the error for ranks that have died or failed, if there are any."""
+        with self._lock:
+            self._read_goodbyes()
+            gone = [
+                r for r, d in self._departed.items() if not d.goodbye or d.goodbye.kind != "closed"
+            ]
+            return self._loss(gone) if gone else None
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """Says goodbye, once, and ends the connections."""
+        with self._lock:
+            if self._left:
+                return
+            self._left = True
+            if error is None:
+                goodbye = Goodbye("closed")
+            elif self._verdict is not None:
+                goodbye = self._verdict
+            elif isinstance(error, errors.WorkerLostError) and (loss := self.lost()):
+                goodbye = Goodbye("lost", str(loss), loss.worker_ids)
+            else:
+                goodbye = Goodbye("failed", messages.summary(error))
+            goodbye.completed = self.completed
+            deadline = Deadline(_GOODBYE_SECONDS)
+            for connection in self._present.values():
+                with contextlib.suppress(Broken, Expired):
+                    messages.send(connection, goodbye, deadline)
+            self._present.clear()
+            for peer in self._peers.values():
+                for each in filter(None, (peer.control, peer.data)):
+                    each.interrupt()
+
+    def close(self) -> None:
+        """Leaves and releases the descriptors. No collective may be in progress."""
+        self.leave()
+        for peer in self._peers.values():
+            peer.close()
+
+    def _check(self, awaited: list[int], hopeless: Collection[int]) -> None:
+        with self._lock:
+            self._check_open()
+            self._read_goodbyes()
+            now = monotonic()
+            self._vanished = {r for r, each in self._departed.items() if each.goodbye is None}
+            needed = [
+                rank
+                for rank, (goodbye, noticed) in self._departed.items()
+                if (
+                    goodbye.completed <= self.completed
+                    if goodbye
+                    else rank in hopeless or now - max(noticed, self.began) > _GRACE_SECONDS
+                )
+            ]
+            if needed:
+                raise self._failure(needed)
+            if awaited and now - self.began > self._timeout:
+                reason = f"{self.call} timed out after {self._timeout:g} s, waiting for "
+                self._verdict = Goodbye("timeout", reason + named(awaited), awaited)
+                raise errors.TimeoutError(self._verdict.reason)
+
+    def _check_open(self) -> None:
+        if self._left:
+            raise RuntimeError(f"the group was closed during {self.call}")
+
+    def _read_goodbyes(self, only: int | None = None, seconds: float = 0) -> None:
+        watched = {r: c for r, c in self._present.items() if only in (None, r)}
+        for rank in messages.readable(watched, seconds) if watched else ():
+            goodbye = None
+            with contextlib.suppress(Broken, Expired, errors.ProtocolError):
+                message = messages.receive(self._present.pop(rank), Deadline(_GOODBYE_SECONDS))
+                goodbye = message if isinstance(message, Goodbye) else None
+            self._departed[rank] = _Departure(goodbye, monotonic())
+
+    def _cut_off(self, rank: int) -> errors.GradpoolError:
+        """The error for a broken data connection, whose goodbye may still be on its way."""
+        with self._lock:
+            self._check_open()
+            self._read_goodbyes(rank, _GOODBYE_SECONDS)
+            self._read_goodbyes()
+            self._departed.setdefault(rank, _Departure(None, monotonic()))
+            return self._failure([rank])
+
+    def _failure(self, needed: list[int]) -> errors.GradpoolError:
+        """The error that ends the collective, which this rank's goodbye will pass on."""
+        gone = {*needed, *(rank for rank, each in self._departed.items() if not each.goodbye)}
+        goodbyes = [self._departed[rank].goodbye for rank in sorted(gone)]
+        first = goodbyes[0]
+        if first and all(g and g.kind == "timeout" and self._rank not in g.ranks for g in goodbyes):
+            self._verdict = Goodbye("timeout", printable(first.reason), first.ranks)
+            return errors.TimeoutError(self._verdict.reason)
+        loss = self._loss(gone)
+        self._verdict = Goodbye("lost", str(loss), loss.worker_ids)
+        return errors.WorkerLostError(f"{self.call} cannot finish: {loss}", loss.worker_ids)
+
+    def _loss(self, gone: Iterable[int]) -> errors.WorkerLostError:
+        """Names the first causes: a rank that left because it lost another is not itself named."""
+        reasons: dict[int, str] = {}
+        for rank in sorted(gone):
+            goodbye = self._departed[rank].goodbye
+            if goodbye is None:
+                reasons[rank] = f"rank {rank} died, or its connection was cut"
+            elif goodbye.kind == "lost" and self._rank not in goodbye.ranks and goodbye.ranks:
+                for cause in goodbye.ranks:
+                    reasons.setdefault(cause, printable(goodbye.reason))
+            elif goodbye.kind == "closed":
+                reasons[rank] = f"rank {rank} has closed the group"
+            else:
+                reasons[rank] = f"rank {rank} left after {printable(goodbye.reason)}"
+        return errors.WorkerLostError("; ".join(list(dict.fromkeys(reasons.values()))[:8]), reasons)
+
+
+class _Transfer:
+    """One round's message to a rank, and its message back."""
+
+    __slots__ = ("_expected", "_inbox", "_outgoing", "_received", "_socket", "rank", "waited")
+
+    def __init__(
+        self, rank: int, sock: socket.socket, outgoing: list[memoryview], inbox: memoryview
+    ) -> None:
+        self.rank = rank
+        self.waited = False
+        self._socket = sock
+        self._outgoing = outgoing
+        self._inbox = inbox
+        self._received = 0
+        self._expected = _HEADER
+
+    def advance(self) -> int:
+        """Moves what it can without blocking. Returns the poll events to wait for, or 0 if done."""
+        events = 0
+        for move, event in ((self._send, select.POLLOUT), (self._receive, select.POLLIN)):
+            try:
+                move()
+            except BlockingIOError:
+                events |= event
+            except ssl.SSLWantReadError:
+                events |= select.POLLIN
+            except ssl.SSLWantWriteError:
+                events |= select.POLLOUT
+        self.waited |= events != 0
+        return events
+
+    def _send(self) -> None:
+        sock, outgoing = self._socket, self._outgoing
+        while outgoing:
+            sent = (
+                sock.send(outgoing[0])
+                if isinstance(sock, ssl.SSLSocket)
+                else sock.sendmsg(outgoing)
+            )
+            while outgoing and sent >= len(outgoing[0]):
+                sent -= len(outgoing.pop(0))
+            if sent:
+                outgoing[0] = outgoing[0][sent:]
+
+    def _receive(self) -> None:
+        """Never reads past this message: the next round's may be right behind it."""
+        while self._received < self._expected:
+            count = self._socket.recv_into(self._inbox[self._received : self._expected])
+            if not count:
+                raise EOFError
+            self._received += count
+            if self._received == _HEADER:
+                self._expected += int.from_bytes(self._inbox[:4], "little")
+                if self._expected > len(self._inbox):
+                    raise errors.ProtocolError(f"rank {self.rank} sent more than a round holds")
