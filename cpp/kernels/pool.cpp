@@ -6,10 +6,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <condition_variable>
 #include <mutex>
 #include <numeric>
-#include <system_error>
 #include <thread>
 
 namespace gradpool {
@@ -48,6 +48,7 @@ class Pool {
       std::lock_guard lock(mutex_);
       grow(helpers);
       job_ = &job;
+      std::fegetenv(&environment_);
       seats_ = helpers;
     }
     posted_.notify_all();
@@ -81,6 +82,7 @@ class Pool {
       --seats_;
       ++working_;
       Job& job = *job_;
+      std::fesetenv(&environment_);
       lock.unlock();
       job.work();
       --working_;
@@ -88,8 +90,9 @@ class Pool {
   }
 
   std::mutex turn_;   // held by the caller being served
-  std::mutex mutex_;  // guards the three fields below
+  std::mutex mutex_;  // guards the four fields below
   Job* job_ = nullptr;
+  std::fenv_t environment_;  // the caller's, who may flush subnormals: all threads must round alike
   size_t seats_ = 0, threads_ = 0;
   std::atomic<size_t> working_{0};
   std::condition_variable posted_;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <iterator>
+#include <limits>
 #include <stdexcept>
 #include <utility>
 
@@ -18,6 +19,13 @@ Weight scale_for(Weight weight) {
   int exponent = 0;
   const Weight fraction = std::frexp(weight, &exponent);
   return std::ldexp(Weight{1}, fraction == 0.5 ? 1 - exponent : -exponent);
+}
+
+// A share as a term's coefficient. A buffer's never rounds to 0, which times an infinity is NaN.
+double coefficient(Weight share, const Tensor& tensor) {
+  const double least = tensor.dtype == DType::kFloat64 ? std::numeric_limits<double>::denorm_min()
+                                                       : std::numeric_limits<float>::denorm_min();
+  return std::max(static_cast<double>(share), tensor.buffer ? least : 0);
 }
 
 void unite(std::vector<uint32_t>& held, const std::vector<uint32_t>& more) {
@@ -84,13 +92,13 @@ Combination::Combination(std::shared_ptr<const Layout> layout,
     // A term without weight is left out, since 0 * infinity would poison a buffer.
     if (sum && (integer || sum->weight > 0)) {
       terms_.push_back({accumulator->memory_->data() + tensor.wide_offset,
-                        static_cast<double>(item.scale / sum->scale), true});
+                        coefficient(item.scale / sum->scale, tensor), true});
     }
     for (size_t k = 0; k < contributions.size(); ++k) {
       const Contribution& c = contributions[k];
       if (!found[k] || (c.weight == 0 && !integer)) continue;
       const Weight share = c.weight * item.scale * (tensor.buffer ? 1 : c.damping);
-      terms_.push_back({*found[k], static_cast<double>(share), false});
+      terms_.push_back({*found[k], coefficient(share, tensor), false});
     }
     item.term_count = terms_.size() - item.first_term;
 
