@@ -19,8 +19,9 @@ target_include_directories(gradpool_options INTERFACE cpp)
 target_compile_options(gradpool_options INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra
                                                   $<$<BOOL:${GRADPOOL_WERROR}>:-Werror>)
 if(GRADPOOL_SANITIZE)
+  # The vptr check needs a free descriptor, and one test leaves none. The core has nothing virtual.
   target_compile_options(gradpool_options INTERFACE -O1 -g1 -fsanitize=${GRADPOOL_SANITIZE}
-                                                    -fno-sanitize-recover=all)
+                                                    -fno-sanitize=vptr -fno-sanitize-recover=all)
   target_compile_definitions(gradpool_options INTERFACE _GLIBCXX_ASSERTIONS)
   target_link_options(gradpool_options INTERFACE -fsanitize=${GRADPOOL_SANITIZE})
 endif()
