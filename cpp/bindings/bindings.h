@@ -1,5 +1,6 @@
 // What the binding files share. Bindings hold no policy: they check that what Python passes is
-// memory-safe, keep its owners alive, and release the GIL around long passes.
+// memory-safe, keep its owners alive, and release the GIL around long passes. Methods take
+// `self` by reference: pybind11 calls a pointer to a member function on null when given None.
 #pragma once
 
 #include <pybind11/numpy.h>

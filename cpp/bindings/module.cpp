@@ -26,6 +26,16 @@ bool spin_until_readable(int fd, double seconds) {
   return readable;
 }
 
+// pybind11 would hand a method uninitialised memory for an instance made by __new__ alone.
+void refuse_unconstructed(const py::module_& module) {
+  for (const auto& [name, value] : py::dict(module.attr("__dict__"))) {
+    if (!PyType_Check(value.ptr())) continue;
+    if (auto* type = py::detail::get_type_info(reinterpret_cast<PyTypeObject*>(value.ptr()))) {
+      type->operator_new = [](size_t) -> void* { throw py::type_error("__init__ was not called"); };
+    }
+  }
+}
+
 }  // namespace
 }  // namespace gradpool::python
 
@@ -48,4 +58,6 @@ PYBIND11_MODULE(_native, module) {
   python::bind_store(module);
   python::bind_step(module);
   python::bind_collective(module);
+
+  python::refuse_unconstructed(module);  // after every class
 }

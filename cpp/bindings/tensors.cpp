@@ -178,7 +178,7 @@ py::object make_array(const py::dtype& dtype, const std::vector<Py_intptr_t>& sh
 void bind_tensors(py::module_& module) {
   py::class_<Tensors>(module, "Tensors")
       .def_readonly("writable", &Tensors::writable)
-      .def_property_readonly("nbytes", &Tensors::bytes)
+      .def_property_readonly("nbytes", [](const Tensors& self) { return self.bytes(); })
       .def_property_readonly("indices",
                              [](const Tensors& self) -> Indices {
                                if (self.views.size() == self.views.layout->size()) return {};
@@ -186,6 +186,8 @@ void bind_tensors(py::module_& module) {
                              })
       .def("__len__", [](const Tensors& self) { return self.views.size(); })
       .def("arrays", arrays)
+      .def("crosses", [](const Tensors& self,
+                         const Tensors& other) { return crosses(self.views, other.views); })
       .def("segments", segments)
       .def("copy_to", [](const Tensors& self, const Tensors& target,
                          bool check) { return scan_tensors(self, &target, check); })

@@ -45,6 +45,40 @@ std::byte* Cursor::at(uint32_t index) {
   return *found;
 }
 
+bool crosses(const Views& output, const Views& input) {
+  struct Span {
+    uintptr_t begin;
+    uint32_t index;
+    bool written;
+    uintptr_t end;
+    auto operator<=>(const Span&) const = default;
+  };
+  std::vector<Span> spans;
+  spans.reserve(output.size() + input.size());
+  for (const bool written : {false, true}) {
+    const Views& views = written ? output : input;
+    for (size_t i = 0; i < views.size(); ++i) {
+      const uintptr_t begin = reinterpret_cast<uintptr_t>(views.data[i]);
+      const size_t bytes = views.tensor(i).bytes;
+      if (bytes) spans.push_back({begin, views.indices[i], written, begin + bytes});
+    }
+  }
+  std::sort(spans.begin(), spans.end());
+
+  uintptr_t read_end = 0, written_end = 0;
+  for (size_t i = 0; i < spans.size(); ++i) {
+    const Span& span = spans[i];
+    const bool in_place = i + 1 < spans.size() && spans[i + 1].begin == span.begin &&
+                          spans[i + 1].index == span.index;
+    const bool reads = !span.written, writes = span.written || in_place;
+    if ((reads && span.begin < written_end) || (writes && span.begin < read_end)) return true;
+    if (reads) read_end = std::max(read_end, span.end);
+    if (writes) written_end = std::max(written_end, span.end);
+    i += in_place;
+  }
+  return false;
+}
+
 std::optional<uint32_t> scan(const Views& source, const Views* target, bool check) {
   if (target && target->layout != source.layout) {
     throw std::invalid_argument("the tensors are of different models");

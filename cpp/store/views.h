@@ -50,6 +50,10 @@ inline Check check_for(const Tensor& tensor) {
   return tensor.buffer ? Check::kNan : Check::kNonFinite;
 }
 
+// Whether writing `output` could change a part of `input` other than the element being written:
+// some of their memory is shared, but not by the same tensor in the same place.
+bool crosses(const Views& output, const Views& input);
+
 // Copies each tensor of `source` into `target`, if there is one, and with `check` refuses NaNs
 // anywhere and infinities outside buffers. Returns the lowest index refused.
 std::optional<uint32_t> scan(const Views& source, const Views* target, bool check);
