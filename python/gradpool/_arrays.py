@@ -43,13 +43,13 @@ def as_array(value: Any, label: str) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if _is_torch(value):
-        return _from_torch(value, label)
+        return _from_torch(value.resolve_neg(), label)  # a lazily negated view is copied
     try:
         if hasattr(value, "__array__"):
             return np.asarray(value)
         if hasattr(value, "__dlpack__"):
-            return np.from_dlpack(value)
-    except (BufferError, RuntimeError, TypeError) as error:
+            return _from_dlpack(value, label)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"{label} cannot be read as an array in host memory: {error}") from error
     hint = "a model is flat" if isinstance(value, Mapping) else "convert it with numpy.asarray"
     raise TypeError(f"{label} must be an array, not {type(value).__name__}; {hint}")
@@ -62,19 +62,24 @@ def as_writable(value: Any, label: str) -> Array:
             f"{label} is written in place, so it must be a NumPy array or a torch tensor, "
             f"not {type(value).__name__}"
         )
-    array = as_array(value, label)
+    array = np.asarray(value) if isinstance(value, np.ndarray) else _from_torch(value, label)
     if not array.flags.writeable:
         raise ValueError(f"{label} is read-only, but is written in place")
-    if (
-        0 in array.strides
-        and any(
-            stride == 0 and extent > 1
-            for stride, extent in zip(array.strides, array.shape, strict=True)
-        )
-        and array.size
+    if not array.flags.c_contiguous and any(
+        stride == 0 and extent > 1
+        for stride, extent in zip(array.strides, array.shape, strict=True)
     ):
         raise ValueError(f"{label} is a broadcast view, which cannot be written in place")
     return array
+
+
+def _from_dlpack(value: Any, label: str) -> Array:
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError):
+        if "torch" not in sys.modules:
+            raise
+    return _from_torch(sys.modules["torch"].from_dlpack(value), label)  # which reads bfloat16 too
 
 
 def _is_torch(value: Any) -> bool:

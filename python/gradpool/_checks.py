@@ -14,7 +14,9 @@ def number(
 ) -> float:
     """`value` as a finite float that is at least 0, or greater than `above` if that is given."""
     if type(value) is not float:
-        if isinstance(value, bool | str | bytes) or not hasattr(value, "__float__"):
+        if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+            value = value.item()  # a NumPy or torch scalar
+        if isinstance(value, bool) or hasattr(value, "item") or not hasattr(value, "__float__"):
             raise TypeError(f"{name} must be a number, not {quoted(value)}")
         try:
             value = float(value)

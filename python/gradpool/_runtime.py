@@ -19,10 +19,16 @@ def read_environment() -> None:
     """Applies $GRADPOOL_SIMD and $GRADPOOL_NUM_THREADS."""
     for variable, apply in (
         ("GRADPOOL_SIMD", lambda text: _native.select_simd(text.lower())),
-        ("GRADPOOL_NUM_THREADS", lambda text: set_num_threads(int(text))),
+        ("GRADPOOL_NUM_THREADS", lambda text: set_num_threads(_parsed(text))),
     ):
         if value := os.environ.get(variable, "").strip():
             try:
                 apply(value)  # type: ignore[no-untyped-call]
             except ValueError as error:
                 raise ValueError(f"${variable} is {value!r}, but {error}") from None
+
+
+def _parsed(count: str) -> int:
+    if not count.isdecimal():
+        raise ValueError("the number of threads must be an integer above 0")
+    return int(count)

@@ -195,6 +195,8 @@ def average(
     models = list(models)
     if not models:
         raise ValueError("there are no models to average")
+    if isinstance(weights, Mapping) or not isinstance(weights, Iterable | None):
+        raise TypeError(f"weights must be a list of numbers, not {type(weights).__name__}")
     shares = [1.0] * len(models) if weights is None else list(weights)
     if len(shares) != len(models):
         raise ValueError(f"there are {len(shares)} weights for {len(models)} models")
@@ -206,6 +208,11 @@ def average(
     rest = [layout.read(m, f"tensor {{}} of model {k}") for k, m in enumerate(models) if k]
     output = Output(layout.native.empty(None)) if out is None else layout.write(out, "output {}")
     terms = tuple((tensors, w, 1.0) for tensors, w in zip([first, *rest], shares, strict=True))
-    _native.apply(layout.native, terms, True, (output.tensors,), None, None, None)
+    # Tied tensors, averaged in place one after the other, would read each other's results.
+    tied = out is not None and any(output.tensors.crosses(tensors) for tensors, _, _ in terms)
+    result = layout.native.empty(None) if tied else output.tensors
+    _native.apply(layout.native, terms, True, (result,), None, None, None)
+    if tied:
+        result.copy_to(output.tensors, False)
     output.finish()
     return layout.by_name(output.arrays()) if isinstance(models[0], Mapping) else output.arrays()

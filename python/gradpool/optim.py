@@ -27,6 +27,8 @@ class _Optimizer:
 
 
 def _betas(label: str, value: object) -> tuple[float, ...]:
+    if hasattr(value, "tolist"):  # an array or a tensor
+        value = value.tolist()
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise ValueError(f"{label} must be two numbers, not {_checks.quoted(value)}")
     betas = tuple(_checks.number(label, beta) for beta in value)

@@ -1,0 +1,97 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import gradpool as gp
+from gradpool import _native
+
+# Large enough for the pool, and prints a digest of the bits.
+AVERAGE = """
+import hashlib, numpy as np, gradpool as gp
+def digest():
+    models = [[row] for row in np.random.default_rng(0).random((3, 1_000_001), np.float32)]
+    return hashlib.sha256(gp.average(models, [1, 2, 4])[0]).hexdigest()
+"""
+
+
+def python(code, **variables):
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("GRADPOOL_")}
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env=inherited | variables,
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+
+
+def test_the_environment_chooses_the_kernels_without_changing_a_bit():
+    code = AVERAGE + "print(gp.simd_level(), gp._native.num_threads(), digest())"
+    level, _, digest = python(code, GRADPOOL_SIMD="", GRADPOOL_NUM_THREADS="1").stdout.split()
+    assert level in ("baseline", "avx2", "avx512", "neon")
+    chosen = python(code, GRADPOOL_SIMD="Baseline", GRADPOOL_NUM_THREADS="3")
+    assert chosen.stdout.split() == ["baseline", "3", digest]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "advice"),
+    [
+        ("GRADPOOL_SIMD", "mmx", "this processor runs baseline"),
+        ("GRADPOOL_NUM_THREADS", "0", "from 1 to 1024"),
+        ("GRADPOOL_NUM_THREADS", "many", "must be an integer"),
+    ],
+)
+def test_a_bad_variable_is_named_at_import(variable, value, advice):
+    message = python("import gradpool", **{variable: value}).stderr.splitlines()[-1]
+    assert message.startswith(f"ValueError: ${variable} is {value!r}")
+    assert advice in message
+
+
+def test_importing_loads_no_optional_dependency():
+    extras = "{'torch', 'ray', 'sklearn', 'matplotlib', 'prometheus_client'}"
+    assert python(f"import sys, gradpool; print({extras} & set(sys.modules))").stdout == "set()\n"
+
+
+def test_threads_survive_a_fork():
+    code = """
+import os
+before = digest()
+if (child := os.fork()) == 0:
+    os._exit(digest() != before)
+print(os.waitpid(child, 0)[1])
+"""
+    assert python(AVERAGE + code, GRADPOOL_NUM_THREADS="2").stdout == "0\n"
+
+
+def test_the_interpreter_exits_cleanly_while_a_daemon_thread_is_in_a_kernel():
+    code = """
+import threading, numpy as np, gradpool as gp
+models, started = [[np.ones(2_000_000)]] * 3, threading.Event()
+def work():
+    while gp.average(models):
+        started.set()
+threading.Thread(target=work, daemon=True).start()
+started.wait()
+"""
+    result = python(code)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_set_num_threads_takes_only_positive_integers():
+    before = _native.num_threads()
+    try:
+        gp.set_num_threads(np.int64(3))
+        for bad, error in (
+            (0, ValueError),
+            (2**70, ValueError),
+            (1.5, TypeError),
+            ("2", TypeError),
+        ):
+            with pytest.raises(error, match="number of threads"):
+                gp.set_num_threads(bad)
+        assert _native.num_threads() == 3
+    finally:
+        gp.set_num_threads(before)
