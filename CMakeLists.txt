@@ -31,6 +31,7 @@ add_library(
   cpp/collective/collectives.cpp
   cpp/collective/exchange.cpp
   cpp/collective/reduction.cpp
+  cpp/compression/codec.cpp
   cpp/kernels/dispatch.cpp
   cpp/kernels/pool.cpp
   cpp/step/combination.cpp
@@ -79,6 +80,7 @@ if(SKBUILD)
     NO_EXTRAS
     cpp/bindings/collective.cpp
     cpp/bindings/module.cpp
+    cpp/bindings/compression.cpp
     cpp/bindings/step.cpp
     cpp/bindings/store.cpp
     cpp/bindings/tensors.cpp)

@@ -55,6 +55,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_num_threads", set_num_threads);
   module.def("spin_until_readable", python::spin_until_readable);
   python::bind_tensors(module);
+  python::bind_compression(module);
   python::bind_store(module);
   python::bind_step(module);
   python::bind_collective(module);

@@ -83,6 +83,7 @@ void bind_store(py::module_& module) {
       .def_static("attach", Region::attach)
       .def_property_readonly("size", [](const Region& self) { return self.size(); })
       .def_property_readonly("fd", [](const Region& self) { return self.fd(); })
+      .def("resident_bytes", [](const Region& self) { return self.resident_bytes(); })
       .def("evict", [](Region& self) { self.evict(); })
       .def("divorce", [](Region& self) { self.divorce(); })
       .def_buffer([](Region& self) {

@@ -142,11 +142,27 @@ py::list segments(const py::object& self) {
   return result;
 }
 
+bool lies_in(const Tensors& tensors, const Tensors& others) {
+  Cursor cursor(others.views);
+  for (size_t i = 0; i < tensors.views.size(); ++i) {
+    std::byte* const* const found = cursor.find(tensors.views.indices[i]);
+    if (!found || *found != tensors.views.data[i]) return false;
+  }
+  return true;
+}
+
 std::optional<uint32_t> scan_tensors(const Tensors& source, const Tensors* target, bool check) {
   const Views* to = target ? &target->for_writing() : nullptr;
   std::optional<uint32_t> refused;
   run_pass(source.bytes(), [&] { refused = scan(source.views, to, check); });
   return refused;
+}
+
+Tensors packed_copy(const Tensors& source) {
+  const py::object zeros = py::module_::import("builtins").attr("bytearray")(source.bytes());
+  Tensors copy = packed_in(*source.schema, zeros, source.views.indices);
+  scan_tensors(source, &copy, false);
+  return copy;
 }
 
 }  // namespace
@@ -185,6 +201,8 @@ void bind_tensors(py::module_& module) {
                                return self.views.indices;
                              })
       .def("__len__", [](const Tensors& self) { return self.views.size(); })
+      .def("lies_in", lies_in)
+      .def("packed_copy", packed_copy)
       .def("arrays", arrays)
       .def("crosses", [](const Tensors& self,
                          const Tensors& other) { return crosses(self.views, other.views); })

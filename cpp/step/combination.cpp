@@ -53,7 +53,7 @@ Combination::Combination(std::shared_ptr<const Layout> layout,
   std::vector<Cursor> cursors;
   cursors.reserve(contributions.size());
   for (const Contribution& c : contributions) {
-    if (c.tensors->layout != layout_) throw std::invalid_argument("tensors of another model");
+    if (!c.tensors->layout->matches(*layout_)) throw std::invalid_argument("tensors of another model");
     if (!(c.weight >= 0 && std::isfinite(c.weight) && c.damping >= 0 && c.damping <= 1)) {
       throw std::invalid_argument("a weight or its damping is out of range");
     }

@@ -71,7 +71,7 @@ OptimizerState::Record attach_state(Pass& pass, uint32_t index, const Step& step
 void check_arguments(const Combination& combination, const Step& step, const Views* current,
                      const std::vector<const Views*>& targets) {
   const auto& layout = combination.layout();
-  const auto foreign = [&](const Views* views) { return views->layout != layout; };
+  const auto foreign = [&](const Views* views) { return !views->layout->matches(*layout); };
   if ((current && foreign(current)) || std::any_of(targets.begin(), targets.end(), foreign) ||
       (step.state && step.state->layout() != layout)) {
     throw std::invalid_argument("the tensors are of different models");

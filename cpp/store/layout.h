@@ -31,6 +31,8 @@ struct Tensor {
   size_t bytes = 0;
   size_t offset = 0;       // in a block of the tensors' own types
   size_t wide_offset = 0;  // in a block of their wide types
+
+  bool operator==(const Tensor&) const = default;
 };
 
 class Layout {
@@ -42,6 +44,9 @@ class Layout {
   const Tensor& operator[](size_t index) const { return tensors_[index]; }
   size_t bytes() const { return bytes_; }
   size_t wide_bytes() const { return wide_bytes_; }
+
+  // Whether tensors of one layout can stand for the other's.
+  bool matches(const Layout& other) const { return this == &other || tensors_ == other.tensors_; }
 
   // 0, 1, ..., size() - 1.
   const std::vector<uint32_t>& all() const { return all_; }

@@ -12,6 +12,7 @@
 #include <stdexcept>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 namespace gradpool {
 namespace {
@@ -96,6 +97,17 @@ void Region::divorce() {}
 Region::~Region() {
   if (data_) munmap(data_, mappable(size_));
   if (fd_ >= 0) close(fd_);
+}
+
+size_t Region::resident_bytes() const {
+  const size_t page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+#if defined(__linux__)
+  std::vector<unsigned char> pages((size_ + page - 1) / page);
+#else
+  std::vector<char> pages((size_ + page - 1) / page);
+#endif
+  if (size_ && mincore(data_, size_, pages.data()) != 0) fail("mincore");
+  return page * std::count_if(pages.begin(), pages.end(), [](auto flags) { return flags & 1; });
 }
 
 void Region::discard(size_t offset, size_t bytes) {

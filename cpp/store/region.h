@@ -30,6 +30,9 @@ class Region {
   int fd() const { return fd_; }  // -1 unless made by allocate_shared
   bool writable() const { return writable_; }
 
+  // How much of it is in memory now.
+  size_t resident_bytes() const;
+
   // Gives the whole pages of a range back to the system. Their contents are lost, for every
   // process that maps them.
   void discard(size_t offset, size_t bytes);

@@ -80,7 +80,7 @@ bool crosses(const Views& output, const Views& input) {
 }
 
 std::optional<uint32_t> scan(const Views& source, const Views* target, bool check) {
-  if (target && target->layout != source.layout) {
+  if (target && !target->layout->matches(*source.layout)) {
     throw std::invalid_argument("the tensors are of different models");
   }
   std::optional<Views> selected;

@@ -6,7 +6,13 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
+from .errors import GradpoolError
+
 LARGEST_ID = 2**63 - 1
+
+
+class ClosedError(GradpoolError, RuntimeError):
+    """Something was used after its `close()`."""
 
 
 def number(

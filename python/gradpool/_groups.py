@@ -75,6 +75,12 @@ class Groups:
         plain = [PlainOptimizer.of(optimizer) for optimizer in self._optimizers]
         return msgspec.msgpack.encode((plain, self._assignment))
 
+    def select(self, indices: Sequence[int]) -> "Groups":
+        """The groups of a layout made of these tensors."""
+        if not self._assignment:
+            return self
+        return Groups(self._optimizers, [self._assignment[index] for index in indices])
+
     def __getitem__(self, index: int) -> Optimizer:
         return self._optimizers[self._assignment[index] if self._assignment else 0]
 

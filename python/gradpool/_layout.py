@@ -26,6 +26,11 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
     shape: tuple[int, ...]
     buffer: bool = False
 
+    @property
+    def wide_dtype(self) -> str:
+        """The dtype in which a float tensor is summed and its state is kept."""
+        return "float64" if self.dtype == "float64" else "float32"
+
 
 class Output:
     """Arrays that the kernels write. Those they cannot write directly go through a temporary."""
@@ -53,8 +58,13 @@ class Output:
 class Layout:
     """Immutable. Its methods take `what`, such as "gradient {} from worker 2", to word errors."""
 
-    def __init__(self, specs: Iterable[Spec]) -> None:
+    def __init__(self, specs: Iterable[Spec], room: int = 1) -> None:
+        """`room` multiplies the limits, for a layout that holds a model's optimizer state too."""
         self.specs = tuple(specs)
+        if len(self.specs) > room * _limits.TENSORS:
+            raise ValueError(
+                f"a model of {len(self.specs)} tensors is past the limit of {_limits.TENSORS}"
+            )
         _check_specs(self.specs)
         self.names = [spec.name for spec in self.specs]
         self.index = {name: index for index, name in enumerate(self.names)}
@@ -64,7 +74,7 @@ class Layout:
             [(DTYPES[s.dtype], _CODES[s.dtype], s.shape, s.buffer) for s in self.specs]
         )
         self.nbytes = self.native.packed_bytes(None)
-        if self.nbytes > _limits.MODEL_BYTES:
+        if self.nbytes > room * _limits.MODEL_BYTES:
             raise ValueError(f"a model of {self.nbytes} bytes is past the limit of 1 TiB")
 
     @classmethod
@@ -140,6 +150,9 @@ class Layout:
         if len(tensors) != len(self.specs if indices is None else indices):
             raise self._missing(tensors, indices, what)
         return Output(tensors, detours)
+
+    def zeros(self) -> list[Array]:
+        return [np.zeros(spec.shape, DTYPES[spec.dtype]) for spec in self.specs]
 
     def select(self, names: Iterable[str] | None) -> Indices:
         if names is None:
@@ -223,8 +236,6 @@ def _names(argument: str, names: Iterable[str]) -> dict[str, None]:
 
 
 def _check_specs(specs: Sequence[Spec]) -> None:
-    if len(specs) > _limits.TENSORS:
-        raise ValueError(f"a model of {len(specs)} tensors is past the limit of {_limits.TENSORS}")
     for spec in specs:
         if not isinstance(spec.name, str):
             raise TypeError(f"a tensor's name must be a string, not {quoted(spec.name)}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -50,7 +50,7 @@ class StateRecord(msgspec.Struct, array_like=True):
 
     tensor: str
     optimizer: str | None
-    steps: int
+    steps: Annotated[int, msgspec.Meta(ge=0, le=_checks.LARGEST_ID)]
     arrays: list[str]
 
 
@@ -119,6 +119,12 @@ class Stepper:
                 state[spec.name] = TensorState(name, steps, arrays)
         return state
 
+    def restored(self, state: State) -> "Stepper":
+        """A stepper like this one, with another state."""
+        stepper = Stepper(self.layout, self._clip)
+        stepper.restore(state)
+        return stepper
+
     def restore(self, state: State) -> None:
         """Replaces the state. Changes nothing if it raises."""
         fresh = _native.OptimizerState(self.layout.native)
@@ -153,14 +159,16 @@ def join_state(records: Iterable[StateRecord], arrays: Iterable[Array]) -> State
     }
 
 
-def state_specs(layout: Layout, records: Iterable[StateRecord]) -> list[Spec]:
-    """The arrays that go with some records, named by their position."""
-    specs: list[Spec] = []
+def state_layout(
+    layout: Layout, records: Iterable[StateRecord], *, after_model: bool = False
+) -> Layout:
+    """The arrays that go with some records, after the model's own if wanted, named by position."""
+    arrays = [(spec.dtype, spec.shape) for spec in layout.specs if after_model]
     for record in records:
         spec = _checked_spec(layout, record.tensor, record.optimizer, record.arrays)
-        for _ in record.arrays:
-            specs.append(Spec(str(len(specs)), _wide_dtype(spec), spec.shape))
-    return specs
+        arrays += [(spec.wide_dtype, spec.shape)] * len(record.arrays)
+    specs = (Spec(str(i), dtype, shape, buffer=True) for i, (dtype, shape) in enumerate(arrays))
+    return Layout(specs, room=len(_SLOTS["RMSprop"]) + 1)
 
 
 def _checked_spec(layout: Layout, name: str, optimizer: str | None, keys: Iterable[str]) -> Spec:
@@ -174,12 +182,8 @@ def _checked_spec(layout: Layout, name: str, optimizer: str | None, keys: Iterab
     return layout.specs[layout.index[name]]
 
 
-def _wide_dtype(spec: Spec) -> str:
-    return "float64" if spec.dtype == "float64" else "float32"
-
-
 def _shaped(raw: Array, spec: Spec) -> Array:
-    return raw.view(DTYPES[_wide_dtype(spec)]).reshape(spec.shape)
+    return raw.view(DTYPES[spec.wide_dtype]).reshape(spec.shape)
 
 
 def average(

@@ -1,0 +1,57 @@
+// Lossy encodings of tensors for slow links, with error feedback.
+//
+// A payload is its tensors' encodings end to end, unpadded and little-endian. For n elements:
+//
+//   fp16, bf16   n values
+//   int8         for each block of 256: a float32 scale, then one signed byte an element
+//   top-k        k increasing uint32 positions, then k float32 values; k = ceil(fraction * n)
+//
+// Buffers travel as they are, and so do half types under a half encoding. A value beyond the
+// encoding's range is sent as the largest within it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "store/layout.h"
+#include "store/views.h"
+
+namespace gradpool {
+
+// Immutable.
+class Codec {
+ public:
+  enum class Kind : uint8_t { kFloat16, kBFloat16, kInt8, kTopK };
+
+  // Error feedback, in a layout of the tensors' wide types. What the receiver will decode, plus
+  // `after`, equals what was given plus `before`.
+  struct Residual {
+    const Views* before;
+    const Views* after;
+  };
+
+  // `fraction`, in (0, 1], is for top-k.
+  Codec(Kind kind, double fraction);
+
+  size_t bytes(const Layout& layout, const std::vector<uint32_t>& indices) const;
+
+  // `payload` has bytes() bytes. Only the half encodings can do without a residual.
+  void encode(const Views& source, const Residual* residual, std::byte* payload) const;
+
+  // Returns false, with `target` partly written, if the payload is malformed.
+  bool decode(const std::byte* payload, const Views& target) const;
+
+ private:
+  bool is_raw(const Tensor& tensor) const;
+  size_t kept(size_t count) const;
+  size_t bytes(const Tensor& tensor, size_t count) const;
+
+  template <class Body>
+  double for_ranges(const Views& views, Body body) const;
+
+  Kind kind_;
+  double fraction_;
+};
+
+}  // namespace gradpool
