@@ -1,0 +1,427 @@
+"""A server's state and its one lock: accepting contributions, closing rounds and waiting for them.
+
+It has no thread of its own. Deadlines are applied by `tick`, which every caller passes through, so
+nobody can observe a round that should have closed.
+"""
+
+import collections
+import logging
+import math
+import secrets
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Protocol
+
+from .._layout import Layout
+from .._native import Tensors
+from .._protocol import Accepted, Done, Hello, Mark, Shard
+from .._settings import Settings
+from .._stats import ParameterServerStats
+from .._step import State
+from ..errors import DuplicateUpdateError, GradpoolError, NotInitializedError, StaleUpdateError
+from .model import Contribution, Model, wording
+from .roster import Roster, Seat
+from .rounds import Rounds
+from .staging import Staging
+
+_log = logging.getLogger("gradpool.server")
+
+_IDLE_SECONDS = 2.0  # after which spare memory goes back to the system
+_RATE_SECONDS = 10.0
+
+
+class Recorder(Protocol):
+    """Saves some versions."""
+
+    def capture(self, version: int) -> None:
+        """Called with the lock held, right after a commit. Must not raise."""
+
+    def flush(self) -> None:
+        """Called once the lock is released again."""
+
+
+class Coordinator:
+    """Thread-safe. Pulls of a version that exists do not take the lock."""
+
+    def __init__(self, settings: Settings, version: int = 0) -> None:
+        self.settings = settings
+        self.run = secrets.token_bytes(16)
+        self.model: Model | None = None  # set once
+        self.staging = Staging()
+        self.recorders: tuple[Recorder, ...] = ()
+        self.abandoned: collections.deque[Seat] = collections.deque()  # by collected clients
+
+        self.lock = threading.Lock()  # guards everything below, and the model's state
+        self.rounds = Rounds[Contribution](settings, version)
+        self.roster = Roster()
+        self._changed = threading.Condition(self.lock)
+        self._waiters = 0
+        self._shared = False
+        self._next_deadline = math.inf
+        self._next_trim = 0.0
+        self._closes: collections.deque[float] = collections.deque(maxlen=256)
+
+    def initialized(self) -> Model:
+        if self.model is None:
+            raise NotInitializedError(
+                "the server has no model yet; call initialize() on it, or "
+                "initialize_parameters() on a client"
+            )
+        return self.model
+
+    def initialize(
+        self,
+        layout: Layout,
+        values: Tensors,
+        shard: Shard | None = None,
+        request: tuple[Seat, int] | None = None,
+    ) -> bool:
+        """Returns whether this call set the model."""
+        with self.lock:
+            if request and (outcome := request[0].replay(request[1], Done)):
+                return outcome.effective
+            if self.model is not None:
+                return False
+            self.model = Model(layout, values, self.settings, shard=shard, shared=self._shared)
+            if request:
+                request[0].record(request[1], Done())
+            self._changed.notify_all()
+        _log.info("initialised with %d tensors, %d bytes", len(layout), layout.nbytes)
+        return True
+
+    def share(self) -> None:
+        """Keeps the model in memory that clients on this host can map."""
+        with self.lock:
+            if self.model is not None:
+                self.model.store.share()
+            self._shared = True
+
+    def restore(self, values: Tensors, state: State, seat: Seat, sequence: int) -> bool:
+        """Replaces the parameters and the optimizer state, unless a round has begun."""
+        model = self.initialized()
+        with self.lock:
+            if outcome := seat.replay(sequence, Done):
+                return outcome.effective
+            if self.rounds.version or self.rounds.pending:
+                return False
+            stepper = model.stepper.restored(state)
+            model.store.overwrite(values)
+            model.stepper = stepper
+            seat.record(sequence, Done())
+        return True
+
+    # Contributions
+
+    def contribute(
+        self,
+        new: Contribution,
+        seat: Seat | None = None,
+        *,
+        checked: bool = False,
+        waits: bool = False,
+    ) -> Accepted:
+        """Accepts a contribution, or raises with nothing changed.
+
+        A caller that `waits` for the round lends its tensors until it calls `end_loan`.
+        """
+        model = self.initialized()
+        assert new.tensors is not None
+        new.indices = new.tensors.indices
+        check = self.settings.check_finite and not checked
+        # A guess, made without the lock, so that the copy is too and the check rides on it.
+        holds = self.settings.deterministic and new.borrowed
+        if holds and not waits and len(self.rounds.pending) + 1 < (self.settings.quorum or 0):
+            new.staged = self.staging.take(model.layout, new.indices)
+            refused = new.keep(check)
+        else:
+            refused = new.tensors.first_refused() if check else None
+
+        self.tick()
+        with self.lock:
+            if seat is not None:
+                assert new.mark is not None
+                if outcome := seat.replay(new.mark[1], Accepted):
+                    return outcome
+                self._check_owner(seat)
+            if refused is not None:
+                raise model.layout.non_finite(refused, wording(new.parameters, new.node))
+            accepted = self._accept(model, new, seat, waits)
+        self._flush()
+        return accepted
+
+    def end_loan(self, contribution: Contribution) -> None:
+        if contribution.borrowed and self.rounds.pending.get(contribution.node) is contribution:
+            with self.lock:
+                if self.rounds.pending.get(contribution.node) is contribution:
+                    contribution.keep()
+
+    def count_refusal(self, node: int | None, reason: object) -> None:
+        with self.lock:
+            self.roster.rejected += 1
+        # Stale contributions are a normal part of asynchronous training.
+        level = logging.DEBUG if isinstance(reason, StaleUpdateError) else logging.INFO
+        _log.log(level, "refused a contribution from worker %s: %s", node, reason)
+
+    def force(self, request: tuple[Seat, int] | None = None) -> None:
+        self.tick()
+        with self.lock:
+            if request and request[0].replay(request[1], Done):
+                return
+            if self.rounds.pending:
+                self._close_round(monotonic())
+            if request:
+                request[0].record(request[1], Done())
+        self._flush()
+
+    def realign(self, marks: dict[int, Mark]) -> None:
+        """See `Realign`, and `Shards` for why."""
+        with self.lock:
+            nodes, missing = self.roster.nodes, self.rounds.waiting_for()
+            delivered = all(
+                n in marks and n in nodes and nodes[n].mark == marks[n] for n in missing
+            )
+            if missing and delivered and self.rounds.pending:
+                _log.warning(
+                    "closing short to catch up with other shards: %s", self.rounds.describe()
+                )
+                self._close_round(monotonic())
+        self._flush()
+
+    def _accept(self, model: Model, new: Contribution, seat: Seat | None, waits: bool) -> Accepted:
+        rounds, now = self.rounds, monotonic()
+        if new.node in rounds.pending:
+            raise DuplicateUpdateError(
+                f"worker {new.node} has already contributed: {rounds.describe()}; pull first"
+            )
+        staleness = self._weigh(new)
+        model.check(new, rounds.pending)
+        holding, closes = rounds.version + 1, rounds.complete(now, new.node)
+        accepted = Accepted(holding, closes, holding if closes else rounds.version)
+
+        def admit() -> None:
+            rounds.add(new.node, new, now)
+            self.roster.count(new, holding, staleness, now)
+            if seat is not None and new.mark is not None:
+                seat.record(new.mark[1], accepted)
+
+        if closes:
+            self._close_round(now, new, admit)
+            return accepted
+        if not self.settings.deterministic:
+            model.add_to_sum(new)
+        elif new.borrowed:
+            # Taken now even if it is never needed, since nothing may fail after acceptance.
+            new.staged = self.staging.take(model.layout, new.indices)
+            if not waits:
+                new.keep()
+        admit()
+        self._next_deadline = min(self._next_deadline, rounds.next_deadline(now))
+        return accepted
+
+    def _weigh(self, new: Contribution) -> int:
+        """Sets a contribution's share and damping, and returns its staleness."""
+        settings, version = self.settings, self.rounds.version
+        limit, factor = settings.staleness.limit, settings.staleness.factor
+        if new.base is None and limit is not None:
+            raise StaleUpdateError(
+                f"worker {new.node} gave no base version, which a server with a staleness limit "
+                "needs; pull first, or pass base_version="
+            )
+        if new.staleness is not None:
+            factor = new.staleness.factor
+            if new.staleness.limit is not None and (limit is None or new.staleness.limit < limit):
+                limit = new.staleness.limit
+        staleness = 0 if new.base is None else version - new.base
+        if staleness < 0 or (limit is not None and staleness > limit):
+            fault = (
+                "is in the future" if staleness < 0 else f"is past the staleness limit of {limit}"
+            )
+            raise StaleUpdateError(
+                f"worker {new.node} computed on version {new.base}, which {fault}: the server is "
+                f"at version {version}; pull, then go on"
+            )
+        new.damping = factor**staleness
+        if new.parameters and settings.strategy._kind == "arithmetic":
+            new.share = 1.0
+        elif new.weight is not None:
+            new.share = new.weight
+        elif (node := self.roster.nodes.get(new.node)) is not None:
+            new.share = node.weight
+        return staleness
+
+    def _close_round(
+        self, now: float, last: Contribution | None = None, admit: Callable[[], None] | None = None
+    ) -> None:
+        """Commits what is pending, with `last`, which is admitted only if the commit succeeds."""
+        model, rounds = self.initialized(), self.rounds
+        contributions = list(rounds.pending.values())
+        if last is not None:
+            contributions.append(last)
+        try:
+            model.commit(contributions)
+        finally:
+            # Asking the store keeps the books right when Ctrl-C lands during the commit.
+            if model.store.version > rounds.version:
+                if admit is not None:
+                    admit()
+                model.end_round()
+                rounds.close()
+                self._closes.append(now)
+                if self._waiters:
+                    self._changed.notify_all()
+        for recorder in self.recorders:
+            recorder.capture(rounds.version)
+        if now >= self._next_trim:
+            self._trim(now)
+
+    def _flush(self) -> None:
+        for recorder in self.recorders:
+            recorder.flush()
+
+    # Members
+
+    def connect(self, hello: Hello) -> Seat:
+        node = None if hello.node is None else self.settings.check_node(hello.node, "worker_id")
+        self.tick()
+        with self.lock:
+            seat = self.roster.seat(hello)
+            if node is not None and self.roster.speaks_for_node(seat):
+                self._set_member(node, hello.member)
+                _log.info("worker %d %s", node, "reconnected" if hello.run else "connected")
+        self._flush()
+        return seat
+
+    def disconnect(self, seat: Seat, dropped: bool) -> None:
+        with self.lock:
+            if self.roster.unseat(seat, for_good=not dropped) and seat.node is not None:
+                _log.info("worker %d %s", seat.node, "dropped" if dropped else "disconnected")
+                if dropped:
+                    self.rounds.drop(seat.node, monotonic())
+                    self._next_deadline = 0
+                    self._changed.notify_all()
+
+    def set_member(self, seat: Seat, member: bool) -> None:
+        self.tick()
+        with self.lock:
+            if (
+                seat.node is not None
+                and seat.client.seat is seat
+                and self.roster.speaks_for_node(seat)
+            ):
+                _log.info("worker %d %s", seat.node, "joined again" if member else "left")
+                self._set_member(seat.node, member)
+        self._flush()
+
+    def _set_member(self, node: int, member: bool) -> None:
+        if member:
+            self.rounds.join(node)
+        else:
+            self.rounds.leave(node)
+            self._settle(monotonic())
+
+    def _check_owner(self, seat: Seat) -> None:
+        if not self.roster.speaks_for_node(seat):
+            raise GradpoolError(
+                f"a newer client has taken over worker id {seat.node}; give each worker its own id"
+            )
+
+    # Time
+
+    def tick(self) -> None:
+        """Applies the deadlines that have passed. Cheap when none has."""
+        while self.abandoned:
+            try:
+                self.disconnect(self.abandoned.popleft(), dropped=True)
+            except IndexError:  # another thread took the last one
+                break
+        if self._next_deadline != math.inf and monotonic() >= self._next_deadline:
+            with self.lock:
+                self._settle(monotonic())
+            self._flush()
+
+    def _settle(self, now: float) -> None:
+        for node in self.rounds.lose_overdue(now):
+            _log.warning("lost worker %d: its connection dropped, and it has not returned", node)
+        try:
+            if self.rounds.complete(now):
+                self._close_round(now)
+            self._next_deadline = self.rounds.next_deadline(now)
+        except MemoryError:
+            _log.error("no memory to close round %d; trying again", self.rounds.version + 1)
+            self._next_deadline = now + 1
+        self._changed.notify_all()
+
+    def wait_for(
+        self, version: int, seconds: float, check_caller: Callable[[], float]
+    ) -> str | None:
+        """Waits until the model exists at that version. Returns what is lacking if time runs out.
+
+        `check_caller` raises if the caller has gone, and says how soon to ask again.
+        """
+        self.tick()
+        if self.model is not None and self.rounds.version >= version:
+            return None
+        began = monotonic()
+        while True:
+            pause = check_caller()
+            with self.lock:
+                now = monotonic()
+                if self.model is not None and self.rounds.version >= version:
+                    return None
+                if obstacle := self.rounds.obstacle(now, began):
+                    raise obstacle
+                if not now < began + seconds:
+                    lacking = self.rounds.describe() if self.model else "the server has no model"
+                    return f"version {version} did not come: {lacking}"
+                self._waiters += 1
+                try:
+                    self._changed.wait(min(pause, began + seconds - now, self._next_deadline - now))
+                finally:
+                    self._waiters -= 1
+                if self.model is not None and self.rounds.version >= version:
+                    return None
+            self.tick()
+
+    def wake(self) -> None:
+        """Has every waiter look at its caller now."""
+        with self.lock:
+            self._changed.notify_all()
+
+    def trim(self) -> None:
+        """Gives back the memory that a burst left unused."""
+        if monotonic() >= self._next_trim:
+            self._trim(monotonic())
+
+    def _trim(self, now: float) -> None:
+        self._next_trim = now + _IDLE_SECONDS / 4
+        self.staging.trim(_IDLE_SECONDS)
+        if self.model is not None:
+            self.model.store.trim(int(_IDLE_SECONDS * 1000))
+
+    def stats(self) -> ParameterServerStats:
+        self.tick()
+        self.trim()
+        with self.lock:
+            model, rounds, roster, now = self.model, self.rounds, self.roster, monotonic()
+            traffic = roster.traffic()
+            held = sum(c.tensors.nbytes for c in rounds.pending.values() if c.tensors is not None)
+            memory = held + self.staging.free_bytes + (model.nbytes if model else 0)
+            recent = [at for at in self._closes if at > now - _RATE_SECONDS]
+            return ParameterServerStats(
+                num_parameters=len(model.layout) if model else 0,
+                total_pushes=roster.accepted,
+                total_pulls=traffic.pulls,
+                current_version=rounds.version,
+                active_workers=roster.active(),
+                memory_usage_mb=memory / 2**20,
+                pending_updates=len(rounds.pending),
+                waiting_for=rounds.waiting_for(),
+                rejected_updates=roster.rejected,
+                bytes_received=traffic.received,
+                bytes_sent=traffic.sent,
+                staleness_histogram=dict(sorted(roster.staleness.items())),
+                rounds_per_second=(len(recent) - 1) / (now - recent[0]) if len(recent) > 1 else 0.0,
+                last_gradient_norm=model.gradient_norm if model else None,
+                workers=roster.workers(rounds, now),
+            )

@@ -1,0 +1,177 @@
+"""A server on the network."""
+
+import logging
+import os
+import ssl
+import sys
+import threading
+from types import TracebackType
+from typing import Self
+
+from .. import _checks, _protocol
+from .._forks import ProcessBound
+from .._transport import Address, Connection, Credentials, Deadline, Expired, Listener
+from . import checkpoint as checkpoints
+from .parameter_server import ParameterServer
+from .peer import Peer
+from .uploads import Uploads
+
+_log = logging.getLogger("gradpool.server")
+
+_TICK_SECONDS = 0.25
+_JOIN_SECONDS = 10.0
+
+
+class Endpoint(ProcessBound):
+    """What `gp.serve` returns. Closing it ends the connections and leaves the server usable."""
+
+    _remedy = "pass its address instead"
+
+    def __init__(
+        self,
+        server: ParameterServer,
+        address: Address,
+        credentials: Credentials,
+        insecure: bool,
+        schedule: checkpoints.Schedule | None,
+    ) -> None:
+        super().__init__()
+        self._coordinator = coordinator = server._coordinator
+        self._schedule = schedule
+        self._uploads = Uploads()
+        self._lock = threading.Lock()
+        self._connections: set[Connection] = set()
+        self._closing = threading.Event()
+        self._closed = threading.Event()
+        self._closer = threading.RLock()
+        self._keeper = threading.Thread(target=self._keep_house, name="gradpool-tick", daemon=True)
+        self._listener = Listener(
+            address, _protocol.SERVICE, credentials, self._serve, insecure=insecure
+        )
+        try:
+            if sys.platform == "linux":
+                coordinator.share()
+            self._keeper.start()
+            if schedule is not None:
+                with coordinator.lock:
+                    coordinator.recorders += (schedule,)
+            self._listener.start()
+        except BaseException:
+            self._closing.set()
+            self._listener.close()
+            raise
+        _log.info("listening on %s", self.address)
+
+    @property
+    def address(self) -> str:
+        """Where it listens, with the port that was chosen."""
+        return str(self._listener.address)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Blocks until the endpoint is closed, or for `timeout` seconds. Returns whether it is."""
+        self._check_process()
+        deadline = Deadline() if timeout is None else Deadline(_checks.number("timeout", timeout))
+        try:
+            while not self._closed.wait(deadline.slice()):
+                pass
+        except Expired:
+            pass
+        return self._closed.is_set()
+
+    def close(self) -> None:
+        """Stops serving, then saves the checkpoint if there is one."""
+        if self._inherited:
+            return
+        with self._closer:
+            if self._closing.is_set():
+                return
+            self._closing.set()
+            try:
+                self._stop()
+                if self._schedule is not None:
+                    self._schedule.save_now()
+            finally:
+                self._closed.set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Endpoint at {self.address}{', closed' if self._closing.is_set() else ''}>"
+
+    def _stop(self) -> None:
+        coordinator = self._coordinator
+        self._listener.close()
+        with self._lock:
+            for connection in self._connections:
+                connection.interrupt()
+        coordinator.wake()
+        # Nothing is accepted once the handlers have returned, so the last save misses no round.
+        self._listener.join(_JOIN_SECONDS)
+        self._keeper.join()
+        with coordinator.lock:
+            coordinator.recorders = tuple(
+                r for r in coordinator.recorders if r is not self._schedule
+            )
+
+    def _serve(self, connection: Connection) -> None:
+        with self._lock:
+            if self._closing.is_set():
+                return connection.close()
+            self._connections.add(connection)
+        try:
+            Peer(connection, self._coordinator, self._uploads).serve()
+        finally:
+            with self._lock:
+                self._connections.remove(connection)
+
+    def _keep_house(self) -> None:
+        while not self._closing.wait(_TICK_SECONDS):
+            try:
+                self._coordinator.tick()
+                self._coordinator.trim()
+            except MemoryError:
+                _log.error("out of memory")
+
+
+def serve(
+    server: ParameterServer,
+    address: str = "127.0.0.1:0",
+    *,
+    token: str | None = None,
+    tls: ssl.SSLContext | None = None,
+    insecure: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+) -> Endpoint:
+    """Puts a server on the network, and returns at once.
+
+    Args:
+        server: The server, initialised or not.
+        address: Where to listen. Port 0 takes any free port.
+        token: The secret that clients must prove they know; $GRADPOOL_TOKEN by default.
+        tls: A server-side context, to encrypt connections.
+        insecure: Allow an address beyond loopback without a token.
+        checkpoint: A file to save on close. If it exists, `server` must have loaded or written it.
+        checkpoint_every: Also save it at each multiple of this many versions.
+    """
+    if not isinstance(server, ParameterServer):
+        raise TypeError(f"server must be a gp.ParameterServer, not {type(server).__name__}")
+    parsed, credentials = Address.parse(address), Credentials.of(token, tls)
+    if checkpoint_every is not None:
+        checkpoint_every = _checks.integer("checkpoint_every", checkpoint_every, at_least=1)
+        if checkpoint is None:
+            raise ValueError("checkpoint_every needs checkpoint=, the file to save")
+    schedule = None
+    if checkpoint is not None:
+        path = checkpoints.resolve(checkpoint)
+        schedule = checkpoints.Schedule(server._coordinator, server._files, path, checkpoint_every)
+    return Endpoint(server, parsed, credentials, _checks.flag("insecure", insecure), schedule)

@@ -1,0 +1,143 @@
+"""The served model: its versions, its optimizer state, and the arithmetic of closing a round."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+from .. import _native
+from .._groups import Groups
+from .._layout import Layout
+from .._native import Tensors
+from .._protocol import Mark, Shard
+from .._settings import Settings, Staleness
+from .._step import Stepper
+from .staging import Staged
+
+_SINGULAR = {False: "gradient", True: "parameter"}
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Contribution:
+    node: int
+    parameters: bool  # or else gradients
+    tensors: Tensors | None  # None once they are part of the running sum
+    weight: float | None = None  # None is the node's own
+    base: int | None = None
+    groups: Groups | None = None
+    staleness: Staleness | None = None
+    mark: Mark | None = None
+
+    # Tensors that are `borrowed` are their sender's again once its call returns, so a contribution
+    # still pending then moves into `staged`.
+    borrowed: bool = True
+    staged: Staged | None = None
+
+    # Filled in on acceptance.
+    share: float = 1.0
+    damping: float = 1.0
+    indices: list[int] | None = None
+
+    def keep(self, check: bool = False) -> int | None:
+        """Copies borrowed tensors into `staged`. With `check`, returns the first non-finite."""
+        assert self.tensors is not None and self.staged is not None
+        refused = self.tensors.copy_to(self.staged.tensors, check)
+        self.tensors, self.borrowed = self.staged.tensors, False
+        return refused
+
+
+def wording(parameters: bool, node: int | None) -> str:
+    """How errors name a tensor of a contribution."""
+    return f"{_SINGULAR[parameters]} {{}} from worker {node}"
+
+
+class Model:
+    """Any thread may pin `store` and read `layout`. The rest needs the coordinator's lock."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        values: Tensors,
+        settings: Settings,
+        *,
+        version: int = 0,
+        shard: Shard | None = None,
+        shared: bool = False,
+    ) -> None:
+        self.layout = layout
+        self.shard = shard
+        self.first_version = version
+        self.gradient_norm: float | None = None
+        optimizer = settings.optimizer
+        if shard is not None and isinstance(optimizer, Mapping):
+            optimizer = {name: each for name, each in optimizer.items() if name in layout.index}
+        self._for_gradients = None if optimizer is None else Groups.of(optimizer, layout)
+        shorthand = settings.strategy._optimizer
+        self._for_parameters = Groups.of(shorthand, layout) if shorthand else self._for_gradients
+        self.stepper = Stepper(layout, settings.clip_grad_norm)
+        self._sum = None if settings.deterministic else _native.Accumulator(layout.native)
+        self.store = _native.Store(values, version, shared)
+
+    @property
+    def nbytes(self) -> int:
+        summed = 0 if self._sum is None else self._sum.resident_bytes
+        return self.store.resident_bytes + self.stepper.nbytes + summed
+
+    def check(self, new: Contribution, pending: Mapping[int, Contribution]) -> None:
+        """Raises unless the round could close with `new` in it."""
+        for first in pending.values():
+            if first.parameters != new.parameters:
+                raise ValueError(
+                    f"worker {new.node} sent {_SINGULAR[new.parameters]}s to a round that holds "
+                    f"{_SINGULAR[first.parameters]}s"
+                )
+            break
+        if new.groups is not None:
+            self.stepper.check(new.groups, new.indices)
+        if not pending and new.groups is not None:
+            return
+        everyone = [*pending.values(), new]
+        groups = self._groups(everyone)
+        if groups is None:
+            if not new.parameters:
+                raise ValueError(
+                    f"worker {new.node} sent gradients, but there is no optimizer; give optimizer= "
+                    "to the server or to the push"
+                )
+            return
+        # One worker's optimizer also steps the tensors that only the others hold.
+        for each in everyone if groups is new.groups else [new]:
+            self.stepper.check(groups, each.indices)
+
+    def add_to_sum(self, contribution: Contribution) -> None:
+        assert self._sum is not None and contribution.tensors is not None
+        self._sum.add(contribution.tensors, contribution.share, contribution.damping)
+        contribution.tensors, contribution.borrowed = None, False
+        if contribution.staged is not None:
+            contribution.staged.release()  # now, though its sender may wait long for the round
+
+    def commit(self, contributions: list[Contribution]) -> None:
+        """Publishes the next version, or raises with nothing changed. Then call `end_round`."""
+        if len(contributions) > 1:
+            contributions.sort(key=lambda each: each.node)
+        terms = tuple(
+            [(c.tensors, c.share, c.damping) for c in contributions if c.tensors is not None]
+        )
+        groups = self._groups(contributions)
+        norm = self.stepper.commit(
+            self.store, terms, self._sum, groups, contributions[0].parameters
+        )
+        if groups is not None:
+            self.gradient_norm = norm if math.isfinite(norm) else None
+
+    def end_round(self) -> None:
+        if self._sum is not None:
+            self._sum.clear()
+
+    def _groups(self, contributions: list[Contribution]) -> Groups | None:
+        if contributions[0].parameters:
+            return self._for_parameters
+        deciding = None
+        for each in contributions:
+            if each.groups is not None and (deciding is None or each.node < deciding.node):
+                deciding = each
+        return self._for_gradients if deciding is None else deciding.groups

@@ -1,0 +1,182 @@
+"""The server as users hold it."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from typing import Any, Literal, Self
+
+from .. import _checks
+from .._arrays import Array, Model
+from .._forks import ProcessBound
+from .._groups import Optimizers
+from .._layout import Layout
+from .._settings import AveragingStrategy, Settings, Staleness
+from .._snapshot import Snapshot
+from .._stats import ParameterServerStats
+from ..errors import AlreadyInitializedError
+from . import checkpoint
+from .coordinator import Coordinator
+from .model import Contribution, wording
+
+_WEIGHTED = AveragingStrategy.weighted()
+_ANY_STALENESS = Staleness()
+
+
+class ParameterServer(ProcessBound):
+    """Collects contributions in rounds, and turns each round into the model's next version.
+
+    It is thread-safe and lives in the caller's process; `gp.serve` puts it on the network.
+
+    Args:
+        strategy: How a round of parameters moves the model.
+        num_nodes: Node ids are 0 to `num_nodes - 1`, or anything up to 2**63 - 1 if None.
+        expected_updates_per_round: The contributions that close a round: `num_nodes` by default,
+            or 1 without it. "all" is every current member.
+        optimizer: A `gp.optim` optimizer, or one for each tensor by name.
+        clip_grad_norm: The most that the combined gradient's global norm may be.
+        staleness: How late contributions are damped and refused.
+        min_updates_per_round: The fewest contributions with which a round may close short.
+        round_timeout: Seconds from a round's first contribution until it closes short.
+        lost_after: Seconds from a dropped connection until its node counts as lost.
+        deterministic: Sum in node-id order, holding each contribution until its round closes.
+        check_finite: Refuse contributions that hold NaNs or infinities.
+    """
+
+    _remedy = "put it on the network with gp.serve() and pass its address instead"
+
+    def __init__(
+        self,
+        strategy: AveragingStrategy = _WEIGHTED,
+        num_nodes: int | None = None,
+        expected_updates_per_round: int | Literal["all"] | None = None,
+        *,
+        optimizer: Optimizers | None = None,
+        clip_grad_norm: float | None = None,
+        staleness: Staleness = _ANY_STALENESS,
+        min_updates_per_round: int | None = None,
+        round_timeout: float | None = None,
+        lost_after: float = 3.0,
+        deterministic: bool = True,
+        check_finite: bool = True,
+    ) -> None:
+        super().__init__()
+        self._core = Coordinator(
+            Settings(
+                strategy=strategy,
+                num_nodes=num_nodes,
+                expected_updates_per_round=expected_updates_per_round,
+                optimizer=optimizer,
+                clip_grad_norm=clip_grad_norm,
+                staleness=staleness,
+                min_updates_per_round=min_updates_per_round,
+                round_timeout=round_timeout,
+                lost_after=lost_after,
+                deterministic=deterministic,
+                check_finite=check_finite,
+            )
+        )
+        self._files = checkpoint.Files()
+
+    @property
+    def _coordinator(self) -> Coordinator:
+        """The server's state, brought up to the present."""
+        self._check_process()
+        self._core.tick()
+        return self._core
+
+    def initialize(self, parameters: Model, *, buffers: Iterable[str] = ()) -> None:
+        """Sets the model. `buffers` names the float tensors that no optimizer touches."""
+        coordinator = self._coordinator
+        if coordinator.model is not None or not coordinator.initialize(
+            *Layout.of(parameters, buffers)
+        ):
+            raise AlreadyInitializedError("the server already has a model")
+
+    def submit_update(
+        self,
+        node_id: int,
+        parameters: Model,
+        *,
+        weight: float | None = None,
+        base_version: int | None = None,
+    ) -> bool:
+        """Contributes a node's parameters. Returns whether that closed the round."""
+        coordinator, node = self._coordinator, None
+        try:
+            node = coordinator.settings.check_node(node_id)
+            contribution = Contribution(
+                node,
+                True,
+                coordinator.initialized().layout.read(parameters, wording(True, node)),
+                None if weight is None else _checks.number("weight", weight),
+                None if base_version is None else _checks.integer("base_version", base_version),
+            )
+            return coordinator.contribute(contribution).closed
+        except Exception as error:
+            coordinator.count_refusal(node, error)
+            raise
+
+    def force_aggregation(self) -> None:
+        """Closes the round with what it has. With nothing pending, nothing happens."""
+        self._coordinator.force()
+
+    def snapshot(self) -> Snapshot:
+        """The current version, without copying it or waiting for a commit."""
+        model = self._coordinator.initialized()
+        pinned = model.store.pin(None)
+        return Snapshot(model.layout.by_name(pinned.arrays()), pinned.version)
+
+    def get_global_parameters(self) -> list[Array]:
+        """A snapshot's read-only arrays."""
+        return list(self.snapshot().values())
+
+    def get_global_parameters_cloned(self) -> list[Array]:
+        """Writable copies of the current version's arrays."""
+        model = self._coordinator.initialized()
+        copies = model.layout.native.empty(None)
+        model.store.pin(None).copy_to(copies, False)
+        return copies.arrays()
+
+    def current_round(self) -> int:
+        """How many rounds have closed, which is the model's version."""
+        model = self._coordinator.model
+        return 0 if model is None else model.store.version
+
+    def get_update_count(self, node_id: int) -> int:
+        """A node's accepted contributions."""
+        coordinator = self._coordinator
+        with coordinator.lock:
+            node = coordinator.roster.nodes.get(_checks.integer("node_id", node_id))
+            return 0 if node is None else node.updates
+
+    def pending_updates_count(self) -> int:
+        coordinator = self._coordinator
+        with coordinator.lock:
+            return len(coordinator.rounds.pending)
+
+    def set_node_weight(self, node_id: int, weight: float) -> None:
+        """Sets the weight of a node's later contributions, unless they give their own."""
+        coordinator = self._coordinator
+        node = coordinator.settings.check_node(node_id)
+        weight = _checks.number("weight", weight)
+        with coordinator.lock:
+            coordinator.roster.node(node).weight = weight
+
+    def stats(self) -> ParameterServerStats:
+        return self._coordinator.stats()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint of the closed rounds, atomically. Training goes on meanwhile."""
+        self._files.save(self._coordinator, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
+        """A server that resumes from a checkpoint. The given settings override the saved ones."""
+        known = [field.name for field in dataclasses.fields(Settings)]
+        if unknown := [name for name in settings if name not in known]:
+            raise TypeError(
+                f"unknown setting {_checks.listed(unknown)}; there are {', '.join(known)}"
+            )
+        server = cls()
+        server._core = server._files.load(path, settings)
+        return server

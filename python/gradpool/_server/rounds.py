@@ -1,0 +1,157 @@
+"""Who belongs, who has contributed and when a round closes: a state machine without I/O."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import Generic, TypeVar
+
+from .._checks import listed
+from .._settings import Settings
+from ..errors import GradpoolError, TimeoutError, WorkerLostError
+
+_Contribution = TypeVar("_Contribution")
+_MOST_NAMED = 65536
+
+
+class Rounds(Generic[_Contribution]):
+    """Not thread-safe. Its owner calls `close` whenever `complete` says so."""
+
+    def __init__(self, settings: Settings, version: int = 0) -> None:
+        self.version = version
+        self.pending: dict[int, _Contribution] = {}
+        self._num_nodes = settings.num_nodes
+        self._quorum = settings.quorum
+        self._minimum = settings.min_updates_per_round
+        # The fewest contributions that may close a round after a loss or the timeout.
+        self._floor = self._minimum or self._quorum or 1
+        self._timeout = settings.round_timeout or math.inf
+        self._lost_after = settings.lost_after
+        self._expires = math.inf
+
+        # With num_nodes, the members are the ids that have neither left nor been lost. In elastic
+        # training they are listed. Otherwise there are none.
+        self._elastic = self._num_nodes is None and self._quorum is None
+        self._listed: set[int] = set()
+        self.left: set[int] = set()
+        self.lost: set[int] = set()
+        self._doomed: dict[int, float] = {}  # dropped members, and when each will count as lost
+
+    def is_member(self, node: int) -> bool:
+        if self._num_nodes is None:
+            return node in self._listed
+        return node not in self.left and node not in self.lost
+
+    def join(self, node: int) -> None:
+        """The node connected or contributed."""
+        if self._elastic:
+            self._listed.add(node)
+        self.left.discard(node)
+        self.lost.discard(node)
+        self._doomed.pop(node, None)
+
+    def leave(self, node: int) -> None:
+        self._remove(node)
+        self.lost.discard(node)
+        if self._num_nodes is not None:
+            self.left.add(node)
+
+    def drop(self, node: int, now: float) -> None:
+        """The node's last connection was found dropped."""
+        if self.is_member(node):
+            self._doomed.setdefault(node, now + self._lost_after)
+
+    def lose_overdue(self, now: float) -> list[int]:
+        """Marks as lost, and returns, the dropped members that have not come back in time."""
+        overdue = [node for node, deadline in self._doomed.items() if deadline <= now]
+        for node in overdue:
+            self._remove(node)
+            self.lost.add(node)
+        return overdue
+
+    def next_deadline(self, now: float) -> float:
+        """When the passing of time alone may next change something."""
+        expiry = self._expires if self._expires > now else math.inf
+        return min(expiry, *self._doomed.values()) if self._doomed else expiry
+
+    def add(self, node: int, contribution: _Contribution, now: float) -> None:
+        if not self.pending:
+            self._expires = now + self._timeout
+        self.join(node)
+        self.pending[node] = contribution
+
+    def complete(self, now: float, newcomer: int | None = None) -> bool:
+        """Whether the round should close, or would once `newcomer` contributed."""
+        count = len(self.pending) + (newcomer is not None)
+        if count == self._quorum:
+            return True
+        if count < (self._minimum or 1):
+            return False
+        if count >= self._floor and now >= self._expires:
+            return True
+        if not self._everyone_in(count, newcomer):
+            return False
+        return count >= self._floor or all(node == newcomer for node in self._missed())
+
+    def close(self) -> None:
+        self.version += 1
+        self.pending = {}
+        self._expires = math.inf
+        if self._elastic:
+            self.lost.clear()  # the round went on without them
+
+    def waiting_for(self) -> list[int]:
+        """The members that have not contributed, and the lost nodes that block the round."""
+        blocking = self._missed() if self._blocked_by_loss() else []
+        return sorted([*islice(self._outstanding(), _MOST_NAMED), *blocking])
+
+    def obstacle(self, now: float, waiting_since: float) -> GradpoolError | None:
+        """The error for a caller who waits on a round that a loss or the timeout blocks."""
+        if self._blocked_by_loss():
+            missed = self._missed()
+            return WorkerLostError(
+                f"round {self.version + 1} needs {self._floor} contributions and cannot get them: "
+                f"lost {_nodes(missed)}; it stays open for their return",
+                missed,
+            )
+        # One who begins waiting on an expired round gives it the same time again.
+        if now >= self._expires and (
+            waiting_since < self._expires or now >= waiting_since + self._timeout
+        ):
+            return TimeoutError(f"round_timeout of {self._timeout:g} s passed: {self.describe()}")
+        return None
+
+    def describe(self) -> str:
+        text = f"round {self.version + 1} has {len(self.pending)} contributions"
+        missing = self.waiting_for()
+        return f"{text} and waits for {_nodes(missing) if missing else 'more'}"
+
+    def _remove(self, node: int) -> None:
+        self._listed.discard(node)
+        self._doomed.pop(node, None)
+
+    def _outstanding(self) -> Iterator[int]:
+        ids = self._listed if self._num_nodes is None else range(self._num_nodes)
+        return (node for node in ids if node not in self.pending and self.is_member(node))
+
+    def _members(self) -> int:
+        if self._num_nodes is None:
+            return len(self._listed)
+        return self._num_nodes - len(self.left) - len(self.lost)
+
+    def _everyone_in(self, count: int, newcomer: int | None) -> bool:
+        if self._num_nodes is None and not self._elastic:
+            return False
+        return count >= self._members() and all(node == newcomer for node in self._outstanding())
+
+    def _missed(self) -> list[int]:
+        return sorted(self.lost - self.pending.keys())
+
+    def _blocked_by_loss(self) -> bool:
+        if not self.lost or (self._elastic and self._minimum is None) or not self._missed():
+            return False
+        departed = sum(not self.is_member(node) for node in self.pending)
+        return self._members() + departed < self._floor
+
+
+def _nodes(ids: list[int]) -> str:
+    return f"worker{'s' if len(ids) > 1 else ''} {listed(ids)}"

@@ -1,0 +1,78 @@
+"""Reused memory for contributions that the server has to hold."""
+
+import collections
+import threading
+from time import monotonic
+
+from .._layout import Indices, Layout
+from .._native import Region, Tensors
+
+_POOLED_BYTES = 64 << 10  # anything smaller is cheaper to allocate afresh
+
+
+class Staged:
+    """Writable tensors, whose memory goes back to the pool when this object is dropped."""
+
+    __slots__ = ("_region", "_returns", "tensors")
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        region: Region | None = None,
+        returns: collections.deque[tuple[Region, float]] | None = None,
+    ) -> None:
+        self.tensors = tensors
+        self._region = region
+        self._returns = returns
+
+    def release(self) -> None:
+        """Gives the memory back now. The tensors must not be used again."""
+        # The collector can run this on any thread at any moment, so it takes no lock.
+        region, self._region = self._region, None
+        if region is not None and self._returns is not None:
+            self._returns.append((region, monotonic()))
+
+    __del__ = release
+
+
+class Staging:
+    """Thread-safe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._returns: collections.deque[tuple[Region, float]] = collections.deque()
+        self._free: list[tuple[Region, float]] = []  # with when each came back, oldest first
+
+    def take(self, layout: Layout, indices: Indices) -> Staged:
+        """Room for some tensors in their packed form. It holds whatever it held before."""
+        size = layout.native.packed_bytes(indices)
+        if size < _POOLED_BYTES:
+            return Staged(layout.native.packed(bytearray(size), indices))
+        with self._lock:
+            self._collect()
+            for position in reversed(range(len(self._free))):
+                if size <= self._free[position][0].size <= 2 * size:
+                    region = self._free.pop(position)[0]
+                    break
+            else:
+                # Sizes that are no longer asked for must not pile up.
+                del self._free[:-4]
+                region = Region.allocate(size)
+        return Staged(layout.native.packed(region, indices), region, self._returns)
+
+    def trim(self, idle_seconds: float) -> None:
+        """Frees what has lain unused that long, except the last region to come back."""
+        cutoff = monotonic() - idle_seconds
+        with self._lock:
+            self._collect()
+            self._free = [entry for entry in self._free[:-1] if entry[1] > cutoff] + self._free[-1:]
+
+    @property
+    def free_bytes(self) -> int:
+        with self._lock:
+            self._collect()
+            return sum(region.resident_bytes() for region, _ in self._free)
+
+    def _collect(self) -> None:
+        while self._returns:
+            self._free.append(self._returns.popleft())

@@ -1,0 +1,47 @@
+"""What a server reports about itself."""
+
+import dataclasses
+from typing import Literal
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WorkerStats:
+    """One node, as the server has seen it since it started."""
+
+    worker_id: int
+    state: Literal["connected", "disconnected", "left", "lost"]
+    updates: int
+    seconds_since_update: float | None
+    last_staleness: int | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ParameterServerStats:
+    """A server's counters at one moment."""
+
+    num_parameters: int
+    """Tensors in the model; 0 before initialisation."""
+    total_pushes: int
+    """Accepted contributions."""
+    total_pulls: int
+    """Pulls and snapshots served to clients."""
+    current_version: int
+    active_workers: int
+    """Node ids connected now."""
+    memory_usage_mb: float
+    """MiB in versions, optimizer state, running sums and staged contributions."""
+    pending_updates: int
+    waiting_for: list[int]
+    """The nodes that the open round still lacks."""
+    rejected_updates: int
+    bytes_received: int
+    """Messages and tensors, whether they came by socket, by shared memory or from this process."""
+    bytes_sent: int
+    staleness_histogram: dict[int, int] = dataclasses.field(default_factory=dict)
+    """Accepted contributions by their staleness."""
+    rounds_per_second: float = 0.0
+    """Over the last ten seconds at most."""
+    last_gradient_norm: float | None = None
+    """Of the last optimizer step's combined gradient, before clipping; None unless finite."""
+    workers: list[WorkerStats] = dataclasses.field(default_factory=list)
+    """By id. With very many nodes, those seen last."""
