@@ -1,8 +1,15 @@
 """A parameter server and gradient synchronisation library with a native core."""
 
 from . import _runtime, optim
+from ._client.client import ParameterServerClient
 from ._collective import Group, GroupStats
+from ._compression import TopK
 from ._runtime import set_num_threads, simd_level
+from ._server.endpoint import serve
+from ._server.parameter_server import ParameterServer
+from ._settings import AveragingStrategy, Staleness
+from ._snapshot import Snapshot
+from ._stats import ParameterServerStats
 from ._step import average
 from .errors import (
     AlreadyInitializedError,
@@ -24,6 +31,7 @@ from .errors import (
 __all__ = [
     "AlreadyInitializedError",
     "AuthenticationError",
+    "AveragingStrategy",
     "CheckpointError",
     "DuplicateUpdateError",
     "GradpoolError",
@@ -31,15 +39,22 @@ __all__ = [
     "GroupStats",
     "NonFiniteError",
     "NotInitializedError",
+    "ParameterServer",
+    "ParameterServerClient",
+    "ParameterServerStats",
     "ProtocolError",
     "ServerRestartedError",
     "ServerUnavailableError",
+    "Snapshot",
     "StaleUpdateError",
+    "Staleness",
     "TensorMismatchError",
     "TimeoutError",
+    "TopK",
     "WorkerLostError",
     "average",
     "optim",
+    "serve",
     "set_num_threads",
     "simd_level",
 ]

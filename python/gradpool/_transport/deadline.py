@@ -30,13 +30,16 @@ class Deadline:
         """A deadline that ends with this one, or after `seconds` if that is sooner."""
         return Deadline(min(seconds, self.remaining()), self)
 
-    def slice(self) -> float:
-        """How long the next wait may last. Raises Cancelled or Expired when it is over."""
+    def check_cancelled(self) -> None:
         link: Deadline | None = self
         while link is not None:
             if link.cancelled:
                 raise Cancelled
             link = link._parent
+
+    def slice(self) -> float:
+        """How long the next wait may last. Raises Cancelled or Expired when it is over."""
+        self.check_cancelled()
         left = self.at - monotonic()
         if left <= 0:
             raise Expired

@@ -1,0 +1,81 @@
+"""What a client needs of its servers, whether there is one or several."""
+
+import dataclasses
+from typing import Protocol
+
+from .._arrays import Array
+from .._groups import Groups
+from .._layout import Layout
+from .._native import Tensors
+from .._protocol import Accepted
+from .._settings import Settings, Staleness
+from .._stats import ParameterServerStats
+from .._step import State
+from .._transport import Deadline
+
+# A server stops waiting this long before the client's deadline, so that its account of what is
+# missing arrives in time.
+GRACE_SECONDS = 0.25
+
+
+class NotYet(Exception):
+    """The server's wait ran out. The text says what it lacks."""
+
+
+@dataclasses.dataclass(slots=True)
+class Push:
+    """A contribution that has passed the client's checks."""
+
+    tensors: Tensors
+    parameters: bool  # or else gradients
+    weight: float | None
+    base: int | None  # None is the backend's own
+    groups: Groups | None = None
+    staleness: Staleness | None = None
+
+
+class Backend(Protocol):
+    """Used by one thread at a time. Tensors are of the layout that `describe` last gave."""
+
+    @property
+    def transport(self) -> str: ...
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def version(self) -> int:
+        """The server's, in the last reply to an initialise, a contribution or a pull."""
+
+    def describe(self, deadline: Deadline, wait: bool = False) -> Layout | None:
+        """The model's layout, or None before initialisation. Asks only until it knows."""
+
+    def initialize(self, layout: Layout, values: Tensors, deadline: Deadline) -> bool:
+        """Returns whether this call set the model."""
+
+    def contribute(self, push: Push, deadline: Deadline) -> Accepted: ...
+
+    def push_pull(self, push: Push, target: Tensors, deadline: Deadline) -> None: ...
+
+    def pull(self, target: Tensors, min_version: int | None, deadline: Deadline) -> None: ...
+
+    def snapshot(self, min_version: int | None, deadline: Deadline) -> list[Array]:
+        """Every tensor of one version, in arrays that nothing else will write."""
+
+    def gradient_arrays(self, layout: Layout) -> list[Array]:
+        """Zeroed arrays, where they are cheapest to push from."""
+
+    def note_refusal(self, deadline: Deadline) -> None: ...
+
+    def force(self, deadline: Deadline) -> None: ...
+
+    def set_member(self, member: bool, deadline: Deadline) -> None: ...
+
+    def stats(self, deadline: Deadline) -> ParameterServerStats: ...
+
+    def get_state(self, deadline: Deadline) -> State: ...
+
+    def set_state(self, values: Tensors, state: State, deadline: Deadline) -> bool:
+        """Returns False, with nothing changed, if the server has begun to step."""
+
+    def close(self, dropped: bool) -> None: ...

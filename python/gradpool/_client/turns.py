@@ -1,0 +1,66 @@
+"""How a client's calls take turns, time out and are cancelled."""
+
+import threading
+from time import monotonic
+from types import TracebackType
+
+from .. import _checks
+from .._transport import Cancelled, Deadline, Expired
+from .._transport.deadline import SLICE
+from ..errors import TimeoutError
+from .backend import GRACE_SECONDS, NotYet
+
+
+class _CancelScope(threading.local):
+    """Calls made on a thread end early once its `current` deadline is cancelled."""
+
+    current: Deadline | None = None
+
+
+cancel_scope = _CancelScope()
+
+
+class Turns:
+    """Serialises calls, gives each its deadline, and words the ways in which one can end early."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._current: Deadline | None = None
+        self._closed = False
+
+    def __enter__(self) -> Deadline:
+        deadline = Deadline(self._timeout + GRACE_SECONDS, cancel_scope.current)
+        if not self._lock.acquire(blocking=False):
+            while not self._lock.acquire(timeout=SLICE):
+                if monotonic() > deadline.at - GRACE_SECONDS:
+                    raise self._timed_out("another thread's call on this client is in the way")
+        self._current = deadline
+        if self._closed:
+            self._lock.release()
+            raise _checks.ClosedError("this client is closed")
+        return deadline
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._lock.release()
+        if kind is NotYet or kind is Expired:
+            raise self._timed_out(str(error) or "the server did not answer") from None
+        if kind is Cancelled and self._closed:
+            raise _checks.ClosedError("this client was closed during the call") from None
+
+    def close(self) -> bool:
+        """Ends the call in progress and refuses later ones. Returns False if it was closed."""
+        was_closed, self._closed = self._closed, True
+        if self._current is not None:
+            self._current.cancelled = True
+        with self._lock:
+            return not was_closed
+
+    def _timed_out(self, reason: str) -> TimeoutError:
+        reason = _checks.printable(reason)
+        return TimeoutError(f"the call took more than its timeout of {self._timeout:g} s: {reason}")

@@ -1,0 +1,15 @@
+import pytest
+
+from support.servers import TRANSPORTS, Rig
+
+
+@pytest.fixture(autouse=True)
+def _no_token_from_outside(monkeypatch):
+    monkeypatch.delenv("GRADPOOL_TOKEN", raising=False)
+
+
+@pytest.fixture(params=TRANSPORTS)
+def rig(request):
+    """Runs a test on each transport."""
+    with Rig(request.param) as rig:
+        yield rig
