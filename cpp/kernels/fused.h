@@ -2,6 +2,7 @@
 // Only for kernels.cpp.
 #pragma once
 
+#include "kernels/batch.h"
 #include "kernels/kernels.h"
 #include "kernels/optimizers.h"
 #include "kernels/simd.h"
@@ -54,7 +55,7 @@ GRADPOOL_INLINE void combine(const Pass& pass, bool with_parameter, size_t begin
   const bool keeps = keep != 0, divides = divisor != 1;
   const void* const parameter = with_parameter || keeps ? pass.parameter : nullptr;
   [[maybe_unused]] const void* const master = pass.master;
-  const V zero = pass.term_count ? -V{} : V{};  // -0 + x is x for every x, signed zeros included
+  const V zero = V{} * S(pass.term_count ? -1 : 1);  // -0 + x is x, signed zeros included
   V partial[kBlock * sizeof(S) / sizeof(V)];
 
   while (begin < end) {
@@ -74,7 +75,10 @@ GRADPOOL_INLINE void combine(const Pass& pass, bool with_parameter, size_t begin
       if constexpr (TermGroup<Format>::kHalf) {
         if (parameter && master) {
           const V exact = at.read_wide(master);
-          p = bits_as<I32>(Format::widen(Format::narrow(exact))) == bits_as<I32>(p) ? exact : p;
+          const V rounded = Format::widen(Format::narrow(exact));
+          p = GRADPOOL_EACH(bits_as<I32>(rounded.parts[i]) == bits_as<I32>(p.parts[i])
+                                ? exact.parts[i]
+                                : p.parts[i]);
         }
       }
       V c = last.add(at, early ? *sum++ : zero);
@@ -123,10 +127,7 @@ __attribute__((noinline)) double run_range(const Pass& pass, size_t begin, size_
       }
     }
   });
-
-  double total = 0;
-  for (size_t lane = 0; lane < sizeof(V) / sizeof(S); ++lane) total += squares[lane];
-  return total;
+  return kSteps ? sum_of_lanes(squares) : 0;
 }
 
 template <class Format>

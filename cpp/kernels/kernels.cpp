@@ -20,12 +20,13 @@ auto with_float_format(DType dtype, Body body) {
 }
 
 double run(const Pass& pass, size_t begin, size_t end) {
-  return with_float_format(pass.dtype, [&]<class F>(F) { return run_format<F>(pass, begin, end); });
+  return with_float_format(pass.dtype,
+                           [&]<class F>(F) { return run_format<Batched<F>>(pass, begin, end); });
 }
 
 double sum_squares(const Pass& pass, size_t begin, size_t end) {
-  return with_float_format(pass.dtype,
-                           [&]<class F>(F) { return sum_squares_format<F>(pass, begin, end); });
+  return with_float_format(
+      pass.dtype, [&]<class F>(F) { return sum_squares_format<Batched<F>>(pass, begin, end); });
 }
 
 void fold(Fold op, DType dtype, const Term* terms, size_t term_count, void* output, size_t begin,

@@ -26,6 +26,7 @@
 #endif
 
 #define GRADPOOL_INLINE inline __attribute__((always_inline))
+#define GRADPOOL_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace gradpool {
 namespace {
@@ -38,6 +39,8 @@ constexpr size_t kVectorBytes = 32;
 constexpr size_t kVectorBytes = 16;
 #endif
 constexpr size_t kCacheLine = 64;
+// Hardware prefetchers start afresh at each page, so reads ask for their own lines this far ahead.
+constexpr size_t kPrefetchBytes = 2560;
 
 typedef float F32 __attribute__((vector_size(kVectorBytes)));
 typedef double F64 __attribute__((vector_size(kVectorBytes)));
@@ -62,8 +65,13 @@ GRADPOOL_INLINE V load(const void* from, size_t bytes = sizeof(V)) {
 }
 
 template <class V>
-GRADPOOL_INLINE void store(void* to, V value, size_t bytes = sizeof(V)) {
-  __builtin_memcpy(to, &value, bytes);
+GRADPOOL_INLINE void store(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof(V));
+}
+
+template <class V>
+GRADPOOL_INLINE void load_into(V& value, const char* from) {
+  value = load<V>(from);
 }
 
 // Writes past the cache where the processor can. `to` is aligned to the vector's size.
@@ -213,12 +221,9 @@ struct Lanes {
   GRADPOOL_INLINE size_t size() const { return kWhole ? kCount : count; }
 
   GRADPOOL_INLINE Vector read(const void* array) const {
-    return Format::widen(
-        load<Packed>(static_cast<const char*>(array) + index * kNarrow, size() * kNarrow));
+    return Format::widen(get<kNarrow, Packed>(array));
   }
-  GRADPOOL_INLINE Vector read_wide(const void* array) const {
-    return load<Vector>(static_cast<const char*>(array) + index * kWide, size() * kWide);
-  }
+  GRADPOOL_INLINE Vector read_wide(const void* array) const { return get<kWide, Vector>(array); }
   GRADPOOL_INLINE void write(void* array, Vector value, bool stream = false) const {
     put<kNarrow>(array, Format::narrow(value), stream);
   }
@@ -228,12 +233,26 @@ struct Lanes {
 
  private:
   template <size_t kSize, class V>
+  GRADPOOL_INLINE V get(const void* array) const {
+    const char* from = static_cast<const char*>(array) + index * kSize;
+    if constexpr (!kWhole) return load<V>(from, count * kSize);
+    for (size_t line = 0; line < sizeof(V); line += kCacheLine) {
+      __builtin_prefetch(from + kPrefetchBytes + line);
+    }
+    V value;
+    load_into(value, from);
+    return value;
+  }
+  template <size_t kSize, class V>
   GRADPOOL_INLINE void put(void* array, V value, bool stream) const {
     char* to = static_cast<char*>(array) + index * kSize;
-    if (kWhole && stream && reinterpret_cast<uintptr_t>(to) % sizeof(V) == 0) {
+    if (kWhole && stream &&
+        reinterpret_cast<uintptr_t>(to) % smaller(sizeof(V), kVectorBytes) == 0) {
       store_streaming(to, value);
+    } else if (kWhole) {
+      store(to, value);
     } else {
-      store(to, value, size() * kSize);
+      __builtin_memcpy(to, &value, count * kSize);
     }
   }
 };
@@ -245,8 +264,6 @@ GRADPOOL_INLINE void for_lanes(size_t begin, size_t end, Body&& body) {
   for (; begin + kCount <= end; begin += kCount) body(Lanes<Format, true>{begin, kCount});
   if (begin < end) body(Lanes<Format, false>{begin, end - begin});
 }
-
-#define GRADPOOL_INLINE_LAMBDA __attribute__((always_inline))
 
 }  // namespace
 }  // namespace gradpool
