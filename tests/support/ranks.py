@@ -27,6 +27,15 @@ from support import namespaces
 
 CONTEXT = multiprocessing.get_context("forkserver")
 PATIENCE = 90  # seconds, so that a hang is reported before the test's own timeout
+_PRELOADED = (
+    "cloudpickle",
+    "gradpool",
+    "numpy.random",
+    "psutil",
+    "pytest",
+    "torch",
+    "torch._dynamo",
+)
 
 
 @contextlib.contextmanager
@@ -49,7 +58,7 @@ class Ranks:
     """
 
     def __init__(self, count, function, *args, env=None, hosts=None):
-        CONTEXT.set_forkserver_preload([__name__, "pytest", *({"torch"} & sys.modules.keys())])
+        CONTEXT.set_forkserver_preload([name for name in _PRELOADED if name in sys.modules])
         self._stack = contextlib.ExitStack()
         self.address = self._stack.enter_context(reserved_address())
         shared = {
