@@ -23,6 +23,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kSpin = 200us;  // a few times what it costs to sleep and be woken
+constexpr auto kTimeSlice = 1ms, kCrowded = 50ms;
 constexpr auto kCheckEvery = 50ms;
 constexpr size_t kControlBytes = 4096;
 
@@ -151,12 +152,21 @@ bool Exchange::arrived(uint32_t peer) const {
   return control(*peers_[peer].mailbox).published != published_ - 1;
 }
 
-void Exchange::await(uint32_t peer, Network& network) {
-  if (arrived(peer)) return;
-  // Yielding, so that with more ranks than cores the one that is awaited gets to run.
-  for (const auto end = Clock::now() + kSpin; Clock::now() < end; sched_yield()) {
-    if (arrived(peer)) return;
+// Yields, so that with more ranks than cores the one that is awaited gets to run. But a yield to
+// a busy stranger costs a whole time slice, where a sleeper would be woken at once.
+bool Exchange::spin_for(uint32_t peer) {
+  const auto start = Clock::now();
+  for (auto now = start; now >= next_spin_ && now - start < kSpin;) {
+    sched_yield();
+    const auto before = std::exchange(now, Clock::now());
+    if (now - before > kTimeSlice) next_spin_ = now + kCrowded;
+    if (arrived(peer)) return true;
   }
+  return false;
+}
+
+void Exchange::await(uint32_t peer, Network& network) {
+  if (arrived(peer) || spin_for(peer)) return;
   Control& own = control(*peers_[rank_].mailbox);
   while (true) {
     own.sleeping = 1;

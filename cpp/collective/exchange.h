@@ -106,6 +106,7 @@ class Exchange {
   std::byte* slot_in(const Region& mailbox, size_t side, uint32_t index) const;
   void publish(const Header& header);
   bool arrived(uint32_t peer) const;
+  bool spin_for(uint32_t peer);
   void await(uint32_t peer, Network& network);
   void check(const Team& awaited, Network& network);
 
@@ -119,7 +120,7 @@ class Exchange {
   Bytes shared_;
   uint32_t except_ = UINT32_MAX;
   uint32_t published_ = 0;
-  Clock::time_point next_check_;
+  Clock::time_point next_check_, next_spin_;
 };
 
 }  // namespace gradpool
