@@ -70,15 +70,24 @@ auto run(Exchange& exchange, py::handle object, uint64_t signature, Collective c
   return result;
 }
 
-bool overlapping(const Tensors& tensors) {
-  std::vector<std::pair<uintptr_t, size_t>> spans;
+std::vector<uint32_t> overlapping(const Tensors& tensors) {
+  std::vector<std::pair<uintptr_t, size_t>> starts;  // with each tensor's position
   for (size_t i = 0; i < tensors.views.size(); ++i) {
-    const size_t bytes = tensors.views.tensor(i).bytes;
-    if (bytes) spans.emplace_back(reinterpret_cast<uintptr_t>(tensors.views.data[i]), bytes);
+    const auto start = reinterpret_cast<uintptr_t>(tensors.views.data[i]);
+    if (tensors.views.tensor(i).bytes) starts.emplace_back(start, i);
   }
-  std::ranges::sort(spans);
-  const auto reaches = [](const auto& a, const auto& b) { return a.first + a.second > b.first; };
-  return std::ranges::adjacent_find(spans, reaches) != spans.end();
+  std::ranges::sort(starts);
+  std::vector<uint32_t> found;
+  uintptr_t reached = 0;
+  for (size_t k = 0; k < starts.size(); ++k) {
+    const auto [start, i] = starts[k];
+    const uintptr_t end = start + tensors.views.tensor(i).bytes;
+    if (start < reached || (k + 1 < starts.size() && starts[k + 1].first < end)) {
+      found.push_back(tensors.views.indices[i]);
+    }
+    reached = std::max(reached, end);
+  }
+  return found;
 }
 
 }  // namespace

@@ -160,8 +160,8 @@ class Exchange:
         self, network: object, signature: int, message: bytes, limit: int, /
     ) -> list[bytes] | None: ...
 
-def overlapping(tensors: Tensors, /) -> bool:
-    """Whether any two of the tensors share memory."""
+def overlapping(tensors: Tensors, /) -> list[int]:
+    """The indices of the tensors that share memory with another."""
 
 class Rule:
     def __init__(

@@ -59,9 +59,7 @@ class Communicator(ProcessBound):
         self._lock = threading.Lock()
         self._failure: Exception | None = None
         self._digests: weakref.WeakKeyDictionary[Layout, int] = weakref.WeakKeyDictionary()
-        self._finalizer = weakref.finalize(
-            self, _close_unless_inherited, self._network, ProcessBound()
-        )
+        self._finalizer = weakref.finalize(self, self._network.close)
 
     def reduce(
         self,
@@ -169,11 +167,12 @@ class Communicator(ProcessBound):
                     return result
                 own = msgspec.msgpack.encode(_Call(call, layout.specs if layout else ()))
                 calls = exchange.all_gather(network, 0, own, _limits.MESSAGE_BYTES)
+                assert calls is not None  # every rank found the mismatch
                 network.completed += 1
             except BaseException as error:
                 self.abort(error)
                 raise
-        raise _mismatch([msgspec.msgpack.decode(each, type=_Call) for each in calls or ()])
+        raise _mismatch([msgspec.msgpack.decode(each, type=_Call) for each in calls])
 
     def _remember(self, layout: Layout) -> int:
         digest = self._digests[layout] = _digest(msgspec.msgpack.encode(layout.specs))
@@ -183,11 +182,6 @@ class Communicator(ProcessBound):
         if self._exchange is None or self._failure is None:
             raise RuntimeError("the group is closed")
         raise copy.copy(self._failure)
-
-
-def _close_unless_inherited(network: Network, process: ProcessBound) -> None:
-    if not process._inherited:
-        network.close()
 
 
 def _aftermath(error: BaseException) -> Exception:
@@ -214,8 +208,8 @@ def _with_options(call: str, op: str, hierarchical: bool, check: bool) -> str:
 
 def _mismatch(calls: list[_Call]) -> errors.TensorMismatchError:
     """Compares the first rank that differs with rank 0, so that every rank says the same."""
+    first = calls[0]
     for rank, call in enumerate(calls):
-        first = calls[0]
         if call.name != first.name:
             problem = f"rank {rank} called {call.name}, but rank 0 called {first.name}"
             return errors.TensorMismatchError(printable(problem))

@@ -93,10 +93,11 @@ class Group(ProcessBound):
             hierarchical = _checks.flag("hierarchical", hierarchical)
             layout, output = self._layouts.write(tensors, read_first=True)
             source = target = output.tensors
-            if len(layout.specs) > 1 and _native.overlapping(target):
-                # Tied tensors would be read after their twin had been reduced.
-                source = layout.native.empty(None)
-                target.copy_to(source, False)
+            if len(layout.specs) > 1 and (tied := _native.overlapping(target)):
+                arrays = target.arrays()
+                for index in tied:  # or one would be read after its twin had been reduced
+                    arrays[index] = arrays[index].copy()
+                source = layout.read(arrays, "tensor {}")
         except Exception as error:
             self._communicator.refuse("all_reduce", error)
             raise

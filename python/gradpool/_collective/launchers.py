@@ -57,7 +57,7 @@ _SLURM_NODES = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
 
 def locate(rank: int | None, world_size: int | None, address: str | None) -> Placement:
     env = {name: value.strip() for name, value in os.environ.items() if value.strip()}
-    launcher = next((each for each in _LAUNCHERS if _evidence(each, env)), None)
+    launcher = _detect(env)
     if rank is None and world_size == 1:
         rank = 0
     if launcher is not None:
@@ -99,6 +99,16 @@ def detect_host() -> str:
 
 def _first(env: Mapping[str, str], names: tuple[str, ...]) -> str | None:
     return next((name for name in names if name in env), None)
+
+
+def _detect(env: Mapping[str, str]) -> _Launcher | None:
+    found = [launcher for launcher in _LAUNCHERS if _evidence(launcher, env)]
+    if len(found) > 1 and found[0] is _TORCHRUN and "RANK" not in env:
+        # Job scripts often export WORLD_SIZE for torch, and leave the rank to Slurm or mpirun.
+        size = _first(env, found[1].size)
+        if size and env[size] == env.get("WORLD_SIZE"):
+            return found[1]
+    return found[0] if found else None
 
 
 def _evidence(launcher: _Launcher, env: Mapping[str, str]) -> str | None:
@@ -150,4 +160,4 @@ def _first_host(launcher: _Launcher, env: Mapping[str, str]) -> str | None:
         return env.get("MASTER_ADDR")
     # "gpu[03-05,09],cpu1" begins with gpu03.
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env[nodes]).split(",")[0]
-    return "127.0.0.1" if launcher is _SLURM and first == env[nodes] else first
+    return "127.0.0.1" if launcher is _SLURM and not count and first == env[nodes] else first

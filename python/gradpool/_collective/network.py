@@ -15,17 +15,17 @@ from typing import NamedTuple
 
 from .. import errors
 from .._checks import printable
-from .._native import Exchange, spin_until_readable
+from .._forks import ProcessBound
+from .._native import Exchange
 from .._transport import Broken, Deadline, Expired
 from . import messages
 from .links import Peer
 from .messages import Goodbye, named
 
 _CHECK_SECONDS = 0.05
-_SPIN_SECONDS = 200e-6
 _GOODBYE_SECONDS = 1.0
-# A rank that vanishes may have done its part first. Unless it is awaited, the collective gets this
-# long to finish without it.
+# A rank that vanishes may have done its part first. Unless it is awaited, the collective goes on
+# until it has stood still for this long.
 _GRACE_SECONDS = 2.0
 _HEADER = Exchange.HEADER_BYTES
 
@@ -35,10 +35,11 @@ class _Departure(NamedTuple):
     noticed: float
 
 
-class Network:
+class Network(ProcessBound):
     """`carry` and `check` are the native Exchange's callbacks. Any thread may call the others."""
 
     def __init__(self, rank: int, peers: dict[int, Peer], timeout: float) -> None:
+        super().__init__()
         self.call = "a collective"  # the one in progress, and when it began
         self.began = 0.0
         self.completed = 0
@@ -50,6 +51,7 @@ class Network:
         self._departed: dict[int, _Departure] = {}
         self._vanished: set[int] = set()  # as of the last check
         self._verdict: Goodbye | None = None
+        self._moved = 0.0  # when a socket last made progress
         self._left = False
 
     def carry(self, transfers: list[tuple[int, list[memoryview], memoryview]]) -> None:
@@ -73,12 +75,13 @@ class Network:
                     poller.unregister(fd)
             if not pending:
                 return
-            if len(pending) == 1 and ready and events == select.POLLIN:
-                spin_until_readable(fd, _SPIN_SECONDS)
             ready = [fd for fd, _ in poller.poll(_CHECK_SECONDS * 1000)]
-            if monotonic() >= due:
+            now = monotonic()
+            if ready:
+                self._moved = now
+            if now >= due:
                 self._check([transfer.rank for transfer in pending.values()], ())
-                due = monotonic() + _CHECK_SECONDS
+                due = now + _CHECK_SECONDS
 
     def check(self, awaited: list[int]) -> None:
         """Raises if the collective in progress cannot finish, or is out of time."""
@@ -120,6 +123,8 @@ class Network:
 
     def close(self) -> None:
         """Leaves and releases the descriptors. No collective may be in progress."""
+        if self._inherited:
+            return
         self.leave()
         for peer in self._peers.values():
             peer.close()
@@ -130,15 +135,11 @@ class Network:
             self._read_goodbyes()
             now = monotonic()
             self._vanished = {r for r, each in self._departed.items() if each.goodbye is None}
-            needed = [
-                rank
-                for rank, (goodbye, noticed) in self._departed.items()
-                if (
-                    goodbye.completed <= self.completed
-                    if goodbye
-                    else rank in hopeless or now - max(noticed, self.began) > _GRACE_SECONDS
-                )
-            ]
+            needed = list(hopeless)
+            for rank, (goodbye, noticed) in self._departed.items():
+                stalled = now - max(noticed, self.began, self._moved) > _GRACE_SECONDS
+                if goodbye.completed <= self.completed if goodbye else stalled:
+                    needed.append(rank)
             if needed:
                 raise self._failure(needed)
             if awaited and now - self.began > self._timeout:

@@ -78,6 +78,7 @@ class _Rendezvous:
         self.listener: Listener | None = None
         self.lines: dict[int, Connection] = {}  # between rank 0 and each other rank
         self.peers = {rank: Peer() for rank in range(self.size) if rank != self.rank}
+        self.step = "join"
         self.missing = set(self.peers)  # whom the current step waits for
         # From other threads: new connections with their first message, and how dialling ended.
         self.arrivals: queue.SimpleQueue[tuple[Message, Connection] | Exception | None]
@@ -100,11 +101,12 @@ class _Rendezvous:
         try:
             try:
                 members = self.gather()
+                self.step = "link up with the rest of"
                 exchange = self._link(members)
                 self.conclude()
             except (Expired, errors.ServerUnavailableError) as error:
                 raise errors.TimeoutError(
-                    f"{named(self.missing)} did not join the group at {self.address} within "
+                    f"{named(self.missing)} did not {self.step} the group at {self.address} within "
                     f"{self.settings.connect_timeout:g} s" + (f" ({error})" if error.args else "")
                 ) from None
         except BaseException as error:
