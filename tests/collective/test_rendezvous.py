@@ -56,8 +56,8 @@ def test_twelve_ranks_form_a_group():
 
 
 def test_ranks_that_disagree_on_the_world_size_all_say_so():
-    outcomes = join([{}, {"world_size": 4}, {}])
-    assert_all(outcomes, gp.TensorMismatchError, "rank 1 has world_size 4, but rank 0 has")
+    outcomes = join([{}, {"world_size": 2}, {}])
+    assert_all(outcomes, gp.TensorMismatchError, "rank 1 has world_size 2, but rank 0 has")
 
 
 @pytest.mark.parametrize("ranks", [[0, 0], [0, 1, 1]])

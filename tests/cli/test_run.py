@@ -1,0 +1,84 @@
+"""`gradpool run`: what it passes on, what it returns, and that it leaves nothing behind."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from support.ranks import PATIENCE
+
+RUN = [sys.executable, "-m", "gradpool", "run"]
+
+# Each rank starts a child and says so. Rank 0 then does what its input says.
+WITH_CHILDREN = """
+import os, signal, subprocess, sys
+if "stubborn" in sys.argv:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+subprocess.Popen(["sleep", "300"])
+sys.stdout.write("started\\n")
+exec(input()) if os.environ["RANK"] == "0" else signal.pause()
+"""
+
+
+@contextlib.contextmanager
+def job(tmp_path, *args):
+    """A running job of two ranks. On leaving, all its processes must end by themselves."""
+    (script := tmp_path / "job.py").write_text(WITH_CHILDREN)
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*RUN, "-n", "2", script, *args], text=True, **pipes) as launcher:
+        try:
+            for _ in range(2):
+                assert launcher.stdout.readline()
+            family = psutil.Process(launcher.pid).children(recursive=True)
+            yield launcher
+        finally:
+            launcher.kill()
+        deadline = time.monotonic() + 30
+        while left := [process for process in family if running(process)]:
+            assert time.monotonic() < deadline, left
+            time.sleep(0.01)
+
+
+def running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_arguments_reach_the_script_even_if_they_look_like_options(tmp_path):
+    (script := tmp_path / "echo.py").write_text(
+        "import os, sys; sys.stdout.write(f\"{os.environ['RANK']} {sys.argv[1:]}\\n\")"
+    )
+    for target in ([script], ["-m", "echo"]):
+        command = [*RUN, "-n", "2", *target, "-n", "--help", "a b"]
+        lines = subprocess.check_output(command, text=True, cwd=tmp_path).splitlines()
+        assert sorted(lines) == [f"{rank} ['-n', '--help', 'a b']" for rank in range(2)]
+
+
+@pytest.mark.parametrize(("args", "message"), [("2 absent.py", "absent.py"), ("0 a.py", "--ranks")])
+def test_bad_usage_is_explained(args, message):
+    done = subprocess.run([*RUN, "-n", *args.split()], capture_output=True, text=True)
+    assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "action", "status", "message"),
+    [
+        (["stubborn"], "sys.exit(7)", 7, "rank 0 exited with status 7"),
+        ([], "os.kill(os.getpid(), 9)", 137, "rank 0 was killed by signal 9"),
+    ],
+)
+def test_a_failing_rank_stops_the_rest(tmp_path, args, action, status, message):
+    with job(tmp_path, *args) as launcher:
+        _, errors = launcher.communicate(action + "\n", timeout=PATIENCE)
+        assert launcher.returncode == status and message in errors
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_the_launcher_ends_every_process(tmp_path, number):
+    with job(tmp_path) as launcher:
+        launcher.send_signal(number)
+        assert launcher.wait(PATIENCE) == (-number if number == signal.SIGKILL else 128 + number)
