@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import threading
-from typing import Any
+from collections.abc import Callable
 
 import msgspec
 
@@ -100,7 +100,10 @@ class Files:
             capture = self.capture(coordinator)
         self.write(capture, resolved)
 
-    def load(self, path: str | os.PathLike[str], overrides: dict[str, Any]) -> Coordinator:
+    def load(
+        self, path: str | os.PathLike[str], adjust: Callable[[Settings], Settings]
+    ) -> Coordinator:
+        """`adjust` turns the saved settings into those to resume with."""
         path = resolve(path)
         stored, text = checkpoint_file.read(path)
         try:
@@ -114,13 +117,13 @@ class Files:
         except (msgspec.DecodeError, ValueError, TypeError, KeyError, RecursionError) as error:
             raise checkpoint_file.unreadable(path, f"its manifest is damaged: {error}") from error
 
-        settings = dataclasses.replace(saved, **overrides)
+        settings = adjust(saved)
         values = layout.read(arrays[: len(layout)], "parameter {}")
         coordinator = Coordinator(settings, manifest.version)
         try:
             model = Model(layout, values, settings, version=manifest.version, shard=manifest.shard)
         except ValueError as error:
-            if "optimizer" in overrides:
+            if settings.optimizer != saved.optimizer:
                 raise
             raise checkpoint_file.unreadable(path, error) from error
         model.stepper.restore(join_state(manifest.state, arrays[len(layout) :]))

@@ -19,7 +19,7 @@ from ..errors import CheckpointError
 
 FORMAT = 1
 
-_FORMAT_KEY, _CHECKSUM_KEY, _MANIFEST_KEY = (
+FORMAT_KEY, _CHECKSUM_KEY, _MANIFEST_KEY = (
     "gradpool.format",
     "gradpool.sha256",
     "gradpool.manifest",
@@ -34,7 +34,7 @@ _SCRATCH = ".partial"
 
 def write(path: str, arrays: dict[str, Array], manifest: str) -> None:
     """Writes contiguous arrays. After a failure or a kill, the previous file is still whole."""
-    metadata = {_FORMAT_KEY: str(FORMAT), _CHECKSUM_KEY: _BLANK.decode(), _MANIFEST_KEY: manifest}
+    metadata = {FORMAT_KEY: str(FORMAT), _CHECKSUM_KEY: _BLANK.decode(), _MANIFEST_KEY: manifest}
     try:
         with scratch_beside(path) as scratch:
             draft = os.path.join(scratch, "draft")

@@ -108,6 +108,11 @@ class Model:
         for each in everyone if groups is new.groups else [new]:
             self.stepper.check(groups, each.indices)
 
+    def check_own_optimizer(self) -> None:
+        """Raises if the settings' optimizer is of another class than the state is for."""
+        if self._for_parameters is not None:
+            self.stepper.check(self._for_parameters, None)
+
     def add_to_sum(self, contribution: Contribution) -> None:
         assert self._sum is not None and contribution.tensors is not None
         self._sum.add(contribution.tensors, contribution.share, contribution.damping)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
 from .. import _checks
@@ -177,6 +177,10 @@ class ParameterServer(ProcessBound):
             raise TypeError(
                 f"unknown setting {_checks.listed(unknown)}; there are {', '.join(known)}"
             )
+        return cls._resume(path, lambda saved: dataclasses.replace(saved, **settings))
+
+    @classmethod
+    def _resume(cls, path: str | os.PathLike[str], adjust: Callable[[Settings], Settings]) -> Self:
         server = cls()
-        server._core = server._files.load(path, settings)
+        server._core = server._files.load(path, adjust)
         return server
