@@ -3,6 +3,8 @@
 import click
 
 from .run import run
+from .serve import serve
+from .status import status
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -12,3 +14,5 @@ def main() -> None:
 
 
 main.add_command(run)
+main.add_command(serve)
+main.add_command(status)

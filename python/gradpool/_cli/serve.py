@@ -1,0 +1,199 @@
+"""`gradpool serve`: a server as a process of its own."""
+
+import contextlib
+import functools
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from .._server import endpoint as endpoints
+from .._server.parameter_server import ParameterServer
+from .._transport import Address
+from . import access, initial, settings
+from .failures import TerseCommand
+
+_log = logging.getLogger("gradpool.server")
+
+_POLL_SECONDS = 0.2
+_WORDING = {
+    "num_nodes": "--workers",
+    "expected_updates_per_round": "--quorum",
+    "min_updates_per_round": "--min-updates",
+    "round_timeout": "--round-timeout",
+    "lost_after": "--lost-after",
+    "clip_grad_norm": "--clip-grad-norm",
+    "optimizer=": "--optimizer",
+    "token=": "--token-file",
+    "insecure=True": "--insecure",
+}
+
+
+@click.command(cls=TerseCommand, wording=_WORDING)
+@click.option(
+    "--bind",
+    type=Address.parse,
+    default="127.0.0.1:0",
+    show_default=True,
+    metavar="ADDRESS",
+    help="Where to listen. Port 0 takes a free one.",
+)
+@click.option(
+    "--checkpoint",
+    type=click.Path(dir_okay=False),
+    help="Resume from this file if it exists, and save it on exit.",
+)
+@click.option(
+    "--checkpoint-every",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Also save it every N versions.",
+)
+@click.option(
+    "--init",
+    metavar="FILE",
+    help="The first model, as .safetensors or .npz. Without it, a worker gives one.",
+)
+@click.option(
+    "--buffer",
+    "buffers",
+    multiple=True,
+    metavar="PATTERN",
+    help="Float tensors in --init that no optimizer touches, such as '*.running_*'. Repeatable.",
+)
+@settings.options
+@access.token_file
+@click.option("--insecure", is_flag=True, help="Allow an address beyond loopback without a token.")
+@click.option("--tls-cert", type=access.FILE, help="Serve TLS with this PEM certificate chain.")
+@access.tls_key
+@click.option(
+    "--tls-client-ca",
+    type=access.FILE,
+    help="Admit only clients with a certificate from this authority.",
+)
+@click.option(
+    "--metrics",
+    type=Address.parse,
+    metavar="ADDRESS",
+    help="Serve Prometheus metrics here, without authentication.",
+)
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    show_default=True,
+    help="For the log on stderr.",
+)
+def serve(
+    bind: Address,
+    checkpoint: str | None,
+    checkpoint_every: int | None,
+    init: str | None,
+    buffers: tuple[str, ...],
+    token_file: str | None,
+    insecure: bool,
+    tls_cert: str | None,
+    tls_key: str | None,
+    tls_client_ca: str | None,
+    metrics: Address | None,
+    log_level: str,
+    **flags: Any,
+) -> None:
+    """Run a parameter server until SIGTERM or Ctrl-C, then save its checkpoint.
+
+    It prints "listening on HOST:PORT" when ready. On resuming, each flag overrides that one saved
+    setting, and "none" clears it.
+    """
+    stop = _Stop()
+    if checkpoint_every is not None and checkpoint is None:
+        raise click.UsageError("--checkpoint-every needs --checkpoint")
+    if buffers and init is None:
+        raise click.UsageError("--buffer needs --init")
+    logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
+    _raise_descriptor_limit()
+    token = access.read_token(token_file)
+    tls = access.server_tls(tls_cert, tls_key, tls_client_ca)
+
+    flags = settings.given(flags)
+    if checkpoint is not None and os.path.exists(checkpoint):
+        server = _resume(checkpoint, flags)
+    else:
+        defaults = ParameterServer()._coordinator.settings
+        server = ParameterServer(**vars(settings.override(defaults, flags)))
+        if init is not None:
+            initial.initialize(server, init, buffers)
+
+    with contextlib.ExitStack() as stack:
+        if metrics is not None:
+            from .metrics import exported
+
+            metrics = stack.enter_context(exported(server.stats, metrics))
+        stop.defer()
+        endpoint = endpoints.serve(
+            server,
+            str(bind),
+            token=token,
+            tls=tls,
+            insecure=insecure,
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
+        )
+        stack.enter_context(endpoint)
+        click.echo(f"listening on {endpoint.address}")
+        if metrics is not None:
+            click.echo(f"metrics on http://{metrics}/metrics")
+        while stop.received is None:
+            endpoint.wait(_POLL_SECONDS)
+        _log.info("stopping on %s", stop.received.name)
+
+
+class _Stop:
+    """A request to stop. It exits at once during start-up, while there is nothing to lose.
+
+    Further requests are ignored, so that an impatient second Ctrl-C cannot cost the last save.
+    """
+
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self._deferred = False
+        self._numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            self._numbers.append(signal.SIGHUP)
+        for number in self._numbers:
+            signal.signal(number, self._handle)
+
+    def defer(self) -> None:
+        """From now on, a request only sets `received`."""
+        self._deferred = True
+
+    def _handle(self, number: int, _: object) -> None:
+        for each in self._numbers:
+            signal.signal(each, signal.SIG_IGN)
+        self.received = signal.Signals(number)
+        if not self._deferred:
+            sys.exit(0)
+
+
+def _resume(path: str, flags: Mapping[str, Any]) -> ParameterServer:
+    server = ParameterServer._resume(path, functools.partial(settings.override, flags=flags))
+    if flags.keys() & {"optimizer", "strategy"}:
+        try:
+            server._coordinator.initialized().check_own_optimizer()
+        except ValueError as error:
+            raise ValueError(
+                f"cannot resume from {path!r}: {error}; to start afresh from its parameters, "
+                "give it as --init with another --checkpoint"
+            ) from None
+    return server
+
+
+def _raise_descriptor_limit() -> None:
+    """Each worker takes a few, and the usual soft limit is only 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses an unlimited one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

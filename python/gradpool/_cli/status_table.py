@@ -1,0 +1,95 @@
+"""A server's stats, drawn for a terminal."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box, filesize
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from .._checks import listed, printable
+from .._stats import ParameterServerStats, WorkerStats
+
+_STYLES = {"connected": "green", "disconnected": "yellow", "left": "dim", "lost": "bold red"}
+_MOST_ROWS = 32
+_OTHER_LINES = 15  # what a screen shows besides the workers' rows
+
+
+def show(address: str, readings: Iterable[ParameterServerStats | str], *, live: bool) -> None:
+    """Prints each reading, or the reason for its absence. If `live`, each replaces the last."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if live and console.is_interactive:
+        with Live(console=console, auto_refresh=False) as screen:
+            for reading in readings:
+                rows = max(console.height - _OTHER_LINES, 1)
+                screen.update(_page(address, reading, rows), refresh=True)
+    else:
+        for reading in readings:
+            console.print(_page(address, reading, _MOST_ROWS))
+
+
+def _page(address: str, reading: ParameterServerStats | str, rows: int) -> Group:
+    title = Text(printable(address), "bold")
+    if isinstance(reading, str):
+        return Group(title, Text(reading, "red"))
+    workers = [_workers(reading, rows)] if reading.workers else []
+    return Group(title, _summary(reading), *workers)
+
+
+def _summary(stats: ParameterServerStats) -> Table:
+    tensors, norm = stats.num_parameters, stats.last_gradient_norm
+    waiting = f", waiting for {listed(stats.waiting_for)}" if stats.waiting_for else ""
+    received, sent = map(filesize.decimal, (stats.bytes_received, stats.bytes_sent))
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    for row in (
+        ("version", f"{stats.current_version:,} ({stats.rounds_per_second:,.1f} rounds/s)"),
+        ("tensors", f"{tensors:,}" if tensors else "none: not initialised"),
+        ("open round", f"{stats.pending_updates:,} pending{waiting}"),
+        ("workers", f"{stats.active_workers:,} connected"),
+        ("contributions", f"{stats.total_pushes:,} accepted, {stats.rejected_updates:,} refused"),
+        ("traffic", f"{received} in, {sent} out, {stats.total_pulls:,} pulled"),
+        ("memory", filesize.decimal(round(stats.memory_usage_mb * 2**20))),
+        ("gradient norm", "-" if norm is None else f"{norm:.4g}"),
+    ):
+        table.add_row(*row)
+    return table
+
+
+def _workers(stats: ParameterServerStats, rows: int) -> Table:
+    awaited = set(stats.waiting_for)
+    shown = _most_telling(stats.workers, awaited, rows)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption_justify="left")
+    for heading in ("worker", "state", "contributions", "last one", "staleness", "round"):
+        table.add_column(heading, justify="left" if heading in ("state", "round") else "right")
+    for worker in shown:
+        table.add_row(
+            str(worker.worker_id),
+            Text(worker.state, _STYLES[worker.state]),
+            f"{worker.updates:,}",
+            _ago(worker.seconds_since_update),
+            "-" if worker.last_staleness is None else str(worker.last_staleness),
+            "awaited" if worker.worker_id in awaited else "",
+        )
+    if hidden := len(stats.workers) - len(shown):
+        table.caption = f"and {hidden:,} more; --json lists them"
+    return table
+
+
+def _most_telling(workers: Sequence[WorkerStats], awaited: set[int], n: int) -> list[WorkerStats]:
+    """When not all fit, the lost and the awaited come first. They are shown in order of id."""
+
+    def urgency(worker: WorkerStats) -> tuple[bool, ...]:
+        return worker.state != "lost", worker.worker_id not in awaited, worker.state != "connected"
+
+    return sorted(sorted(workers, key=urgency)[:n], key=lambda worker: worker.worker_id)
+
+
+def _ago(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, length in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit} ago"
+    return f"{seconds:.1f} s ago"
