@@ -75,6 +75,12 @@ class Groups:
         plain = [PlainOptimizer.of(optimizer) for optimizer in self._optimizers]
         return msgspec.msgpack.encode((plain, self._assignment))
 
+    def argument(self, layout: Layout) -> Optimizers:
+        """The inverse of `of`."""
+        if not self._assignment:
+            return self._optimizers[0]
+        return {name: self[index] for index, name in enumerate(layout.names)}
+
     def select(self, indices: Sequence[int]) -> "Groups":
         """The groups of a layout made of these tensors."""
         if not self._assignment:

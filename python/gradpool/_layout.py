@@ -165,8 +165,8 @@ class Layout:
         names = self.names if indices is None else [self.names[index] for index in indices]
         return dict(zip(names, arrays, strict=True))
 
-    def check_same(self, other: "Layout", theirs: str, ours: str) -> None:
-        """Raises unless `other` has the same names, shapes and dtypes, in any order."""
+    def check_same(self, other: "Layout", theirs: str, ours: str, *, buffers: bool = False) -> None:
+        """Raises unless `other` has the same names, shapes, dtypes and `buffers`, in any order."""
         if extra := [name for name in other.names if name not in self.index]:
             raise TensorMismatchError(f"{theirs} has {listed(extra)}, which {ours} lacks")
         if missing := [name for name in self.names if name not in other.index]:
@@ -177,6 +177,12 @@ class Layout:
                 raise TensorMismatchError(
                     f"tensor {quoted(spec.name)} is {spec.dtype} of shape {spec.shape} in {theirs} "
                     f"but {own.dtype} of shape {own.shape} in {ours}"
+                )
+            if buffers and spec.buffer != own.buffer:
+                holder, other_one = (theirs, ours) if spec.buffer else (ours, theirs)
+                raise TensorMismatchError(
+                    f"tensor {quoted(spec.name)} is a buffer in {holder} but not in {other_one}; "
+                    "give both the same buffers="
                 )
 
     def non_finite(self, index: int, what: str) -> NonFiniteError:

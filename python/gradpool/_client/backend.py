@@ -44,6 +44,10 @@ class Backend(Protocol):
     def settings(self) -> Settings: ...
 
     @property
+    def run(self) -> bytes | None:
+        """Names the server's run, once connected."""
+
+    @property
     def version(self) -> int:
         """The server's, in the last reply to an initialise, a contribution or a pull."""
 

@@ -227,6 +227,11 @@ class ParameterServerClient(ProcessBound):
     def _settings(self) -> Settings:
         return self._backend.settings
 
+    @property
+    def _run(self) -> bytes:
+        """The same for all clients of one run of one server."""
+        return self._backend.run or b""
+
     def _model_layout(self) -> Layout:
         with self._call() as deadline:
             return self._layout(deadline)

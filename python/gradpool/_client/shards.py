@@ -49,6 +49,10 @@ class Shards:
         return self._links[0].settings
 
     @property
+    def run(self) -> bytes | None:
+        return self._links[0].run
+
+    @property
     def version(self) -> int:
         return min(link.version for link in self._links)
 

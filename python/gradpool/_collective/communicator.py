@@ -61,6 +61,11 @@ class Communicator(ProcessBound):
         self._digests: weakref.WeakKeyDictionary[Layout, int] = weakref.WeakKeyDictionary()
         self._finalizer = weakref.finalize(self, self._network.close)
 
+    @property
+    def usable(self) -> bool:
+        """False once this rank has closed the group, or left it after an error."""
+        return self._exchange is not None and self._failure is None
+
     def reduce(
         self,
         layout: Layout,

@@ -31,11 +31,10 @@ class Deadline:
         return Deadline(min(seconds, self.remaining()), self)
 
     def check_cancelled(self) -> None:
-        link: Deadline | None = self
-        while link is not None:
-            if link.cancelled:
-                raise Cancelled
-            link = link._parent
+        if self.cancelled:
+            raise Cancelled
+        if self._parent is not None:
+            self._parent.check_cancelled()
 
     def slice(self) -> float:
         """How long the next wait may last. Raises Cancelled or Expired when it is over."""
