@@ -11,6 +11,8 @@ from ._settings import AveragingStrategy, Staleness
 from ._snapshot import Snapshot
 from ._stats import ParameterServerStats
 from ._step import average
+from ._training.choice import GradientSyncStrategy
+from ._training.distributed import DistributedOptimizer
 from .errors import (
     AlreadyInitializedError,
     AuthenticationError,
@@ -33,7 +35,9 @@ __all__ = [
     "AuthenticationError",
     "AveragingStrategy",
     "CheckpointError",
+    "DistributedOptimizer",
     "DuplicateUpdateError",
+    "GradientSyncStrategy",
     "GradpoolError",
     "Group",
     "GroupStats",

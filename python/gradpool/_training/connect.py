@@ -8,6 +8,7 @@ from .. import _checks, _compression
 from .._arrays import Array, Model
 from .._client.client import ParameterServerClient, Server
 from .._compression import Compression, PullCompression
+from .._layout import Layout, Output
 from .._settings import Settings
 from ..errors import ServerRestartedError
 
@@ -79,6 +80,17 @@ class Uplink:
             return self._pull(out)
 
         return self.repeat(attempt)
+
+    def adopt(self, layout: Layout, parameters: Output, *, initialize: bool = True) -> None:
+        """`start` for a model that is overwritten in place, and must have the server's buffers."""
+        values = layout.by_name(parameters.tensors.arrays())
+        buffers = [spec.name for spec in layout.specs if spec.buffer]
+        if initialize:
+            self.repeat(lambda: self.client.initialize_parameters(values, buffers=buffers))
+        theirs = self.repeat(self.client._model_layout)
+        theirs.check_same(layout, "the given model", "the server's", buffers=True)
+        self.start(out=values)
+        parameters.finish()
 
     def recover(self, parameters: Model, *, out: Model | None = None) -> dict[str, Array]:
         """What follows a `ServerRestartedError`: warns, and pulls the new run's model.
