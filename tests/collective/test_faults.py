@@ -96,11 +96,11 @@ def test_a_rank_killed_in_mid_collective_is_named_by_every_other(hosts, victim):
     def work(rank, running):
         with gp.Group(host=hosts[rank]) as group:
             array = ones(2_000_000)
-            group.barrier()
-            running.set()
             with pytest.raises(gp.WorkerLostError, match=f"rank {victim} died") as first:
                 while True:
                     group.all_reduce(array, hierarchical=True)
+                    if rank != victim:  # which must not die holding the event's lock
+                        running.set()
             noticed = time.monotonic()
             with pytest.raises(gp.WorkerLostError) as later:
                 group.barrier()
@@ -109,7 +109,6 @@ def test_a_rank_killed_in_mid_collective_is_named_by_every_other(hosts, victim):
     running = CONTEXT.Event()
     with Ranks(4, work, running) as ranks:
         assert running.wait(PATIENCE)
-        time.sleep(0.05)  # not awaited: any moment will do, and this one is past the barrier
         ranks.signal(victim)
         killed = time.monotonic()
         outcomes = ranks.outcomes()
@@ -186,15 +185,19 @@ def test_leaving_right_after_a_collective_does_not_fail_it_for_the_others(hosts)
 
 @transports
 def test_a_timeout_names_the_late_rank_on_every_waiting_one(transport):
-    both_gave_up = threading.Barrier(3)
+    groups, together = {}, threading.Barrier(3)
 
     def work(rank, address):
-        timeout = 0.2 if rank == 0 else PATIENCE
+        timeout = 0.5 if rank == 0 else PATIENCE
         with gp.Group(rank, 3, address, transport=transport, timeout=timeout) as group:
+            groups[rank] = group
+            together.wait(PATIENCE)
+            if rank == 0:
+                await_collective(groups[1])
             if rank != 2:
                 with pytest.raises(gp.TimeoutError, match=r"barrier.* waiting for.* rank 2"):
                     group.barrier()
-            both_gave_up.wait(PATIENCE)
+            together.wait(PATIENCE)
             with pytest.raises(gp.WorkerLostError if rank == 2 else gp.TimeoutError):
                 group.barrier()
                 group.barrier()
