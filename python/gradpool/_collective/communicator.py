@@ -20,7 +20,8 @@ from .._native import Exchange, Reduced, Tensors
 from . import messages
 from .launchers import Placement
 from .network import Network
-from .rendezvous import Settings, form
+from .rendezvous import Settings
+from .roles import form
 
 OPS = {"mean": 0, "sum": 1, "max": 2, "min": 3}  # as Op in cpp/collective/reduction.h
 

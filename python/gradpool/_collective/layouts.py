@@ -24,7 +24,7 @@ class LayoutCache:
         names, values = _entries(tensors)
         # The first tensor makes a guess that costs the same for any model. Binding checks it.
         first = values[0] if values else None
-        guess = (names, len(values), getattr(first, "nbytes", None), getattr(first, "dtype", None))
+        guess = (names, len(values), getattr(first, "shape", None), getattr(first, "dtype", None))
         if (layout := self._layouts.get(guess)) is not None:
             try:
                 return layout, layout.write(values, "tensor {}", read_first=read_first)

@@ -8,18 +8,17 @@ A failure anywhere becomes a Goodbye, which rank 0 passes on. Rank 0 stops liste
 Ready, so the job's next group can use the same address without meeting this one.
 """
 
+import abc
 import contextlib
-import errno
 import ipaddress
 import queue
-import secrets
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .. import errors
-from .._checks import printable, quoted
+from .._checks import printable
 from .._native import Exchange, Region
 from .._transport import (
     Address,
@@ -30,15 +29,14 @@ from .._transport import (
     Deadline,
     Expired,
     Listener,
-    dial,
 )
 from . import messages
 from .launchers import Placement
 from .links import Peer, peer_credentials
-from .messages import SERVICE, Goodbye, Link, Member, Message, Ready, Roster, Waiting, named
+from .messages import SERVICE, Goodbye, Link, Member, Message, named
 
-_LINGER_SECONDS = 5.0  # for which rank 0 tells ranks that are still starting why the group failed
-_SLOTS_BYTES = 4 << 20  # of one slot for each rank; a rank touches at most six times this
+_TELL_SECONDS = 1.0  # apart from the deadline, since a timeout has to be told too
+_SLOTS_BYTES = 4 << 20  # of one slot for each rank; a rank touches under seven times this
 _MAPPED_SLOT_BYTES = 256 << 10  # stays in the cache
 _NETWORK_SLOT_BYTES = 1 << 20  # outweighs the system calls and latency of a round
 
@@ -58,16 +56,7 @@ class Formed(NamedTuple):
     exchange: Exchange
 
 
-def form(place: Placement, settings: Settings) -> Formed:
-    """Returns once every rank is linked to every other."""
-    if place.address is None:
-        slot = _MAPPED_SLOT_BYTES
-        mailbox = Region.allocate(Exchange.mailbox_bytes(1, slot))
-        return Formed([settings.host], {}, Exchange(0, [mailbox], [0], slot))
-    return (_Joiner if place.rank else _Coordinator)(place, place.address, settings).run()
-
-
-class _Rendezvous:
+class Rendezvous(abc.ABC):
     """What rank 0 and the others have in common. Used once."""
 
     def __init__(self, place: Placement, address: Address, settings: Settings) -> None:
@@ -85,16 +74,20 @@ class _Rendezvous:
         self.arrivals = queue.SimpleQueue()
         self.dialler: threading.Thread | None = None
 
+    @abc.abstractmethod
     def gather(self) -> list[Member]:
-        raise NotImplementedError
+        """The roster, once every rank has joined."""
 
+    @abc.abstractmethod
     def conclude(self) -> None:
-        raise NotImplementedError
+        """Returns once every rank has its links."""
 
+    @abc.abstractmethod
     def heard(self, rank: int, message: Message) -> None:
-        raise NotImplementedError
+        """Takes a message, other than a goodbye, from a line."""
 
     def joined(self, member: Member, connection: Connection) -> None:
+        """Takes a request to join, and its connection. Only rank 0 grants any."""
         connection.close()
 
     def run(self) -> Formed:
@@ -132,7 +125,7 @@ class _Rendezvous:
             except Broken as error:
                 raise _lost(rank, str(error)) from None
             if isinstance(message, Goodbye):
-                raise _error(rank, message)
+                raise error_from(rank, message)
             self.heard(rank, message)
 
     def take_arrival(self, linked: Callable[[Link, Connection], None] | None = None) -> None:
@@ -158,7 +151,7 @@ class _Rendezvous:
         """A rank that cannot be told is noticed when its line is next read."""
         for connection in connections:
             with contextlib.suppress(Broken, Expired):
-                messages.send(connection, message, Deadline(_LINGER_SECONDS))
+                messages.send(connection, message, Deadline(_TELL_SECONDS))
 
     def goodbye(self, error: BaseException) -> Goodbye:
         reason = printable(str(error))
@@ -180,7 +173,7 @@ class _Rendezvous:
             connection.close()
 
     def _link(self, members: list[Member]) -> Exchange:
-        everyone_mapped = all(_may_share(members[0], member) for member in members)
+        everyone_mapped = all(may_share(members[0], member) for member in members)
         slot = _MAPPED_SLOT_BYTES if everyone_mapped else _NETWORK_SLOT_BYTES
         slot = min(slot, _SLOTS_BYTES // self.size // 4096 * 4096)
         shared = sys.platform == "linux" and self.me.transport != "tcp"
@@ -221,7 +214,7 @@ class _Rendezvous:
                     address = Address(member.ip, member.port)
                     credentials = peer_credentials(credentials, member.key, listening=False)
                 transport = "shm" if "shm" in (member.transport, self.me.transport) else "auto"
-                if not _may_share(member, self.me):
+                if not may_share(member, self.me):
                     transport = "tcp"
                 peer = self.peers[member.rank]
                 peer.connect(self.rank, mailbox, address, credentials, transport, self.deadline)
@@ -243,136 +236,7 @@ class _Rendezvous:
             connection.close()
 
 
-class _Coordinator(_Rendezvous):
-    def __init__(self, place: Placement, address: Address, settings: Settings) -> None:
-        super().__init__(place, address, settings)
-        self._members = {0: self.me}
-        self._ready: set[int] = set()
-
-    def gather(self) -> list[Member]:
-        try:
-            self.listen(self.address, self.settings.credentials)
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                self._report_to_other_rank_zero()
-                error.add_note("pass address=, or set $GRADPOOL_ADDRESS, to use another port")
-            raise
-        while self.missing:
-            self.take_arrival()
-        members = [self._members[rank] for rank in range(self.size)]
-        for strict in (member for member in members if member.transport == "shm"):
-            if apart := [member.rank for member in members if not _may_share(strict, member)]:
-                raise ValueError(
-                    f"rank {strict.rank} has transport='shm', but cannot share memory with "
-                    f"{named(apart)}, whose host or transport differs; use 'auto'"
-                )
-        self.tell(self.lines.values(), Roster(members))
-        return members
-
-    def joined(self, member: Member, connection: Connection) -> None:
-        with contextlib.ExitStack() as refused:
-            refused.callback(connection.close)
-            if member.job and self.me.job and member.job != self.me.job:
-                reason = f"{self.address} is taken by another job; set $GRADPOOL_ADDRESS"
-                self.tell([connection], Goodbye("invalid", reason))
-                return
-            if member.world_size != self.size:
-                problem = (
-                    f"rank {member.rank} has world_size {member.world_size}, "
-                    f"but rank 0 has world_size {self.size}"
-                )
-            elif member.rank in self._members or member.rank not in self.peers:
-                problem = (
-                    f"duplicate rank: two processes joined as rank {member.rank}, the second from "
-                    f"host {quoted(member.host)}"
-                )
-            else:
-                refused.pop_all()
-                self._members[member.rank], self.lines[member.rank] = member, connection
-                self.missing.discard(member.rank)
-                if self.missing:
-                    self.tell(self.lines.values(), Waiting(sorted(self.missing)))
-                return
-            self.tell([connection, *self.lines.values()], Goodbye("mismatch", problem))
-        self._linger(max(member.world_size, self.size) - len(self._members) - 1, problem)
-        raise errors.TensorMismatchError(problem)
-
-    def heard(self, rank: int, message: Message) -> None:
-        if isinstance(message, Ready):
-            self._ready.add(rank)
-
-    def conclude(self) -> None:
-        while missing := self.peers.keys() - self._ready:
-            self.missing = missing
-            self.read_lines(self.deadline.slice())
-        assert self.listener is not None
-        self.listener.close()
-        self.tell(self.lines.values(), Ready())
-
-    def _linger(self, expected: int, problem: str) -> None:
-        """Refuses the ranks yet to come, which would otherwise wait out their timeout."""
-        deadline = self.deadline.within(_LINGER_SECONDS)
-        with contextlib.suppress(Expired):
-            while expected > 0:
-                with contextlib.suppress(queue.Empty):
-                    if isinstance(arrival := self.arrivals.get(timeout=deadline.slice()), tuple):
-                        self.tell([arrival[1]], Goodbye("mismatch", problem))
-                        arrival[1].close()
-                        expected -= 1
-
-    def _report_to_other_rank_zero(self) -> None:
-        """If a forming group holds the address, both it and this process name the duplicate."""
-        deadline = self.deadline.within(2.0)
-        try:
-            line = dial(self.address, SERVICE, self.settings.credentials, "tcp", deadline)
-            with contextlib.closing(line):
-                messages.send(line, self.me, deadline)
-                answer = messages.receive(line, deadline)
-        except (Broken, Expired, errors.GradpoolError, ValueError):
-            return
-        if isinstance(answer, Goodbye):
-            raise _error(0, answer) from None
-
-
-class _Joiner(_Rendezvous):
-    def __init__(self, place: Placement, address: Address, settings: Settings) -> None:
-        super().__init__(place, address, settings)
-        self._roster: list[Member] = []
-        self._all_ready = False
-
-    def gather(self) -> list[Member]:
-        self.missing = {0}
-        credentials = self.settings.credentials
-        line = self.lines[0] = dial(self.address, SERVICE, credentials, "tcp", self.deadline)
-        self.me.ip = line.socket.getsockname()[0]  # the interface that leads to rank 0
-        if self.size > 2:
-            self.me.key = secrets.token_bytes(32)
-            credentials = peer_credentials(credentials, self.me.key, listening=True)
-            self.me.port = self.listen(Address(self.me.ip, 0), credentials).address.port
-        self.tell([line], self.me)
-        while not self._roster:
-            self.read_lines(self.deadline.slice())
-        return self._roster
-
-    def heard(self, rank: int, message: Message) -> None:
-        match message:
-            case Waiting(missing):
-                self.missing = set(missing)
-            case Roster(members) if [m.rank for m in members] == list(range(self.size)):
-                self._roster = members
-            case Ready():
-                self._all_ready = True
-            case _:
-                raise errors.ProtocolError(f"rank 0 sent an unexpected {type(message).__name__}")
-
-    def conclude(self) -> None:
-        self.missing = {0}
-        self.tell(self.lines.values(), Ready())
-        while not self._all_ready:
-            self.read_lines(self.deadline.slice())
-
-
-def _may_share(a: Member, b: Member) -> bool:
+def may_share(a: Member, b: Member) -> bool:
     return a is b or (a.host == b.host and "tcp" not in (a.transport, b.transport))
 
 
@@ -380,7 +244,7 @@ def _lost(rank: int, reason: str) -> errors.WorkerLostError:
     return errors.WorkerLostError(f"rank {rank} was lost while the group formed: {reason}", [rank])
 
 
-def _error(rank: int, goodbye: Goodbye) -> Exception:
+def error_from(rank: int, goodbye: Goodbye) -> Exception:
     reason = printable(goodbye.reason)
     match goodbye.kind:
         case "timeout":
