@@ -23,7 +23,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kSpin = 200us;  // a few times what it costs to sleep and be woken
-constexpr auto kTimeSlice = 1ms, kCrowded = 50ms;
+constexpr auto kTimeSlice = 1ms, kLongestRest = 50ms;
 constexpr auto kCheckEvery = 50ms;
 constexpr size_t kControlBytes = 4096;
 
@@ -153,13 +153,15 @@ bool Exchange::arrived(uint32_t peer) const {
 }
 
 // Yields, so that with more ranks than cores the one that is awaited gets to run. But a yield to
-// a busy stranger costs a whole time slice, where a sleeper would be woken at once.
+// a busy stranger costs a whole time slice, where a sleeper would be woken at once, so spinning
+// then rests for several times what was lost.
 bool Exchange::spin_for(uint32_t peer) {
   const auto start = Clock::now();
   for (auto now = start; now >= next_spin_ && now - start < kSpin;) {
     sched_yield();
     const auto before = std::exchange(now, Clock::now());
-    if (now - before > kTimeSlice) next_spin_ = now + kCrowded;
+    if (now - before > kTimeSlice)
+      next_spin_ = now + std::min<Clock::duration>(5 * (now - before), kLongestRest);
     if (arrived(peer)) return true;
   }
   return false;
