@@ -51,6 +51,8 @@ class Backend(Protocol):
     def version(self) -> int:
         """The server's, in the last reply to an initialise, a contribution or a pull."""
 
+    def connect(self, deadline: Deadline) -> None: ...
+
     def describe(self, deadline: Deadline, wait: bool = False) -> Layout | None:
         """The model's layout, or None before initialisation. Asks only until it knows."""
 

@@ -72,13 +72,17 @@ class ParameterServerClient(ProcessBound):
         self._wording = wording(False, options.node), wording(True, options.node)
         self._gradients: tuple[Layout, list[Array]] | None = None
         channels = _channels(server, Credentials.of(token, tls), check_transport(transport))
-        backend = Link(channels[0], options) if len(channels) == 1 else Shards(channels, options)
-        self._backend: Backend = backend
+        self._backend: Backend = (
+            Link(channels[0], options) if len(channels) == 1 else Shards(channels, options)
+        )
+        self._connect()
+
+    def _connect(self) -> None:
         try:
-            deadline = Deadline(options.connect_timeout + GRACE_SECONDS, cancel_scope.current)
-            backend.connect(deadline)
+            seconds = self._options.connect_timeout + GRACE_SECONDS
+            self._backend.connect(Deadline(seconds, cancel_scope.current))
         except BaseException as error:
-            backend.close(dropped=False)
+            self._backend.close(dropped=False)
             if isinstance(error, Expired):
                 reason = str(error) or "no reply"
                 raise ServerUnavailableError(f"connect_timeout passed: {reason}") from None

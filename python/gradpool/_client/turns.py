@@ -12,7 +12,7 @@ from .backend import GRACE_SECONDS, NotYet
 
 
 class _CancelScope(threading.local):
-    """Calls made on a thread end early once its `current` deadline is cancelled."""
+    """Calls made on a thread end early once its `current` deadline passes or is cancelled."""
 
     current: Deadline | None = None
 
@@ -30,7 +30,8 @@ class Turns:
         self._closed = False
 
     def __enter__(self) -> Deadline:
-        deadline = Deadline(self._timeout + GRACE_SECONDS, cancel_scope.current)
+        scope, seconds = cancel_scope.current, self._timeout + GRACE_SECONDS
+        deadline = Deadline(seconds) if scope is None else scope.within(seconds)
         if not self._lock.acquire(blocking=False):
             while not self._lock.acquire(timeout=SLICE):
                 if monotonic() > deadline.at - GRACE_SECONDS:
