@@ -1,6 +1,7 @@
 """A parameter server and gradient synchronisation library with a native core."""
 
 from . import _runtime, optim
+from ._client.aio import AsyncParameterServerClient
 from ._client.client import ParameterServerClient
 from ._collective import Group, GroupStats
 from ._compression import TopK
@@ -11,8 +12,10 @@ from ._settings import AveragingStrategy, Staleness
 from ._snapshot import Snapshot
 from ._stats import ParameterServerStats
 from ._step import average
+from ._training.async_sgd import AsyncSGD, AsyncSGDConfig
 from ._training.choice import GradientSyncStrategy
 from ._training.distributed import DistributedOptimizer
+from ._training.local_server import LocalParameterServer
 from .errors import (
     AlreadyInitializedError,
     AuthenticationError,
@@ -32,6 +35,9 @@ from .errors import (
 
 __all__ = [
     "AlreadyInitializedError",
+    "AsyncParameterServerClient",
+    "AsyncSGD",
+    "AsyncSGDConfig",
     "AuthenticationError",
     "AveragingStrategy",
     "CheckpointError",
@@ -41,6 +47,7 @@ __all__ = [
     "GradpoolError",
     "Group",
     "GroupStats",
+    "LocalParameterServer",
     "NonFiniteError",
     "NotInitializedError",
     "ParameterServer",

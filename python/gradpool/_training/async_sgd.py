@@ -1,0 +1,149 @@
+"""Asynchronous SGD with bounded, damped staleness."""
+
+import dataclasses
+import threading
+from types import TracebackType
+from typing import Self
+
+from .. import _checks, optim
+from .._arrays import Array, Model
+from .._client.shards import Shards
+from .._forks import ProcessBound
+from .._settings import Settings, Staleness
+from ..errors import ServerRestartedError, StaleUpdateError
+from .connect import ServerOrClient, Uplink
+
+
+@dataclasses.dataclass(frozen=True)
+class AsyncSGDConfig:
+    """`torch.optim.SGD`'s hyperparameters, and what to do with late gradients.
+
+    A gradient computed `s` versions ago is multiplied by `staleness_factor ** s`, and dropped if
+    `s` is above `max_staleness`. None drops nothing, which is what shards need.
+    """
+
+    learning_rate: float = 1e-3
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    max_staleness: int | None = 10
+    staleness_factor: float = 0.9
+
+    def __post_init__(self) -> None:
+        for name in ("learning_rate", "momentum", "weight_decay"):
+            _checks.number(name, getattr(self, name))
+        _checks.number("staleness_factor", self.staleness_factor, at_most=1)
+        if self.max_staleness is not None:
+            _checks.integer("max_staleness", self.max_staleness)
+
+
+class AsyncSGD(ProcessBound):
+    """One worker of asynchronous training, on a thread or in a process. The constructor pulls.
+
+    Every step goes to the server, which keeps the momentum and judges staleness atomically with
+    the update. A step is applied, or counted in `dropped_steps`, or raises.
+
+    Args:
+        config: This worker's hyperparameters.
+        worker_id: Its node id.
+        parameter_server: An initialised server with a quorum of 1: anything that
+            `ParameterServerClient` takes, or a ready client, which is then left open.
+    """
+
+    _remedy = "pass the server's address, and create one in each process"
+
+    def __init__(
+        self, config: AsyncSGDConfig, worker_id: int, parameter_server: ServerOrClient
+    ) -> None:
+        super().__init__()
+        if not isinstance(config, AsyncSGDConfig):
+            raise TypeError(f"config must be a gp.AsyncSGDConfig, not {type(config).__name__}")
+        self._optimizer = optim.SGD(
+            config.learning_rate, momentum=config.momentum, weight_decay=config.weight_decay
+        )
+        self._staleness = Staleness(config.max_staleness, config.staleness_factor)
+        self._lock = threading.Lock()
+        self._dropped = 0
+        self._adrift = False  # from a restart until a pull from the new run has succeeded
+        self._closed = False
+        self._uplink = Uplink(parameter_server, worker_id, check=_check_quorum)
+        try:
+            sharded = isinstance(self._uplink.client._backend, Shards)
+            if sharded and config.max_staleness is not None:
+                raise ValueError(
+                    "shards cannot apply a staleness limit, since each would decide on its own; "
+                    "use AsyncSGDConfig(max_staleness=None)"
+                )
+            self._parameters = self._uplink.start()
+        except BaseException:
+            self._uplink.close()
+            raise
+        # Pulls land here and are then swapped in, so that one that fails tears nothing.
+        self._spare: dict[str, Array] | None = None
+
+    @property
+    def dropped_steps(self) -> int:
+        """The steps that were refused as too stale, or that met a restarted server."""
+        return self._dropped
+
+    def step(self, gradients: Model) -> None:
+        """Pushes gradients computed on `get_parameters()`, and takes the server's newest model."""
+        self._check_process()
+        with self._lock:
+            if self._closed:
+                raise _checks.ClosedError("this AsyncSGD is closed")
+            if self._adrift:
+                self._dropped += 1
+            else:
+                try:
+                    pulled = self._exchange(gradients)
+                except ServerRestartedError:
+                    self._adrift = True
+            if self._adrift:
+                pulled = self._uplink.recover(self._parameters, out=self._spare)
+                self._adrift = False
+            self._parameters, self._spare = pulled, self._parameters
+
+    def get_parameters(self) -> list[Array]:
+        """Copies of the parameters as of the last step. It does not ask the server."""
+        self._check_process()
+        with self._lock:
+            return [array.copy() for array in self._parameters.values()]
+
+    def close(self) -> None:
+        self._close(dropped=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(dropped=kind is not None)
+
+    def _exchange(self, gradients: Model) -> dict[str, Array]:
+        client = self._uplink.client
+        try:
+            return client.push_pull(
+                gradients, out=self._spare, optimizer=self._optimizer, staleness=self._staleness
+            )
+        except ServerRestartedError:
+            self._dropped += 1
+            raise
+        except StaleUpdateError:
+            self._dropped += 1
+        return client.pull_parameters(out=self._spare)
+
+    def _close(self, dropped: bool) -> None:
+        self._closed = True
+        self._uplink.close(dropped)
+
+
+def _check_quorum(settings: Settings) -> None:
+    if settings.quorum != 1:
+        raise ValueError(
+            "AsyncSGD needs a server with a quorum of 1, but this one's rounds wait for "
+            f"{settings.quorum or 'all'} workers; give it expected_updates_per_round=1"
+        )
