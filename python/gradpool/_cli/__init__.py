@@ -2,6 +2,7 @@
 
 import click
 
+from .demo import demo
 from .run import run
 from .serve import serve
 from .status import status
@@ -13,6 +14,7 @@ def main() -> None:
     """A parameter server and gradient synchronisation library."""
 
 
+main.add_command(demo)
 main.add_command(run)
 main.add_command(serve)
 main.add_command(status)

@@ -34,11 +34,21 @@ def run(ranks: int, module: bool, script: str, args: tuple[str, ...]) -> None:
     sys.exit(launch(ranks, [sys.executable, "-u", "-m" if module else "--", script, *args]))
 
 
-def launch(ranks: int, command: Sequence[str]) -> int:
-    """Runs `command` once for each rank and returns the job's exit status. Main thread only."""
+def launch(
+    ranks: int,
+    command: Sequence[str],
+    *,
+    name: str = "run",
+    variables: dict[str, str] | None = None,
+) -> int:
+    """Runs `command` once for each rank and returns the job's exit status. Main thread only.
+
+    `name` is the subcommand's, for messages. `variables` override the ranks' environment.
+    """
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(_caught_signals())
         environment = _environment(ranks, *(stack.enter_context(_port()) for _ in range(2)))
+        environment |= variables or {}
         processes: list[subprocess.Popen[bytes]] = []
         stack.callback(lambda: [process.wait() for process in processes])
         group = stack.enter_context(_guarded_group())
@@ -59,7 +69,9 @@ def launch(ranks: int, command: Sequence[str]) -> int:
                 (code > 0, rank, code) for rank, code in enumerate(codes) if code
             ):
                 _, rank, code = failures[0]
-                click.echo(f"gradpool run: rank {rank} {_fate(code)}; stopping the rest", err=True)
+                click.echo(
+                    f"gradpool {name}: rank {rank} {_fate(code)}; stopping the rest", err=True
+                )
                 status, received = code if code > 0 else 128 - code, signal.SIGTERM
                 _await_all(processes, signals, _REPORT_SECONDS)
                 break

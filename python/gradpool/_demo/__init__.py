@@ -1,0 +1,1 @@
+"""What `gradpool demo` trains: a small NumPy network on handwritten digits."""

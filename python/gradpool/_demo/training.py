@@ -1,0 +1,40 @@
+"""One worker's training loop, the same under every strategy."""
+
+import math
+
+import numpy as np
+
+from .. import optim
+from .._collective import Group
+from .._training.choice import GradientSyncStrategy
+from .._training.distributed import DistributedOptimizer
+from . import network
+from .workspace import Report, Workspace
+
+EPOCHS = 30
+_STEPS_PER_EPOCH = 12
+_PEAK_RATE = 0.02
+
+
+def train(workspace: Workspace, strategy: str, server: str | None = None) -> None:
+    training_set, test_set = workspace.data()
+    model = network.initial()
+    with (
+        Group() as group,
+        DistributedOptimizer(model, optim.AdamW(), strategy, group=group, server=server) as opt,
+    ):
+        share = training_set.share(group.rank, group.world_size)
+        rng = np.random.default_rng(group.rank)
+        peak = _PEAK_RATE
+        if opt.strategy is GradientSyncStrategy.ASYNCHRONOUS:
+            peak /= group.world_size  # each worker's gradient is then a step of its own
+
+        for epoch in range(1, EPOCHS + 1):
+            adamw = optim.AdamW(peak * math.cos(math.pi / 2 * (epoch - 1) / EPOCHS) ** 2)
+            for batch in share.batches(_STEPS_PER_EPOCH, rng):
+                opt.step(network.gradients(model, batch), weight=len(batch.labels), optimizer=adamw)
+            # Asynchronous workers that drifted far apart would each end on their own share alone.
+            opt.join()
+            if group.rank == 0:
+                losses = network.loss(model, training_set), network.loss(model, test_set)
+                workspace.add(Report(epoch, *losses, network.accuracy(model, test_set)))

@@ -1,0 +1,41 @@
+"""The folder through which the workers get the data, and report their progress."""
+
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from .digits import Digits
+
+
+class Report(msgspec.Struct):
+    """Rank 0's model after an epoch."""
+
+    epoch: int
+    train_loss: float
+    test_loss: float
+    test_accuracy: float
+
+
+class Workspace:
+    def __init__(self, folder: str) -> None:
+        self._data = Path(folder, "digits.npz")
+        self._reports = Path(folder, "reports.jsonl")
+
+    def prepare(self, train: Digits, test: Digits) -> None:
+        """Spares each worker the import of scikit-learn, which takes longer than the training."""
+        np.savez(self._data, *train, *test)
+        self._reports.touch()
+
+    def data(self) -> tuple[Digits, Digits]:
+        with np.load(self._data, allow_pickle=False) as file:
+            arrays = list(file.values())
+        return Digits(*arrays[:2]), Digits(*arrays[2:])
+
+    def add(self, report: Report) -> None:
+        with self._reports.open("ab") as file:
+            file.write(msgspec.json.encode(report) + b"\n")
+
+    def reports(self) -> list[Report]:
+        *whole, _ = self._reports.read_bytes().split(b"\n")
+        return [msgspec.json.decode(line, type=Report) for line in whole]
