@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
-from .. import _checks, _native
+from .. import _native
 from .._arrays import Model, as_array
 from .._checks import quoted
 from .._collective import Communicator, Group
@@ -16,7 +16,7 @@ from .._step import State, TensorState
 from .choice import GradientSyncStrategy
 from .connect import ServerOrClient
 from .job import Job, agreed_layout
-from .strategy import Contribution, Options
+from .strategy import Contribution, Options, checked_weight
 
 
 class DistributedOptimizer:
@@ -123,10 +123,6 @@ class DistributedOptimizer:
         traceback: TracebackType | None,
     ) -> None:
         self._job.close(error, self.join)
-
-
-def checked_weight(weight: object) -> float:
-    return 1.0 if weight is None else _checks.number("weight", weight)
 
 
 class _Arrays:

@@ -53,7 +53,7 @@ class Job(ProcessBound, Generic[_Replica]):
             self._strategy = implementation(communicator, self.replica, options)
             self._strategy.start()
         except BaseException:
-            self._release(failed=False)
+            self.release(failed=False)
             raise
 
     @property
@@ -65,16 +65,24 @@ class Job(ProcessBound, Generic[_Replica]):
 
     @property
     def running(self) -> Strategy:
-        if self._closed:
-            raise _checks.ClosedError("this optimizer is closed")
+        self.check_open()
         return self.strategy
 
-    def close(self, error: BaseException | None, join: Callable[[], object]) -> None:
-        """Ends with `join`, unless there is an `error` or the group has already reported one."""
+    def check_open(self) -> None:
+        self._check_process()
+        if self._closed:
+            raise _checks.ClosedError("this optimizer is closed")
+
+    def close(self, error: BaseException | None, join: Callable[[], object]) -> bool:
+        """Ends with `join`, unless there is an `error` or the group has already reported one.
+
+        Returns whether it did.
+        """
         if self._closed or self._inherited:
-            return
+            return False
+        joins = error is None and self._communicator.usable
         try:
-            if error is None and self._communicator.usable:
+            if joins:
                 join()
                 self.strategy.finish()
         except BaseException as raised:
@@ -83,9 +91,11 @@ class Job(ProcessBound, Generic[_Replica]):
         finally:
             if error is not None and self._communicator.world_size > 1:
                 self._communicator.abort(error)
-            self._release(failed=error is not None)
+            self.release(failed=error is not None)
+        return joins
 
-    def _release(self, failed: bool) -> None:
+    def release(self, failed: bool) -> None:
+        """Closes without a word to the others, for an error that they have all raised too."""
         self._closed = True
         try:
             if self._strategy is not None:

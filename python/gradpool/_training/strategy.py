@@ -10,6 +10,7 @@ from typing import ClassVar, Protocol
 
 import msgspec
 
+from .. import _checks
 from .._collective import Communicator
 from .._compression import Compression
 from .._groups import Groups
@@ -62,6 +63,10 @@ class Contribution:
         if best is None or (self.groups is not None and best[1] == self.groups.encoded):
             return self.groups
         return Groups.decode(best[1])
+
+
+def checked_weight(weight: object) -> float:
+    return 1.0 if weight is None else _checks.number("weight", weight)
 
 
 class Strategy(abc.ABC):

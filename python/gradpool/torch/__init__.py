@@ -1,0 +1,11 @@
+"""gradpool for PyTorch: an optimizer wrapper, DiLoCo, and a hook for DistributedDataParallel."""
+
+from .._extras import needs as _needs
+
+with _needs("torch", "gradpool.torch"):
+    from ._diloco import DiLoCo
+    from ._hook import all_reduce_hook
+    from ._module import load_parameters
+    from ._optimizer import DistributedOptimizer
+
+__all__ = ["DiLoCo", "DistributedOptimizer", "all_reduce_hook", "load_parameters"]

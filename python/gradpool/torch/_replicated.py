@@ -1,0 +1,147 @@
+"""The collective strategies: average the `.grad`s in place, then let each rank's optimizer step."""
+
+import contextlib
+import statistics
+from typing import Any
+
+import msgspec
+from torch.utils.hooks import RemovableHandle
+
+import torch
+
+from .. import _native
+from .._native import Reduced
+from .._step import State
+from .._training.all_reduce import AllReduce
+from .._training.roll_call import RollCall
+from .._training.strategy import checked_weight
+from . import _sharing
+from ._driver import Closure, Driver, overflow
+from ._module import ModuleReplica
+from ._wrapper import parameters_of
+
+
+class Replicated(Driver):
+    def __init__(
+        self, strategy: AllReduce, replica: ModuleReplica, optimizer: torch.optim.Optimizer
+    ) -> None:
+        super().__init__(strategy, replica, optimizer)
+        self._strategy = strategy
+        self._early: Reduced | None = None  # of a `synchronize` that no backward pass has followed
+        self._watchers: list[RemovableHandle] = []
+
+    def start(self) -> None:
+        self.follow(0)
+
+    def synchronize(self, weight: float | None) -> None:
+        self.forget_gradients()
+        # A refusal is left for the step, which alone knows whether a GradScaler expects it.
+        self._early = self._average(weight)
+        self._watchers = [
+            parameter.register_post_accumulate_grad_hook(self._on_backward)  # type: ignore[no-untyped-call]
+            for parameter in self._replica.parameters.values()
+            if parameter.requires_grad
+        ]
+
+    def forget_gradients(self) -> None:
+        self._early = None
+        while self._watchers:
+            self._watchers.pop().remove()
+
+    def step(self, closure: Closure | None, weight: float | None, overflowed: bool) -> Any:
+        reduced = self._early
+        self.forget_gradients()
+        if closure is None and reduced is None:
+            reduced = self._average(weight)
+        with RollCall(self._communicator, "step()") as roll:
+            if overflowed:
+                raise overflow()
+            for parameter in parameters_of(self._optimizer):
+                self._replica.index(parameter)  # one added since would go unaveraged
+            roll.note = _sharing.hyperparameters(self._optimizer)
+        with _sharing.deciding(self._optimizer, roll.notes):
+            if closure is not None:
+                return self._step_with(closure, weight)
+            assert reduced is not None
+            self._check_and_clip(reduced)
+            if any(reduced.weights):
+                self._optimizer.step()
+        return None
+
+    def follow(self, ahead: int) -> None:
+        _sharing.share_state(self._communicator, self._optimizer, ahead)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._optimizer.state_dict()
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        def load() -> State:
+            self._optimizer.load_state_dict(saved)
+            return {}
+
+        self._strategy.load(load)
+        self.follow(0)
+
+    def _on_backward(self, parameter: torch.Tensor) -> None:
+        self._early = None
+
+    def _step_with(self, closure: Closure, weight: float | None) -> Any:
+        """An optimizer such as LBFGS sees the ranks' mean loss, so that all search alike."""
+        losses = []
+
+        def evaluate() -> Any:
+            with RollCall(self._communicator, "the closure") as roll:
+                losses.append(loss := closure())
+                value = loss.item() if torch.is_tensor(loss) else float(loss or 0)
+                roll.note = msgspec.msgpack.encode(value)
+            reduced = self._average(weight)
+            self._check_and_clip(reduced)
+            if not any(reduced.weights):
+                raise _NoWeight
+            mean = statistics.fmean(
+                map(msgspec.msgpack.decode, roll.notes.values()),
+                [reduced.weights[rank] for rank in roll.notes],
+            )
+            return torch.full_like(loss, mean) if torch.is_tensor(loss) else mean
+
+        with contextlib.suppress(_NoWeight):
+            self._optimizer.step(evaluate)
+        return losses[0] if losses else None
+
+    def _average(self, weight: float | None) -> Reduced:
+        strategy, replica = self._strategy, self._replica
+        with strategy.before_averaging():
+            share = checked_weight(weight)
+            arrays, in_place = self._entries(replica.parameters)
+            source = strategy.read(arrays)
+            if _native.overlapping(source):  # one would be read after its twin had been averaged
+                in_place.clear()
+            means = [
+                arrays[i] if i in in_place else spare for i, spare in enumerate(strategy.spare)
+            ]
+            target = replica.layout.write(means, "gradient {}").tensors
+        reduced = strategy.average(source, target, share)
+
+        for index in reduced.indices:
+            if index in in_place:
+                continue
+            tensor = replica.tensor(index)
+            if index in replica.parameters:
+                if tensor.grad is None:
+                    tensor.grad = torch.empty_like(
+                        tensor, dtype=getattr(tensor, "grad_dtype", None)
+                    )
+                replica.store(index, tensor.grad, strategy.spare[index])
+            elif reduced.refused is None:
+                replica.store(index, tensor, strategy.spare[index])
+        return reduced
+
+    def _check_and_clip(self, reduced: Reduced) -> None:
+        if reduced.refused is not None:
+            raise self._strategy.non_finite(*reduced.refused)
+        if (limit := self._strategy.options.clip_grad_norm) is not None:
+            torch.nn.utils.clip_grad_norm_(parameters_of(self._optimizer), limit)
+
+
+class _NoWeight(Exception):
+    """The ranks' weights sum to 0, so there is no step to take."""

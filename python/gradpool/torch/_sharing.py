@@ -1,0 +1,154 @@
+"""Sends a torch optimizer's state and hyperparameters between ranks, as plain data and bytes."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+import torch
+
+from .._collective import Communicator
+from .._layout import Layout
+from .._training.roll_call import RollCall
+from ..errors import TensorMismatchError
+from ._module import on_host
+from ._wrapper import parameters_of
+
+_SCALARS = (type(None), bool, int, float, str)
+_CONTAINERS: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple}
+
+
+def hyperparameters(optimizer: torch.optim.Optimizer) -> bytes:
+    """Each group's settings that are numbers, strings or sequences of them."""
+    return msgspec.msgpack.encode([_settings(group) for group in optimizer.param_groups])
+
+
+@contextlib.contextmanager
+def deciding(optimizer: torch.optim.Optimizer, notes: Mapping[int, bytes]) -> Iterator[None]:
+    """Lends the optimizer the first of the ranks' `hyperparameters`, for one step."""
+    changes = [] if len(set(notes.values())) == 1 else _differences(optimizer, notes)
+    own = [group[key] for group, key, _ in changes]
+    for group, key, value in changes:
+        group[key] = value
+    try:
+        yield
+    finally:
+        for (group, key, lent), value in zip(changes, own, strict=True):
+            if group[key] is lent:  # or else the optimizer keeps a counter there
+                group[key] = value
+
+
+def share_hyperparameters(
+    communicator: Communicator, optimizer: torch.optim.Optimizer, root: int
+) -> None:
+    with RollCall(communicator, "the copying of hyperparameters", everyone=True) as roll:
+        roll.note = hyperparameters(optimizer)
+    for group, key, value in _differences(optimizer, {root: roll.notes[root]} | roll.notes):
+        group[key] = value
+
+
+def share_state(communicator: Communicator, optimizer: torch.optim.Optimizer, root: int) -> None:
+    """Gives every rank a copy of the root's state."""
+    if communicator.world_size == 1:
+        return
+    parameters, tensors = parameters_of(optimizer), list[torch.Tensor]()
+    with RollCall(communicator, "the description of the state", everyone=True) as described:
+        if communicator.rank == root:
+            states = [_describe(optimizer.state.get(p, {}), tensors) for p in parameters]
+            described.note = msgspec.msgpack.encode(states)
+    with RollCall(communicator, "the copying of the state", everyone=True):
+        if communicator.rank != root:
+            states = msgspec.msgpack.decode(described.notes[root])
+            if len(states) != len(parameters):
+                raise TensorMismatchError(
+                    f"the optimizer has {len(parameters)} parameters, "
+                    f"but rank {root}'s has {len(states)}"
+                )
+            built = {p: _build(s, p, tensors) for p, s in zip(parameters, states, strict=True)}
+
+    for tensor in tensors:  # one at a time, which bounds what is staged
+        host = on_host(tensor.detach())
+        layout, raw = Layout.of([host.reshape(-1).view(torch.uint8)])
+        communicator.broadcast(layout, layout.write(raw.arrays(), "state {}").tensors, root)
+        if communicator.rank != root and host.data_ptr() != tensor.data_ptr():
+            tensor.copy_(host)
+    if communicator.rank != root:
+        for parameter, state in built.items():
+            optimizer.state.pop(parameter, None)
+            if state:
+                optimizer.state[parameter] = state
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    settings = {}
+    for key, value in group.items():
+        if key not in ("params", "param_names"):
+            with contextlib.suppress(TypeError):
+                settings[key] = _plain(value)
+    return settings
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, np.number | np.bool_) or (torch.is_tensor(value) and value.numel() == 1):
+        return value.item()
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    raise TypeError(f"an optimizer's {type(value).__name__} cannot be sent to other ranks")
+
+
+def _differences(
+    optimizer: torch.optim.Optimizer, notes: Mapping[int, bytes]
+) -> list[tuple[dict[str, Any], str, Any]]:
+    """The group, key and value of each setting in which the first note differs from ours."""
+    decoded = {rank: msgspec.msgpack.decode(note) for rank, note in notes.items()}
+    if len({len(groups) for groups in decoded.values()}) > 1:
+        counts = ", ".join(f"{len(groups)} on rank {rank}" for rank, groups in decoded.items())
+        raise TensorMismatchError(f"the ranks' optimizers differ in parameter groups: {counts}")
+    changes = []
+    for group, theirs in zip(optimizer.param_groups, next(iter(decoded.values())), strict=True):
+        for key, own in _settings(group).items():
+            if key in theirs and (value := _plain(theirs[key])) != own:
+                kept = group[key]
+                changes.append(
+                    (group, key, torch.full_like(kept, value) if torch.is_tensor(kept) else value)
+                )
+    return changes
+
+
+def _describe(value: Any, tensors: list[torch.Tensor]) -> Any:
+    """A nested value without its tensors' contents. The tensors are appended to `tensors`."""
+    if torch.is_tensor(value):
+        tensors.append(value)
+        strides = torch.empty_like(value, device="meta").stride()  # dense, in the same order
+        return (
+            "tensor",
+            str(value.dtype).removeprefix("torch."),
+            list(value.shape),
+            strides,
+            value.is_cpu,
+        )
+    if isinstance(value, dict):
+        return "dict", *(_describe(item, tensors) for item in value.items())
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return kind, *(_describe(item, tensors) for item in value)
+    return _plain(value)
+
+
+def _build(described: Any, parameter: torch.Tensor, tensors: list[torch.Tensor]) -> Any:
+    """The inverse of `_describe`, with tensors yet to be filled."""
+    if not isinstance(described, list):
+        return described
+    kind, *items = described
+    if kind == "tensor":
+        dtype, shape, strides, is_cpu = items
+        device = "cpu" if is_cpu else parameter.device
+        tensors.append(
+            torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
+        )
+        return tensors[-1]
+    return _CONTAINERS[kind](_build(item, parameter, tensors) for item in items)
