@@ -4,12 +4,12 @@ import contextlib
 import warnings
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import gradpool as gp
 import gradpool.torch as gpt
-import torch
 from support.modules import Awkward, assert_equal, copied, noise, seeded
 from support.ranks import run_ranks
 from support.training import SYNCHRONOUS, two_hosts

@@ -3,14 +3,14 @@
 import functools
 
 import pytest
+import torch
+from torch import nn, optim
 
 import gradpool as gp
 import gradpool.torch as gpt
-import torch
 from support.modules import Awkward, assert_equal, copied, linear, noise, seeded, take_step
 from support.ranks import reserved_address
 from support.servers import eventually, f32
-from torch import nn, optim
 
 PLAIN = gp.optim.SGD(1)
 

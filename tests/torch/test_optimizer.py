@@ -6,10 +6,11 @@ import io
 import warnings
 
 import pytest
+import torch
+from torch import nn, optim
 
 import gradpool as gp
 import gradpool.torch as gpt
-import torch
 from gradpool.torch import _module
 from support.modules import (
     Awkward,
@@ -23,7 +24,6 @@ from support.modules import (
 )
 from support.ranks import run_threads
 from support.training import SERVED, STRATEGIES, SYNCHRONOUS
-from torch import nn, optim
 
 ADAM = functools.partial(optim.Adam, lr=0.1)
 EXPRESSIBLE = [

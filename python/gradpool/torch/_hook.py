@@ -1,8 +1,7 @@
 """A communication hook for DistributedDataParallel."""
 
-from torch.distributed import GradBucket  # type: ignore[attr-defined]
-
 import torch
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 from .._collective import Group
 from ._module import on_host

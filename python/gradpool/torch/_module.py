@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
-
 import torch
 
 from .._arrays import BFLOAT16, Array, Model, as_array

@@ -5,9 +5,8 @@ import statistics
 from typing import Any
 
 import msgspec
-from torch.utils.hooks import RemovableHandle
-
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from .. import _native
 from .._native import Reduced

@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-
 import torch
 
 from .._collective import Communicator
