@@ -129,6 +129,7 @@ void bind_step(py::module_& module) {
              run_pass(tensors.bytes(), [&] { self.add({&tensors.views, weight, damping}); });
            })
       .def("clear", [](Accumulator& self) { self.clear(); })
+      .def_property_readonly("count", [](const Accumulator& self) { return self.count(); })
       .def_property_readonly("resident_bytes",
                              [](const Accumulator& self) { return self.resident_bytes(); });
 

@@ -174,11 +174,13 @@ void Accumulator::add(const Contribution& contribution) {
   held_ = std::move(held);
   weight_ = combination.weight();
   withheld_ = combination.withheld();
+  ++count_;
 }
 
 void Accumulator::clear() {
   for (uint32_t index : held_) sums_[index].held = false;
   held_.clear();
+  count_ = 0;
   weight_ = withheld_ = 0;
 }
 

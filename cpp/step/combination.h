@@ -29,6 +29,7 @@ class Accumulator {
   // Changes nothing if it throws.
   void add(const Contribution& contribution);
   void clear();
+  size_t count() const { return count_; }  // contributions since the last clear
   size_t resident_bytes() const { return resident_bytes_; }
 
  private:
@@ -44,7 +45,7 @@ class Accumulator {
   std::vector<Sum> sums_;
   std::vector<uint32_t> held_;
   Weight weight_ = 0, withheld_ = 0;
-  size_t resident_bytes_ = 0;
+  size_t count_ = 0, resident_bytes_ = 0;
 };
 
 // Borrows its arguments. Weights are scaled by a power of two, which is exact, so that their sum is

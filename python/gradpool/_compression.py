@@ -88,9 +88,10 @@ class Compressor:
 
     def accept(self) -> None:
         """The last encoded push counted."""
-        offered, self._offered = self._offered, []
-        for index in offered:
-            self._residual[index], self._next[index] = self._next[index], self._residual[index]
+        residual, spare = self._residual.copy(), self._next.copy()
+        for index in self._offered:
+            residual[index], spare[index] = spare[index], residual[index]
+        self._residual, self._next, self._offered = residual, spare, []  # at once, for Ctrl-C
 
 
 def _named(argument: str, value: object, kinds: tuple[str, ...], choices: str) -> Encoding | None:

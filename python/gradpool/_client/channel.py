@@ -58,6 +58,7 @@ class LocalChannel:
         self._tensors: Tensors | None = None
 
     def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply:
+        self._watch = _Watch()
         self._session = Session(self._server._coordinator, hello, self._watch.check)
         return self._session.welcome
 

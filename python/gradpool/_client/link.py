@@ -57,7 +57,7 @@ class Link:
         self._options = options
         self._is_shard = is_shard
         self._layout: Layout | None = None
-        self._connected = False
+        self._connected = False  # and between calls, so one that is cut short leaves it False
         self._attempts = 0
         self._applied = 0
         self._member = True
@@ -214,7 +214,9 @@ class Link:
     def note_refusal(self, deadline: Deadline) -> None:
         if self._connected:
             try:
+                self._connected = False
                 self.channel.call(protocol.NoteRefusal(), None, deadline.within(1.0))
+                self._connected = True
             except BaseException as error:
                 self._abandon()
                 if not isinstance(error, Exception):
@@ -292,6 +294,7 @@ class Link:
                     request.wait = min(request.wait, _patience(deadline))
             began = time.monotonic()
             try:
+                self._connected = False
                 reply = self.channel.call(request, payload, deadline)
                 if take is not None and isinstance(reply, expected):
                     take(reply)
@@ -309,6 +312,7 @@ class Link:
             self._learn_applied(reply.applied)
         elif isinstance(request, protocol.Contribute):
             self._learn_applied(request.sequence)
+        self._connected = True
         return reply if isinstance(reply, expected) else self._unexpected(reply, expected)
 
     def _resumed(
@@ -379,8 +383,9 @@ class Link:
             self._restart_unreported = True
             self.description = self.base = None
             self._applied = 0
-        self.run, self._connected = welcome.run, True
+        self.run = welcome.run
         self._learn_applied(welcome.applied)
+        self._connected = True
 
     def _disconnect(self) -> None:
         self._connected = False
@@ -395,9 +400,9 @@ class Link:
     def _learn_applied(self, sequence: int) -> None:
         """The server's word on the last request that took effect, which may come late."""
         if sequence > self._applied:
-            self._applied = sequence
             if self._compressor is not None and sequence == self._compressed:
                 self._compressor.accept()
+            self._applied = sequence
 
     def _number(self) -> int:
         self.sequence += 1

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import secrets
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .. import _protocol as protocol
 from .._arrays import Array
@@ -36,6 +36,7 @@ class Shards:
         self._links = [Link(channel, options, is_shard=True) for channel in channels]
         self._options = options
         self._threads = concurrent.futures.ThreadPoolExecutor(len(channels), "gradpool-shard")
+        self._running: list[concurrent.futures.Future[Any]] = []
         self._layout: Layout | None = None
         self._parts: list[Part] = []  # empty until every shard is known to be in its place
 
@@ -272,7 +273,10 @@ class Shards:
         indices: Iterable[int] | None = None,
     ) -> list[_Result]:
         """Calls every link, or those at `indices`, at once. Returns or raises when all are done."""
+        if self._running:  # a signal handler has interrupted a call, which still has the links
+            concurrent.futures.wait(self._running)
         futures: list[concurrent.futures.Future[_Result]] = []
+        self._running = futures
         try:
             for index in range(len(self._links)) if indices is None else indices:
                 futures.append(self._threads.submit(call, index, self._links[index]))
@@ -282,6 +286,7 @@ class Shards:
             deadline.cancelled = True
             concurrent.futures.wait(futures)  # they hold the caller's arrays
             raise
+        self._running = []
         for future in futures:
             if isinstance(restarted := future.exception(), ServerRestartedError):
                 raise restarted  # ahead of any other error, since it is reported only once

@@ -1,11 +1,11 @@
 """The client's side of shared memory: its own arenas, and the server's planes."""
 
-import collections
 import os
 
 from .. import _forks, _native
 from .. import _protocol as protocol
 from .._layout import Indices, Layout
+from .._loans import Loans
 from .._native import Region, Tensors
 from .._transport import Connection
 from ..errors import ProtocolError
@@ -74,7 +74,7 @@ class Planes:
 
     def __init__(self) -> None:
         self._mapped: dict[int, Region] = {}
-        self._ended: collections.deque[tuple[int, bool]] = collections.deque()
+        self._loans = Loans[tuple[int, int]]()  # each lease, and the count of forks before it
 
     def tensors(
         self, lease: protocol.Lease, connection: Connection, layout: Layout, indices: Indices
@@ -87,7 +87,7 @@ class Planes:
             for plane, fd in zip(lease.attached, fds, strict=True):
                 self._mapped[plane] = Region.attach(fd, False)
             planes = tuple([self._mapped[plane] for plane in lease.planes])
-            token = _Token(lease.id, self._ended)
+            token = self._loans.lend((lease.id, _forks.children))
             return _native.in_planes(layout.native, planes, lease.table, indices, token)
         except (KeyError, ValueError) as error:
             raise ProtocolError(f"the server leased memory that cannot be used: {error}") from None
@@ -97,23 +97,9 @@ class Planes:
 
     def release(self) -> protocol.Release | None:
         """The message for the leases that have ended since the last one."""
-        if not self._ended:
+        if not (ended := self._loans.collect()):
             return None
         message = protocol.Release([], [])
-        while self._ended:
-            lease, forked = self._ended.popleft()
-            (message.retired if forked else message.leases).append(lease)
+        for lease, children in ended:
+            (message.leases if children == _forks.children else message.retired).append(lease)
         return message
-
-
-class _Token:
-    __slots__ = ("_children", "_ended", "_lease")
-
-    def __init__(self, lease: int, ended: collections.deque[tuple[int, bool]]) -> None:
-        self._lease = lease
-        self._ended = ended
-        self._children = _forks.children
-
-    def __del__(self) -> None:
-        if _forks:  # None while the interpreter shuts down
-            self._ended.append((self._lease, self._children != _forks.children))

@@ -61,8 +61,9 @@ class SocketChannel:
             self._read(target, deadline)
 
     def borrow(self, layout: Layout, indices: Indices, deadline: Deadline) -> Tensors:
-        if self._lease is not None:
-            return self._planes.tensors(self._lease, self._open(), layout, indices)
+        lease, self._lease = self._lease, None
+        if lease is not None:
+            return self._planes.tensors(lease, self._open(), layout, indices)
         memory = np.empty(layout.native.packed_bytes(indices), np.uint8).data
         self._read(layout.native.packed(memory, indices), deadline)
         return layout.native.packed(memory.toreadonly(), indices)

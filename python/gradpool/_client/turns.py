@@ -25,8 +25,10 @@ class Turns:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._lock = threading.Lock()
-        self._current: Deadline | None = None
+        # Reentrant, or a thread would wait for itself: in a signal handler that uses the client,
+        # and after a Ctrl-C that came just before the release.
+        self._lock = threading.RLock()
+        self._calls: list[Deadline] = []  # in progress
         self._closed = False
 
     def __enter__(self) -> Deadline:
@@ -36,8 +38,9 @@ class Turns:
             while not self._lock.acquire(timeout=SLICE):
                 if monotonic() > deadline.at - GRACE_SECONDS:
                     raise self._timed_out("another thread's call on this client is in the way")
-        self._current = deadline
+        self._calls.append(deadline)
         if self._closed:
+            self._calls.pop()
             self._lock.release()
             raise _checks.ClosedError("this client is closed")
         return deadline
@@ -48,6 +51,7 @@ class Turns:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        del self._calls[-1]
         self._lock.release()
         if kind is NotYet or kind is Expired:
             raise self._timed_out(str(error) or "the server did not answer") from None
@@ -57,8 +61,8 @@ class Turns:
     def close(self) -> bool:
         """Ends the call in progress and refuses later ones. Returns False if it was closed."""
         was_closed, self._closed = self._closed, True
-        if self._current is not None:
-            self._current.cancelled = True
+        for deadline in self._calls.copy():
+            deadline.cancelled = True
         with self._lock:
             return not was_closed
 

@@ -2,6 +2,9 @@
 
 It has no thread of its own. Deadlines are applied by `tick`, which every caller passes through, so
 nobody can observe a round that should have closed.
+
+Callers in this process can get KeyboardInterrupt after any call. So the bookkeeping that follows a
+change to the model asks the model whether it happened, is safe to repeat, and is repeated then.
 """
 
 import collections
@@ -52,7 +55,9 @@ class Coordinator:
         self.recorders: tuple[Recorder, ...] = ()
         self.abandoned: collections.deque[Seat] = collections.deque()  # by collected clients
 
-        self.lock = threading.Lock()  # guards everything below, and the model's state
+        # Guards everything below, and the model's state. An RLock knows its owner, so a wait that
+        # Ctrl-C cuts short cannot release it from under another thread.
+        self.lock = threading.RLock()
         self.rounds = Rounds[Contribution](settings, version)
         self.roster = Roster()
         self._changed = threading.Condition(self.lock)
@@ -207,17 +212,36 @@ class Coordinator:
 
         if closes:
             self._close_round(now, new, admit)
-            return accepted
-        if not self.settings.deterministic:
-            model.add_to_sum(new)
-        elif new.borrowed:
+        else:
+            self._hold(model, new, admit, waits, now)
+        return accepted
+
+    def _hold(
+        self, model: Model, new: Contribution, admit: Callable[[], None], waits: bool, now: float
+    ) -> None:
+        """Keeps a contribution for a round that stays open."""
+        sums, summed = not self.settings.deterministic, model.summed
+        if not sums and new.borrowed:
             # Taken now even if it is never needed, since nothing may fail after acceptance.
             new.staged = self.staging.take(model.layout, new.indices)
             if not waits:
                 new.keep()
-        admit()
-        self._next_deadline = min(self._next_deadline, rounds.next_deadline(now))
-        return accepted
+
+        def keep_books() -> None:
+            if sums:
+                if model.summed == summed:
+                    return
+                new.let_go()
+            admit()
+            self._next_deadline = min(self._next_deadline, self.rounds.next_deadline(now))
+
+        try:
+            if sums:
+                model.add_to_sum(new)
+            keep_books()
+        except BaseException:
+            keep_books()
+            raise
 
     def _weigh(self, new: Contribution) -> int:
         """Sets a contribution's share and damping, and returns its staleness."""
@@ -258,18 +282,23 @@ class Coordinator:
         contributions = list(rounds.pending.values())
         if last is not None:
             contributions.append(last)
-        try:
-            model.commit(contributions)
-        finally:
-            # Asking the store keeps the books right when Ctrl-C lands during the commit.
+
+        def keep_books() -> None:
             if model.store.version > rounds.version:
                 if admit is not None:
                     admit()
                 model.end_round()
                 rounds.close()
-                self._closes.append(now)
-                if self._waiters:
-                    self._changed.notify_all()
+
+        try:
+            model.commit(contributions)
+            keep_books()
+        except BaseException:
+            keep_books()
+            raise
+        self._closes.append(now)
+        if self._waiters:
+            self._changed.notify_all()
         for recorder in self.recorders:
             recorder.capture(rounds.version)
         if now >= self._next_trim:

@@ -44,6 +44,12 @@ class Contribution:
         self.tensors, self.borrowed = self.staged.tensors, False
         return refused
 
+    def let_go(self) -> None:
+        """Frees summed tensors now, though their sender may wait long for the round."""
+        self.tensors, self.borrowed = None, False
+        if self.staged is not None:
+            self.staged.release()
+
 
 def wording(parameters: bool, node: int | None) -> str:
     """How errors name a tensor of a contribution."""
@@ -116,9 +122,11 @@ class Model:
     def add_to_sum(self, contribution: Contribution) -> None:
         assert self._sum is not None and contribution.tensors is not None
         self._sum.add(contribution.tensors, contribution.share, contribution.damping)
-        contribution.tensors, contribution.borrowed = None, False
-        if contribution.staged is not None:
-            contribution.staged.release()  # now, though its sender may wait long for the round
+
+    @property
+    def summed(self) -> int:
+        """How many contributions the running sum holds."""
+        return 0 if self._sum is None else self._sum.count
 
     def commit(self, contributions: list[Contribution]) -> None:
         """Publishes the next version, or raises with nothing changed. Then call `end_round`."""

@@ -86,7 +86,7 @@ class Roster:
         self.nodes: dict[int, Node] = {}
         self.accepted = 0
         self.rejected = 0
-        self.staleness: collections.Counter[int] = collections.Counter()
+        self.staleness: dict[int, int] = collections.defaultdict(int)
         self._clients: dict[bytes, Client] = {}
         self._vanished: dict[bytes, None] = {}  # oldest first
         self._seats: set[Seat] = set()
@@ -134,7 +134,10 @@ class Roster:
         return seat.node is not None and self.nodes[seat.node].owner is seat.client
 
     def count(self, contribution: Contribution, holding: int, staleness: int, now: float) -> None:
+        """Counts once, however often it is called for one contribution."""
         node = self.node(contribution.node)
+        if node.holding == holding:
+            return
         node.updates += 1
         node.holding, node.mark = holding, contribution.mark
         node.last_update, node.last_staleness = now, staleness

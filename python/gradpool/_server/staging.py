@@ -1,10 +1,10 @@
 """Reused memory for contributions that the server has to hold."""
 
-import collections
 import threading
 from time import monotonic
 
 from .._layout import Indices, Layout
+from .._loans import Loans, Token
 from .._native import Region, Tensors
 
 _POOLED_BYTES = 64 << 10  # anything smaller is cheaper to allocate afresh
@@ -13,26 +13,15 @@ _POOLED_BYTES = 64 << 10  # anything smaller is cheaper to allocate afresh
 class Staged:
     """Writable tensors, whose memory goes back to the pool when this object is dropped."""
 
-    __slots__ = ("_region", "_returns", "tensors")
+    __slots__ = ("_loan", "tensors")
 
-    def __init__(
-        self,
-        tensors: Tensors,
-        region: Region | None = None,
-        returns: collections.deque[tuple[Region, float]] | None = None,
-    ) -> None:
+    def __init__(self, tensors: Tensors, loan: Token | None = None) -> None:
         self.tensors = tensors
-        self._region = region
-        self._returns = returns
+        self._loan = loan
 
     def release(self) -> None:
         """Gives the memory back now. The tensors must not be used again."""
-        # The collector can run this on any thread at any moment, so it takes no lock.
-        region, self._region = self._region, None
-        if region is not None and self._returns is not None:
-            self._returns.append((region, monotonic()))
-
-    __del__ = release
+        self._loan = None
 
 
 class Staging:
@@ -40,7 +29,7 @@ class Staging:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._returns: collections.deque[tuple[Region, float]] = collections.deque()
+        self._loans = Loans[Region]()
         self._free: list[tuple[Region, float]] = []  # with when each came back, oldest first
 
     def take(self, layout: Layout, indices: Indices) -> Staged:
@@ -58,7 +47,7 @@ class Staging:
                 # Sizes that are no longer asked for must not pile up.
                 del self._free[:-4]
                 region = Region.allocate(size)
-        return Staged(layout.native.packed(region, indices), region, self._returns)
+        return Staged(layout.native.packed(region, indices), self._loans.lend(region))
 
     def trim(self, idle_seconds: float) -> None:
         """Frees what has lain unused that long, except the last region to come back."""
@@ -74,5 +63,4 @@ class Staging:
             return sum(region.resident_bytes() for region, _ in self._free)
 
     def _collect(self) -> None:
-        while self._returns:
-            self._free.append(self._returns.popleft())
+        self._free += [(region, monotonic()) for region in self._loans.collect()]

@@ -1,0 +1,158 @@
+"""Ctrl-C and signal handlers, at any moment of a call."""
+
+import contextlib
+import itertools
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import gradpool as gp
+from support.servers import eventually, f32
+
+SGD = gp.optim.SGD(1.0)
+
+
+def interrupted(point, call):
+    """Raises KeyboardInterrupt at the nth place where Python could. Returns whether it came."""
+    points = itertools.count()
+
+    def profile(frame, event, _):
+        # The threading module cannot survive this everywhere, and generators are also resumed to
+        # be closed, where no signal is looked for.
+        ours = "gradpool" in frame.f_globals["__name__"] and not frame.f_code.co_flags & 0x20
+        if ours and event in ("call", "c_return") and next(points) == point:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    assert next(points) <= point, "the interrupt was swallowed"
+    return False
+
+
+@contextlib.contextmanager
+def signal_when(condition, handler):
+    """Runs a signal handler on the main thread once the condition holds."""
+    main = threading.get_ident()
+
+    def send():
+        eventually(condition)
+        signal.pthread_kill(main, signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: handler())
+    sender = threading.Thread(target=send)
+    sender.start()
+    try:
+        yield
+    finally:
+        sender.join()
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.parametrize("compression", [None, gp.TopK(0.5)], ids=str)
+def test_a_push_pull_interrupted_anywhere_counts_once_or_not_at_all(rig, compression):
+    size = 20_000  # large enough for pooled staging and leases
+    server = rig.start({"w": np.zeros(size, np.float32)}, optimizer=SGD)
+    client = rig.client(0, compression=compression)
+    ones, zeros = {"w": np.ones(size, np.float32)}, {"w": np.zeros(size, np.float32)}
+    expected = 0
+    for point in itertools.count():
+        client.pull_parameters()
+        before = server.get_update_count(0)
+        came = interrupted(point, lambda: client.push_pull(ones))
+        pulled = client.push_pull(zeros)  # carries what top-k still owes
+        expected -= server.get_update_count(0) - before - 1
+        assert (pulled["w"] == expected).all(), point
+        assert (
+            server.current_round() == server.stats().current_version == server.get_update_count(0)
+        )
+        if not came:
+            break
+    assert point > 30
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("last", [False, True])
+def test_a_submission_interrupted_anywhere_counts_once_or_not_at_all(deterministic, last):
+    for point in itertools.count():
+        server = gp.ParameterServer(num_nodes=2, deterministic=deterministic)
+        server.initialize([f32(0)])
+        if last:
+            server.submit_update(1, [f32(8)])
+        came = interrupted(point, lambda server=server: server.submit_update(0, [f32(2)]))
+        if not server.get_update_count(0):
+            server.submit_update(0, [f32(2)])
+        if not last:
+            server.submit_update(1, [f32(8)])
+        stats = server.stats()
+        assert (stats.current_version, stats.total_pushes, stats.pending_updates) == (1, 2, 0)
+        assert (server.snapshot().version, server.snapshot()["0"][0]) == (1, 5), point
+        if not came:
+            break
+    assert point > 30
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_ctrl_c_ends_a_wait_within_a_second_and_the_client_works_on(rig, shards):
+    servers = [rig.start(num_nodes=2, optimizer=SGD) for _ in range(shards)]
+    client, other = rig.client(0, shards=servers), rig.client(1, shards=servers)
+    client.initialize_parameters([f32(0, 0)])
+    gradients, raised = [f32(2, 2)], []
+
+    def ctrl_c():
+        raised.append(time.monotonic())
+        raise KeyboardInterrupt
+
+    with (
+        signal_when(lambda: all(server.pending_updates_count() for server in servers), ctrl_c),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        client.push_pull(gradients)
+    assert time.monotonic() - raised[0] < 1
+    gradients[0][:] = 1000
+    other.push_gradients([f32(4, 4)])
+    assert client.pull_parameters()["0"].tolist() == [-3, -3]
+
+
+@pytest.mark.parametrize("wait", ["connect", "endpoint"])
+def test_ctrl_c_ends_the_other_waits(wait):
+    def ctrl_c():
+        raise KeyboardInterrupt
+
+    with gp.serve(gp.ParameterServer()) as endpoint:
+        if wait == "connect":
+            endpoint.close()
+        began = time.monotonic()
+        with (
+            signal_when(lambda: time.monotonic() > began + 0.2, ctrl_c),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            gp.ParameterServerClient(endpoint.address) if wait == "connect" else endpoint.wait()
+        assert time.monotonic() - began < 10
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_signal_handler_can_leave_and_close_during_a_wait(rig, shards):
+    servers = [rig.start(num_nodes=2) for _ in range(shards)]
+    client = rig.client(0, shards=servers)
+    client.initialize_parameters([f32(0, 0)])
+
+    def preempted():
+        client.leave()
+        client.close()
+
+    began = time.monotonic()
+    with (
+        signal_when(lambda: time.monotonic() > began + 0.2, preempted),
+        pytest.raises(RuntimeError),
+    ):
+        client.pull_parameters(min_version=1)
+    assert [server.stats().waiting_for for server in servers] == [[1]] * shards
