@@ -39,6 +39,10 @@ class Shard(msgspec.Struct, frozen=True):
     model: str  # drawn at random by the client that initialised all the shards
     specs: list[Spec]  # of the whole model
 
+    def __post_init__(self) -> None:
+        if self.index >= self.count:
+            raise ValueError(f"there is no shard {self.index} of {self.count}")
+
 
 # Requests
 
@@ -48,7 +52,7 @@ class Hello(Message):
     node: Count | None
     attempt: Count = 0  # counts this client's connections, which can overtake each other
     run: Identity | None = None  # the server's run that this client knew before, if any
-    member: bool = True  # False when a client that has left reconnects
+    left: Count | None = None  # if it has left, the last sequence number that it used before
 
 
 class Describe(Message):

@@ -60,7 +60,7 @@ class Link:
         self._connected = False  # and between calls, so one that is cut short leaves it False
         self._attempts = 0
         self._applied = 0
-        self._member = True
+        self._left: int | None = None  # after a leave, the last sequence number before it
         self._restart_unreported = False
         self._compressor: Compressor | None = None
         self._compressed = 0  # the sequence number of the push that the compressor last encoded
@@ -134,7 +134,12 @@ class Link:
     ) -> None:
         pull = protocol.Pull(None, None, 0.0, self._options.pull_encoding)
         request, payload = self._contribution(push, pull, deadline)
-        self._fetch(request, pull, payload, target, deadline, patience)
+        try:
+            self._fetch(request, pull, payload, target, deadline, patience)
+        except Exception as error:
+            if self._applied == request.sequence:
+                error.add_note("The push was accepted. Do not repeat it; resume with a pull.")
+            raise
 
     def pull(
         self,
@@ -184,7 +189,6 @@ class Link:
                 self._compressor.encode(payload),
             )
             self._compressed = request.sequence
-        self._member = True
         return request, payload
 
     def _fetch(
@@ -226,7 +230,7 @@ class Link:
         self.exchange(protocol.Force(self._number()), protocol.Done, deadline)
 
     def set_member(self, member: bool, deadline: Deadline) -> None:
-        self._member = member
+        self._left = None if member else self.sequence
         self.exchange(protocol.Membership(member), protocol.Done, deadline)
 
     def stats(self, deadline: Deadline) -> ParameterServerStats:
@@ -312,6 +316,8 @@ class Link:
             self._learn_applied(reply.applied)
         elif isinstance(request, protocol.Contribute):
             self._learn_applied(request.sequence)
+        if isinstance(request, protocol.Contribute) and self._applied == request.sequence:
+            self._left = None
         self._connected = True
         return reply if isinstance(reply, expected) else self._unexpected(reply, expected)
 
@@ -364,9 +370,7 @@ class Link:
         deadline.slice()
         self._attempts += 1
         options = self._options
-        hello = protocol.Hello(
-            options.instance, options.node, self._attempts, self.run, self._member
-        )
+        hello = protocol.Hello(options.instance, options.node, self._attempts, self.run, self._left)
         try:
             reply = self.channel.open(hello, deadline)
             welcome = (

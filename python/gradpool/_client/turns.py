@@ -54,7 +54,10 @@ class Turns:
         del self._calls[-1]
         self._lock.release()
         if kind is NotYet or kind is Expired:
-            raise self._timed_out(str(error) or "the server did not answer") from None
+            timed_out = self._timed_out(str(error) or "the server did not answer")
+            for note in getattr(error, "__notes__", ()):
+                timed_out.add_note(note)
+            raise timed_out from None
         if kind is Cancelled and self._closed:
             raise _checks.ClosedError("this client was closed during the call") from None
 

@@ -126,7 +126,10 @@ class Files:
             if settings.optimizer != saved.optimizer:
                 raise
             raise checkpoint_file.unreadable(path, error) from error
-        model.stepper.restore(join_state(manifest.state, arrays[len(layout) :]))
+        try:
+            model.stepper.restore(join_state(manifest.state, arrays[len(layout) :]))
+        except ValueError as error:
+            raise checkpoint_file.unreadable(path, error) from error
         coordinator.model = model
         for saved_node, weight in zip(manifest.nodes, weights, strict=True):
             node = coordinator.roster.node(saved_node.id)

@@ -316,7 +316,7 @@ class Coordinator:
         with self.lock:
             seat = self.roster.seat(hello)
             if node is not None and self.roster.speaks_for_node(seat):
-                self._set_member(node, hello.member)
+                self._set_member(node, self.roster.belongs(seat, hello.left))
                 _log.info("worker %d %s", node, "reconnected" if hello.run else "connected")
         self._flush()
         return seat

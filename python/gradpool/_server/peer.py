@@ -4,11 +4,11 @@ import contextlib
 import logging
 import os
 
-from .. import _native
+from .. import _limits, _native
 from .. import _protocol as protocol
 from .._layout import Indices, Layout
 from .._native import Pinned, Region, Tensors
-from .._transport import Broken, Connection
+from .._transport import Broken, Connection, Deadline, Expired
 from ..errors import GradpoolError, ProtocolError
 from . import uploads
 from .coordinator import Coordinator
@@ -41,14 +41,14 @@ class Peer:
         connection, session = self._connection, None
         try:
             connection.break_when_unacknowledged(protocol.UNACKNOWLEDGED_SECONDS)
-            hello = protocol.decode_request(connection.receive(None))
+            hello = protocol.decode_request(connection.receive(Deadline(_limits.STALL_SECONDS)))
             if not isinstance(hello, protocol.Hello):
                 raise ProtocolError(f"expected Hello, not {type(hello).__name__}")
             session = Session(self._coordinator, hello, self._check_client)
             connection.send(protocol.encode(session.welcome), None)
             while self._exchange(session):
                 pass
-        except Broken as error:
+        except (Broken, Expired) as error:
             _log.debug("the connection from %s ended: %s", connection.peer, error)
         except (GradpoolError, ValueError, MemoryError) as error:
             _log.warning("closing the connection from %s: %s", connection.peer, error)
@@ -94,6 +94,8 @@ class Peer:
     def _answer(self, session: Session, request: protocol.Request) -> Answer:
         try:
             payload = self._receive(session, request)
+        except ProtocolError:
+            raise  # its payload may be of any size, and is not worth waiting for
         except (GradpoolError, ValueError, TypeError, MemoryError, OSError) as error:
             self._connection.skip_payload(None)
             return session.refuse(request, error), None

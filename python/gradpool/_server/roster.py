@@ -39,6 +39,7 @@ class Client:
     attempt: int = 0
     applied: int = 0  # its last sequence number that took effect
     outcome: Accepted | Done | None = None  # the reply to that request
+    refused: int = 0  # the sequence number of its last contribution to be counted as refused
     seat: "Seat | None" = None
 
 
@@ -121,7 +122,7 @@ class Roster:
         if client.seat is not seat:
             return False
         client.seat = None
-        if for_good or not client.applied:
+        if for_good or not (client.applied or client.refused):
             del self._clients[client.instance]
         else:
             self._vanished[client.instance] = None
@@ -132,6 +133,13 @@ class Roster:
 
     def speaks_for_node(self, seat: Seat) -> bool:
         return seat.node is not None and self.nodes[seat.node].owner is seat.client
+
+    def belongs(self, seat: Seat, left: int | None) -> bool:
+        """Whether a connecting node is a member: it has not left, or has contributed since."""
+        if left is None or seat.node is None:
+            return True
+        mark = self.nodes[seat.node].mark
+        return mark is not None and mark[0] == seat.client.instance and mark[1] > left
 
     def count(self, contribution: Contribution, holding: int, staleness: int, now: float) -> None:
         """Counts once, however often it is called for one contribution."""

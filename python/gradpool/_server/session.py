@@ -87,8 +87,15 @@ class Session:
     def refuse(self, request: Request, error: Exception) -> Reply:
         """The reply to a request whose payload could not be taken."""
         if isinstance(request, protocol.Contribute):
-            self._coordinator.count_refusal(self._seat.node, error)
+            self._count_refusal(request, error)
         return self._failure(error)
+
+    def _count_refusal(self, request: protocol.Contribute, error: Exception) -> None:
+        """Once for each push: not for a resend, nor for what a replaced connection still brings."""
+        seat, client = self._seat, self._seat.client
+        if client.seat is seat and request.sequence not in (client.refused, client.applied):
+            client.refused = request.sequence
+            self._coordinator.count_refusal(seat.node, error)
 
     def _failure(self, error: Exception) -> Reply:
         if not isinstance(error, GradpoolError | ValueError | TypeError | MemoryError | OSError):
@@ -107,7 +114,7 @@ class Session:
                     contribution, self._seat, checked=request.checked, waits=pull is not None
                 )
             except Exception as error:
-                coordinator.count_refusal(self._seat.node, error)
+                self._count_refusal(request, error)
                 raise
             if pull is None:
                 return accepted, None
@@ -188,6 +195,7 @@ class Session:
                 return protocol.Description(specs, version, model.first_version, model.shard), None
             case protocol.Initialize(sequence, specs, shard):
                 layout, values = _rebound(specs, tensors)
+                _check_place(layout, shard)
                 created = coordinator.initialize(layout, values, shard, (seat, sequence))
                 return protocol.Done(created), None
             case protocol.NoteRefusal():
@@ -222,6 +230,12 @@ class Session:
             case _:
                 raise ProtocolError(f"unexpected {type(request).__name__}")
         return protocol.Done(), None
+
+
+def _check_place(layout: Layout, shard: protocol.Shard | None) -> None:
+    """Every later client is given these, so ones that it could not use must not be kept."""
+    if not (layout if shard is None else Layout(shard.specs)):
+        raise ValueError("a model needs at least one tensor")
 
 
 def _rebound(specs: list[Spec], tensors: Tensors | None) -> tuple[Layout, Tensors]:
