@@ -10,6 +10,7 @@ SOURCES := CMakeLists.txt $(shell find cpp python -type f ! -name '*.pyc')
 CPP_FILES = $(shell find cpp tests benchmarks -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(BIN)):$(PATH)
 
+.PHONY: chaos fuzz
 .PHONY: demo test lint format test-native test-emulated wheel bench bench-python bench-native clean
 
 demo: $(VENV)/has-gradpool
@@ -17,6 +18,14 @@ demo: $(VENV)/has-gradpool
 
 test: $(VENV)/has-gradpool $(VENV)/group-test
 	$(BIN)/python -m pytest $(ARGS)
+
+chaos: $(VENV)/has-gradpool
+	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
+
+fuzz: $(VENV)/has-gradpool $(VENV)/group-fuzz
+	mkdir -p $(BUILD)/fuzz
+	PYTHONPATH=tests $(BIN)/python tests/faults/fuzz.py $(BUILD)/fuzz/corpus \
+		-artifact_prefix=$(BUILD)/fuzz/ -max_len=8192 -max_total_time=600 $(ARGS)
 
 lint: $(VENV)/has-gradpool $(VENV)/group-test $(VENV)/group-lint
 	$(BIN)/ruff check

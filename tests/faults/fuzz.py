@@ -1,0 +1,41 @@
+"""Fuzzes the frame, message and checkpoint parsers with atheris: `make fuzz`.
+
+Usage: fuzz.py CORPUS_DIRECTORY [libFuzzer's flags]. Given files instead, it runs each once.
+"""
+
+import gc
+import logging
+import pathlib
+import random
+import sys
+import types
+
+import atheris
+
+from support import fuzzing
+
+
+def instrument():
+    """Function by function, since an editable install's importer bypasses atheris's hook."""
+    for each in gc.get_objects():
+        if type(each) is types.FunctionType and (each.__module__ or "").startswith("gradpool"):
+            atheris.instrument_func(each)
+
+
+def mutate(data, max_size, seed):
+    def mutate_bytes(piece):
+        return atheris.Mutate(piece, len(piece) + 16)
+
+    return fuzzing.mutate(data, random.Random(seed), mutate_bytes)[:max_size]
+
+
+if __name__ == "__main__":
+    corpus = pathlib.Path(sys.argv[1])
+    if not corpus.is_file():
+        corpus.mkdir(parents=True, exist_ok=True)
+        for number, seed in enumerate(fuzzing.seeds()):
+            (corpus / f"seed-{number}").write_bytes(seed)
+    logging.getLogger("gradpool").setLevel(logging.ERROR)
+    instrument()
+    atheris.Setup(sys.argv, fuzzing.run, custom_mutator=mutate)
+    atheris.Fuzz()

@@ -1,0 +1,26 @@
+"""The fuzz targets, on mutations drawn from fixed seeds."""
+
+import random
+
+import pytest
+
+from support import fuzzing
+
+MUTATIONS = {"stranger": 300, "stream": 400, "requests": 1500, "checkpoint_parts": 800}
+
+
+@pytest.mark.parametrize("target", fuzzing.TARGETS, ids=lambda target: target.__name__)
+def test_mutated_input_is_accepted_or_cleanly_refused(target):
+    generator = random.Random(5)
+
+    def mutate_bytes(data):
+        start = generator.randint(0, len(data))
+        removed, added = generator.choice([(1, 1), (1, 1), (4, 4), (1, 0), (0, 4), (len(data), 0)])
+        return data[:start] + generator.randbytes(added) + data[start + removed :]
+
+    seeds = [seed for seed in fuzzing.seeds() if fuzzing.TARGETS[seed[0]] is target]
+    for _ in range(MUTATIONS.get(target.__name__, 100)):
+        data = generator.choice(seeds)
+        for _ in range(generator.randint(1, 3)):
+            data = fuzzing.mutate(data, generator, mutate_bytes)
+        fuzzing.run(data)

@@ -1,0 +1,319 @@
+"""Fuzz targets for what a peer sends and for checkpoint files, with their seeds and a mutator.
+
+An input is a byte that chooses the target, a byte that chooses a variant, and pieces, each after
+its two-byte length. A target returns if the input was handled well, accepted or refused.
+`tests/faults/fuzz.py` drives them with atheris, and `tests/faults/test_fuzz.py` from fixed seeds.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import os
+import socket
+import tempfile
+
+import ml_dtypes
+import msgspec
+import numpy as np
+
+import gradpool as gp
+from gradpool import _protocol as protocol
+from gradpool._compression import Encoding
+from gradpool._groups import Groups
+from gradpool._layout import Layout, Spec
+from gradpool._server.peer import Peer
+from gradpool._server.session import Session
+from gradpool._server.uploads import Uploads
+from gradpool._step import StateRecord
+from gradpool._transport import Broken, Connection, Credentials, frames, handshake
+
+MODEL = {
+    "w": np.ones((2, 3), np.float32),
+    "half": np.ones(5, ml_dtypes.bfloat16),
+    "wide": np.array(1.0),
+    "count": np.zeros(2, np.int64),
+}
+SETTINGS = [
+    {"optimizer": gp.optim.Adam(), "clip_grad_norm": 1.0},
+    {"num_nodes": 2, "optimizer": gp.optim.SGD(0.1, momentum=0.9)},
+    {"num_nodes": 2, "deterministic": False, "check_finite": False},
+    {"expected_updates_per_round": "all", "staleness": gp.Staleness(1, 0.5)},
+    {"strategy": gp.AveragingStrategy.momentum(0.5)},
+    None,  # no model yet
+]
+HELLO = protocol.Hello(b"fuzz", 0)
+_MOST_REQUESTS = 12  # so that the replies, which nobody reads meanwhile, fit in the socket
+_MOST_PAYLOAD = 4096
+
+
+def run(data):
+    if len(data) >= 2:
+        with _no_logged_errors():
+            TARGETS[data[0] % len(TARGETS)](data[1], _split(data[2:]))
+
+
+# Targets
+
+
+def stranger(variant, pieces):
+    """Bytes before authentication. None of them can know the token."""
+    with _receiving(b"".join(pieces)) as (connection, _):
+        try:
+            handshake.admit(connection, protocol.SERVICE, Credentials(b"secret"), None)
+        except (gp.AuthenticationError, gp.ProtocolError, Broken):
+            return
+    raise AssertionError("a stranger was admitted")
+
+
+def stream(variant, pieces):
+    """Bytes after authentication."""
+    _serve(_server(variant), b"".join(pieces)[:2048])
+
+
+def requests(variant, pieces):
+    """Pairs of a message and a pattern for its payload, framed with the size that is due."""
+    data = _frame(protocol.encode(HELLO))
+    sizer = Session(_server(0)._coordinator, HELLO, None)
+    for message, pattern in list(zip(pieces[::2], pieces[1::2], strict=False))[:_MOST_REQUESTS]:
+        size = 0
+        with contextlib.suppress(gp.GradpoolError, ValueError, TypeError):
+            if expected := sizer.payload_layout(protocol.decode_request(message)):
+                size = min(expected[0].native.packed_bytes(expected[1]), _MOST_PAYLOAD)
+        data += _frame(message, bytes(itertools.islice(itertools.cycle(pattern or b"\0"), size)))
+    _serve(_server(variant), data)
+
+
+def checkpoint_bytes(variant, pieces):
+    """A file as it is."""
+    _load(b"".join(pieces))
+
+
+def checkpoint_parts(variant, pieces):
+    """A safetensors header, a manifest and data, joined under a checksum that holds."""
+    header, manifest, data = [*pieces, b"", b"", b""][:3]
+    blank = "0" * 64
+    metadata = {
+        "gradpool.format": "1",
+        "gradpool.sha256": blank,
+        "gradpool.manifest": manifest.decode(errors="replace"),
+    }
+    header = b'{"__metadata__":' + json.dumps(metadata).encode() + b"," + header[1:]
+    content = len(header).to_bytes(8, "little") + header + data
+    _load(content.replace(blank.encode(), hashlib.sha256(content).hexdigest().encode(), 1))
+
+
+TARGETS = [stranger, stream, requests, checkpoint_bytes, checkpoint_parts]
+
+
+def _server(variant):
+    settings = SETTINGS[variant % len(SETTINGS)]
+    server = gp.ParameterServer(**(settings or {}))
+    if settings is not None:
+        server.initialize(MODEL)
+    return server
+
+
+def _serve(server, data):
+    """Whatever came, every reply is well formed and the server is as usable as before."""
+    was_empty = not server.stats().num_parameters
+    with _receiving(data) as (connection, far):
+        connection.trust()
+        Peer(connection, server._coordinator, Uploads()).serve()
+        replies = Connection(far, "the server")
+        replies.trust()
+        with contextlib.suppress(Broken):
+            while True:
+                protocol.decode_reply(replies.receive(None))
+                replies.skip_payload(None)
+    stats = server.stats()
+    assert stats.current_version + stats.pending_updates <= stats.total_pushes
+    server.force_aggregation()
+    assert server.current_round() == stats.current_version + (stats.pending_updates > 0)
+    if was_empty and stats.num_parameters:
+        with _scratch_file() as path:
+            server.save(path)
+            assert list(gp.ParameterServer.load(path).snapshot()) == list(server.snapshot())
+
+
+def _load(content):
+    """A file is refused as a checkpoint, or gives a server that works."""
+    with _scratch_file() as path:
+        with open(path, "wb") as file:
+            file.write(content)
+        try:
+            server = gp.ParameterServer.load(path)
+        except gp.CheckpointError:
+            return
+    version = server.current_round()
+    try:
+        server.submit_update(0, server.get_global_parameters(), base_version=version)
+    except ValueError:  # values that are not finite, or state of another optimizer's class
+        return
+    server.force_aggregation()
+    assert server.stats().current_version == version + 1
+
+
+@contextlib.contextmanager
+def _receiving(data):
+    near, far = socket.socketpair()
+    with near, far:
+        far.sendall(data)
+        far.shutdown(socket.SHUT_WR)
+        yield Connection(near, "the fuzzer"), far
+
+
+@contextlib.contextmanager
+def _scratch_file():
+    with tempfile.TemporaryDirectory() as directory:
+        yield os.path.join(directory, "model.safetensors")
+
+
+@contextlib.contextmanager
+def _no_logged_errors():
+    """The server survives an exception that it did not expect, but logs it."""
+    handler, logger, records = logging.Handler(logging.ERROR), logging.getLogger("gradpool"), []
+    handler.emit = records.append
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+    assert not records, logging.Formatter().format(records[0])
+
+
+def _frame(message, payload=b""):
+    return frames.encode(message, len(payload)) + payload
+
+
+def _split(data):
+    pieces = []
+    while data:
+        end = 2 + int.from_bytes(data[:2], "little")
+        pieces.append(data[2:end])
+        data = data[end:]
+    return pieces
+
+
+def _joined(pieces):
+    return b"".join(len(piece[:0xFFFF]).to_bytes(2, "little") + piece[:0xFFFF] for piece in pieces)
+
+
+# Seeds and mutation
+
+
+def seeds():
+    """Valid inputs for every target."""
+
+    def seed(target, variant, pieces):
+        return bytes([TARGETS.index(target), variant]) + _joined(pieces)
+
+    greeting = [handshake.Greeting("server", bytes(32)), handshake.Proof(bytes(32))]
+    yield seed(stranger, 0, [_frame(protocol.encode(message)) for message in greeting])
+    for variant, settings in enumerate(SETTINGS):
+        for script in _scripts(initialized=settings is not None):
+            messages = [protocol.encode(request) for request in script]
+            yield seed(requests, variant, [p for message in messages for p in (message, b"")])
+        plain = [HELLO, protocol.Pull(None, 0, 0.0), protocol.GetStats()]
+        push = _frame(protocol.encode(protocol.Contribute(1, False, [0])), bytes(64))
+        yield seed(stream, variant, [*(_frame(protocol.encode(each)) for each in plain), push])
+        if settings is not None:
+            content = _checkpoint(variant)
+            yield seed(checkpoint_bytes, 0, [content])
+            end = 8 + int.from_bytes(content[:8], "little")
+            header = json.loads(content[8:end])
+            manifest = header.pop("__metadata__")["gradpool.manifest"].encode()
+            yield seed(checkpoint_parts, 0, [json.dumps(header).encode(), manifest, content[end:]])
+
+
+def _scripts(initialized):
+    layout = Layout.of(MODEL)[0]
+    specs = list(layout.specs)
+    if not initialized:
+        shard = protocol.Shard(0, 2, "model", [*specs, Spec("rest", "float32", (16,))])
+        yield [protocol.Describe(0.0), protocol.Initialize(1, specs), protocol.Pull(None, 0, 0.0)]
+        yield [protocol.Initialize(1, specs, shard), protocol.Describe()]
+        return
+    optimizers = {"w": gp.optim.Adam(), "half": gp.optim.Adam(0.1), "wide": gp.optim.Adam()}
+    groups = Groups.of(optimizers, layout).encoded
+    pull = protocol.Pull([0, 2], None, 1.0, Encoding("bf16"))
+    yield [protocol.Contribute(1, True, None, 2.0, 0), protocol.Force(2), protocol.GetState()]
+    yield [protocol.Contribute(1, False, [0, 3], 1.0, 0, groups, (3, 0.5), None, pull)]
+    yield [protocol.Contribute(1, False, None, arena=0, attach=True), protocol.NoteRefusal()]
+    for encoding in Encoding("fp16"), Encoding("int8"), Encoding("topk", 0.1):
+        yield [protocol.Contribute(1, False, None, None, 0, groups, None, encoding), pull]
+    record = StateRecord("half", "Adam", 3, ["exp_avg", "exp_avg_sq", "master"])
+    yield [protocol.SetState(1, [record]), protocol.Contribute(2, False, None, None, 0, groups)]
+    yield [
+        protocol.Pull(None, 0, 0.0, in_place=True),
+        protocol.Release([1], [2]),
+        protocol.Membership(False),
+        protocol.GetMarks(),
+        protocol.Realign({1: (b"other", 1)}),
+        protocol.Goodbye(),
+    ]
+
+
+def _checkpoint(variant):
+    server = _server(variant)
+    server.submit_update(0, MODEL, base_version=0)
+    server.force_aggregation()
+    with _scratch_file() as path:
+        server.save(path)
+        with open(path, "rb") as file:
+            return file.read()
+
+
+_VALUES = [
+    *(None, True, False, [], {}, [[]], [0, 0], [1, 0], "", "\x1b[2J", "__metadata__"),
+    *(-1, 0, 1, 2, 3, 255, 2**31, 2**32 - 1, 2**32, 2**40, 2**63 - 1, 2**63, 2**64 - 1),
+    *(-1.0, 0.5, 1e-320, 1e308, float("inf"), float("nan")),
+    *("w", "half", "count", "float16", "float64", "uint8", "bool", "F16", "I64", "F8_E4M3"),
+    *("SGD", "RMSprop", "master", "momentum_buffer", "all", "ema", "int8", "topk", "fp16"),
+]
+
+
+def mutate(data, random, mutate_bytes):
+    """Changes one piece: one of its values if it is MessagePack or JSON, and otherwise its bytes.
+
+    Those are parsed in compiled code, where coverage gives a fuzzer no guidance.
+    """
+    pieces = _split(data[2:])
+    if not pieces or random.random() < 0.05:
+        return mutate_bytes(data)
+    index = random.randrange(len(pieces))
+    if random.random() < 0.1:
+        pieces += pieces[index - index % 2 :][:2]
+    else:
+        changed = _with_a_value_changed(pieces[index], random) if random.random() < 0.8 else None
+        pieces[index] = changed or mutate_bytes(pieces[index])
+    return data[:2] + _joined(pieces)
+
+
+def _with_a_value_changed(piece, random):
+    for codec in msgspec.json, msgspec.msgpack:
+        try:
+            root = [codec.decode(piece)]
+            container, key = random.choice(list(_places(root)))
+            value, roll = container[key], random.random()
+            if roll < 0.1 and container is not root:
+                del container[key]
+            elif roll < 0.2 and isinstance(container, list):
+                container.insert(key, value)
+            elif isinstance(value, bytes):  # such as an encoded optimizer
+                container[key] = _with_a_value_changed(value, random) or b"\xc1"
+            else:
+                alike = [each for each in _VALUES if type(each) is type(value)]
+                container[key] = random.choice(alike if alike and roll < 0.7 else _VALUES)
+            return codec.encode(root[0])
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            pass
+    return None
+
+
+def _places(container):
+    for key in container if isinstance(container, dict) else range(len(container)):
+        yield container, key
+        if isinstance(container[key], dict | list):
+            yield from _places(container[key])
