@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 
 GRADPOOL = [sys.executable, "-m", "gradpool"]
 PATIENCE = 60  # seconds
@@ -36,8 +37,10 @@ class Process:
     `env` adds variables, `host` is a `namespaces.Host`, and other options go to `Popen`.
     """
 
+    program = GRADPOOL
+
     def __init__(self, *args, env=None, host=None, **options):
-        self._args = [*GRADPOOL, *map(str, args)]
+        self._args = [*self.program, *map(str, args)]
         if host is not None:
             self._args = host.command(*self._args)
         self._options = {"env": os.environ | (env or {}), **options}
@@ -83,6 +86,23 @@ class Process:
     def __exit__(self, *exc_info):
         self.kill()
         self._log.close()
+
+
+class Script(Process):
+    """Python source, run with `sys`, `os`, `time`, `np` and `gp` imported."""
+
+    program = (sys.executable, "-u", "-c")
+
+    def __init__(self, source, *args, **options):
+        prelude = "import os, sys, time; import numpy as np; import gradpool as gp\n"
+        super().__init__(prelude + textwrap.dedent(source), *args, **options)
+
+    def expect(self, line):
+        assert self.read_line().strip() == line, self.log
+
+    def succeeds(self):
+        """Waits for it to end well, and with nothing on stderr."""
+        assert (self.process.wait(PATIENCE), self.log) == (0, "")
 
 
 class ServerProcess(Process):
