@@ -45,7 +45,9 @@ wheel: $(VENV)/group-wheel
 # The peers pin versions of their own, so they get an environment of their own.
 bench:
 	$(MAKE) bench-python VENV=$(VENV)-bench
-	$(MAKE) bench-native VENV=$(VENV)-bench
+	@if $(CXX) -E -x c++ -include benchmark/benchmark.h /dev/null > /dev/null 2>&1; \
+	then $(MAKE) bench-native VENV=$(VENV)-bench; \
+	else echo "C++ microbenchmarks: not measured (Google Benchmark is not installed)"; fi
 
 bench-python: $(VENV)/has-gradpool $(VENV)/group-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,1 @@
+"""gradpool beside its peers: `python -m benchmarks --help`. Linux only."""

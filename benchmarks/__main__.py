@@ -1,0 +1,101 @@
+"""`python -m benchmarks`."""
+
+import fnmatch
+import signal
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from . import all_reduce, growth, kernels, load, memory, report, server, training, wire
+from .processes import ROOT
+from .rows import Row, run_rows
+
+_GROUPS = (kernels, server, all_reduce, training, load, memory, growth, wire)
+ROWS = [row for group in _GROUPS for row in group.ROWS]
+
+
+@click.command()
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="NAME",
+    help="A group (server), a row (server/4kb) or a pattern (*/4kb*). May be repeated.",
+)
+@click.option("--list", "list_rows", is_flag=True, help="Name the rows instead of running them.")
+@click.option("--peers/--no-peers", default=True, help="Without peers, results are still checked.")
+@click.option(
+    "--scale",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=1.0,
+    help="Shrink sizes and steps, to try the harness itself.",
+)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=ROOT / "build" / "benchmarks",
+    help="The folder for results.json, .md and .png; build/benchmarks by default.",
+)
+@click.option("--docs", is_flag=True, help="Also put the table and chart in docs/performance.md.")
+@click.option("--reuse", is_flag=True, help="Take the results in --out instead of measuring.")
+def main(
+    only: tuple[str, ...],
+    list_rows: bool,
+    peers: bool,
+    scale: float,
+    out: Path,
+    docs: bool,
+    reuse: bool,
+) -> None:
+    """Measure gradpool beside its peers.
+
+    Exits with 1 if a contestant fails or its result is wrong. A missed target is only reported.
+    """
+    rows = _select(only)
+    if list_rows:
+        for row in rows:
+            click.echo(f"{row.name:32}{row.title}")
+        return
+    if docs and (only or not peers or scale != 1):
+        raise click.UsageError("--docs takes a whole run: no --only, --no-peers or --scale")
+    if reuse and not (out / "results.json").exists():
+        raise click.UsageError(f"{out} holds no results to reuse")
+
+    run = report.load(out) if reuse else _measure(rows, scale, peers)
+    report.save(run, out)
+    click.echo(f"{report.markdown(run)}\nWritten to {out}")
+    if failed := [result.name for result in run.results if result.verdict == "FAILED"]:
+        raise click.ClickException(f"these rows FAILED: {', '.join(failed)}")
+    if docs:
+        if run.scale != 1 or len(run.results) < len(ROWS):
+            raise click.UsageError(f"--docs takes a whole run, and {out} holds less")
+        report.publish(run, ROOT / "docs" / "performance.md")
+
+
+def _select(patterns: tuple[str, ...]) -> list[Row]:
+    names, chosen = [row.name for row in ROWS], set()
+    for pattern in patterns or ("*",):
+        found = fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}/*")
+        if not found:
+            raise click.BadParameter(f"{pattern!r} is no row or group; see --list")
+        chosen.update(found)
+    return [row for row in ROWS if row.name in chosen]
+
+
+def _measure(rows: list[Row], scale: float, peers: bool) -> report.Run:
+    results, start = [], time.monotonic()
+    for result in run_rows(rows, scale=scale, peers=peers):
+        results.append(result)
+        summary = " | ".join(cell.replace("**", "") for cell in report.cells(result)[1:] if cell)
+        click.echo(f"[{time.monotonic() - start:3.0f} s] {result.name}: {summary}", err=True)
+        for measurement in (result.gradpool, *result.peers):
+            if measurement.error:
+                click.echo(f"{measurement.name}: {measurement.error}", err=True)
+    return report.describe(results, scale)
+
+
+if __name__ == "__main__":
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the running jobs are ended
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    main()

@@ -1,0 +1,132 @@
+"""Averaging and optimizer steps inside one process, every contestant on one thread."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+import gradpool as gp
+
+from .processes import require, run
+from .rows import GRADPOOL, Contestant, Row
+from .timing import time_steps
+from .work import LR, MB, Array, Work, verify, verify_mean
+
+_MODELS = 8
+_WORK = Work.of(100 * MB, steps=9)
+
+
+def _average(work: Work, into_out: bool) -> list[float]:
+    gp.set_num_threads(1)
+    out = work.parameters() if into_out else None
+    return _time_mean(work, lambda models: gp.average(models, out=out))
+
+
+def _flower(work: Work) -> list[float]:
+    """Its weighted mean of arrays. `aggregate_inplace` would add deserialising each model."""
+    from flwr.server.strategy.aggregate import aggregate
+
+    return _time_mean(work, lambda models: aggregate([(model, 1) for model in models]))
+
+
+def _numpy(work: Work) -> list[float]:
+    """Its best case: equal weights, so it adds in place, scales once and allocates nothing."""
+    out = work.parameters()
+
+    def mean(models: list[list[Array]]) -> list[Array]:
+        for total, first, second, *rest in zip(out, *models, strict=True):
+            np.add(first, second, out=total)
+            for array in rest:
+                total += array
+            total *= 1 / len(models)
+        return out
+
+    return _time_mean(work, mean)
+
+
+def _time_mean(work: Work, mean: Callable[[list[list[Array]]], list[Array]]) -> list[float]:
+    models = [work.gradients(index) for index in range(_MODELS)]
+    seconds = time_steps(lambda: mean(models), work)
+    verify_mean(mean(models), models)
+    return seconds
+
+
+def _local_update(work: Work, count: int) -> list[float]:
+    gp.set_num_threads(1)
+    parameters, gradients = _adam_inputs(work, count)
+    with gp.LocalParameterServer(gp.optim.Adam(LR)) as local:
+        local.init(0, parameters)
+        seconds = time_steps(lambda: local.update(0, gradients, parameters), work)
+    _verify_adam(parameters, gradients, work)
+    return seconds
+
+
+def _torch_adam(work: Work, count: int) -> list[float]:
+    """Fused Adam. Gradients are added into one kept buffer; a lone one is used as it is."""
+    import torch
+
+    parameters, gradients = _adam_inputs(work, count)
+    parameter = torch.from_numpy(parameters[0])
+    first, *rest = map(torch.from_numpy, gradients)
+    parameter.grad = total = torch.empty_like(first) if rest else first
+    optimizer = torch.optim.Adam([parameter], LR, fused=True)
+
+    def step() -> None:
+        if rest:
+            torch.add(first, rest[0], out=total)
+            for gradient in rest[1:]:
+                total.add_(gradient)
+        optimizer.step()
+
+    seconds = time_steps(step, work)
+    _verify_adam(parameters, gradients, work)
+    return seconds
+
+
+def _adam_inputs(work: Work, count: int) -> tuple[list[Array], list[Array]]:
+    """Gradients of both signs: Adam hides a sum's magnitude, so only signs show one left out."""
+    return work.parameters(), [work.gradients(index)[0] - 0.5 for index in range(count)]
+
+
+def _verify_adam(parameters: list[Array], gradients: list[Array], work: Work) -> None:
+    """On a constant gradient g, each of Adam's steps is lr * g / (|g| + eps)."""
+    total = sum(gradients[1:], gradients[0])
+    verify(
+        parameters, (1, work.parameters()), (-LR * work.all_steps, [total / (abs(total) + 1e-8)])
+    )
+
+
+def _alone(work: Work, package: str, function: Callable[..., object], *options: object) -> object:
+    require(package)
+    return run(function, work, *options)
+
+
+def _contestant(name: str, package: str, *call: object) -> Contestant:
+    return Contestant(name, _alone, _WORK, (package, *call))
+
+
+ROWS = [
+    Row(
+        "kernels/average",
+        "Average 8 models of 100 MB",
+        _contestant(GRADPOOL, "gradpool", _average, False),
+        (_contestant("Flower", "flwr", _flower),),
+        target=5,
+    ),
+    Row(
+        "kernels/average-out",
+        "Average 8 models of 100 MB into `out`",
+        _contestant(GRADPOOL, "gradpool", _average, True),
+        (_contestant("NumPy in place", "numpy", _numpy),),
+        target=2,
+    ),
+    *(
+        Row(
+            f"kernels/adam-{count}",
+            f"Adam on 100 MB, {gradients}",
+            _contestant(GRADPOOL, "gradpool", _local_update, count),
+            (_contestant("torch fused", "torch", _torch_adam, count),),
+            target,
+        )
+        for count, gradients, target in ((4, "4 gradients", 1.6), (1, "1 gradient", 1.05))
+    ),
+]
