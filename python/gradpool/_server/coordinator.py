@@ -437,6 +437,7 @@ class Coordinator:
             held = sum(c.tensors.nbytes for c in rounds.pending.values() if c.tensors is not None)
             memory = held + self.staging.free_bytes + (model.nbytes if model else 0)
             recent = [at for at in self._closes if at > now - _RATE_SECONDS]
+            span = now - recent[0] if recent else 0.0
             return ParameterServerStats(
                 num_parameters=len(model.layout) if model else 0,
                 total_pushes=roster.accepted,
@@ -450,7 +451,7 @@ class Coordinator:
                 bytes_received=traffic.received,
                 bytes_sent=traffic.sent,
                 staleness_histogram=dict(sorted(roster.staleness.items())),
-                rounds_per_second=(len(recent) - 1) / (now - recent[0]) if len(recent) > 1 else 0.0,
+                rounds_per_second=(len(recent) - 1) / span if span else 0.0,
                 last_gradient_norm=model.gradient_norm if model else None,
                 workers=roster.workers(rounds, now),
             )
