@@ -13,11 +13,24 @@ from gradpool._demo import digits, network
 from support.processes import PATIENCE, Process, gradpool
 from support.servers import eventually
 
+HIDING = """
+import sys
+
+class Absent:
+    def find_spec(self, name, *_):
+        if name == hidden:
+            raise ModuleNotFoundError(name=name)
+
+hidden = sys.argv.pop(1)
+sys.meta_path.insert(0, Absent())
+from gradpool._cli import main
+main()
+"""
+
 
 def without(package, *args, cwd=None):
     """Runs the demo as if a package were not installed."""
-    code = f"import sys; sys.modules[{package!r}] = None; from gradpool._cli import main; main()"
-    command = [sys.executable, "-c", code, "demo", *args]
+    command = [sys.executable, "-c", HIDING, package, "demo", *args]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, cwd=cwd)
 
 
