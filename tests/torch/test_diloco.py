@@ -1,6 +1,7 @@
 """DiLoCo against torch's SGD on the mean drift, with workers that come and go."""
 
 import functools
+import signal
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn, optim
 import gradpool as gp
 import gradpool.torch as gpt
 from support.modules import Awkward, assert_equal, copied, linear, noise, seeded, take_step
-from support.ranks import reserved_address
+from support.ranks import CONTEXT, Ranks, reserved_address, run_ranks
 from support.servers import eventually, f32
 
 PLAIN = gp.optim.SGD(1)
@@ -105,6 +106,30 @@ def test_a_joiner_starts_from_the_current_model_and_a_dead_worker_is_not_awaited
             raise KeyError
         opt.step()
     assert value == -2
+
+
+def test_a_killed_worker_is_outlasted_and_comes_back():
+    def life(rank, address, stepped=None):
+        value, opt = counter(address, 1, sync_every=5)
+        with opt:
+            start = value.item()
+            opt.step()
+            if stepped:
+                stepped.wait(60)
+                signal.pause()
+        return start
+
+    server, stepped = (
+        gp.ParameterServer(expected_updates_per_round="all", lost_after=0.1),
+        CONTEXT.Barrier(2),
+    )
+    with gp.serve(server) as endpoint, Ranks(1, life, endpoint.address, stepped) as doomed:
+        stepped.wait(60)
+        with counter(endpoint.address, 0)[1] as opt:
+            doomed.signal(0)
+            opt.step()
+        assert run_ranks(1, life, endpoint.address) == [-1]
+    assert server.snapshot()["0"] == -2
 
 
 def test_a_returning_worker_waits_out_its_pending_push(rig):

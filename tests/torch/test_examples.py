@@ -1,0 +1,54 @@
+"""The PyTorch examples, run as users would, at a small size."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gradpool as gp
+from support.modules import seeded
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def figures(output):
+    return [float(figure) for figure in re.findall(r"\d\.\d{3}$", output, re.MULTILINE)]
+
+
+def test_the_convolutional_network_learns_digits_under_torchrun():
+    options = (
+        "--nproc-per-node=2 --local-addr=127.0.0.1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *options.split()]
+    done = subprocess.run(
+        [*torchrun, EXAMPLES / "torch_digits.py"], capture_output=True, text=True, timeout=110
+    )
+    assert done.returncode == 0, done.stderr
+    assert figures(done.stdout)[-1] > 0.95
+
+
+def test_a_language_model_learns_with_diloco_and_a_restarted_worker_resumes(
+    tmp_path, monkeypatch, capsys
+):
+    transformers = pytest.importorskip("transformers")
+    vocabulary = {letter: number for number, letter in enumerate("abcdefg")}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(tmp_path)
+    config = transformers.GPT2Config(
+        vocab_size=8, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=7, eos_token_id=7
+    )
+    seeded(lambda: transformers.GPT2LMHeadModel(config)).save_pretrained(tmp_path)
+    (text := tmp_path / "text.txt").write_text("abcdefg" * 100)
+
+    def life(address):
+        arguments = [text, "--server", address, "--worker", 0, "--model", tmp_path, "--lr", 0.005]
+        arguments += ["--steps", 20, "--sync-every", 5, "--length", 8]
+        monkeypatch.setattr(sys, "argv", ["torch_diloco.py", *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / "torch_diloco.py"), run_name="__main__")
+        return figures(capsys.readouterr().out)
+
+    with gp.serve(gp.ParameterServer(expected_updates_per_round="all")) as endpoint:
+        first, second = life(endpoint.address), life(endpoint.address)
+    assert second[0] == first[-1] < first[0] / 2
