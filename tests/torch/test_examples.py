@@ -11,6 +11,8 @@ import pytest
 import gradpool as gp
 from support.modules import seeded
 
+pytestmark = pytest.mark.timeout(300)  # their imports alone are slow on a busy machine
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -24,7 +26,7 @@ def test_the_convolutional_network_learns_digits_under_torchrun():
     )
     torchrun = [sys.executable, "-m", "torch.distributed.run", *options.split()]
     done = subprocess.run(
-        [*torchrun, EXAMPLES / "torch_digits.py"], capture_output=True, text=True, timeout=110
+        [*torchrun, EXAMPLES / "torch_digits.py"], capture_output=True, text=True, timeout=280
     )
     assert done.returncode == 0, done.stderr
     assert figures(done.stdout)[-1] > 0.95

@@ -114,6 +114,14 @@ def test_only_the_collective_strategies_take_any_optimizer(make):
     assert_all_match(run_threads(2, work), reference([[0, 1], [1]], make))
 
 
+def test_ranks_with_different_optimizers_are_refused():
+    def work(group):
+        with pytest.raises(gp.TensorMismatchError, match=r"rank 1 has SGD .* rank 0 has Adam"):
+            wrapped("all_reduce", group, [optim.Adam, optim.SGD][group.rank])
+
+    run_threads(2, work)
+
+
 def test_lbfgs_searches_on_the_mean_loss():
     make = functools.partial(optim.LBFGS, max_iter=4, line_search_fn="strong_wolfe")
 

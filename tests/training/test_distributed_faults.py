@@ -148,6 +148,45 @@ def test_ranks_with_different_servers_or_buffers_are_refused():
     run_threads(2, work)
 
 
+@pytest.mark.parametrize("pending", [0, 1])
+@pytest.mark.parametrize("settings", [{"num_nodes": 2}, {"expected_updates_per_round": "all"}])
+def test_a_job_goes_on_from_one_that_died_between_its_pushes(settings, pending):
+    server = gp.ParameterServer(**settings)
+    server.initialize([f32(0)])
+    size = settings.get("num_nodes", 3)  # an elastic server still counts a third rank as a member
+    earlier = [gp.ParameterServerClient(server, rank) for rank in range(size)]
+    earlier[pending].push_gradients([f32(8)], optimizer=gp.optim.SGD(1))
+    for client in earlier:
+        client.close()
+
+    def work(group):
+        parameters = [f32(5)]
+        with gp.DistributedOptimizer(
+            parameters, gp.optim.SGD(1), "parameter_server", group=group, server=server
+        ) as opt:
+            opt.step([f32(2 * group.rank)])
+        return parameters[0].item()
+
+    assert run_threads(2, work) == [-9, -9]
+
+
+def test_a_server_that_goes_for_good_is_reported_on_every_rank():
+    def work(rank, address):
+        with (
+            gp.Group(rank, 2, address, connect_timeout=3) as group,
+            gp.DistributedOptimizer(
+                [f32(0)], SGD, "parameter_server", group=group, server=endpoint.address
+            ) as opt,
+        ):
+            endpoint.close()
+            opt.step([f32(1)])
+
+    with reserved_address() as own, gp.serve(gp.ParameterServer(num_nodes=2), own) as endpoint:
+        assert [type(error) for error in thread_outcomes(2, work)] == [
+            gp.ServerUnavailableError
+        ] * 2
+
+
 @pytest.mark.parametrize("culprit", [0, 1])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_leaving_by_an_exception_names_the_rank_to_the_others(strategy, culprit):

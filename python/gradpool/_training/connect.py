@@ -81,15 +81,18 @@ class Uplink:
 
         return self.repeat(attempt)
 
-    def adopt(self, layout: Layout, parameters: Output, *, initialize: bool = True) -> None:
-        """`start` for a model that is overwritten in place, and must have the server's buffers."""
+    def offer(self, layout: Layout, parameters: Output, *, initialize: bool = True) -> None:
+        """Initialises an empty server, and raises unless it has this model and these buffers."""
         values = layout.by_name(parameters.tensors.arrays())
         buffers = [spec.name for spec in layout.specs if spec.buffer]
         if initialize:
             self.repeat(lambda: self.client.initialize_parameters(values, buffers=buffers))
         theirs = self.repeat(self.client._model_layout)
         theirs.check_same(layout, "the given model", "the server's", buffers=True)
-        self.start(out=values)
+
+    def adopt(self, layout: Layout, parameters: Output) -> None:
+        """Overwrites a model with the server's."""
+        self.start(out=layout.by_name(parameters.tensors.arrays()))
         parameters.finish()
 
     def recover(self, parameters: Model, *, out: Model | None = None) -> dict[str, Array]:

@@ -11,7 +11,6 @@ from .._collective import Communicator, Group
 from .._forks import ProcessBound
 from .._layout import Layout, Spec
 from .._settings import check_clip, check_staleness
-from ..errors import TensorMismatchError
 from .choice import IMPLEMENTATIONS, GradientSyncStrategy, choose
 from .roll_call import RollCall
 from .strategy import Options, Replica, Strategy
@@ -48,7 +47,7 @@ class Job(ProcessBound, Generic[_Replica]):
                 options = _checked(options, self.kind)
                 self.replica = describe(implementation.uses_server)
                 roll.note = _summary(self.kind, options).encode()
-            _check_agreement(roll.notes)
+            roll.check_unanimous()
             self.replica.agree(communicator)
             self._strategy = implementation(communicator, self.replica, options)
             self._strategy.start()
@@ -134,10 +133,3 @@ def _summary(kind: GradientSyncStrategy, options: Options) -> str:
     """What the ranks must have in common."""
     server = "no server" if options.server is None else "a server"
     return f"strategy {kind.value}, clip_grad_norm={options.clip_grad_norm} and {server}"
-
-
-def _check_agreement(summaries: dict[int, bytes]) -> None:
-    for rank, summary in summaries.items():
-        if summary != summaries[0]:
-            problem = f"rank {rank} has {summary.decode()}, but rank 0 has {summaries[0].decode()}"
-            raise TensorMismatchError(_checks.printable(problem))

@@ -32,8 +32,8 @@ _decoder = msgspec.msgpack.Decoder(_Answer)
 class RollCall:
     """A `with` block whose exception on any rank is raised on all but those in `join()`.
 
-    Set `note` inside the block. After it, `notes` has those of the ranks that took part, in order.
-    With `everyone`, it is an error for a rank to be in `join()`.
+    Set `note` inside the block. After it, even if it raised, `notes` has those of the ranks that
+    took part, in order. With `everyone`, it is an error for a rank to be in `join()`.
     """
 
     __slots__ = ("_communicator", "_everyone", "_topic", "note", "notes")
@@ -60,6 +60,7 @@ class RollCall:
             return
         failure = None if error is None else Failure.of(error)
         answers = _gather(communicator, _Answer(self._topic, self._everyone, self.note, failure))
+        self.notes = {rank: a.note for rank, a in enumerate(answers) if a.topic == self._topic}
         if error is not None:
             return
         _check_topics(answers)
@@ -67,8 +68,15 @@ class RollCall:
             if answer.failure is not None:
                 answer.failure.message = f"on rank {rank}: {answer.failure.message}"
                 raise answer.failure.error()
-            if answer.topic != _JOIN:
-                self.notes[rank] = answer.note
+
+    def check_unanimous(self) -> None:
+        """Raises unless all ranks have the same note, which completes "rank 1 has ..."."""
+        for rank, note in self.notes.items():
+            if note != self.notes[0]:
+                problem = (
+                    f"rank {rank} has {note.decode()}, but rank 0 has {self.notes[0].decode()}"
+                )
+                raise TensorMismatchError(printable(problem))
 
 
 def wait_for_all(

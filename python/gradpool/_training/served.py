@@ -47,7 +47,7 @@ class Served(Strategy):
         communicator, server = self.communicator, self.options.server
         with self._together("the start of the server") as roll:
             if communicator.rank == 0:
-                self._connect(self._host() if server is None else server, initialize=True)
+                self._connect(self._host() if server is None else server)
                 if self._endpoint is not None:
                     roll.note = self._endpoint.address.encode()
         with self._together("the first pull") as reached:
@@ -173,9 +173,12 @@ class Served(Strategy):
         assert self.communicator.address is not None
         return str(Address(self.communicator.address.host, Address.parse(announced.decode()).port))
 
-    def _connect(self, server: ServerOrClient, *, initialize: bool = False) -> None:
+    def _connect(self, server: ServerOrClient) -> None:
         communicator, settings = self.communicator, self.communicator.settings
-        options: dict[str, Any] = {"timeout": settings.timeout}
+        options: dict[str, Any] = {
+            "timeout": settings.timeout,
+            "connect_timeout": settings.connect_timeout,
+        }
         if self.options.server is None and communicator.rank != 0:
             near = communicator.hosts[communicator.rank] == communicator.hosts[0]
             options |= {
@@ -191,7 +194,12 @@ class Served(Strategy):
             **options,
         )
         self._connected = True
-        self._uplink.adopt(self.layout, self.replica.bind(), initialize=initialize)
+        uplink, parameters, first = self._uplink, self.replica.bind(), communicator.rank == 0
+        uplink.offer(self.layout, parameters, initialize=first)
+        uplink.repeat(lambda: uplink.client._set_member(True))  # a ready client may have left
+        if first:  # a job that died between its pushes left a round that every pull would wait for
+            uplink.repeat(uplink.client.force_aggregation)
+        uplink.adopt(self.layout, parameters)
 
     def _check_settings(self, settings: Settings) -> None:
         self.check_rounds(settings)

@@ -6,6 +6,8 @@ once all are known to be good, and a rank that dies is named at once.
 
 from collections.abc import Callable
 
+import msgspec
+
 from .._settings import Settings
 from ..errors import ServerRestartedError
 from .roll_call import RollCall
@@ -35,20 +37,19 @@ class Synchronous(Served):
             ready.note = own.proposal()
         self._steps += 1
 
-        complete = False
         try:
             with self._together("a push", everyone=False) as pushed:
                 try:
                     groups = own.deciding(ready.notes.values())
-                    client.push_gradients(**self._push_arguments(own, groups))
-                    pushed.note = b"accepted"
+                    holding = client.push_gradients(**self._push_arguments(own, groups))
+                    pushed.note = msgspec.msgpack.encode((holding, client.get_local_version()))
                 except ServerRestartedError:
                     self._recover()
-            complete = sum(map(bool, pushed.notes.values())) == communicator.world_size
         finally:
             # After a refusal too: what the server accepted from the others cannot be withdrawn.
-            if communicator.usable:
-                if not complete:
+            if accepted := [msgspec.msgpack.decode(n) for n in pushed.notes.values() if n]:
+                holdings, versions = zip(*accepted, strict=True)
+                if max(holdings) > max(versions):  # some rank has joined, or was refused
                     self._close_short(leader=min(ready.notes))
                 with self._together("a pull", everyone=False):
                     self._pull()

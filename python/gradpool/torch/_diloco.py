@@ -72,6 +72,7 @@ class DiLoCo(OptimizerWrapper):
         )
         try:
             parameters = replica.bind()
+            self._uplink.offer(replica.layout, parameters)
             self._uplink.adopt(replica.layout, parameters)
             self._settle(parameters)
         except BaseException:

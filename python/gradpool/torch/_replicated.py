@@ -30,6 +30,10 @@ class Replicated(Driver):
         self._watchers: list[RemovableHandle] = []
 
     def start(self) -> None:
+        with RollCall(self._communicator, "the comparison of optimizers", everyone=True) as roll:
+            sizes = [len(group["params"]) for group in self._optimizer.param_groups]
+            roll.note = f"{type(self._optimizer).__name__} with groups of sizes {sizes}".encode()
+        roll.check_unanimous()
         self.follow(0)
 
     def synchronize(self, weight: float | None) -> None:
