@@ -156,6 +156,30 @@ def test_a_cancelled_await_does_not_return_while_the_input_is_being_read():
     asyncio.run(main())
 
 
+def test_a_restart_met_by_a_cancelled_call_is_reported_by_the_next():
+    reading, release = threading.Event(), threading.Event()
+
+    class Slow:
+        def __array__(self, dtype=None, copy=None):
+            reading.set()
+            release.wait(60)
+            raise gp.ServerRestartedError("met after the caller gave up")
+
+    async def main():
+        async with gp.AsyncParameterServerClient(gp.ParameterServer()) as client:
+            call = asyncio.create_task(client.initialize_parameters([Slow()]))
+            await until(reading.is_set)
+            call.cancel()
+            release.set()
+            with pytest.raises(asyncio.CancelledError):
+                await call
+            with pytest.raises(gp.ServerRestartedError):
+                await client.get_server_stats()
+            assert await client.initialize_parameters([f32(1)])
+
+    asyncio.run(main())
+
+
 def test_the_timeout_includes_the_wait_behind_other_calls(rig):
     rig.start([f32(0)])
 

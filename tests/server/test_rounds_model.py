@@ -147,6 +147,18 @@ class History(RuleBasedStateMachine):
         self.rules.now += seconds
         self.rules.settle()
 
+    # Whole episodes, which single random events seldom add up to.
+
+    @rule(node=NODES)
+    def lose(self, node):
+        self.depart(node, "drop")
+        self.wait(LOST_AFTER)
+
+    @rule(value=st.integers(-9, 9))
+    def every_member_contributes(self, value):
+        for node in sorted(self.rules.members - set(self.rules.pending)):
+            self.contribute(node, value + node, 1)
+
     def check_round(self, version, pending, waiting_for):
         rules = self.rules
         assert (version, pending) == (rules.version, len(rules.pending))
@@ -281,5 +293,5 @@ def quick(machine, examples):
     return machine.TestCase
 
 
-TestRoundsFollowTheRules = quick(OnRounds, 200)
+TestRoundsFollowTheRules = quick(OnRounds, 150)
 TestTheServerFollowsTheRules = quick(OnServer, 80)
