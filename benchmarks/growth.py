@@ -1,5 +1,7 @@
 """How the time of a server step grows with the work. The peer is gradpool on the smaller work."""
 
+from typing import Any, TypeAlias
+
 import gradpool as gp
 
 from .processes import run
@@ -7,6 +9,8 @@ from .rows import GRADPOOL, Contestant, Row
 from .server import push_pull, serving, synchronous_rounds
 from .timing import time_steps
 from .work import GB, KB, MB, Work, verify_sgd
+
+_Call: TypeAlias = tuple[Any, ...]  # a `Contestant` but for its name
 
 
 def _partial_push(work: Work) -> list[float]:
@@ -22,7 +26,7 @@ def _push_first_tensor(work: Work, address: str) -> list[float]:
     return seconds
 
 
-def _row(name: str, title: str, large: tuple, smaller: str, small: tuple, target: float) -> Row:
+def _row(name: str, title: str, large: _Call, smaller: str, small: _Call, target: float) -> Row:
     baseline = Contestant(f"{GRADPOOL}, {smaller}", *small)
     return Row(f"growth/{name}", title, Contestant(GRADPOOL, *large), (baseline,), target, "cost")
 

@@ -161,15 +161,14 @@ def chart(run: Run, path: Path) -> None:
         if speed:
             axes.barh(y, speed - 1, 0.62, left=1, color=_COLOURS[result.verdict])
         note = _times(speed) if speed else result.verdict.replace("no target", "not measured")
-        end = max(speed or 1, target or 1, 1)
-        axes.annotate(note, (end, y), (6, 0), textcoords="offset points", va="center")
-        extent += [speed or 1, end]
+        axes.text(1.01, y, note, transform=axes.get_yaxis_transform(), va="center")
+        extent += [speed or 1, target or 1]
 
     axes.set_xscale("log")
     ticks = [step * 10**power for power in range(-2, 4) for step in (1, 2, 5)]
     axes.set_xticks(ticks, map(_times, ticks))
     axes.minorticks_off()
-    axes.set_xlim(min(extent) / 1.2, max(extent) * 1.6)
+    axes.set_xlim(min(extent) / 1.2, max(extent) * 1.1)
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.4, -0.7)
     axes.axvline(1, color="black", linewidth=0.8)

@@ -152,6 +152,7 @@ def _echo_server(work: Work) -> None:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         report(listener.getsockname()[1])
         with listener.accept()[0] as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             for _ in range(work.all_steps):
                 _receive(connection, array)
                 connection.sendall(array.data)
@@ -160,6 +161,7 @@ def _echo_server(work: Work) -> None:
 def _echo_worker(work: Work, port: int) -> list[float]:
     [sent], [received] = work.gradients(), work.parameters()
     with socket.create_connection(("127.0.0.1", port)) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
         def step() -> None:
             connection.sendall(sent.data)
