@@ -52,6 +52,7 @@ class Hello(Message):
     node: Count | None
     attempt: Count = 0  # counts this client's connections, which can overtake each other
     run: Identity | None = None  # the server's run that this client knew before, if any
+    created: int = 0  # by the client's clock
     left: Count | None = None  # if it has left, the last sequence number that it used before
 
 
@@ -73,6 +74,7 @@ class Pull(Message):
     wait: float  # seconds
     encoding: Encoding | None = None
     in_place: bool = False  # a snapshot: worth sharing however small
+    inline: bool = False  # not to be leased: the client could not take the last planes
 
 
 class Contribute(Message):

@@ -1,8 +1,10 @@
 """Servers and clients for tests, on any transport, all closed when the test ends."""
 
 import contextlib
+import dataclasses
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 
@@ -29,6 +31,17 @@ def assert_same_bits(actual, expected):
     for name, array in expected.items():
         assert (actual[name].dtype, actual[name].shape) == (array.dtype, array.shape), name
         assert actual[name].tobytes() == array.tobytes(), name
+
+
+@contextlib.contextmanager
+def impatient(client, *, timeout=60, connect_timeout=60):
+    """Short limits for the calls that are meant to pass them, so that load fails no others."""
+    options = dataclasses.replace(client._options, connect_timeout=connect_timeout)
+    with (
+        mock.patch.object(client._turns, "_timeout", timeout),
+        mock.patch.object(client._backend, "_options", options),
+    ):
+        yield
 
 
 class Rig(contextlib.ExitStack):

@@ -40,6 +40,7 @@ class Options:
     push_encoding: Encoding | None
     pull_encoding: Encoding | None
     instance: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(16))
+    created: int = dataclasses.field(default_factory=time.time_ns)
 
 
 class Link:
@@ -370,7 +371,9 @@ class Link:
         deadline.slice()
         self._attempts += 1
         options = self._options
-        hello = protocol.Hello(options.instance, options.node, self._attempts, self.run, self._left)
+        hello = protocol.Hello(
+            options.instance, options.node, self._attempts, self.run, options.created, self._left
+        )
         try:
             reply = self.channel.open(hello, deadline)
             welcome = (

@@ -76,24 +76,36 @@ class Planes:
         self._mapped: dict[int, Region] = {}
         self._loans = Loans[tuple[int, int]]()  # each lease, and the count of forks before it
 
-    def tensors(
-        self, lease: protocol.Lease, connection: Connection, layout: Layout, indices: Indices
-    ) -> Tensors:
-        """A leased version. The lease ends when the result and its arrays are dropped."""
+    def attach(self, lease: protocol.Lease, connection: Connection) -> bool:
+        """Maps a lease's new planes. Without a free descriptor, ends it and returns False."""
         if lease.forget:
             self._mapped.clear()
-        fds = connection.take_fds(len(lease.attached)) if lease.attached else []
+        if not lease.attached:
+            return True
+        try:
+            fds = connection.take_fds(len(lease.attached))
+        except OSError:
+            self._mapped.clear()
+            self._loans.lend((lease.id, _forks.children))
+            return False
         try:
             for plane, fd in zip(lease.attached, fds, strict=True):
                 self._mapped[plane] = Region.attach(fd, False)
+        except ValueError as error:
+            raise _unusable(error) from None
+        finally:
+            for fd in fds:
+                os.close(fd)
+        return True
+
+    def tensors(self, lease: protocol.Lease, layout: Layout, indices: Indices) -> Tensors:
+        """An attached version. The lease ends when the result and its arrays are dropped."""
+        try:
             planes = tuple([self._mapped[plane] for plane in lease.planes])
             token = self._loans.lend((lease.id, _forks.children))
             return _native.in_planes(layout.native, planes, lease.table, indices, token)
         except (KeyError, ValueError) as error:
-            raise ProtocolError(f"the server leased memory that cannot be used: {error}") from None
-        finally:
-            for fd in fds:
-                os.close(fd)
+            raise _unusable(error) from None
 
     def release(self) -> protocol.Release | None:
         """The message for the leases that have ended since the last one."""
@@ -103,3 +115,7 @@ class Planes:
         for lease, children in ended:
             (message.leases if children == _forks.children else message.retired).append(lease)
         return message
+
+
+def _unusable(error: Exception) -> ProtocolError:
+    return ProtocolError(f"the server leased memory that cannot be used: {error}")

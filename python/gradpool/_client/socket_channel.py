@@ -37,20 +37,23 @@ class SocketChannel:
         return self._connection is None or self._connection.readable()
 
     def call(self, request: Request, payload: Tensors | None, deadline: Deadline) -> Reply:
-        connection, arenas = self._open(), self._arenas
+        """Where either side has no descriptor to spare, the tensors go through the socket."""
+        connection, reply = self._open(), None
         self._release(deadline)
-        fds = None
-        if isinstance(request, protocol.Contribute) and request.encoding is None:
+        if connection.is_local and isinstance(request, protocol.Contribute):
             assert payload is not None
-            fds = arenas.lend(request, payload) if arenas and connection.is_local else None
-        if fds is not None or payload is None:
-            connection.send(protocol.encode(request), deadline, (), fds or ())
-        else:
-            connection.send(protocol.encode(request), deadline, _outgoing(payload))
-        reply = protocol.decode_reply(connection.receive(deadline))
-        if fds is not None and arenas is not None:
-            arenas.returned(not isinstance(reply, protocol.Failure))
-        self._lease = reply.lease if isinstance(reply, protocol.Parameters) else None
+            reply = self._lend(request, payload, deadline)
+        if reply is None:
+            outgoing = () if payload is None else _outgoing(payload)
+            connection.send(protocol.encode(request), deadline, outgoing)
+            reply = protocol.decode_reply(connection.receive(deadline))
+        self._lease = None
+        if isinstance(reply, protocol.Parameters) and reply.lease is not None:
+            if not self._planes.attach(reply.lease, connection):
+                indices = request.indices if isinstance(request, protocol.Pull) else None
+                again = protocol.Pull(indices, reply.version, 0.0, inline=True)
+                return self.call(again, None, deadline)
+            self._lease = reply.lease
         return reply
 
     def receive(self, layout: Layout, target: Tensors, deadline: Deadline) -> None:
@@ -63,7 +66,7 @@ class SocketChannel:
     def borrow(self, layout: Layout, indices: Indices, deadline: Deadline) -> Tensors:
         lease, self._lease = self._lease, None
         if lease is not None:
-            return self._planes.tensors(lease, self._open(), layout, indices)
+            return self._planes.tensors(lease, layout, indices)
         memory = np.empty(layout.native.packed_bytes(indices), np.uint8).data
         self._read(layout.native.packed(memory, indices), deadline)
         return layout.native.packed(memory.toreadonly(), indices)
@@ -84,6 +87,23 @@ class SocketChannel:
             connection.close()
         if self._arenas is not None:
             self._arenas.disconnected()
+
+    def _lend(
+        self, request: protocol.Contribute, payload: Tensors, deadline: Deadline
+    ) -> Reply | None:
+        """Contributes through shared memory. Returns None if that cannot be done."""
+        connection, arenas = self._open(), self._arenas
+        if arenas is None or request.encoding is not None:
+            return None
+        if (fds := arenas.lend(request, payload)) is None:
+            return None
+        connection.send(protocol.encode(request), deadline, (), fds)
+        reply = protocol.decode_reply(connection.receive(deadline))
+        arenas.returned(not isinstance(reply, protocol.Failure))
+        if fds and isinstance(reply, protocol.Failure) and reply.kind == OSError.__name__:
+            request.arena, request.attach = None, False
+            return None
+        return reply
 
     def _open(self) -> Connection:
         if self._connection is None:

@@ -75,7 +75,9 @@ class Peer:
 
         fds: list[int] = []
         try:
-            if isinstance(tensors, Pinned) and connection.is_local:
+            if isinstance(request, protocol.Pull) and request.inline:
+                self._mapped.clear()
+            elif isinstance(tensors, Pinned) and connection.is_local:
                 in_place = isinstance(request, protocol.Pull) and request.in_place
                 if in_place or tensors.nbytes > _INLINE_BYTES:
                     assert isinstance(reply, protocol.Parameters)

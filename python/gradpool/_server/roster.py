@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from itertools import islice
 from typing import Literal, TypeVar
 
@@ -68,6 +69,7 @@ class Seat:
 @dataclasses.dataclass(slots=True)
 class Node:
     owner: Client | None = None  # the newest client with this id
+    claim: float = -math.inf  # a returning client created later than this takes the id over
     weight: float = 1.0
     updates: int = 0
     holding: int = 0  # the version that holds or will hold its last contribution
@@ -97,7 +99,10 @@ class Roster:
         return self.nodes.get(node_id) or self.nodes.setdefault(node_id, Node())
 
     def seat(self, hello: Hello) -> Seat:
-        """A new client takes its id over. One that returns has it only if nobody has since."""
+        """A new client takes its id over. One that returns has it only if nobody has since.
+
+        After a restart, only their clocks tell which of two returning clients is the newer.
+        """
         instance, node_id, returning = hello.instance, hello.node, hello.run is not None
         client = self._clients.setdefault(instance, Client(instance))
         if hello.attempt < client.attempt:
@@ -108,8 +113,12 @@ class Roster:
         self._seats.add(seat)
         if node_id is not None:
             node = self.node(node_id)
-            if not returning or node.owner is None or node.owner.instance == instance:
+            if not returning:
+                node.owner, node.claim = client, math.inf
+            elif node.owner is not None and node.owner.instance == instance:
                 node.owner = client
+            elif hello.created > node.claim:
+                node.owner, node.claim = client, hello.created
         return seat
 
     def unseat(self, seat: Seat, for_good: bool) -> bool:

@@ -86,7 +86,8 @@ class Session:
 
     def refuse(self, request: Request, error: Exception) -> Reply:
         """The reply to a request whose payload could not be taken."""
-        if isinstance(request, protocol.Contribute):
+        # Shared memory that cannot be attached is no refusal: the tensors then come by socket.
+        if isinstance(request, protocol.Contribute) and not isinstance(error, OSError):
             self._count_refusal(request, error)
         return self._failure(error)
 
