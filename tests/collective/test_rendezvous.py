@@ -17,6 +17,7 @@ from gradpool._collective.links import peer_credentials
 from gradpool._transport import Connection, Credentials, Deadline, handshake
 from support import namespaces
 from support.ranks import Ranks, reserved_address, run_ranks, thread_outcomes
+from support.tls import contexts
 
 
 def total(group, length=300_000):
@@ -142,18 +143,6 @@ def test_a_wrong_token_is_refused_and_does_not_spoil_the_group():
             return total(group), refused.is_set()
 
     assert thread_outcomes(3, work) == [(6, True)] * 3
-
-
-def contexts(authority, *, mutual=False):
-    server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    authority.issue_cert("127.0.0.1").configure_cert(server)
-    authority.configure_trust(client)
-    if mutual:
-        server.verify_mode = ssl.CERT_REQUIRED
-        authority.configure_trust(server)
-        authority.issue_cert("rank.test").configure_cert(client)
-    return server, client
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab", "abcb"])
