@@ -1,0 +1,38 @@
+"""The short form of `make chaos`."""
+
+import random
+
+import numpy as np
+import pytest
+
+from support import chaos
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("mode", ["asynchronous", "elastic, summed on arrival"])
+def test_every_push_is_accounted_for_under_every_kind_of_fault(mode):
+    generator = random.Random(1)
+    faults = [*chaos.WEIGHTS, *["cut", "cut", "deliver_late", "interrupt_worker"] * 6]
+    generator.shuffle(faults)
+    happened, pushes = chaos.run(mode, faults, generator)
+    assert set(+happened) == set(chaos.WEIGHTS)
+    assert min(pushes["acknowledged"], pushes["refused"], pushes["restarted"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("slots", "version"),
+    [([0, 0], 0), ([-2, 0], 2), ([-1, -1], 2), ([0, -1], 1), ([-0.5, 0], 1)],
+    ids=["lost", "doubled", "refused but applied", "swapped", "partial"],
+)
+def test_the_ledger_check_notices_a_wrong_model(slots, version):
+    entries = {
+        0: {"outcome": "acknowledged", "run": "a", "version": 1, "exact": True},
+        1: {"outcome": "refused"},
+    }
+
+    def check(slots, version):
+        return chaos.check(entries, [chaos.Audit("a", version, np.array(slots), None)], {}, False)
+
+    assert check([-1, 0], 1) == {"acknowledged": 1, "refused": 1}
+    with pytest.raises(AssertionError):
+        check(slots, version)

@@ -1,0 +1,37 @@
+import resource
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from support.processes import ServerProcess
+
+WORKERS = 500
+
+
+@pytest.fixture
+def many_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_one_server_holds_500_workers_through_synchronous_rounds(many_descriptors, wired):
+    process = wired.enter_context(
+        ServerProcess("--workers", WORKERS, "--optimizer", "sgd", "--lr", WORKERS)
+    )
+    observer = wired.client_at(process.address)
+    observer.initialize_parameters([np.zeros(WORKERS)])
+
+    def work(node):
+        client = wired.client_at(process.address, node, timeout=100, connect_timeout=100)
+        own = [np.eye(1, WORKERS, node)[0]]
+        for step in range(1, 5):
+            np.testing.assert_allclose(client.push_pull(own)["0"], -step, rtol=1e-12)
+
+    with ThreadPoolExecutor(WORKERS) as threads:
+        list(threads.map(work, range(WORKERS)))
+    stats = observer.get_server_stats()
+    assert (stats.active_workers, stats.total_pushes) == (WORKERS, 4 * WORKERS)
+    assert (stats.current_version, stats.rejected_updates) == (4, 0)

@@ -1,0 +1,314 @@
+"""Real workers and a real server under seeded faults, checked against the workers' ledgers.
+
+Each push is 1 at a slot of its own and 0 elsewhere, and the server takes SGD steps of size 1 from
+zeros. A push in a round of k therefore leaves -1/k in its slot, and the model shows exactly which
+pushes it holds. The seed fixes the faults and their order, though not what they interrupt.
+
+    python -m support.chaos [--faults N] [--seed S]
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import json
+import os
+import pathlib
+import random
+import signal
+import tempfile
+import time
+
+import numpy as np
+
+import gradpool as gp
+
+from .processes import Script, ServerProcess
+from .proxy import DOWN, UP, Proxy
+from .servers import eventually
+
+SLOTS = 1 << 16
+CLIENTS = [
+    {"transport": "shm"},
+    {"transport": "tcp"},
+    {"transport": "shm", "compression": gp.TopK(0.001)},
+    {"transport": "tcp", "compression": "fp16"},
+]
+MODES = {
+    "asynchronous": ["--quorum", 1],
+    "elastic": ["--quorum", "all"],
+    "elastic, summed on arrival": ["--quorum", "all", "--no-deterministic"],
+}
+WEIGHTS = {
+    "cut": 50,
+    "drop": 8,
+    "deliver_late": 10,
+    "interrupt_worker": 12,
+    "freeze_worker": 4,
+    "kill_worker": 6,
+    "freeze_server": 4,
+    "kill_server": 4,
+    "stop_server": 2,
+}
+
+Audit = collections.namedtuple("Audit", "run version slots pushes")
+
+
+def work(address, worker_id, ledger, first):
+    """Pushes for ever, and writes down each push before it and its outcome after it."""
+    generator, interruptible = random.Random(first), False
+
+    def interrupt(*_):
+        nonlocal interruptible
+        if interruptible:
+            interruptible = False
+            raise KeyboardInterrupt
+
+    def note(**entry):
+        os.write(ledger, json.dumps(entry).encode() + b"\n")
+
+    signal.signal(signal.SIGINT, interrupt)
+    ledger = os.open(ledger, os.O_WRONLY | os.O_APPEND)
+    options = {"timeout": 90, "connect_timeout": 90, **CLIENTS[worker_id]}
+    client = gp.ParameterServerClient(address, worker_id, **options)
+    for slot in range(first, SLOTS, len(CLIENTS)):
+        note(slot=slot, outcome="unknown")
+        try:
+            interruptible = True
+            entry = _push(client, slot, generator)
+            interruptible = False
+            note(slot=slot, outcome="acknowledged", run=client._backend.run.hex(), **entry)
+        except (gp.NonFiniteError, gp.StaleUpdateError, gp.DuplicateUpdateError):
+            interruptible = False
+            note(slot=slot, outcome="refused")
+        except gp.ServerRestartedError:
+            interruptible = False
+            note(slot=slot, outcome="restarted", run=client._backend.run.hex())
+        except KeyboardInterrupt:
+            pass
+        time.sleep(0.003)
+    raise SystemExit("out of slots")
+
+
+def _push(client, slot, generator):
+    gradients = client.gradient_arrays() if generator.random() < 0.5 else _zeros()
+    gradients["slots"][:] = 0
+    gradients["slots"][slot] = 1
+    gradients["poison"][:] = np.nan if generator.random() < 0.05 else 0
+    base = 2**40 if generator.random() < 0.05 else 0
+    if generator.random() < 0.5:
+        return {"version": client.push_gradients(gradients, base_version=base), "exact": True}
+    assert client.push_pull(gradients, base_version=base)["slots"][slot] < 0, "not in its own pull"
+    return {"version": client.get_local_version(), "exact": False}
+
+
+def _zeros():
+    return {"slots": np.zeros(SLOTS, np.float32), "poison": np.zeros(1, np.float32)}
+
+
+class Trial(contextlib.ExitStack):
+    """One model's life. Each fault is a method that returns whether it happened."""
+
+    def __init__(self, mode, generator):
+        super().__init__()
+        self.mode = mode
+        self.random = generator
+        self.audits = []
+        self.resumed = {}  # by run, the audit of the checkpoint that it left
+
+    def start(self):
+        folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.checkpoint = folder / "model.safetensors"
+        first = gp.ParameterServer(optimizer=gp.optim.SGD(1.0), lost_after=0.2)
+        first.initialize(_zeros())
+        first.save(self.checkpoint)
+        flags = ["--checkpoint", self.checkpoint, "--checkpoint-every", 25, *MODES[self.mode]]
+        self.server = self.enter_context(ServerProcess(*flags, "--log-level", "warning"))
+        self.proxies = [self.enter_context(Proxy(self.server.address)) for _ in CLIENTS]
+        self.ledgers = [folder / f"ledger-{index}" for index in range(len(CLIENTS))]
+        self.workers = [self._spawn(index) for index in range(len(CLIENTS))]
+        self._await_progress(range(len(CLIENTS)))
+
+    def inflict(self, fault):
+        index = self.random.randrange(len(CLIENTS))
+        details = random.Random(self.random.random())
+        self._await_progress([index])
+        return getattr(self, fault)(index, details)
+
+    def cut(self, index, details):
+        proxy = self.proxies[index]
+        largest = details.choice([60, 300, 100_000 if CLIENTS[index]["transport"] == "tcp" else 60])
+        proxy.cut(details.choice([UP, DOWN]), details.randrange(largest))
+        proxy.fired.wait(5)
+        return proxy.disarm()
+
+    def drop(self, index, details):
+        return self.proxies[index].drop() > 0
+
+    def deliver_late(self, index, details):
+        """The worker gives up on a connection whose request then reaches the server after all."""
+        proxy = self.proxies[index]
+        proxy.stall(UP, details.randrange(60))
+        proxy.fired.wait(5)
+        if fired := proxy.disarm():
+            proxy.drop(tell_server=False)
+            time.sleep(details.uniform(0, 0.03))
+        proxy.resume()
+        return fired
+
+    def interrupt_worker(self, index, details):
+        self.workers[index].process.send_signal(signal.SIGINT)
+        return True
+
+    def freeze_worker(self, index, details):
+        return _freeze(self.workers[index], details.uniform(0, 0.3))
+
+    def kill_worker(self, index, details):
+        self.workers[index].kill()
+        self.workers[index] = self._spawn(index)
+        return True
+
+    def freeze_server(self, index, details):
+        return _freeze(self.server, details.uniform(0, 0.3))
+
+    def kill_server(self, index, details):
+        return self._restart(signal.SIGKILL)
+
+    def stop_server(self, index, details):
+        return self._restart(signal.SIGTERM)
+
+    def finish(self):
+        """Checks everything, and returns how many pushes ended in each way."""
+        self._await_progress(range(len(CLIENTS)))
+        for worker in self.workers:
+            worker.kill()
+        self._audit(force=True)
+        assert " ERROR " not in self.server.log, self.server.log
+        assert "Traceback" not in self.server.log, self.server.log
+        entries = {e["slot"]: e for index in range(len(CLIENTS)) for e in self._entries(index)}
+        return check(entries, self.audits, self.resumed, self.mode == "asynchronous")
+
+    def _restart(self, number):
+        live = self._audit()
+        assert self.server.stop(number) == (0 if number == signal.SIGTERM else -number)
+        saved = gp.ParameterServer.load(self.checkpoint)
+        slots, stats = saved.get_global_parameters_cloned()[0], saved.stats()
+        self.resumed[live.run] = Audit(live.run, stats.current_version, slots, stats.total_pushes)
+        self.audits.append(self.resumed[live.run])
+        assert number == signal.SIGKILL or stats.current_version >= live.version
+        self.server.restart()
+        return True
+
+    def _audit(self, force=False):
+        with gp.ParameterServerClient(self.server.address) as client:
+            pushes = None
+            if force:
+                eventually(lambda: not client.get_server_stats().active_workers)
+                client.force_aggregation()
+                pushes = client.get_server_stats().total_pushes
+            slots = client.pull_parameters()["slots"]
+            run, version = client._backend.run.hex(), client.get_local_version()
+        self.audits.append(Audit(run, version, slots, pushes))
+        return self.audits[-1]
+
+    def _spawn(self, index):
+        self.ledgers[index].touch()
+        first = max((e["slot"] + len(CLIENTS) for e in self._entries(index)), default=index)
+        call = f"work({self.proxies[index].address!r}, {index}, sys.argv[1], {first})"
+        tests = str(pathlib.Path(__file__).parents[1])
+        source = f"sys.path.insert(0, {tests!r}); from support.chaos import work; {call}"
+        return self.enter_context(Script(source, self.ledgers[index]))
+
+    def _entries(self, index):
+        return map(json.loads, self.ledgers[index].read_text().split("\n")[:-1])
+
+    def _await_progress(self, indices):
+        """No fault may leave a worker stuck."""
+        sizes = {index: self.ledgers[index].stat().st_size for index in indices}
+
+        def moved():
+            for worker in self.workers:
+                assert worker.process.poll() is None, worker.log
+            return all(self.ledgers[index].stat().st_size > size for index, size in sizes.items())
+
+        eventually(moved, 60)
+
+
+def _freeze(process, seconds):
+    process.process.send_signal(signal.SIGSTOP)
+    time.sleep(seconds)
+    process.process.send_signal(signal.SIGCONT)
+    return True
+
+
+def check(entries, audits, resumed, one_per_round):
+    """Compares the last ledger entry of each slot with the models seen, which are in order."""
+    for audit in audits:
+        held = np.flatnonzero(audit.slots)
+        sizes = -1 / audit.slots[held]  # of the round that each push was in
+        whole = np.rint(sizes).astype(int)
+        assert np.allclose(sizes, whole, rtol=1e-5), "a push is there twice, or in part"
+        assert set(whole) <= set(range(1, 2 if one_per_round else len(CLIENTS) + 1))
+        rounds = [divmod(count, size) for size, count in collections.Counter(whole).items()]
+        assert not any(rest for _, rest in rounds), "a round lacks a push"
+        assert sum(count for count, _ in rounds) == audit.version, "versions and pushes disagree"
+        assert audit.pushes in (None, len(held)), "the server counted pushes that it does not hold"
+        for slot in held.tolist():
+            assert entries[slot]["outcome"] != "refused", f"refused push {slot} is in the model"
+
+    # What each run began with, and the latest model seen in it.
+    runs = list(dict.fromkeys(audit.run for audit in audits))
+    began = {run: resumed[before].slots for before, run in itertools.pairwise(runs)}
+    by_run = {run: [audit for audit in audits if audit.run == run] for run in runs}
+    for run, slots in began.items():
+        for audit in by_run[run]:
+            assert (audit.slots[slots != 0] == slots[slots != 0]).all(), "a saved push changed"
+
+    tally = collections.Counter()
+    for slot, entry in entries.items():
+        outcome = entry["outcome"]
+        if outcome == "restarted":
+            for audit in by_run[entry["run"]]:
+                assert audit.slots[slot] == began[audit.run][slot], f"push {slot} was applied"
+        elif outcome == "acknowledged":
+            due = [audit.version >= entry["version"] for audit in by_run[entry["run"]]]
+            for audit, is_due in zip(by_run[entry["run"]], due, strict=True):
+                if is_due or entry["exact"]:
+                    assert (audit.slots[slot] != 0) == is_due, f"{entry} at version {audit.version}"
+            if not any(due):
+                assert entry["run"] in resumed, f"{entry} never reached the model"
+                outcome = "acknowledged after its run's last audit"
+        tally[outcome] += 1
+    return tally
+
+
+def run(mode, faults, generator):
+    """One trial under the named faults. Returns the counts of faults and of pushes."""
+    happened = collections.Counter()
+    with Trial(mode, generator) as trial:
+        trial.start()
+        for fault in faults:
+            happened[fault] += trial.inflict(fault)
+        return happened, trial.finish()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    generator, began = random.Random(arguments.seed), time.monotonic()
+    faults, pushes, modes = collections.Counter(), collections.Counter(), itertools.cycle(MODES)
+    while (left := arguments.faults - faults.total()) > 0:
+        mode = next(modes)
+        chosen = generator.choices(list(WEIGHTS), list(WEIGHTS.values()), k=min(left, 112))
+        happened, tally = run(mode, chosen, generator)
+        faults += happened
+        pushes += tally
+        print(f"{mode}: {happened.total()} faults, {tally.total()} pushes, all accounted for")
+    print(f"{faults.total()} faults in {time.monotonic() - began:.0f} s: {dict(faults)}")
+    print(f"{pushes.total()} pushes: {dict(pushes)}")
+
+
+if __name__ == "__main__":
+    main()
