@@ -1,0 +1,70 @@
+import http.client
+import subprocess
+import sys
+import urllib.parse
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import gradpool as gp
+from support.processes import ServerProcess
+from support.servers import f32
+
+
+def scrape(url):
+    connection = http.client.HTTPConnection(url.netloc, timeout=30)  # never through a proxy
+    connection.request("GET", url.path)
+    text = connection.getresponse().read().decode()
+    connection.close()
+    return {
+        (sample.name.removeprefix("gradpool_"), *sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+def test_metrics_follow_the_server_in_a_fixed_set_of_series_at_the_given_address_only():
+    with ServerProcess("--optimizer", "sgd", "--metrics", "127.0.0.1:0") as server:
+        url = urllib.parse.urlsplit(server.read_line().split()[-1])
+        sockets = psutil.Process(server.pid).net_connections()
+        assert {f"{s.laddr.ip}:{s.laddr.port}" for s in sockets} == {server.address, url.netloc}
+        empty = scrape(url)
+        assert empty["version",] == 0
+
+        for worker_id in range(4):
+            with gp.ParameterServerClient(server.address, 1000 * worker_id) as client:
+                client.initialize_parameters([f32(0, 0)])
+                client.push_pull([f32(3, 4)], base_version=0)
+        with gp.ParameterServerClient(server.address, 7) as client:
+            with pytest.raises(gp.NonFiniteError):
+                client.push_pull([f32(float("nan"), 0)])
+            metrics = scrape(url)
+        assert server.stop() == 0
+
+    assert metrics.keys() == empty.keys()
+    assert {
+        ("version",): 4,
+        ("pushes_total",): 4,
+        ("pulls_total",): 4,
+        ("rejected_updates_total",): 1,
+        ("gradient_norm",): 5,
+        ("workers", "connected"): 1,
+        ("workers", "disconnected"): 4,
+        ("staleness_bucket", "0.0"): 1,
+        ("staleness_bucket", "2.0"): 3,
+        ("staleness_count",): 4,
+        ("staleness_sum",): 0 + 1 + 2 + 3,
+    }.items() <= metrics.items()
+
+
+def test_without_the_extra_one_line_says_what_to_install():
+    program = (
+        "import sys; sys.modules['prometheus_client'] = None\n"
+        "from gradpool._cli import main; main(['serve', '--metrics', '127.0.0.1:0'])"
+    )
+    run = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=60
+    )
+    [line] = run.stderr.splitlines()
+    assert run.returncode == 1 and "gradpool[metrics]" in line

@@ -1,0 +1,327 @@
+import logging
+import os
+import pathlib
+import pickle
+import resource
+import signal
+import socket
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import psutil
+import pytest
+import safetensors.numpy
+from click.testing import CliRunner
+
+import gradpool as gp
+from gradpool._cli import main
+from support.processes import Process, ServerProcess
+from support.ranks import run_ranks
+from support.servers import assert_same_bits, eventually, f32
+
+MODEL = {"w": f32(1, 2, 3), "b": f32(4)}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_directory_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save_stepped(path="saved", **settings):
+    server = gp.ParameterServer(**settings)
+    server.initialize(MODEL)
+    server.submit_update(0, {name: 2 * value for name, value in MODEL.items()}, base_version=0)
+    server.force_aggregation()
+    server.save(path)
+    return server
+
+
+def served(flags):
+    """The settings and the model of a server started with these flags."""
+    with ServerProcess(*flags.split()) as server, gp.ParameterServerClient(server.address) as c:
+        return vars(c._settings), c.pull_parameters() if "--init" in flags else None
+
+
+def settings_of(**settings):
+    return vars(gp.ParameterServer(**settings)._coordinator.settings)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_saves_and_a_restart_resumes_bit_for_bit_ahead_of_init(number):
+    np.savez("init.npz", **MODEL)
+    local = gp.ParameterServerClient(gp.ParameterServer(optimizer=gp.optim.Adam(0.1)), 0)
+    local.initialize_parameters(MODEL)
+    flags = "--init init.npz --checkpoint saved --optimizer aDaM --lr 0.1"
+    with ServerProcess(
+        *flags.split(), preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
+    ) as server:
+        with gp.ParameterServerClient(server.address, 0) as client:
+            assert_same_bits(client.push_pull(MODEL), local.push_pull(MODEL))
+            assert server.stop(number) == 0
+        assert server.read_line() == ""
+        os.remove("init.npz")
+        server.restart()
+        with gp.ParameterServerClient(server.address, 0) as client:
+            assert_same_bits(client.push_pull(MODEL), local.push_pull(MODEL))
+            assert client.get_local_version() == 2
+
+
+def test_a_kill_costs_only_the_versions_since_the_last_periodic_save():
+    flags = "--checkpoint saved --checkpoint-every 3 --optimizer sgd --lr 1"
+    with ServerProcess(*flags.split()) as server:
+        with gp.ParameterServerClient(server.address, 0) as client:
+            client.initialize_parameters([f32(0)])
+            assert not os.path.exists("saved")
+            for _ in range(7):
+                client.push_pull([f32(-1)])
+        server.restart()
+        with gp.ParameterServerClient(server.address) as client:
+            assert client.pull_parameters()["0"] == client.get_local_version() == 6
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_during_start_up_exits_cleanly(number):
+    os.mkfifo("slow.npz")
+    with Process("serve", "--init", "slow.npz", "--token-file", "slow.npz") as server:
+        with open("slow.npz", "wb"):  # returns once the server is reading
+            assert server.stop(number) == 0
+        assert server.log == server.read_line() == ""
+
+
+def test_a_last_save_that_fails_is_a_failure():
+    os.mkdir("gone")
+    with ServerProcess("--checkpoint", "gone/saved") as server:
+        with gp.ParameterServerClient(server.address) as client:
+            client.initialize_parameters(MODEL)
+        os.rmdir("gone")
+        assert server.stop() == 1
+        assert server.log.splitlines()[-1].startswith("Error: cannot write checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ("", {}),
+        (
+            "--workers 5 --quorum 4 --min-updates 2 --round-timeout 7.5 --lost-after 0 "
+            "--strategy arithmetic --clip-grad-norm 2 --staleness-limit 0 --staleness-factor 0.5 "
+            "--no-deterministic --no-check-finite "
+            "--optimizer ADAMW --lr 0.5 --betas 0.1 0.2 --eps 0.3 --weight-decay 0",
+            {
+                "num_nodes": 5,
+                "expected_updates_per_round": 4,
+                "min_updates_per_round": 2,
+                "round_timeout": 7.5,
+                "lost_after": 0,
+                "strategy": gp.AveragingStrategy.arithmetic(),
+                "clip_grad_norm": 2,
+                "staleness": gp.Staleness(0, 0.5),
+                "deterministic": False,
+                "check_finite": False,
+                "optimizer": gp.optim.AdamW(0.5, betas=(0.1, 0.2), eps=0.3, weight_decay=0),
+            },
+        ),
+        (
+            "--quorum all --strategy ema:0.75",
+            {"expected_updates_per_round": "all", "strategy": gp.AveragingStrategy.ema(0.75)},
+        ),
+        (
+            "--optimizer rmsprop --alpha 0.5 --centered --momentum 0.25",
+            {"optimizer": gp.optim.RMSprop(alpha=0.5, centered=True, momentum=0.25)},
+        ),
+    ],
+)
+def test_flags_become_settings(flags, settings):
+    assert served(flags)[0] == settings_of(**settings)
+
+
+@pytest.mark.parametrize(
+    ("flags", "changed"),
+    [
+        ("", {}),
+        ("--lr 0.5", {"optimizer": gp.optim.SGD(0.5, momentum=0.9, nesterov=True)}),
+        ("--optimizer sgd --no-nesterov", {"optimizer": gp.optim.SGD(0.1, momentum=0.9)}),
+        (
+            "--staleness-limit none --workers 8 --deterministic --optimizer none",
+            {
+                "staleness": gp.Staleness(None, 0.5),
+                "num_nodes": 8,
+                "deterministic": True,
+                "optimizer": None,
+            },
+        ),
+    ],
+)
+def test_each_flag_overrides_only_its_own_saved_setting(flags, changed):
+    saved = {
+        "num_nodes": 3,
+        "optimizer": gp.optim.SGD(0.1, momentum=0.9, nesterov=True),
+        "staleness": gp.Staleness(4, 0.5),
+        "deterministic": False,
+    }
+    save_stepped(**saved)
+    assert served(f"--checkpoint saved {flags}")[0] == settings_of(**saved | changed)
+
+
+def test_a_hyperparameter_applies_to_every_saved_group():
+    save_stepped(optimizer={"w": gp.optim.Adam(eps=0.5), "b": gp.optim.SGD(momentum=0.5)})
+    assert served("--checkpoint saved --lr 2")[0]["optimizer"] == {
+        "w": gp.optim.Adam(2, eps=0.5),
+        "b": gp.optim.SGD(2, momentum=0.5),
+    }
+
+
+def test_init_keeps_a_safetensors_files_dtypes_and_the_order_of_its_data():
+    model = {
+        "z": np.arange(3),
+        "y": f32(1.5).reshape(()),
+        "x": f32(1, 2).astype(ml_dtypes.bfloat16),
+    }
+    safetensors.numpy.save_file(model, "init.safetensors")  # the widest dtype first
+    assert_same_bits(served("--init init.safetensors")[1], model)
+
+
+def test_init_keeps_an_npz_files_order_and_buffers_are_not_stepped():
+    model = {"z": f32(1), "bn.running_mean": f32(2), "mask[0]": f32(3)}
+    np.savez_compressed("init.npz", **model)
+    flags = "--init init.npz --buffer *.running_* --buffer mask[0] --optimizer sgd --lr 1"
+    with ServerProcess(*flags.split()) as server, gp.ParameterServerClient(server.address, 0) as c:
+        stepped = c.push_pull([f32(10)] * 3)
+    assert_same_bits(stepped, {"z": f32(-9), "bn.running_mean": f32(10), "mask[0]": f32(10)})
+
+
+def test_init_takes_only_the_parameters_of_a_checkpoint():
+    server = save_stepped(optimizer=gp.optim.Adam())
+    settings, model = served("--init saved --optimizer sgd")
+    assert settings["optimizer"] == gp.optim.SGD()
+    assert_same_bits(model, server.snapshot())
+
+
+def test_the_descriptor_limit_is_raised():
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with ServerProcess(
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, hard))
+    ) as server:
+        assert psutil.Process(server.pid).rlimit(resource.RLIMIT_NOFILE) == (hard, hard)
+
+
+def test_the_log_tells_of_members_refusals_and_checkpoints_but_not_of_steps():
+    flags = "--workers 2 --quorum 1 --lost-after 0 --optimizer sgd --checkpoint saved"
+    token = "open sesame"
+    env = {"GRADPOOL_TOKEN": token}
+    with ServerProcess(*flags.split(), "--log-level", "debug", env=env) as server:
+        with gp.ParameterServerClient(server.address, 0, token=token) as client:
+            client.initialize_parameters({"\x1b[2J": f32(0)})
+            quiet = server.log
+            for _ in range(50):
+                client.push_pull([f32(1)])
+                client.snapshot()
+                client.get_server_stats()
+            assert server.log == quiet
+            with pytest.raises(gp.NonFiniteError):
+                client.push_pull([f32(np.nan)])
+            client.leave()
+        with pytest.raises(gp.AuthenticationError):
+            gp.ParameterServerClient(server.address, token="guess")
+        with pytest.raises(KeyError), gp.ParameterServerClient(server.address, 1, token=token):
+            raise KeyError
+        eventually(lambda: "WARNING lost worker 1" in server.log)
+        server.stop()
+        log = server.log
+    for event in (
+        "INFO worker 0 connected",
+        "INFO refused a contribution from worker 0",
+        "INFO worker 0 left",
+        "WARNING refused 127.0.0.1:",
+        "INFO saved version 50",
+    ):
+        assert event in log
+    assert token not in log and "\x1b" not in log
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+def write_bad_files():
+    save_stepped(optimizer=gp.optim.Adam())
+    pathlib.Path("cut").write_bytes(pathlib.Path("saved").read_bytes()[:-1])
+    pathlib.Path("empty").touch()
+    pathlib.Path("pickle.npz").write_bytes(pickle.dumps(Trap()))
+    np.savez("objects.npz", w=np.array([Trap()]))
+    np.savez("good.npz", **MODEL)
+    np.savez("nothing.npz")
+    np.savez("text.npz", w=np.array(["a"]))
+    np.savez("half.npz", w=f32(1).astype(ml_dtypes.bfloat16))
+    with zipfile.ZipFile("torch.npz", "w") as archive:
+        archive.writestr("data.pkl", pickle.dumps(Trap()))
+    shards = [gp.ParameterServer(), gp.ParameterServer()]
+    with gp.ParameterServerClient(shards) as client:
+        client.initialize_parameters(MODEL)
+    shards[0].save("shard")
+
+
+MISTAKES = {
+    "--bogus": "No such option",
+    "--bind nowhere": "malformed address 'nowhere'",
+    "--bind {taken}": "cannot listen on {taken}: Address already in use",
+    "--bind 0.0.0.0:0": "($GRADPOOL_TOKEN or --token-file), or pass --insecure",
+    "--metrics {taken}": "cannot serve metrics on {taken}",
+    "--workers 0": "--workers must be from 1",
+    "--workers 2 --quorum 3": "--quorum is 3, more than --workers (2)",
+    "--quorum most": "'most' is not",
+    "--round-timeout -1": "--round-timeout must be",
+    "--strategy momentum": "momentum:BETA",
+    "--strategy ema:2": "ema's decay must be",
+    "--strategy ema:0.5 --optimizer sgd": "give --optimizer with",
+    "--optimizer lion": "'lion' is not one of",
+    "--lr 0.1": "--lr needs an --optimizer",
+    "--optimizer sgd --lr nan": "lr must be finite",
+    "--optimizer adam --momentum 0.9": "Adam has no --momentum",
+    "--checkpoint-every 5": "needs --checkpoint",
+    "--checkpoint .": "is a directory",
+    "--checkpoint absent/saved": "cannot write checkpoint",
+    "--checkpoint cut --init good.npz": "checksum does not match",
+    "--checkpoint empty": "cannot load checkpoint",
+    "--checkpoint saved --optimizer sgd": "first step with Adam",
+    "--checkpoint saved --optimizer none --strategy ema:0.5": "first step with Adam",
+    "--init absent.safetensors": "No such file",
+    "--init .": "Is a directory",
+    "--init empty": "cannot read 'empty'",
+    "--init cut": "cannot read 'cut'",
+    "--init shard": "one shard",
+    "--init pickle.npz": "not a zip file",
+    "--init objects.npz": "Object arrays cannot be loaded",
+    "--init torch.npz": "'data.pkl' is not an array",
+    "--init nothing.npz": "at least one tensor",
+    "--init text.npz": "tensor 'w'",
+    "--init half.npz": "bfloat16",
+    "--init good.npz --buffer x*": "matches no tensor",
+    "--buffer w": "needs --init",
+    "--token-file empty": "is empty",
+    "--token-file absent": "does not exist",
+    "--tls-cert empty": "cannot read a certificate",
+    "--tls-client-ca empty": "need --tls-cert",
+}
+
+
+@pytest.mark.parametrize("flags", MISTAKES)
+def test_a_mistake_is_one_line_and_changes_no_file(flags, tmp_path):
+    write_bad_files()
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def invoke(_, arguments):  # in a process of its own, since the command handles signals
+        os.chdir(tmp_path)
+        logging.disable(logging.INFO)
+        result = CliRunner().invoke(main, ["serve", *arguments], catch_exceptions=False)
+        return result.exit_code, result.stdout, result.stderr
+
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        taken = f"127.0.0.1:{sock.getsockname()[1]}"
+        [(status, stdout, stderr)] = run_ranks(1, invoke, flags.format(taken=taken).split())
+    [line] = stderr.splitlines()
+    assert MISTAKES[flags].format(taken=taken) in line
+    assert status in (1, 2) and stdout == ""
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
