@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from .._layout import Layout
 from .._protocol import Shard
+from .._settings import Settings
 from .link import Link
 from .partition import Part, partition
 
@@ -24,6 +25,10 @@ def check_settings(links: Sequence[Link]) -> None:
                     f"shards need equal settings, but {name} is {getattr(settings, name)!r} on "
                     f"{first.channel.name} and {value!r} on {link.channel.name}"
                 )
+    check_shardable(settings)
+
+
+def check_shardable(settings: Settings) -> None:
     if settings.clip_grad_norm is not None:
         problem = "clip_grad_norm, which needs the norm of the whole model"
     elif settings.staleness.limit is not None:

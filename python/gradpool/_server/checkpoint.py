@@ -144,8 +144,15 @@ class Schedule:
     """Saves every so many versions, on the thread that closed the round and before its reply."""
 
     def __init__(
-        self, coordinator: Coordinator, files: Files, path: str, every: int | None
+        self,
+        coordinator: Coordinator,
+        files: Files,
+        path: str,
+        every: int | None,
+        *,
+        first: int = 1,
     ) -> None:
+        """With `first=0` the initial model is saved too, so that no restart finds nothing."""
         if os.path.lexists(path) and not files.owns(path):
             raise CheckpointError(
                 f"checkpoint {path!r} exists, and serving would overwrite it; resume from it with "
@@ -160,10 +167,11 @@ class Schedule:
         self._files = files
         self._path = path
         self._every = every
+        self._first = first
         self._due = threading.local()
 
     def capture(self, version: int) -> None:
-        if self._every is not None and version % self._every == 0:
+        if self._every is not None and version >= self._first and version % self._every == 0:
             try:
                 self._due.capture = self._files.capture(self._coordinator)
             except MemoryError:

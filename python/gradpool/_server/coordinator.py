@@ -38,7 +38,7 @@ class Recorder(Protocol):
     """Saves some versions."""
 
     def capture(self, version: int) -> None:
-        """Called with the lock held, right after a commit. Must not raise."""
+        """Called with the lock held, once a version is set, the first too. Must not raise."""
 
     def flush(self) -> None:
         """Called once the lock is released again."""
@@ -92,6 +92,8 @@ class Coordinator:
             if request:
                 request[0].record(request[1], Done())
             self._changed.notify_all()
+            self._capture()
+        self._flush()
         _log.info("initialised with %d tensors, %d bytes", len(layout), layout.nbytes)
         return True
 
@@ -114,6 +116,8 @@ class Coordinator:
             model.store.overwrite(values)
             model.stepper = stepper
             seat.record(sequence, Done())
+            self._capture()
+        self._flush()
         return True
 
     # Contributions
@@ -299,10 +303,13 @@ class Coordinator:
         self._closes.append(now)
         if self._waiters:
             self._changed.notify_all()
-        for recorder in self.recorders:
-            recorder.capture(rounds.version)
+        self._capture()
         if now >= self._next_trim:
             self._trim(now)
+
+    def _capture(self) -> None:
+        for recorder in self.recorders:
+            recorder.capture(self.rounds.version)
 
     def _flush(self) -> None:
         for recorder in self.recorders:

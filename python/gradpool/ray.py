@@ -1,0 +1,252 @@
+"""A model's shards as Ray actors. Ray places and restarts them; tensors never pass through it."""
+
+import contextlib
+import dataclasses
+import errno
+import logging
+import os
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, Self
+
+from . import _checks, errors
+from ._client.shard_checks import check_shardable
+from ._extras import needs
+from ._server import checkpoint
+from ._server.endpoint import Endpoint
+from ._server.parameter_server import ParameterServer
+from ._transport import Address, Credentials
+
+with needs("ray", "gradpool.ray"):
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+__all__ = ["Deployment", "serve"]
+
+_log = logging.getLogger("gradpool.ray")
+
+_CHECKPOINT_EVERY = 100
+_ANSWER_SECONDS = 600.0  # for a shard to be scheduled and load its checkpoint, or to save it
+_REBIND_SECONDS = 30.0  # for a shard's dying process to let go of its port
+# Above the ports of Ray's workers and below those that the kernel hands out, so that nothing
+# takes a shard's port by chance while it restarts.
+_PORTS = range(20_000, 30_000)
+# A shard reserves no CPU, or the workers of a small cluster could never all run at once. But Ray
+# places an actor that asks for nothing at random, whatever its affinity.
+_RESOURCES: dict[str, Any] = {"num_cpus": 0, "memory": 1 << 20}
+
+# Ray ends an actor when its last handle is collected, but shards should serve until closed.
+_open: set["Deployment"] = set()
+
+
+class Deployment:
+    """What `serve` returns. Give a client its `addresses` and its `token`."""
+
+    def __init__(self, actors: Sequence[Any], token: str | None) -> None:
+        self._actors = list(actors)
+        self.token = token
+        self.addresses: list[str] = []
+        try:
+            self.locate()
+        except BaseException:
+            self._end()
+            raise
+        _open.add(self)
+
+    def locate(self) -> list[str]:
+        """Waits until every shard serves, then updates and returns `addresses`.
+
+        An address changes only when a shard's node dies, and Ray moves it to another.
+        """
+        if not self._actors:
+            raise ValueError("the shards are closed")
+        self.addresses = _answers([actor.address.remote() for actor in self._actors])
+        return self.addresses
+
+    def close(self) -> None:
+        """Stops serving, saves the checkpoints if there are any, and ends the actors."""
+        try:
+            if ray.is_initialized():
+                _answers([actor.close.remote() for actor in self._actors])
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        actors, self._actors = self._actors, []
+        _open.discard(self)
+        if ray.is_initialized():
+            for actor in actors:
+                ray.kill(actor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Deployment at {', '.join(self.addresses)}{'' if self._actors else ', closed'}>"
+
+
+def serve(
+    shards: int = 1,
+    *,
+    token: str | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    **settings: Any,
+) -> Deployment:
+    """Starts shards over the cluster's nodes, and returns once all of them listen.
+
+    Ray restarts a shard that dies, from its checkpoint, and at the same address if its node lives.
+
+    Args:
+        shards: How many servers the model is spread over.
+        token: $GRADPOOL_TOKEN by default. Without one, a cluster of one node needs none, since
+            the shards bind loopback, and for a larger cluster one is generated.
+        checkpoint_dir: Where the shards save, and resume from if they have saved there before.
+            Every node should see it. Without it, a shard that dies comes back empty.
+        checkpoint_every: The versions between saves; 100 by default.
+        settings: The arguments of `gp.ParameterServer`. They override the saved ones.
+    """
+    shards = _checks.integer("shards", shards, at_least=1, at_most=len(_PORTS))
+    checked = ParameterServer(**settings)._coordinator.settings
+    if shards > 1:
+        check_shardable(checked)
+    if checkpoint_every is not None and checkpoint_dir is None:
+        raise ValueError("checkpoint_every needs checkpoint_dir=, where to save")
+    every = _CHECKPOINT_EVERY if checkpoint_every is None else checkpoint_every
+    every = _checks.integer("checkpoint_every", every, at_least=1)
+    directory = None if checkpoint_dir is None else checkpoint.resolve(checkpoint_dir)
+    token = os.fsdecode(Credentials.of(token, None).token) or None
+
+    if not ray.is_initialized():
+        ray.init()  # as Ray's own calls do
+    alive = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    public = len(alive) > 1
+    if public and token is None:
+        token = secrets.token_urlsafe(32)
+
+    places = _places(alive, shards)
+    free_port = ray.remote(**_RESOURCES)(_free_port)
+    ports = _answers(
+        [
+            free_port.options(scheduling_strategy=place).remote(_PORTS[index::shards])
+            for index, place in enumerate(places)
+        ]
+    )
+    shard = ray.remote(**_RESOURCES, max_restarts=-1, max_task_retries=-1)(_Shard)
+    actors = [
+        shard.options(scheduling_strategy=place).remote(
+            _Plan(index, shards, public, port, token, directory, every, settings)
+        )
+        for index, (place, port) in enumerate(zip(places, ports, strict=True))
+    ]
+    return Deployment(actors, token)
+
+
+def _places(nodes: list[dict[str, Any]], shards: int) -> list[NodeAffinitySchedulingStrategy]:
+    """The nodes in turn, in an order that a later run repeats. A node without CPUs is spared."""
+    nodes = [node for node in nodes if node["Resources"].get("CPU")] or nodes
+    ids = [node["NodeID"] for node in sorted(nodes, key=lambda node: node["NodeManagerAddress"])]
+    return [NodeAffinitySchedulingStrategy(ids[i % len(ids)], soft=True) for i in range(shards)]
+
+
+def _answers(calls: list[Any]) -> list[Any]:
+    """Each shard's result. A failure is raised as its own class, once all have answered."""
+    _, late = ray.wait(calls, num_returns=len(calls), timeout=_ANSWER_SECONDS)
+    if late:
+        silent = _checks.listed(map(calls.index, late))
+        raise errors.TimeoutError(f"no answer from shard {silent} within {_ANSWER_SECONDS:g} s")
+    try:
+        return ray.get(calls)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+
+
+def _free_port(candidates: range) -> int:
+    for port in secrets.SystemRandom().sample(candidates, len(candidates)):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))  # never listens
+            return port
+    raise OSError(errno.EADDRINUSE, f"no free port from {_PORTS.start} to {_PORTS[-1]}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """All that a shard needs to start. Ray gives it the same again at each restart."""
+
+    index: int
+    count: int
+    public: bool
+    port: int
+    token: str | None = dataclasses.field(repr=False)
+    directory: str | None
+    every: int
+    settings: dict[str, Any]
+
+
+class _Shard:
+    """The actor. It serves from its constructor, the only call that Ray repeats on a restart."""
+
+    def __init__(self, plan: _Plan) -> None:
+        self._endpoint: Endpoint | Exception
+        try:
+            self._endpoint = _listen(plan, *_load(plan))
+        except Exception as error:  # kept for the caller, whom Ray would only tell that it died
+            _log.error("shard %d cannot start: %s", plan.index, error)
+            self._endpoint = error
+
+    def address(self) -> str:
+        return self._started().address
+
+    def close(self) -> None:
+        self._started().close()
+
+    def _started(self) -> Endpoint:
+        if isinstance(self._endpoint, Exception):
+            raise self._endpoint
+        return self._endpoint
+
+
+def _load(plan: _Plan) -> tuple[ParameterServer, checkpoint.Schedule | None]:
+    if plan.directory is None:
+        return ParameterServer(**plan.settings), None
+    os.makedirs(plan.directory, exist_ok=True)
+    path = checkpoint.resolve(os.path.join(plan.directory, f"shard-{plan.index}.safetensors"))
+    if os.path.exists(path):
+        server = ParameterServer.load(path, **plan.settings)
+        shard = server._coordinator.initialized().shard
+        index, count = (0, 1) if shard is None else (shard.index, shard.count)
+        if (index, count) != (plan.index, plan.count):
+            raise ValueError(
+                f"checkpoint {path!r} is shard {index} of {count}, not {plan.index} of "
+                f"{plan.count}; resume with the same number of shards"
+            )
+    else:
+        server = ParameterServer(**plan.settings)
+    return server, checkpoint.Schedule(
+        server._coordinator, server._files, path, plan.every, first=0
+    )
+
+
+def _listen(plan: _Plan, server: ParameterServer, schedule: checkpoint.Schedule | None) -> Endpoint:
+    node_ip = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    address = Address(node_ip if plan.public else "127.0.0.1", plan.port)
+    credentials = Credentials.of(plan.token or "", None)  # not this node's $GRADPOOL_TOKEN
+    end = time.monotonic() + _REBIND_SECONDS
+    while True:
+        try:
+            return Endpoint(server, address, credentials, False, schedule)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > end:
+                raise
+        time.sleep(0.1)
