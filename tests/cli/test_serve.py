@@ -1,4 +1,3 @@
-import logging
 import os
 import pathlib
 import pickle
@@ -65,6 +64,7 @@ def test_a_signal_saves_and_a_restart_resumes_bit_for_bit_ahead_of_init(number):
         with gp.ParameterServerClient(server.address, 0) as client:
             assert_same_bits(client.push_pull(MODEL), local.push_pull(MODEL))
             assert client.get_local_version() == 2
+        assert "resumed from 'saved' at version 1" in server.log
 
 
 def test_a_kill_costs_only_the_versions_since_the_last_periodic_save():
@@ -82,9 +82,9 @@ def test_a_kill_costs_only_the_versions_since_the_last_periodic_save():
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_during_start_up_exits_cleanly(number):
-    os.mkfifo("slow.npz")
-    with Process("serve", "--init", "slow.npz", "--token-file", "slow.npz") as server:
-        with open("slow.npz", "wb"):  # returns once the server is reading
+    os.mkfifo("slow")
+    with Process("serve", "--token-file", "slow") as server:
+        with open("slow", "wb"):  # returns once the server is reading
             assert server.stop(number) == 0
         assert server.log == server.read_line() == ""
 
@@ -314,7 +314,6 @@ def test_a_mistake_is_one_line_and_changes_no_file(flags, tmp_path):
 
     def invoke(_, arguments):  # in a process of its own, since the command handles signals
         os.chdir(tmp_path)
-        logging.disable(logging.INFO)
         result = CliRunner().invoke(main, ["serve", *arguments], catch_exceptions=False)
         return result.exit_code, result.stdout, result.stderr
 

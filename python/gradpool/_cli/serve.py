@@ -114,14 +114,14 @@ def serve(
         raise click.UsageError("--checkpoint-every needs --checkpoint")
     if buffers and init is None:
         raise click.UsageError("--buffer needs --init")
-    logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
     _raise_descriptor_limit()
     token = access.read_token(token_file)
     tls = access.server_tls(tls_cert, tls_key, tls_client_ca)
 
     flags = settings.given(flags)
-    if checkpoint is not None and os.path.exists(checkpoint):
-        server = _resume(checkpoint, flags)
+    saved = checkpoint if checkpoint is not None and os.path.exists(checkpoint) else None
+    if saved is not None:
+        server = _resume(saved, flags)
     else:
         defaults = ParameterServer()._coordinator.settings
         server = ParameterServer(**vars(settings.override(defaults, flags)))
@@ -133,6 +133,8 @@ def serve(
             from .metrics import exported
 
             metrics = stack.enter_context(exported(server.stats, metrics))
+        # Only now, so that the line about a mistake stands alone.
+        logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
         stop.defer()
         endpoint = endpoints.serve(
             server,
@@ -144,6 +146,8 @@ def serve(
             checkpoint_every=checkpoint_every,
         )
         stack.enter_context(endpoint)
+        if saved is not None:
+            _log.info("resumed from %r at version %d", saved, server.current_round())
         click.echo(f"listening on {endpoint.address}")
         if metrics is not None:
             click.echo(f"metrics on http://{metrics}/metrics")

@@ -20,7 +20,7 @@ def show(address: str, readings: Iterable[ParameterServerStats | str], *, live: 
     """Prints each reading, or the reason for its absence. If `live`, each replaces the last."""
     console = Console(markup=False, highlight=False, emoji=False)
     if live and console.is_interactive:
-        with Live(console=console, auto_refresh=False) as screen:
+        with Live(console=console, screen=True, auto_refresh=False) as screen:
             for reading in readings:
                 rows = max(console.height - _OTHER_LINES, 1)
                 screen.update(_page(address, reading, rows), refresh=True)
