@@ -23,6 +23,8 @@ ONES = {"w": np.ones(100_000, np.float32)}  # split, so its two ends lie on diff
 COUNTING = gp.optim.SGD(1.0)  # a step on ONES takes 1 from each value
 EXAMPLE = pathlib.Path(__file__).parents[1] / "examples" / "ray_shards.py"
 
+pytestmark = pytest.mark.timeout(300)  # Ray starts many processes, slowly on a busy machine
+
 
 def drive(_, pipe):
     isolated_ray.check()
@@ -61,7 +63,10 @@ def on_ray(driver):
             pipe.send_bytes(cloudpickle.dumps(function))
             failure = pipe.recv()
         except (EOFError, OSError):
-            raise process.outcome(0) from None
+            raise RuntimeError("the driver has ended") from process.outcome(0)
+        except BaseException:  # a timeout; its late answer must not pass for the next test's
+            process.signal(0)
+            raise
         assert failure is None, failure
 
     return call
