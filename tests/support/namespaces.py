@@ -57,7 +57,8 @@ def loopback_only():
 
 @contextlib.contextmanager
 def cluster(count, *, rate=None):
-    """`count` hosts. `rate`, such as "1gbit", limits what each one sends."""
+    """`count` hosts. `rate`, such as "1gbit", or a list of one for each, limits links each way."""
+    rates = rate if isinstance(rate, list) else [rate] * count
     with contextlib.ExitStack() as stack:
         switch = stack.enter_context(loopback_only())
         _run(f"ip -n {switch} link add name br0 up type bridge")
@@ -70,11 +71,10 @@ def cluster(count, *, rate=None):
             )
             _run(f"ip -n {host.name} address add {host.ip}/24 dev {INTERFACE}")
             _run(f"ip -n {host.name} link set {INTERFACE} up")
-            if rate is not None:
-                _run(
-                    f"tc -n {host.name} qdisc add dev {INTERFACE} root "
-                    f"tbf rate {rate} burst 256kb latency 50ms"
-                )
+            if rates[index] is not None:
+                limit = f"root tbf rate {rates[index]} burst 256kb latency 50ms"
+                _run(f"tc -n {host.name} qdisc add dev {INTERFACE} {limit}")
+                _run(f"tc -n {switch} qdisc add dev port{index} {limit}")
             hosts.append(host)
         yield hosts
 
