@@ -9,7 +9,6 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
-from types import TracebackType
 from typing import Any, Self
 
 from . import _checks, errors
@@ -84,12 +83,7 @@ class Deployment:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def __repr__(self) -> str:
