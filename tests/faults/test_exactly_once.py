@@ -117,6 +117,19 @@ def test_a_leave_cut_at_any_byte_holds(wired):
         assert server.stats().waiting_for == [0, 1]
 
 
+def test_a_close_cut_at_any_byte_is_no_loss(wired, monkeypatch):
+    monkeypatch.setattr("gradpool._client.link._RETURN_SECONDS", 60)  # for a loaded machine
+    monkeypatch.setattr("gradpool._client.link._GOODBYE_SECONDS", 60)
+    server = wired.start(MODEL, num_nodes=2, lost_after=0)
+    proxy = wired.proxy()
+    client = wired.client_at(proxy.address, 0)
+    for _ in every_cut(proxy):
+        client.close()
+        assert server.stats().workers[0].state == "disconnected"
+        proxy.disarm()
+        client = wired.client_at(proxy.address, 0)
+
+
 @pytest.mark.parametrize("call", ["initialize", "set_state"])
 def test_setting_the_model_cut_at_any_byte_reports_success(wired, call):
     proxy = wired.enter_context(Proxy(None))

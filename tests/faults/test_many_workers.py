@@ -1,9 +1,10 @@
 import resource
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
+import gradpool as gp
 from support.processes import ServerProcess
 
 WORKERS = 500
@@ -35,3 +36,18 @@ def test_one_server_holds_500_workers_through_synchronous_rounds(many_descriptor
     stats = observer.get_server_stats()
     assert (stats.active_workers, stats.total_pushes) == (WORKERS, 4 * WORKERS)
     assert (stats.current_version, stats.rejected_updates) == (4, 0)
+
+
+def test_a_running_sum_decodes_one_compressed_push_at_a_time(rig):
+    workers, ones = 12, [np.ones(1 << 19, np.float32)]
+    server = rig.start(ones, num_nodes=workers + 1, optimizer=gp.optim.SGD(), deterministic=False)
+    clients = [rig.client(node, compression="int8") for node in range(workers)]
+    for client in clients:
+        client.pull_parameters()
+    with server._coordinator.lock:  # as during a long commit
+        pushes = [rig.background(client.push_gradients, ones) for client in clients]
+        wait(pushes, 0.5)
+    for each in pushes:
+        each.result()
+    # The model, the sum, one decoded push and the payloads; not a decoded push for each worker.
+    assert server.stats().memory_usage_mb < 2 + 2 + 2 + workers * 0.51 + 1

@@ -258,13 +258,21 @@ class Link:
         try:
             if not dropped and self.run is not None:
                 with contextlib.suppress(Broken, Expired, GradpoolError, ValueError):
-                    if not self._connected or self.channel.hung_up():
-                        self._connect(Deadline(_RETURN_SECONDS / 4))
-                    self.channel.call(protocol.Goodbye(), None, Deadline(_GOODBYE_SECONDS))
+                    self._say_goodbye()
         finally:
             self._disconnect()
             self._compressor = None
             self.channel.share(None, False)
+
+    def _say_goodbye(self) -> None:
+        """Without it, the server would take this node for lost."""
+        deadline = Deadline(_GOODBYE_SECONDS)
+        if self._connected:
+            with contextlib.suppress(Broken):
+                self.channel.call(protocol.Goodbye(), None, deadline)
+                return
+        self._connect(Deadline(_RETURN_SECONDS / 4))
+        self.channel.call(protocol.Goodbye(), None, deadline)
 
     # Connections
 

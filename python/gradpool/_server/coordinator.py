@@ -52,6 +52,7 @@ class Coordinator:
         self.run = secrets.token_bytes(16)
         self.model: Model | None = None  # set once
         self.staging = Staging()
+        self.decoding = threading.Lock()  # from a push's decoding until a running sum has taken it
         self.recorders: tuple[Recorder, ...] = ()
         self.abandoned: collections.deque[Seat] = collections.deque()  # by collected clients
 

@@ -1,5 +1,6 @@
 """The one request handler, which local, shared-memory and TCP clients all reach."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 
@@ -18,6 +19,7 @@ from .model import Contribution
 from .staging import Staged
 
 _log = logging.getLogger("gradpool.server")
+_AT_ONCE = contextlib.nullcontext()
 
 Answer = tuple[Reply, Tensors | None]  # with the reply's payload
 
@@ -108,12 +110,15 @@ class Session:
     ) -> Answer:
         coordinator, pull = self._coordinator, request.pull
         contribution = None
+        # A running sum promises memory that does not grow with the nodes that push at once.
+        queues = request.encoding is not None and not coordinator.settings.deterministic
         try:
             try:
-                contribution = self._contribution(request, tensors, staged)
-                accepted = coordinator.contribute(
-                    contribution, self._seat, checked=request.checked, waits=pull is not None
-                )
+                with coordinator.decoding if queues else _AT_ONCE:
+                    contribution = self._contribution(request, tensors, staged)
+                    accepted = coordinator.contribute(
+                        contribution, self._seat, checked=request.checked, waits=pull is not None
+                    )
             except Exception as error:
                 self._count_refusal(request, error)
                 raise
