@@ -10,7 +10,7 @@ import pytest
 
 import gradpool as gp
 from support.ranks import CONTEXT, Ranks, reserved_address, run_ranks, run_threads, thread_outcomes
-from support.servers import f32
+from support.servers import eventually, f32
 from support.training import SERVED, STRATEGIES, SYNCHRONOUS, two_hosts
 
 SGD = gp.optim.SGD(1, momentum=0.5)
@@ -214,16 +214,15 @@ def test_leaving_by_an_exception_names_the_rank_to_the_others(strategy, culprit)
 def test_a_killed_rank_is_named_within_five_seconds(strategy, victim):
     def work(rank, stepping):
         with gp.DistributedOptimizer([np.zeros(100_000, "f4")], SGD, strategy) as opt:
-            opt.step([None])
-            stepping.wait(60)
             with pytest.raises(gp.WorkerLostError) as caught:
                 while True:
                     opt.step([np.zeros(100_000, "f4")])
+                    stepping[rank] = True
             return caught.value.worker_ids, time.monotonic()
 
-    stepping = CONTEXT.Barrier(4)
+    stepping = CONTEXT.RawArray("b", 3)  # not a barrier, whose lock the victim could die holding
     with Ranks(3, work, stepping) as ranks:
-        stepping.wait(60)
+        eventually(lambda: all(stepping), 60)
         ranks.signal(victim)
         killed = time.monotonic()
         for rank in {0, 1, 2} - {victim}:
