@@ -1,0 +1,156 @@
+"""Runs the Python in the README and the manual, and follows their links.
+
+A page's blocks run in order, after a prelude that supplies the names which the page leaves to the
+reader. Addresses in them are replaced with those of the prelude's own servers.
+"""
+
+import ast
+import asyncio
+import contextlib
+import pathlib
+import re
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import gradpool as gp
+from support import isolated_ray
+from support.processes import gradpool
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+LINEAR = """
+    import torch, gradpool.torch
+    model = torch.nn.Linear(4, 1)
+"""
+PRELUDES = {
+    "asynchronous": """
+        import torch
+        worker_id, batches, model = 0, range(3), {"w": np.zeros(2, "f")}
+        server = gp.ParameterServer(optimizer=gp.optim.SGD())
+        server.initialize(model)
+        address = served(server)
+        class Gradients(dict):  # one block calls it, and the next pushes it
+            def __call__(self, parameters, batch):
+                return self
+        gradients = Gradients(w=np.ones(2, "f"))
+        a, b = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+        def loss(replica):
+            return replica(torch.ones(4)).sum()
+    """,
+    "diloco": LINEAR
+    + """
+    addresses = [served(gp.ParameterServer(expected_updates_per_round="all"))]
+    worker_id, batches = 0, torch.ones(3, 4)
+    def loss_of(model, batch):
+        return model(batch).sum()
+    """,
+    "federated": """
+        import torch
+        model, silo_id, data, last = {"w": np.zeros(2, "f")}, 0, range(5), 1
+        module = torch.nn.BatchNorm1d(2)
+        train = accuracy = lambda *arguments: None
+        shared = gp.ParameterServer()
+        shared.initialize(model)
+        address = served(shared)
+        def between_blocks():
+            global server
+            if "endpoint" in globals():
+                endpoint.close()
+            server = gp.ParameterServer()
+    """,
+    "pytorch": LINEAR
+    + """
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    stack.callback(torch.distributed.destroy_process_group)
+    ddp_model = torch.nn.parallel.DistributedDataParallel(model)
+    """,
+    "scaling": """
+        worker_id, addresses = 0, [served(gp.ParameterServer()) for _ in range(2)]
+        stack.callback(lambda: client.close())
+    """,
+}
+RAY_PRELUDE = """
+import numpy as np, ray, gradpool as gp
+from support import isolated_ray
+isolated_ray.init(num_cpus=2)
+
+@ray.remote(num_cpus=0)
+def train(addresses, token, worker_id):
+    with gp.ParameterServerClient(addresses, worker_id, token=token) as client:
+        client.initialize_parameters([np.zeros(9)])
+        assert (client.push_pull([np.ones(9)])["0"] < 0).all()
+"""
+
+
+def blocks(name):
+    return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
+
+
+def with_own_addresses(block, addresses):
+    remaining = iter(addresses)
+    return re.sub(r'"[\w.]+:[1-9]\d*"', lambda _: repr(next(remaining)), block)
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name)])
+def test_a_pages_code_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with contextlib.ExitStack() as stack:
+        names = {"np": np, "gp": gp, "stack": stack, "addresses": []}
+        names["served"] = lambda server: stack.enter_context(gp.serve(server)).address
+        exec(textwrap.dedent(PRELUDES.get(name, "")), names)
+        for block in blocks(name):
+            if "gradpool.ray" in block:
+                continue  # needs the sandbox: see below
+            source = with_own_addresses(block, names["addresses"])
+            code = compile(source, str(PAGES[name]), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            if (coroutine := eval(code, names)) is not None:
+                asyncio.run(coroutine)
+            names.get("between_blocks", lambda: None)()
+
+
+def test_the_ray_code_runs(tmp_path):
+    (block,) = [block for name in PAGES for block in blocks(name) if "gradpool.ray" in block]
+    script = tmp_path / "driver.py"
+    script.write_text(RAY_PRELUDE + block.replace("/shared/run", str(tmp_path / "run")))
+    with isolated_ray.sandbox() as box:
+        subprocess.run(box.command(sys.executable, script), env=box.env, check=True, timeout=110)
+    assert len(list((tmp_path / "run").iterdir())) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "printed"),
+    [
+        ("README", 2, "tensor([[1.0000, 1.0000, 1.0000, 1.0000]])"),
+        ("groups", 3, "[1. 1. 1. 1.]"),
+        ("strategies", 4, "[1. 2. 3.]"),
+    ],
+)
+def test_a_pages_script_prints_what_the_page_says(name, ranks, printed, tmp_path):
+    (tmp_path / "script.py").write_text(blocks(name)[0])
+    result = gradpool("run", "-n", ranks, tmp_path / "script.py")
+    assert (result.returncode, result.stdout.count(printed)) == (0, ranks), result
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_pages_links_lead_somewhere(name):
+    page = PAGES[name]
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES["README"].read_text()
+    assert [name for name in PAGES if f"(docs/{name}.md)" not in readme] == ["README"]
