@@ -1,0 +1,78 @@
+"""Pins what is public. Programs are written against it: lines may be added, but never changed."""
+
+import dataclasses
+import enum
+import importlib
+import inspect
+import pathlib
+import pkgutil
+import subprocess
+import sys
+
+import gradpool
+from gradpool._cli import main
+
+PINNED = pathlib.Path(__file__).with_name("surface.txt")
+
+
+def signature(function):
+    found = inspect.signature(function)
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in found.parameters.values()
+        if parameter.name != "self"
+    ]
+    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+
+
+def describe_class(name, cls):
+    if issubclass(cls, Exception):
+        yield f"{name} < {', '.join(base.__name__ for base in cls.__bases__)}"
+        return
+    if issubclass(cls, enum.Enum):
+        yield from (f"{name}.{member.name} = {member.value!r}" for member in cls)
+        return
+    made_by_users = not any(p.startswith("_") for p in inspect.signature(cls).parameters)
+    if made_by_users and cls.__name__ not in ("Deployment", "Endpoint", "Snapshot"):
+        yield f"{name}{signature(cls)}"
+    fields = (
+        {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else ()
+    )
+    ours = {
+        key for base in cls.__mro__ if base.__module__.startswith("gradpool") for key in vars(base)
+    }
+    for key in sorted(ours.difference(fields)):
+        if not key.startswith("_") or key in ("__enter__", "__aenter__"):
+            member = getattr(cls, key)
+            awaited = "await " * inspect.iscoroutinefunction(member)
+            yield f"{awaited}{name}.{key}{signature(member) if callable(member) else ''}"
+
+
+def surface():
+    modules = [m.name for m in pkgutil.iter_modules(gradpool.__path__) if m.name[0] != "_"]
+    yield from (f"gradpool.{module}" for module in modules)
+    for path in ("gradpool", "gradpool.optim", "gradpool.ray", "gradpool.torch"):
+        module = importlib.import_module(path)
+        for key in module.__all__:
+            member = getattr(module, key)
+            if inspect.isclass(member):
+                yield from describe_class(f"{path}.{key}", member)
+            elif callable(member):
+                yield f"{path}.{key}{signature(member)}"
+    yield from describe_class("gradpool.serve()", gradpool.serve.__annotations__["return"])
+    for name, command in sorted(main.commands.items()):
+        for parameter in command.params:
+            yield f"$ gradpool {name} {' '.join(parameter.opts + parameter.secondary_opts)}"
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert list(surface()) == PINNED.read_text().splitlines()
+
+
+def test_the_package_shows_only_what_it_exports_and_imports_no_extra():
+    check = """
+import sys, gradpool
+assert {n for n in vars(gradpool) if n[0] != "_"} == {*gradpool.__all__, "errors"}
+assert not {"torch", "ray", "sklearn", "prometheus_client", "click", "rich"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", check], check=True, timeout=60)
