@@ -1,6 +1,13 @@
+import signal
+
 import pytest
 
 from support.servers import TRANSPORTS, Rig
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
