@@ -103,6 +103,7 @@ void bind_collective(py::module_& module) {
   py::class_<Exchange>(module, "Exchange")
       .def(
           py::init<uint32_t, std::vector<std::shared_ptr<Region>>, std::vector<uint32_t>, size_t>())
+      .def_static("largest_part", &Exchange::largest_part)
       .def_static("mailbox_bytes", Exchange::mailbox_bytes)
       .def_property_readonly("bytes_sent",
                              [](const Exchange& self) {

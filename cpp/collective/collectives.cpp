@@ -27,12 +27,12 @@ bool fits_one_hop(const Exchange& exchange, const Layout& layout) {
   return peers == 0 || layout.bytes() <= std::min(kOneHopBytes / peers, exchange.slot_bytes());
 }
 
-// The slices of a layout, none larger than a slot.
+// The slices of a layout, none larger than `slice_bytes`.
 class Slices {
  public:
-  Slices(const Exchange& exchange, const Layout& layout, size_t owners)
+  Slices(const Layout& layout, size_t owners, size_t slice_bytes)
       : whole_{0, layout.bytes()}, owners_(owners) {
-    const size_t chunk = owners * exchange.slot_bytes();
+    const size_t chunk = owners * slice_bytes;
     chunks_ = (layout.bytes() + chunk - 1) / chunk;
   }
 
@@ -118,10 +118,11 @@ class Reducer {
         one_hop_(!tiered_ && fits_one_hop(exchange_, layout_)),
         team_(tiered_ ? exchange_.hosts()[exchange_.host_of(rank_)] : exchange_.world()),
         place_(std::ranges::find(team_, rank_) - team_.begin()),
-        // Each owner needs a counterpart on every other host.
+        // Each owner needs a counterpart on every other host. Slots are sized for a host's team.
         slices_(
-            exchange_, layout_,
-            tiered_ ? std::ranges::min(exchange_.hosts(), {}, &Team::size).size() : team_.size()),
+            layout_,
+            tiered_ ? std::ranges::min(exchange_.hosts(), {}, &Team::size).size() : team_.size(),
+            tiered_ ? exchange_.slot_bytes() : exchange_.part_bytes(team_)),
         inputs_(exchange_.world().size()) {}
 
   std::optional<Reduced> run() {
@@ -371,7 +372,7 @@ bool broadcast(const Call& call, const Views& tensors, uint32_t root) {
   }
 
   // The others own the slices and pass them on, so the root sends each byte once.
-  const Slices slices(exchange, layout, world.size() - 1);
+  const Slices slices(layout, world.size() - 1, exchange.part_bytes(world));
   const auto slice = [&](size_t chunk, uint32_t owner) {
     return slices.of(chunk, owner - (owner > root));
   };
@@ -398,7 +399,7 @@ bool broadcast(const Call& call, const Views& tensors, uint32_t root) {
 
 std::optional<std::vector<std::string>> all_gather(const Call& call, Bytes message, size_t limit) {
   Exchange& exchange = call.exchange;
-  const size_t step = exchange.slot_bytes();
+  const size_t step = exchange.part_bytes(exchange.world());
   std::vector<std::string> messages(exchange.world().size());
   for (size_t done = 0, longest = 1; done < longest; done += step) {
     const Bytes rest = message.subspan(std::min(done, message.size()));

@@ -61,6 +61,15 @@ void wake_all(std::atomic<uint32_t>&) {}
 
 }  // namespace
 
+size_t Exchange::largest_part(size_t team) {
+  constexpr size_t kRoundPages = 1024, kPage = 4096;
+  return kRoundPages / std::clamp<size_t>(team, 1, kRoundPages) * kPage;
+}
+
+size_t Exchange::part_bytes(const Team& team) const {
+  return std::min(slot_bytes_, largest_part(team.size()));
+}
+
 size_t Exchange::mailbox_bytes(size_t ranks, size_t slot_bytes) {
   return kControlBytes + 2 * ranks * slot_bytes;
 }

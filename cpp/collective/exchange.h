@@ -59,6 +59,8 @@ class Exchange {
     const std::byte *part = nullptr, *shared = nullptr;
   };
 
+  // Parts shrink as a team grows, so that a rank touches under 30 MB however many peers it has.
+  static size_t largest_part(size_t team);
   static size_t mailbox_bytes(size_t ranks, size_t slot_bytes);
 
   // For each rank: its mailbox, or null to reach it through the network, and its host's number,
@@ -68,6 +70,7 @@ class Exchange {
 
   uint32_t rank() const { return rank_; }
   size_t slot_bytes() const { return slot_bytes_; }
+  size_t part_bytes(const Team& team) const;  // how much of each slot its rounds should use
   const Team& world() const { return world_; }
   const std::vector<Team>& hosts() const { return hosts_; }
   uint32_t host_of(uint32_t rank) const { return peers_[rank].host; }

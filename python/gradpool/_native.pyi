@@ -134,6 +134,8 @@ class Exchange:
 
     HEADER_BYTES: int
     @staticmethod
+    def largest_part(team: int, /) -> int: ...
+    @staticmethod
     def mailbox_bytes(ranks: int, slot_bytes: int, /) -> int: ...
     def __init__(
         self, rank: int, mailboxes: Sequence[Region | None], hosts: Sequence[int], slot: int, /

@@ -9,6 +9,7 @@ Ready, so the job's next group can use the same address without meeting this one
 """
 
 import abc
+import collections
 import contextlib
 import ipaddress
 import queue
@@ -36,7 +37,6 @@ from .links import Peer, peer_credentials
 from .messages import SERVICE, Goodbye, Link, Member, Message, named
 
 _TELL_SECONDS = 1.0  # apart from the deadline, since a timeout has to be told too
-_SLOTS_BYTES = 4 << 20  # of one slot for each rank; a rank touches under seven times this
 _MAPPED_SLOT_BYTES = 256 << 10  # stays in the cache
 _NETWORK_SLOT_BYTES = 1 << 20  # outweighs the system calls and latency of a round
 
@@ -175,7 +175,8 @@ class Rendezvous(abc.ABC):
     def _link(self, members: list[Member]) -> Exchange:
         everyone_mapped = all(may_share(members[0], member) for member in members)
         slot = _MAPPED_SLOT_BYTES if everyone_mapped else _NETWORK_SLOT_BYTES
-        slot = min(slot, _SLOTS_BYTES // self.size // 4096 * 4096)
+        largest_host = max(collections.Counter(member.host for member in members).values())
+        slot = min(slot, Exchange.largest_part(largest_host))
         shared = sys.platform == "linux" and self.me.transport != "tcp"
         allocate = Region.allocate_shared if shared else Region.allocate
         mailbox = allocate(Exchange.mailbox_bytes(self.size, slot))
