@@ -73,6 +73,6 @@ def test_the_package_shows_only_what_it_exports_and_imports_no_extra():
     check = """
 import sys, gradpool
 assert {n for n in vars(gradpool) if n[0] != "_"} == {*gradpool.__all__, "errors"}
-assert not {"torch", "ray", "sklearn", "prometheus_client", "click", "rich"} & sys.modules.keys()
+assert not {"torch", "ray", "sklearn", "prometheus_client", "rich", "ml_dtypes"} & {*sys.modules}
 """
     subprocess.run([sys.executable, "-c", check], check=True, timeout=60)

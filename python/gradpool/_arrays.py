@@ -1,10 +1,10 @@
 """Turns what users pass as arrays and models into NumPy arrays, without copying."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any, TypeAlias, cast
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,17 +13,26 @@ from ._checks import quoted
 Array: TypeAlias = NDArray[Any]
 Model: TypeAlias = Mapping[str, Any] | list[Any] | tuple[Any, ...]
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 _INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
-# In the order of DType in cpp/kernels/kernels.h.
-DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in FLOATS + _INTEGERS}
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+DTYPES = FLOATS + _INTEGERS  # in the order of DType in cpp/kernels/kernels.h
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 (registers the name; slower than all other imports together)
+    return np.dtype(name)
 
 
 def dtype_name(array: Array) -> str:
-    """The dtype's name whatever its byte order. Faster than `dtype.name` for the supported ones."""
-    return _NAMES.get(array.dtype) or array.dtype.name
+    """The dtype's name whatever its byte order."""
+    return _name_of(array.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy works it out afresh each time, in Python
 
 
 def named(model: Any, what: str = "a model") -> Mapping[str, Any]:
@@ -97,7 +106,7 @@ def _from_torch(tensor: Any, label: str) -> Array:
         tensor = tensor.detach()
     try:
         if tensor.dtype is torch.bfloat16:  # crosses neither the buffer protocol nor DLPack
-            return cast(Array, tensor.view(torch.int16).numpy().view(BFLOAT16))
+            return cast(Array, tensor.view(torch.int16).numpy().view(numpy_dtype("bfloat16")))
         return cast(Array, tensor.numpy())
     except (RuntimeError, TypeError) as error:
         raise TypeError(f"{label} cannot be read as an array: {quoted(str(error))}") from error

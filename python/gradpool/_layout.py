@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from . import _limits, _native
-from ._arrays import DTYPES, FLOATS, Array, as_array, as_writable, dtype_name, named
+from ._arrays import DTYPES, FLOATS, Array, as_array, as_writable, dtype_name, named, numpy_dtype
 from ._checks import listed, quoted
 from ._native import Tensors
 from .errors import NonFiniteError, TensorMismatchError
@@ -71,7 +71,7 @@ class Layout:
         if len(self.index) != len(self.names):
             raise ValueError("two tensors have the same name")
         self.native = _native.Layout(
-            [(DTYPES[s.dtype], _CODES[s.dtype], s.shape, s.buffer) for s in self.specs]
+            [(numpy_dtype(s.dtype), _CODES[s.dtype], s.shape, s.buffer) for s in self.specs]
         )
         self.nbytes = self.native.packed_bytes(None)
         if self.nbytes > room * _limits.MODEL_BYTES:
@@ -106,7 +106,7 @@ class Layout:
             label = what.format(quoted(spec.name))
             array = as_array(value, label)
             self._check(spec, array, label, convertible=True)
-            dtype = DTYPES[spec.dtype]
+            dtype = numpy_dtype(spec.dtype)
             if array.dtype == dtype and array.flags.c_contiguous:
                 return array
             with np.errstate(all="ignore"):  # an overflow is the finite check's to report
@@ -129,7 +129,7 @@ class Layout:
             label = what.format(quoted(spec.name))
             array = as_writable(value, label)
             self._check(spec, array, label, convertible=False)
-            dtype = DTYPES[spec.dtype]
+            dtype = numpy_dtype(spec.dtype)
             if array.dtype == dtype and array.flags.c_contiguous:
                 return array
             temporary = (
@@ -152,7 +152,7 @@ class Layout:
         return Output(tensors, detours)
 
     def zeros(self) -> list[Array]:
-        return [np.zeros(spec.shape, DTYPES[spec.dtype]) for spec in self.specs]
+        return [np.zeros(spec.shape, numpy_dtype(spec.dtype)) for spec in self.specs]
 
     def select(self, names: Iterable[str] | None) -> Indices:
         if names is None:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from . import _checks, _native
-from ._arrays import DTYPES, Array, Model
+from ._arrays import Array, Model, numpy_dtype
 from ._checks import quoted
 from ._groups import CLASSES, CODES, Groups, class_name
 from ._layout import Indices, Layout, Output, Spec
@@ -183,7 +183,7 @@ def _checked_spec(layout: Layout, name: str, optimizer: str | None, keys: Iterab
 
 
 def _shaped(raw: Array, spec: Spec) -> Array:
-    return raw.view(DTYPES[spec.wide_dtype]).reshape(spec.shape)
+    return raw.view(numpy_dtype(spec.wide_dtype)).reshape(spec.shape)
 
 
 def average(

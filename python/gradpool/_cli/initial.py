@@ -62,7 +62,7 @@ def _read_safetensors(path: str) -> tuple[Mapping[str, Array], list[str]]:
     """
     with open(path, "rb"), safetensors.safe_open(path, "numpy") as file:  # for open()'s errors
         if checkpoint_file.FORMAT_KEY not in (file.metadata() or ()):
-            return {name: file.get_tensor(name) for name in file.offset_keys()}, []
+            return checkpoint_file.tensors_of(file), []
     saved = ParameterServer.load(path)
     model = saved._coordinator.initialized()
     if model.shard is not None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import DTYPES, Array
+from .._arrays import Array, numpy_dtype
 from .._layout import Layout, Spec
 from .._native import Tensors
 from .._step import State, TensorState
@@ -66,7 +66,7 @@ class Part:
 
 def partition(whole: Layout, count: int) -> list[Part]:
     """Checkpoints of shards hold its result, so it must give the same parts in every release."""
-    sizes = [(math.prod(spec.shape), DTYPES[spec.dtype].itemsize) for spec in whole.specs]
+    sizes = [(math.prod(spec.shape), numpy_dtype(spec.dtype).itemsize) for spec in whole.specs]
     total = sum(elements * itemsize for elements, itemsize in sizes)
     block = _BLOCK if total >= count * _LARGE_SHARE_BYTES else 1
     pieces: list[list[Piece]] = [[] for _ in range(count)]

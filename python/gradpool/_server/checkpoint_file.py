@@ -8,12 +8,12 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import safetensors
 import safetensors.numpy
 
-from .._arrays import Array
+from .._arrays import Array, numpy_dtype
 from .._checks import printable
 from ..errors import CheckpointError
 
@@ -75,9 +75,7 @@ def read(path: str) -> tuple[dict[str, Array], str]:
             # By descriptor, since a save may replace the path meanwhile.
             same_file = f"/dev/fd/{file.fileno()}"
             with safetensors.safe_open(same_file, "numpy", backend="pread") as opened:
-                names = opened.keys()
-                arrays = {name: opened.get_tensor(name) for name in names}
-                return arrays, opened.metadata()[_MANIFEST_KEY]
+                return tensors_of(opened), opened.metadata()[_MANIFEST_KEY]
     except (
         OSError,
         ValueError,
@@ -87,6 +85,14 @@ def read(path: str) -> tuple[dict[str, Array], str]:
         safetensors.SafetensorError,
     ) as error:
         raise unreadable(path, error) from error
+
+
+def tensors_of(opened: Any) -> dict[str, Array]:
+    """The arrays of an open safetensors file, in the order of their data."""
+    names = opened.offset_keys()
+    if any(opened.get_slice(name).get_dtype() == "BF16" for name in names):
+        numpy_dtype("bfloat16")  # safetensors asks NumPy for it by name
+    return {name: opened.get_tensor(name) for name in names}
 
 
 def unreadable(path: str, reason: object) -> CheckpointError:

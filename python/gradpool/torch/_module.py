@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import torch
 
-from .._arrays import BFLOAT16, Array, Model, as_array
+from .._arrays import Array, Model, as_array, dtype_name
 from .._checks import quoted
 from .._collective import Communicator
 from .._layout import Layout, Output, Spec
@@ -27,7 +27,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def as_tensor(array: Array) -> torch.Tensor:
     """A tensor over a writable array's memory."""
-    if array.dtype == BFLOAT16:
+    if dtype_name(array) == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
