@@ -1,8 +1,4 @@
-#include <poll.h>
-#include <sched.h>
-
 #include <cerrno>
-#include <chrono>
 #include <system_error>
 
 #include "bindings/bindings.h"
@@ -11,20 +7,6 @@
 
 namespace gradpool::python {
 namespace {
-
-// Polls without sleeping, and lets any other runnable thread go first between looks.
-bool spin_until_readable(int fd, double seconds) {
-  bool readable = false;
-  without_gil([&] {
-    const auto start = std::chrono::steady_clock::now();
-    pollfd watched{fd, POLLIN, 0};
-    while (!(readable = poll(&watched, 1, 0) > 0) &&
-           std::chrono::steady_clock::now() - start < std::chrono::duration<double>(seconds)) {
-      sched_yield();
-    }
-  });
-  return readable;
-}
 
 // pybind11 would hand a method uninitialised memory for an instance made by __new__ alone.
 void refuse_unconstructed(const py::module_& module) {
@@ -53,7 +35,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("select_simd", select_kernels);
   module.def("num_threads", num_threads);
   module.def("set_num_threads", set_num_threads);
-  module.def("spin_until_readable", python::spin_until_readable);
+  python::bind_sockets(module);
   python::bind_tensors(module);
   python::bind_compression(module);
   python::bind_store(module);

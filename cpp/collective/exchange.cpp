@@ -1,6 +1,5 @@
 #include "collective/exchange.h"
 
-#include <sched.h>
 #include <unistd.h>
 #if defined(__linux__)
 #include <linux/futex.h>
@@ -22,8 +21,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kSpin = 200us;  // a few times what it costs to sleep and be woken
-constexpr auto kTimeSlice = 1ms, kLongestRest = 50ms;
 constexpr auto kCheckEvery = 50ms;
 constexpr size_t kControlBytes = 4096;
 
@@ -161,23 +158,8 @@ bool Exchange::arrived(uint32_t peer) const {
   return control(*peers_[peer].mailbox).published != published_ - 1;
 }
 
-// Yields, so that with more ranks than cores the one that is awaited gets to run. But a yield to
-// a busy stranger costs a whole time slice, where a sleeper would be woken at once, so spinning
-// then rests for several times what was lost.
-bool Exchange::spin_for(uint32_t peer) {
-  const auto start = Clock::now();
-  for (auto now = start; now >= next_spin_ && now - start < kSpin;) {
-    sched_yield();
-    const auto before = std::exchange(now, Clock::now());
-    if (now - before > kTimeSlice)
-      next_spin_ = now + std::min<Clock::duration>(5 * (now - before), kLongestRest);
-    if (arrived(peer)) return true;
-  }
-  return false;
-}
-
 void Exchange::await(uint32_t peer, Network& network) {
-  if (arrived(peer) || spin_for(peer)) return;
+  if (arrived(peer) || spinner_.until([&] { return arrived(peer); })) return;
   Control& own = control(*peers_[rank_].mailbox);
   while (true) {
     own.sleeping = 1;

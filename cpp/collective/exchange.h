@@ -13,6 +13,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/spinner.h"
 #include "store/region.h"
 
 namespace gradpool {
@@ -109,7 +110,6 @@ class Exchange {
   std::byte* slot_in(const Region& mailbox, size_t side, uint32_t index) const;
   void publish(const Header& header);
   bool arrived(uint32_t peer) const;
-  bool spin_for(uint32_t peer);
   void await(uint32_t peer, Network& network);
   void check(const Team& awaited, Network& network);
 
@@ -123,7 +123,8 @@ class Exchange {
   Bytes shared_;
   uint32_t except_ = UINT32_MAX;
   uint32_t published_ = 0;
-  Clock::time_point next_check_, next_spin_;
+  Clock::time_point next_check_;
+  Spinner spinner_;
 };
 
 }  // namespace gradpool

@@ -27,6 +27,7 @@ from .model import Contribution, Model, wording
 from .roster import Roster, Seat
 from .rounds import Rounds
 from .staging import Staging
+from .waiters import Waiters
 
 _log = logging.getLogger("gradpool.server")
 
@@ -56,13 +57,11 @@ class Coordinator:
         self.recorders: tuple[Recorder, ...] = ()
         self.abandoned: collections.deque[Seat] = collections.deque()  # by collected clients
 
-        # Guards everything below, and the model's state. An RLock knows its owner, so a wait that
-        # Ctrl-C cuts short cannot release it from under another thread.
+        # Guards everything below, and the model's state. Reentrant, for signal handlers.
         self.lock = threading.RLock()
         self.rounds = Rounds[Contribution](settings, version)
         self.roster = Roster()
-        self._changed = threading.Condition(self.lock)
-        self._waiters = 0
+        self._waiters = Waiters()
         self._shared = False
         self._next_deadline = math.inf
         self._next_trim = 0.0
@@ -92,7 +91,7 @@ class Coordinator:
             self.model = Model(layout, values, self.settings, shard=shard, shared=self._shared)
             if request:
                 request[0].record(request[1], Done())
-            self._changed.notify_all()
+            self._waiters.wake_all()
             self._capture()
         self._flush()
         _log.info("initialised with %d tensors, %d bytes", len(layout), layout.nbytes)
@@ -302,8 +301,7 @@ class Coordinator:
             keep_books()
             raise
         self._closes.append(now)
-        if self._waiters:
-            self._changed.notify_all()
+        self._waiters.wake_all()
         self._capture()
         if now >= self._next_trim:
             self._trim(now)
@@ -336,7 +334,7 @@ class Coordinator:
                 if dropped:
                     self.rounds.drop(seat.node, monotonic())
                     self._next_deadline = 0
-                    self._changed.notify_all()
+                    self._waiters.wake_all()
 
     def set_member(self, seat: Seat, member: bool) -> None:
         self.tick()
@@ -387,7 +385,7 @@ class Coordinator:
         except MemoryError:
             _log.error("no memory to close round %d; trying again", self.rounds.version + 1)
             self._next_deadline = now + 1
-        self._changed.notify_all()
+        self._waiters.wake_all()
 
     def wait_for(
         self, version: int, seconds: float, check_caller: Callable[[], float]
@@ -411,19 +409,16 @@ class Coordinator:
                 if not now < began + seconds:
                     lacking = self.rounds.describe() if self.model else "the server has no model"
                     return f"version {version} did not come: {lacking}"
-                self._waiters += 1
-                try:
-                    self._changed.wait(min(pause, began + seconds - now, self._next_deadline - now))
-                finally:
-                    self._waiters -= 1
-                if self.model is not None and self.rounds.version >= version:
-                    return None
+                gate = self._waiters.enlist()
+            self._waiters.sleep(gate, min(pause, began + seconds - now, self._next_deadline - now))
+            if self.model is not None and self.rounds.version >= version:
+                return None
             self.tick()
 
     def wake(self) -> None:
         """Has every waiter look at its caller now."""
         with self.lock:
-            self._changed.notify_all()
+            self._waiters.wake_all()
 
     def trim(self) -> None:
         """Gives back the memory that a burst left unused."""

@@ -10,19 +10,16 @@ import ssl
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 
-from .. import _forks, _limits
-from .._native import spin_until_readable
+from .. import _forks, _limits, _native
 from ..errors import ProtocolError
 from . import frames
 from .deadline import Deadline
 
-_SPIN_SECONDS = 150e-6  # waking a sleeping thread costs about as much as a small step
 _QUICK_SECONDS = 1e-3  # spin only while the peer has been answering this fast
+_SMALL_FRAME_BYTES = 16 << 10  # is joined and sent in one call that keeps the GIL
 _IOV_MAX = 1024
 _TLS_WRITE = 256 << 10
 _MOST_FDS = 128
-_FD_SPACE = socket.CMSG_SPACE(_MOST_FDS * 4)
-_CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -50,6 +47,7 @@ class Connection:
         self._takes_fds = False
         self._fds: list[int] = []
         self._quick = False
+        self._spinner = _native.Spinner()
         if not self.is_local:
             _tune(sock)
 
@@ -101,11 +99,15 @@ class Connection:
         self.bytes_sent += left
         buffers: list[bytes | memoryview] = [head, *payload]
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+        if size and left <= _SMALL_FRAME_BYTES:
+            buffers = [b"".join(buffers)]
         first = 0
         while True:
             try:
                 if self._encrypted:
                     sent = self.socket.send(memoryview(buffers[first])[:_TLS_WRITE])
+                elif not rights and len(buffers) == 1 and isinstance(buffers[0], bytes):
+                    sent = _native.send_now(self.socket.fileno(), buffers[0])
                 else:
                     sent = self.socket.sendmsg(buffers[first : first + _IOV_MAX], rights)
             except OSError as error:
@@ -170,7 +172,7 @@ class Connection:
 
     def readable(self) -> bool:
         """Whether the peer has sent something or hung up."""
-        return self._poll(select.POLLIN, 0)
+        return self.socket.fileno() < 0 or _native.readable(self.socket.fileno())
 
     def wait(self, event: int, deadline: Deadline | None, patient: bool = False) -> None:
         """Waits for a `select.poll` event. Without a deadline, only `patient` waits for ever."""
@@ -190,7 +192,7 @@ class Connection:
         self.socket.close()
 
     def _await_frame(self, deadline: Deadline | None) -> None:
-        if self._quick and spin_until_readable(self.socket.fileno(), _SPIN_SECONDS):
+        if self._quick and self._spinner.until_readable(self.socket.fileno()):
             return
         began = monotonic()
         self.wait(select.POLLIN, deadline, patient=True)
@@ -199,19 +201,18 @@ class Connection:
     def _read(self, target: memoryview, deadline: Deadline | None, patient: bool = False) -> int:
         while True:
             try:
-                if self._takes_fds:
-                    count, rights, _, _ = self.socket.recvmsg_into(
-                        [target], _FD_SPACE, _CLOSE_ON_EXEC
-                    )
-                    if rights:
-                        self._keep_fds(rights)
-                else:
+                if self._encrypted:
                     count = self.socket.recv_into(target)
+                else:
+                    fds = self._fds if self._takes_fds else None
+                    count = _native.receive_now(self.socket.fileno(), target, fds)
             except OSError as error:
                 self._recover(error, select.POLLIN, deadline, patient)
                 continue
             if not count:
                 raise Broken("the connection was closed")
+            if len(self._fds) > _MOST_FDS:
+                raise ProtocolError("the peer sent descriptors that no message accounts for")
             self.bytes_received += count
             return count
 
@@ -232,13 +233,6 @@ class Connection:
         poller = select.poll()
         poller.register(fd, event)
         return bool(poller.poll(None if seconds is None else seconds * 1000))
-
-    def _keep_fds(self, rights: list[tuple[int, int, bytes]]) -> None:
-        for level, kind, data in rights:
-            if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
-                self._fds += array.array("i", data[: len(data) // 4 * 4])
-        if len(self._fds) > _MOST_FDS:
-            raise ProtocolError("the peer sent descriptors that no message accounts for")
 
     def _close_fds(self) -> None:
         while self._fds:
