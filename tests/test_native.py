@@ -46,7 +46,15 @@ def sound_calls():
     return [
         (n.Layout, [(np.dtype("f4"), 0, (2, 3), False)]),
         (n.Layout.packed_bytes, layout, [0, 2]),
-        (n.Layout.bind, layout, tensors.arrays(), [0, 1, 2], lambda _, value: value, True),
+        (
+            n.Layout.bind,
+            layout,
+            tensors.arrays(),
+            [0, 1, 2],
+            lambda value: value,
+            lambda _, value: value,
+            True,
+        ),
         (n.Layout.empty, layout, [1]),
         (n.Layout.packed, layout, made["Region"], [0, 1]),
         (n.Region.allocate, 10),
@@ -165,7 +173,7 @@ def test_a_list_may_shrink_while_it_is_bound():
         return made["Tensors"].arrays()[index]
 
     with pytest.raises(IndexError):
-        made["Layout"].bind(objects, None, convert, False)
+        made["Layout"].bind(objects, None, lambda value: value, convert, False)
 
 
 if __name__ == "__main__":

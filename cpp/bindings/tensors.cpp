@@ -61,14 +61,27 @@ Tensors no_arrays(Schema& schema, size_t capacity, bool writable) {
   return tensors;
 }
 
+// Thousands of arrays, and the shapes that they point to, lie scattered beyond the cache.
+void prefetch_after(const py::list& objects, size_t position) {
+  constexpr size_t kAhead = 6;
+  if (position + 2 * kAhead >= objects.size()) return;
+  __builtin_prefetch(PyList_GET_ITEM(objects.ptr(), position + 2 * kAhead));
+  PyObject* const nearer = PyList_GET_ITEM(objects.ptr(), position + kAhead);
+  if (Py_TYPE(nearer) == NumPy::get().PyArray_Type_) {
+    __builtin_prefetch(py::detail::array_proxy(nearer)->dimensions);
+  }
+}
+
 Tensors bind_arrays(Schema& schema, const py::list& objects, Indices chosen,
-                    const py::object& convert, bool writable) {
+                    const py::object& unwrap, const py::object& convert, bool writable) {
   const std::vector<uint32_t> indices = schema.resolve(std::move(chosen));
   if (objects.size() != indices.size()) throw std::invalid_argument("one array for each tensor");
   Tensors tensors = no_arrays(schema, indices.size(), writable);
   for (size_t i = 0; i < indices.size(); ++i) {
     py::object array = objects[i];
     if (array.is_none()) continue;
+    prefetch_after(objects, i);
+    if (!NumPy::get().PyArray_Check_(array.ptr())) array = unwrap(array);
     if (!usable(schema, indices[i], array, writable)) {
       array = convert(indices[i], array);
       if (!usable(schema, indices[i], array, writable)) throw py::type_error("unusable array");

@@ -121,7 +121,9 @@ void parallel_for(size_t count, const std::function<void(size_t)>& body) {
 
 void Work::add(size_t count, size_t bytes_each) {
   constexpr size_t kMultiple = 1024;  // keeps every range's start on its tensor's alignment
-  const size_t stride = std::max(kPieceBytes / bytes_each / kMultiple, size_t{1}) * kMultiple;
+  const size_t stride = count <= kMultiple
+                            ? kMultiple  // spares small tensors the division
+                            : std::max(kPieceBytes / bytes_each / kMultiple, size_t{1}) * kMultiple;
   for (size_t begin = 0; begin < count; begin += stride) {
     const size_t end = std::min(begin + stride, count);
     const size_t bytes = (end - begin) * bytes_each;

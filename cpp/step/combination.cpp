@@ -53,7 +53,8 @@ Combination::Combination(std::shared_ptr<const Layout> layout,
   std::vector<Cursor> cursors;
   cursors.reserve(contributions.size());
   for (const Contribution& c : contributions) {
-    if (!c.tensors->layout->matches(*layout_)) throw std::invalid_argument("tensors of another model");
+    if (!c.tensors->layout->matches(*layout_))
+      throw std::invalid_argument("tensors of another model");
     if (!(c.weight >= 0 && std::isfinite(c.weight) && c.damping >= 0 && c.damping <= 1)) {
       throw std::invalid_argument("a weight or its damping is out of range");
     }
@@ -133,7 +134,10 @@ double run_passes(const Layout& layout, const std::vector<uint32_t>& indices,
     work.add(layout[indices[i]].count, std::max<size_t>(streams, 1) * item_size(pass.dtype));
   }
   if (worth_streaming(work.bytes())) {
-    for (Pass& pass : passes) pass.stream = !pass.wide_outputs;  // a running sum is read again
+    for (size_t i = 0; i < passes.size(); ++i) {
+      // A running sum is read again.
+      passes[i].stream = !passes[i].wide_outputs && long_enough_to_stream(layout[indices[i]].bytes);
+    }
   }
   const Kernels& build = kernels();
   return work.run([&](size_t i, size_t begin, size_t end) {

@@ -97,7 +97,9 @@ double apply(const Combination& combination, const Step& step, const Views* curr
   std::optional<Cursor> parameters;
   if (current) parameters.emplace(*current);
 
-  std::vector<Pass> passes;
+  std::vector<Pass> one_off;
+  std::vector<Pass>& passes = step.state ? step.state->passes : one_off;
+  passes.clear();
   std::vector<void*> outputs;
   std::vector<std::pair<uint32_t, OptimizerState::Record>> records;
   passes.reserve(count);

@@ -97,7 +97,8 @@ std::optional<uint32_t> scan(const Views& source, const Views* target, bool chec
     const Tensor& tensor = source.tensor(i);
     const Check level = check ? check_for(tensor) : Check::kNothing;
     std::byte* to = target && target->data[i] != source.data[i] ? target->data[i] + begin : nullptr;
-    if (!kernel(tensor.dtype, level, source.data[i] + begin, to, end - begin, stream)) {
+    if (!kernel(tensor.dtype, level, source.data[i] + begin, to, end - begin,
+                stream && long_enough_to_stream(tensor.bytes))) {
       uint32_t lowest = refused;
       while (source.indices[i] < lowest &&
              !refused.compare_exchange_weak(lowest, source.indices[i])) {

@@ -91,6 +91,14 @@ def _from_dlpack(value: Any, label: str) -> Array:
     return _from_torch(sys.modules["torch"].from_dlpack(value), label)  # which reads bfloat16 too
 
 
+def unwrap(value: Any) -> Any:
+    """The quick way to an ordinary torch tensor's array. Anything else comes back as it is."""
+    try:
+        return _from_torch(value, "") if _is_torch(value) else value
+    except TypeError:
+        return value  # `as_array` will say why, and of which tensor
+
+
 def _is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)

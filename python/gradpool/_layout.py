@@ -8,7 +8,17 @@ import msgspec
 import numpy as np
 
 from . import _limits, _native
-from ._arrays import DTYPES, FLOATS, Array, as_array, as_writable, dtype_name, named, numpy_dtype
+from ._arrays import (
+    DTYPES,
+    FLOATS,
+    Array,
+    as_array,
+    as_writable,
+    dtype_name,
+    named,
+    numpy_dtype,
+    unwrap,
+)
 from ._checks import listed, quoted
 from ._native import Tensors
 from .errors import NonFiniteError, TensorMismatchError
@@ -113,7 +123,7 @@ class Layout:
                 return array.astype(dtype, order="C")
 
         values, indices = self._arrange(model, what)
-        tensors = self.native.bind(values, indices, convert, False)
+        tensors = self.native.bind(values, indices, unwrap, convert, False)
         if not partial and len(tensors) != len(self.specs):
             raise self._missing(tensors, None, what)
         return tensors
@@ -146,7 +156,7 @@ class Layout:
             if indices is not None and held != indices:
                 given = dict(zip(held or range(len(values)), values, strict=True))
                 values, held = [given.get(index) for index in indices], indices
-        tensors = self.native.bind(values, held, convert, True)
+        tensors = self.native.bind(values, held, unwrap, convert, True)
         if len(tensors) != len(self.specs if indices is None else indices):
             raise self._missing(tensors, indices, what)
         return Output(tensors, detours)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, numpy_dtype
+from .._arrays import Array, numpy_dtype, unwrap
 from .._layout import Layout, Spec
 from .._native import Tensors
 from .._step import State, TensorState
@@ -43,7 +43,7 @@ class Part:
             ]
             positions = [position for position, _ in held]
             views = [self.pieces[position].of(array) for position, array in held]
-        return self.layout.native.bind(views, positions, lambda _, array: array, writable)
+        return self.layout.native.bind(views, positions, unwrap, lambda _, array: array, writable)
 
     def select_state(self, state: State) -> State:
         selected = {}
