@@ -11,7 +11,7 @@ from .._compression import Compression, PullCompression
 from .._forks import ProcessBound
 from .._groups import Groups, Optimizers
 from .._layout import Indices, Layout, Output
-from .._server.model import wording
+from .._server.contribution import wording
 from .._server.parameter_server import ParameterServer
 from .._settings import Settings, Staleness, check_staleness
 from .._snapshot import Snapshot
@@ -20,8 +20,9 @@ from .._step import State
 from .._transport import Address, Credentials, Deadline, Expired, check_transport
 from ..errors import NotInitializedError, ServerUnavailableError
 from .backend import GRACE_SECONDS, Backend, Push
+from .caller import Options
 from .channel import Channel, LocalChannel
-from .link import Link, Options
+from .link import Link
 from .shards import Shards
 from .socket_channel import SocketChannel
 from .turns import Turns, cancel_scope

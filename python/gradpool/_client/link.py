@@ -1,68 +1,30 @@
-"""A client's relation with one server, across broken connections and restarts."""
+"""A client's view of one server: its model, and the versions that this client has seen."""
 
-import contextlib
-import dataclasses
-import logging
 import math
-import secrets
-import time
-from collections.abc import Callable
-from typing import TypeVar
-
-import msgspec
 
 from .. import _protocol as protocol
 from .._arrays import Array
-from .._compression import Compressor, Encoding
+from .._compression import Compressor
 from .._layout import Layout
 from .._native import Tensors
-from .._settings import Settings
 from .._stats import ParameterServerStats
 from .._step import State, join_state, split_state, state_layout
-from .._transport import Broken, Deadline, Expired
-from ..errors import GradpoolError, ProtocolError, ServerRestartedError, ServerUnavailableError
-from .backend import GRACE_SECONDS, NotYet, Push
+from .._transport import Deadline
+from .backend import Push
+from .caller import Caller, Options, time_to_wait
 from .channel import Channel
 
-_log = logging.getLogger("gradpool.client")
 
-_Reply = TypeVar("_Reply", bound=protocol.Message)
-
-_RETURN_SECONDS = 0.4  # to reconnect after an abandoned call, so that the node is not lost
-_GOODBYE_SECONDS = 0.8
-_STABLE_SECONDS = 5.0  # a connection that lasted this long ends an outage
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    node: int | None
-    connect_timeout: float
-    push_encoding: Encoding | None
-    pull_encoding: Encoding | None
-    instance: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(16))
-    created: int = dataclasses.field(default_factory=time.time_ns)
-
-
-class Link:
-    """A `Backend`. Requests that change the server are numbered, so resending one is safe."""
-
-    settings: Settings
+class Link(Caller):
+    """A `Backend`."""
 
     def __init__(self, channel: Channel, options: Options, *, is_shard: bool = False) -> None:
-        self.channel = channel
+        super().__init__(channel, options)
         self.version = 0
         self.base: int | None = None
-        self.sequence = 0
-        self.run: bytes | None = None
         self.description: protocol.Description | None = None  # of this run, once it has a model
-        self._options = options
         self._is_shard = is_shard
         self._layout: Layout | None = None
-        self._connected = False  # and between calls, so one that is cut short leaves it False
-        self._attempts = 0
-        self._applied = 0
-        self._left: int | None = None  # after a leave, the last sequence number before it
-        self._restart_unreported = False
         self._compressor: Compressor | None = None
         self._compressed = 0  # the sequence number of the push that the compressor last encoded
 
@@ -79,7 +41,7 @@ class Link:
 
     def describe(self, deadline: Deadline, wait: bool = False) -> Layout | None:
         if self.description is None:
-            request = protocol.Describe(_patience(deadline) if wait else None)
+            request = protocol.Describe(time_to_wait(deadline) if wait else None)
             description = self.exchange(request, protocol.Description, deadline)
             if description.specs is None:
                 return None
@@ -159,7 +121,7 @@ class Link:
             return decoded.arrays()
         borrowed: list[Tensors] = []
         reply = self.exchange(
-            protocol.Pull(None, min_version, _patience(deadline), in_place=True),
+            protocol.Pull(None, min_version, time_to_wait(deadline), in_place=True),
             protocol.Parameters,
             deadline,
             take=lambda _: borrowed.append(self.channel.borrow(self.layout, None, deadline)),
@@ -209,30 +171,15 @@ class Link:
             self.channel.receive(encoded, received, deadline)
             pull.encoding.decode(received, target)
 
-        pull.wait = min(patience, _patience(deadline))
+        pull.wait = min(patience, time_to_wait(deadline))
         self.version = self.exchange(request, protocol.Parameters, deadline, payload, take).version
         if pull.indices is None:
             self.base = self.version
 
     # The rest
 
-    def note_refusal(self, deadline: Deadline) -> None:
-        if self._connected:
-            try:
-                self._connected = False
-                self.channel.call(protocol.NoteRefusal(), None, deadline.within(1.0))
-                self._connected = True
-            except BaseException as error:
-                self._abandon()
-                if not isinstance(error, Exception):
-                    raise
-
     def force(self, deadline: Deadline) -> None:
         self.exchange(protocol.Force(self._number()), protocol.Done, deadline)
-
-    def set_member(self, member: bool, deadline: Deadline) -> None:
-        self._left = None if member else self.sequence
-        self.exchange(protocol.Membership(member), protocol.Done, deadline)
 
     def stats(self, deadline: Deadline) -> ParameterServerStats:
         return self.exchange(protocol.GetStats(), protocol.Stats, deadline).stats
@@ -256,173 +203,14 @@ class Link:
 
     def close(self, dropped: bool) -> None:
         try:
-            if not dropped and self.run is not None:
-                with contextlib.suppress(Broken, Expired, GradpoolError, ValueError):
-                    self._say_goodbye()
+            super().close(dropped)
         finally:
-            self._disconnect()
             self._compressor = None
             self.channel.share(None, False)
 
-    def _say_goodbye(self) -> None:
-        """Without it, the server would take this node for lost."""
-        deadline = Deadline(_GOODBYE_SECONDS)
-        if self._connected:
-            with contextlib.suppress(Broken):
-                self.channel.call(protocol.Goodbye(), None, deadline)
-                return
-        self._connect(Deadline(_RETURN_SECONDS / 4))
-        self.channel.call(protocol.Goodbye(), None, deadline)
+    def _forget_run(self) -> None:
+        self.description = self.base = None
 
-    # Connections
-
-    def needs_attention(self) -> bool:
-        """Whether `connect` has anything to do."""
-        return not self._connected or self._restart_unreported or self.channel.hung_up()
-
-    def connect(self, deadline: Deadline) -> None:
-        """Makes sure of a connection, and reports a restart."""
-        if self.needs_attention():
-            if not self._restart_unreported:
-                self._disconnect()
-            self._ensure(deadline.within(self._options.connect_timeout), deadline)
-
-    def exchange(
-        self,
-        request: protocol.Request,
-        expected: type[_Reply],
-        deadline: Deadline,
-        payload: Tensors | None = None,
-        take: Callable[[_Reply], None] | None = None,
-    ) -> _Reply:
-        """Sends a request until it is answered. `take` reads the expected reply's tensors."""
-        outage: Deadline | None = None
-        while True:
-            if not self._connected or self._restart_unreported:
-                outage = outage or deadline.within(self._options.connect_timeout)
-                self._ensure(outage, deadline)
-                if isinstance(request, protocol.Contribute):
-                    request, payload = self._resumed(request, payload, deadline)
-                elif isinstance(request, protocol.Pull):
-                    request.wait = min(request.wait, _patience(deadline))
-            began = time.monotonic()
-            try:
-                self._connected = False
-                reply = self.channel.call(request, payload, deadline)
-                if take is not None and isinstance(reply, expected):
-                    take(reply)
-                break
-            except Broken as error:
-                self._disconnect()
-                _log.info("the connection to %s broke: %s", self.channel.name, error)
-                if time.monotonic() - began > _STABLE_SECONDS:
-                    outage = None
-            except BaseException:
-                self._abandon()
-                raise
-
-        if isinstance(reply, protocol.Failure):
-            self._learn_applied(reply.applied)
-        elif isinstance(request, protocol.Contribute):
-            self._learn_applied(request.sequence)
-        if isinstance(request, protocol.Contribute) and self._applied == request.sequence:
-            self._left = None
-        self._connected = True
-        return reply if isinstance(reply, expected) else self._unexpected(reply, expected)
-
-    def _resumed(
-        self, request: protocol.Contribute, payload: Tensors | None, deadline: Deadline
-    ) -> tuple[protocol.Contribute, Tensors | None]:
-        """A contribution as it goes out on a new connection: bare, if the server has it already."""
-        request = msgspec.structs.replace(request, arena=None, attach=False, checked=False)
-        if request.pull is not None:
-            request.pull.wait = min(request.pull.wait, _patience(deadline))
-        if self._applied < request.sequence:
-            return request, payload
-        request.indices, request.encoding = [], None
-        return request, self.layout.native.empty([])
-
-    def _unexpected(self, reply: protocol.Reply, expected: type[_Reply]) -> _Reply:
-        if isinstance(reply, protocol.Failure):
-            raise reply.error()
-        if isinstance(reply, protocol.NotYet):
-            raise NotYet(reply.reason)
-        self._disconnect()
-        raise ProtocolError(
-            f"{self.channel.name} sent {type(reply).__name__}, not {expected.__name__}"
-        )
-
-    def _ensure(self, outage: Deadline, deadline: Deadline) -> None:
-        while not self._connected:
-            try:
-                self._connect(outage)
-            except (Broken, Expired, ServerUnavailableError) as error:
-                if not deadline.remaining():
-                    raise Expired(str(error)) from None
-                if isinstance(error, ServerUnavailableError):
-                    raise
-                if not outage.remaining():
-                    raise ServerUnavailableError(
-                        f"{self.channel.name} did not answer within connect_timeout "
-                        f"({self._options.connect_timeout:g} s): {str(error) or 'no reply'}"
-                    ) from None
-                time.sleep(0.01)
-        if self._restart_unreported:
-            self._restart_unreported = False
-            raise ServerRestartedError(
-                f"{self.channel.name} has restarted, and this call was not applied; "
-                "pull, then go on"
-            )
-
-    def _connect(self, deadline: Deadline) -> None:
-        self._disconnect()
-        deadline.slice()
-        self._attempts += 1
-        options = self._options
-        hello = protocol.Hello(
-            options.instance, options.node, self._attempts, self.run, options.created, self._left
-        )
-        try:
-            reply = self.channel.open(hello, deadline)
-            welcome = (
-                reply
-                if isinstance(reply, protocol.Welcome)
-                else self._unexpected(reply, protocol.Welcome)
-            )
-            if welcome.run != self.run:
-                self.settings = Settings.from_plain(welcome.settings)
-        except BaseException:
-            self._disconnect()
-            raise
-        if self.run not in (None, welcome.run):
-            self._restart_unreported = True
-            self.description = self.base = None
-            self._applied = 0
-        self.run = welcome.run
-        self._learn_applied(welcome.applied)
-        self._connected = True
-
-    def _disconnect(self) -> None:
-        self._connected = False
-        self.channel.drop()
-
-    def _abandon(self) -> None:
-        """Leaves a call in mid-air. Coming straight back keeps the node from being lost, and
-        settles whether the call took effect: the server ignores the old connection from then on."""
-        with contextlib.suppress(Broken, Expired, GradpoolError, ValueError):
-            self._connect(Deadline(_RETURN_SECONDS))
-
-    def _learn_applied(self, sequence: int) -> None:
-        """The server's word on the last request that took effect, which may come late."""
-        if sequence > self._applied:
-            if self._compressor is not None and sequence == self._compressed:
-                self._compressor.accept()
-            self._applied = sequence
-
-    def _number(self) -> int:
-        self.sequence += 1
-        return self.sequence
-
-
-def _patience(deadline: Deadline) -> float:
-    return max(deadline.remaining() - GRACE_SECONDS, 0.0)
+    def _took_effect(self, sequence: int) -> None:
+        if self._compressor is not None and sequence == self._compressed:
+            self._compressor.accept()

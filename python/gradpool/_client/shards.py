@@ -20,8 +20,9 @@ from .._transport.deadline import SLICE
 from ..errors import ServerRestartedError
 from . import shard_checks
 from .backend import GRACE_SECONDS, NotYet, Push
+from .caller import Options
 from .channel import Channel
-from .link import Link, Options
+from .link import Link
 from .partition import Part, partition
 
 _Result = TypeVar("_Result")

@@ -20,10 +20,10 @@ from .._layout import Layout
 from .._native import Tensors
 from .._protocol import Accepted, Done, Hello, Mark, Shard
 from .._settings import Settings
-from .._stats import ParameterServerStats
 from .._step import State
 from ..errors import DuplicateUpdateError, GradpoolError, NotInitializedError, StaleUpdateError
-from .model import Contribution, Model, wording
+from .contribution import Contribution, wording
+from .model import Model
 from .roster import Roster, Seat
 from .rounds import Rounds
 from .staging import Staging
@@ -32,7 +32,6 @@ from .waiters import Waiters
 _log = logging.getLogger("gradpool.server")
 
 _IDLE_SECONDS = 2.0  # after which spare memory goes back to the system
-_RATE_SECONDS = 10.0
 
 
 class Recorder(Protocol):
@@ -65,7 +64,7 @@ class Coordinator:
         self._shared = False
         self._next_deadline = math.inf
         self._next_trim = 0.0
-        self._closes: collections.deque[float] = collections.deque(maxlen=256)
+        self.closes: collections.deque[float] = collections.deque(maxlen=256)  # their times
 
     def initialized(self) -> Model:
         if self.model is None:
@@ -203,7 +202,7 @@ class Coordinator:
             raise DuplicateUpdateError(
                 f"worker {new.node} has already contributed: {rounds.describe()}; pull first"
             )
-        staleness = self._weigh(new)
+        staleness = new.weigh(self.settings, rounds.version, self.roster.weight(new.node))
         model.check(new, rounds.pending)
         holding, closes = rounds.version + 1, rounds.complete(now, new.node)
         accepted = Accepted(holding, closes, holding if closes else rounds.version)
@@ -247,37 +246,6 @@ class Coordinator:
             keep_books()
             raise
 
-    def _weigh(self, new: Contribution) -> int:
-        """Sets a contribution's share and damping, and returns its staleness."""
-        settings, version = self.settings, self.rounds.version
-        limit, factor = settings.staleness.limit, settings.staleness.factor
-        if new.base is None and limit is not None:
-            raise StaleUpdateError(
-                f"worker {new.node} gave no base version, which a server with a staleness limit "
-                "needs; pull first, or pass base_version="
-            )
-        if new.staleness is not None:
-            factor = new.staleness.factor
-            if new.staleness.limit is not None and (limit is None or new.staleness.limit < limit):
-                limit = new.staleness.limit
-        staleness = 0 if new.base is None else version - new.base
-        if staleness < 0 or (limit is not None and staleness > limit):
-            fault = (
-                "is in the future" if staleness < 0 else f"is past the staleness limit of {limit}"
-            )
-            raise StaleUpdateError(
-                f"worker {new.node} computed on version {new.base}, which {fault}: the server is "
-                f"at version {version}; pull, then go on"
-            )
-        new.damping = factor**staleness
-        if new.parameters and settings.strategy._kind == "arithmetic":
-            new.share = 1.0
-        elif new.weight is not None:
-            new.share = new.weight
-        elif (node := self.roster.nodes.get(new.node)) is not None:
-            new.share = node.weight
-        return staleness
-
     def _close_round(
         self, now: float, last: Contribution | None = None, admit: Callable[[], None] | None = None
     ) -> None:
@@ -300,7 +268,7 @@ class Coordinator:
         except BaseException:
             keep_books()
             raise
-        self._closes.append(now)
+        self.closes.append(now)
         self._waiters.wake_all()
         self._capture()
         if now >= self._next_trim:
@@ -430,31 +398,3 @@ class Coordinator:
         self.staging.trim(_IDLE_SECONDS)
         if self.model is not None:
             self.model.store.trim(int(_IDLE_SECONDS * 1000))
-
-    def stats(self) -> ParameterServerStats:
-        self.tick()
-        self.trim()
-        with self.lock:
-            model, rounds, roster, now = self.model, self.rounds, self.roster, monotonic()
-            traffic = roster.traffic()
-            held = sum(c.tensors.nbytes for c in rounds.pending.values() if c.tensors is not None)
-            memory = held + self.staging.free_bytes + (model.nbytes if model else 0)
-            recent = [at for at in self._closes if at > now - _RATE_SECONDS]
-            span = now - recent[0] if recent else 0.0
-            return ParameterServerStats(
-                num_parameters=len(model.layout) if model else 0,
-                total_pushes=roster.accepted,
-                total_pulls=traffic.pulls,
-                current_version=rounds.version,
-                active_workers=roster.active(),
-                memory_usage_mb=memory / 2**20,
-                pending_updates=len(rounds.pending),
-                waiting_for=rounds.waiting_for(),
-                rejected_updates=roster.rejected,
-                bytes_received=traffic.received,
-                bytes_sent=traffic.sent,
-                staleness_histogram=dict(sorted(roster.staleness.items())),
-                rounds_per_second=(len(recent) - 1) / span if span else 0.0,
-                last_gradient_norm=model.gradient_norm if model else None,
-                workers=roster.workers(rounds, now),
-            )

@@ -1,6 +1,5 @@
 """The served model: its versions, its optimizer state, and the arithmetic of closing a round."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -8,52 +7,10 @@ from .. import _native
 from .._groups import Groups
 from .._layout import Layout
 from .._native import Tensors
-from .._protocol import Mark, Shard
-from .._settings import Settings, Staleness
+from .._protocol import Shard
+from .._settings import Settings
 from .._step import Stepper
-from .staging import Staged
-
-_SINGULAR = {False: "gradient", True: "parameter"}
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class Contribution:
-    node: int
-    parameters: bool  # or else gradients
-    tensors: Tensors | None  # None once they are part of the running sum
-    weight: float | None = None  # None is the node's own
-    base: int | None = None
-    groups: Groups | None = None
-    staleness: Staleness | None = None
-    mark: Mark | None = None
-
-    # Tensors that are `borrowed` are their sender's again once its call returns, so a contribution
-    # still pending then moves into `staged`.
-    borrowed: bool = True
-    staged: Staged | None = None
-
-    # Filled in on acceptance.
-    share: float = 1.0
-    damping: float = 1.0
-    indices: list[int] | None = None
-
-    def keep(self, check: bool = False) -> int | None:
-        """Copies borrowed tensors into `staged`. With `check`, returns the first non-finite."""
-        assert self.tensors is not None and self.staged is not None
-        refused = self.tensors.copy_to(self.staged.tensors, check)
-        self.tensors, self.borrowed = self.staged.tensors, False
-        return refused
-
-    def let_go(self) -> None:
-        """Frees summed tensors now, though their sender may wait long for the round."""
-        self.tensors, self.borrowed = None, False
-        if self.staged is not None:
-            self.staged.release()
-
-
-def wording(parameters: bool, node: int | None) -> str:
-    """How errors name a tensor of a contribution."""
-    return f"{_SINGULAR[parameters]} {{}} from worker {node}"
+from .contribution import KINDS, Contribution
 
 
 class Model:
@@ -93,8 +50,8 @@ class Model:
         for first in pending.values():
             if first.parameters != new.parameters:
                 raise ValueError(
-                    f"worker {new.node} sent {_SINGULAR[new.parameters]}s to a round that holds "
-                    f"{_SINGULAR[first.parameters]}s"
+                    f"worker {new.node} sent {KINDS[new.parameters]}s to a round that holds "
+                    f"{KINDS[first.parameters]}s"
                 )
             break
         if new.groups is not None:

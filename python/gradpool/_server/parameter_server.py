@@ -15,8 +15,9 @@ from .._snapshot import Snapshot
 from .._stats import ParameterServerStats
 from ..errors import AlreadyInitializedError
 from . import checkpoint
+from .contribution import Contribution, wording
 from .coordinator import Coordinator
-from .model import Contribution, wording
+from .report import report
 
 _WEIGHTED = AveragingStrategy.weighted()
 _ANY_STALENESS = Staleness()
@@ -163,7 +164,7 @@ class ParameterServer(ProcessBound):
             coordinator.roster.node(node).weight = weight
 
     def stats(self) -> ParameterServerStats:
-        return self._coordinator.stats()
+        return report(self._coordinator)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint of the closed rounds, atomically. Training goes on meanwhile."""

@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 from .._protocol import Accepted, Done, Hello, Mark
 from .._stats import WorkerStats
 from ..errors import GradpoolError
-from .model import Contribution
+from .contribution import Contribution
 from .rounds import Rounds
 
 _Outcome = TypeVar("_Outcome", Accepted, Done)
@@ -97,6 +97,9 @@ class Roster:
 
     def node(self, node_id: int) -> Node:
         return self.nodes.get(node_id) or self.nodes.setdefault(node_id, Node())
+
+    def weight(self, node_id: int) -> float:
+        return self.nodes[node_id].weight if node_id in self.nodes else 1.0
 
     def seat(self, hello: Hello) -> Seat:
         """A new client takes its id over. One that returns has it only if nobody has since.

@@ -14,8 +14,9 @@ from .._settings import Staleness
 from .._step import join_state, split_state, state_layout
 from .._transport import Broken, Cancelled
 from ..errors import GradpoolError, NonFiniteError, ProtocolError, TensorMismatchError
+from .contribution import Contribution
 from .coordinator import Coordinator
-from .model import Contribution
+from .report import report
 from .staging import Staged
 
 _log = logging.getLogger("gradpool.server")
@@ -213,7 +214,7 @@ class Session:
             case protocol.Realign(marks):
                 coordinator.realign(marks)
             case protocol.GetStats():
-                return protocol.Stats(coordinator.stats()), None
+                return protocol.Stats(report(coordinator)), None
             case protocol.GetMarks():
                 with coordinator.lock:
                     nodes = coordinator.roster.nodes.items()
