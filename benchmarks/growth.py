@@ -53,14 +53,6 @@ ROWS = [
         12,
     ),
     _row(
-        "tensors-uncached",
-        "Server step, 100,000 tensors of 1 KB",
-        (push_pull, Work.of(KB, steps=11, tensors=100_000)),
-        "10,000 tensors",
-        (push_pull, Work.of(KB, steps=50, tensors=10_000)),
-        12,
-    ),
-    _row(
         "workers",
         "Synchronous round of 100 KB, 40 workers",
         (synchronous_rounds, _ROUNDS, (40,)),
