@@ -10,7 +10,7 @@ endif()
 
 set(tests pool_test.cpp step_test.cpp store_test.cpp)
 if(NOT GRADPOOL_SANITIZE STREQUAL "thread") # the rest use one thread
-  list(APPEND tests combination_test.cpp fold_scan_test.cpp pass_test.cpp reference.cpp
+  list(APPEND tests codec_test.cpp combination_test.cpp fold_scan_test.cpp pass_test.cpp reference.cpp
        region_test.cpp)
 endif()
 add_executable(core_tests support.cpp ${tests})

@@ -1,0 +1,82 @@
+#include "compression/codec.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <vector>
+
+namespace gradpool {
+namespace {
+
+using Kind = Codec::Kind;
+
+// One float32 tensor in a vector of exactly its size, so that the sanitizers see any overrun.
+struct Flat {
+  Flat(std::shared_ptr<const Layout> layout, std::vector<float> initial)
+      : values(std::move(initial)),
+        views{std::move(layout), {0}, {reinterpret_cast<std::byte*>(values.data())}} {}
+
+  std::vector<float> values;
+  Views views;
+};
+
+std::shared_ptr<const Layout> layout_of(size_t count) {
+  return std::make_shared<Layout>(std::vector<Tensor>{{DType::kFloat32, count}});
+}
+
+std::vector<float> normal(size_t count, std::mt19937& random) {
+  std::vector<float> values(count);
+  std::ranges::generate(values, [&] { return std::normal_distribution<float>()(random); });
+  return values;
+}
+
+TEST(Codec, WhatIsDecodedPlusTheResidualIsWhatWasGivenAndOwed) {
+  std::mt19937 random(0);
+  for (Kind kind : {Kind::kFloat16, Kind::kBFloat16, Kind::kInt8, Kind::kTopK}) {
+    for (size_t count : {0, 1, 2, 255, 256, 257, 1023, 1025, 70'001, 300'007}) {
+      const auto layout = layout_of(count);
+      const Codec codec(kind, 0.3);
+      Flat given(layout, normal(count, random)), before(layout, normal(count, random));
+      Flat after(layout, normal(count, random)), decoded(layout, normal(count, random));
+      std::vector<std::byte> payload(codec.bytes(*layout, {0}) + 1);
+      const Codec::Residual residual{&before.views, &after.views};
+      codec.encode(given.views, &residual, payload.data() + 1);
+      ASSERT_TRUE(codec.decode(payload.data() + 1, decoded.views));
+
+      float least_sent = INFINITY, most_owed = 0;
+      size_t sent = 0;
+      for (size_t i = 0; i < count; ++i) {
+        ASSERT_EQ(after.values[i], given.values[i] + before.values[i] - decoded.values[i]);
+        most_owed = std::max(most_owed, std::abs(after.values[i]));
+        if (decoded.values[i] == 0) continue;
+        least_sent = std::min(least_sent, std::abs(decoded.values[i]));
+        ++sent;
+      }
+      if (kind == Kind::kTopK) {
+        EXPECT_EQ(sent, std::ceil(0.3 * count));
+        EXPECT_LE(most_owed, least_sent);
+      } else {
+        EXPECT_LT(most_owed, 0.04);  // half a step of the coarsest, at magnitudes below 8
+      }
+    }
+  }
+}
+
+TEST(Codec, RefusesPositionsOutOfOrderOrOutOfRange) {
+  const Codec codec(Kind::kTopK, 0.5);
+  Flat target(layout_of(4), std::vector<float>(4));
+  const auto decodes = [&](uint32_t first, uint32_t second) {
+    const uint32_t payload[] = {first, second, 0, 0};
+    return codec.decode(reinterpret_cast<const std::byte*>(payload), target.views);
+  };
+  EXPECT_TRUE(decodes(0, 3));
+  EXPECT_FALSE(decodes(2, 2));
+  EXPECT_FALSE(decodes(3, 0));
+  EXPECT_FALSE(decodes(0, 4));
+  EXPECT_FALSE(decodes(0, UINT32_MAX));
+}
+
+}  // namespace
+}  // namespace gradpool
