@@ -18,7 +18,7 @@ from .uploads import Uploads
 
 _log = logging.getLogger("gradpool.server")
 
-_TICK_SECONDS = 0.25
+_TICK_SECONDS = 0.5  # callers apply deadlines themselves; this is for when there are none
 _JOIN_SECONDS = 10.0
 
 
