@@ -61,7 +61,7 @@ class Deployment:
         An address changes only when a shard's node dies, and Ray moves it to another.
         """
         if not self._actors:
-            raise ValueError("the shards are closed")
+            raise _checks.ClosedError("the shards are closed")
         self.addresses = _answers([actor.address.remote() for actor in self._actors])
         return self.addresses
 

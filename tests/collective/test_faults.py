@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import gradpool as gp
+from gradpool._checks import ClosedError
 from support.ranks import CONTEXT, PATIENCE, Died, Ranks, run_ranks, run_threads, thread_outcomes
 
 transports = pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -226,7 +227,7 @@ def test_ctrl_c_interrupts_a_collective_and_tells_the_others(transport):
                 assert_usable(group)
             assert time.monotonic() - sent[0] < 1
             interrupted.set()
-            with pytest.raises(RuntimeError, match="left the group after KeyboardInterrupt"):
+            with pytest.raises(ClosedError, match="left the group after KeyboardInterrupt"):
                 group.barrier()
 
     run_ranks(2, work, CONTEXT.Event())
@@ -240,7 +241,7 @@ def test_closing_from_another_thread_ends_a_wait(transport):
         if group.rank == 1:
             return ended.wait(PATIENCE)
         threading.Thread(target=lambda: (await_collective(group), group.close())).start()
-        with pytest.raises(RuntimeError, match="closed"):
+        with pytest.raises(ClosedError, match="closed"):
             group.barrier()
         ended.set()
 
@@ -254,7 +255,7 @@ def test_a_closed_group_refuses_collectives_and_keeps_its_stats():
         group.close()
         group.close()
         assert group.stats() == before and before.bytes_sent >= 400_000
-        with pytest.raises(RuntimeError, match="the group is closed"):
+        with pytest.raises(ClosedError, match="the group is closed"):
             group.barrier()
 
     run_threads(2, work)

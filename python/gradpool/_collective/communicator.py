@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 import msgspec
 
 from .. import _limits, errors
-from .._checks import printable
+from .._checks import ClosedError, printable
 from .._forks import ProcessBound
 from .._layout import Layout, Spec
 from .._native import Exchange, Reduced, Tensors
@@ -186,7 +186,7 @@ class Communicator(ProcessBound):
 
     def _raise_unusable(self) -> NoReturn:
         if self._exchange is None or self._failure is None:
-            raise RuntimeError("the group is closed")
+            raise ClosedError("the group is closed")
         raise copy.copy(self._failure)
 
 
@@ -194,7 +194,7 @@ def _aftermath(error: BaseException) -> Exception:
     """What later calls raise after `error`. It holds no traceback, and so none of the tensors."""
     if isinstance(error, errors.WorkerLostError | errors.TimeoutError):
         return copy.copy(error)
-    return RuntimeError(f"this rank left the group after {messages.summary(error)}")
+    return ClosedError(f"this rank left the group after {messages.summary(error)}")
 
 
 def _digest(data: bytes) -> int:

@@ -14,7 +14,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from .. import errors
-from .._checks import printable
+from .._checks import ClosedError, printable
 from .._forks import ProcessBound
 from .._native import Exchange
 from .._transport import Broken, Deadline, Expired
@@ -149,7 +149,7 @@ class Network(ProcessBound):
 
     def _check_open(self) -> None:
         if self._left:
-            raise RuntimeError(f"the group was closed during {self.call}")
+            raise ClosedError(f"the group was closed during {self.call}")
 
     def _read_goodbyes(self, only: int | None = None, seconds: float = 0) -> None:
         watched = {r: c for r, c in self._present.items() if only in (None, r)}
