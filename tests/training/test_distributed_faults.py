@@ -135,6 +135,14 @@ def test_a_server_that_contradicts_the_strategy_is_refused_untouched(strategy, s
     assert server.stats().num_parameters == 0
 
 
+@pytest.mark.parametrize("strategy", SERVED)
+def test_a_staleness_limit_over_shards_is_refused_before_they_are_initialised(strategy):
+    shards = [gp.ParameterServer(), gp.ParameterServer()]
+    with pytest.raises(ValueError, match=r"Staleness\(limit=None\)"):
+        gp.DistributedOptimizer([f32(0, 0)], SGD, strategy, server=shards, staleness=gp.Staleness(1))
+    assert [shard.stats().num_parameters for shard in shards] == [0, 0]
+
+
 def test_ranks_with_different_servers_or_buffers_are_refused():
     def work(group):
         server = gp.ParameterServer(num_nodes=2)

@@ -7,7 +7,6 @@ from typing import Self
 
 from .. import _checks, optim
 from .._arrays import Array, Model
-from .._client.shards import Shards
 from .._forks import ProcessBound
 from .._settings import Settings, Staleness
 from ..errors import ServerRestartedError, StaleUpdateError
@@ -65,14 +64,10 @@ class AsyncSGD(ProcessBound):
         self._dropped = 0
         self._adrift = False  # from a restart until a pull from the new run has succeeded
         self._closed = False
-        self._uplink = Uplink(parameter_server, worker_id, check=_check_quorum)
+        self._uplink = Uplink(
+            parameter_server, worker_id, check=_check_quorum, staleness=self._staleness
+        )
         try:
-            sharded = isinstance(self._uplink.client._backend, Shards)
-            if sharded and config.max_staleness is not None:
-                raise ValueError(
-                    "shards cannot apply a staleness limit, since each would decide on its own; "
-                    "use AsyncSGDConfig(max_staleness=None)"
-                )
             self._parameters = self._uplink.start()
         except BaseException:
             self._uplink.close()

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias, TypeVar
 from .. import _checks, _compression
 from .._arrays import Array, Model
 from .._client.client import ParameterServerClient, Server
+from .._client.shards import Shards
 from .._compression import Compression, PullCompression
 from .._layout import Layout, Output
-from .._settings import Settings
+from .._settings import Settings, Staleness
 from ..errors import ServerRestartedError
 
 _log = logging.getLogger("gradpool.training")
@@ -29,6 +30,7 @@ class Uplink:
         worker_id: The wrapper's node id.
         check: Raises if the server's settings contradict the wrapper. It is called now, and again
             after each restart.
+        staleness: What the wrapper will push with, so that it is refused now and not at a step.
         compression, pull_compression: None leaves a ready client's as they are.
         options: The client's other arguments, which a ready client has no use for.
     """
@@ -39,6 +41,7 @@ class Uplink:
         worker_id: int,
         *,
         check: Callable[[Settings], None] = lambda settings: None,
+        staleness: Staleness | None = None,
         compression: Compression = None,
         pull_compression: PullCompression = None,
         **options: Any,
@@ -60,6 +63,12 @@ class Uplink:
             )
         try:
             check(self.client._settings)
+            limited = staleness is not None and staleness.limit is not None
+            if limited and isinstance(self.client._backend, Shards):
+                raise ValueError(
+                    "shards cannot apply a staleness limit, since each would decide on its own; "
+                    "use Staleness(limit=None), or AsyncSGDConfig(max_staleness=None)"
+                )
         except BaseException:
             self.close()
             raise

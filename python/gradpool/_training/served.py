@@ -190,6 +190,7 @@ class Served(Strategy):
             server,
             communicator.rank,
             check=self._check_settings,
+            staleness=self.options.staleness,
             compression=self.options.compression,
             **options,
         )
