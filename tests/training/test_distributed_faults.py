@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
+from gradpool._step import Stepper
 from support.ranks import CONTEXT, Ranks, reserved_address, run_ranks, run_threads, thread_outcomes
 from support.servers import eventually, f32
 from support.training import SERVED, STRATEGIES, SYNCHRONOUS, two_hosts
@@ -139,7 +140,9 @@ def test_a_server_that_contradicts_the_strategy_is_refused_untouched(strategy, s
 def test_a_staleness_limit_over_shards_is_refused_before_they_are_initialised(strategy):
     shards = [gp.ParameterServer(), gp.ParameterServer()]
     with pytest.raises(ValueError, match=r"Staleness\(limit=None\)"):
-        gp.DistributedOptimizer([f32(0, 0)], SGD, strategy, server=shards, staleness=gp.Staleness(1))
+        gp.DistributedOptimizer(
+            [f32(0, 0)], SGD, strategy, server=shards, staleness=gp.Staleness(1)
+        )
     assert [shard.stats().num_parameters for shard in shards] == [0, 0]
 
 
@@ -312,3 +315,57 @@ def test_a_forked_child_cannot_step_and_its_close_does_no_harm(strategy):
         return parameters[0].item()
 
     assert run_ranks(2, work) == [-1 if strategy == "asynchronous" else -0.5] * 2
+
+
+@pytest.mark.parametrize("strategy", SERVED)
+def test_a_survivor_can_read_the_state_however_long_that_takes(strategy, monkeypatch):
+    export = Stepper.export
+    monkeypatch.setattr(Stepper, "export", lambda self: time.sleep(0.4) or export(self))  # if large
+    server = gp.ParameterServer(expected_updates_per_round=1 + (strategy != "asynchronous"))
+
+    def work(group):
+        with gp.DistributedOptimizer(
+            [f32(0)], SGD, strategy, group=group, server=endpoint.address
+        ) as opt:
+            opt.step([f32(1)])
+            opt.join()
+            if group.rank == 1:
+                return group._communicator.abort(KeyError())
+            with pytest.raises(gp.WorkerLostError):
+                opt.join()
+            return opt.state_dict()["state"]["0"]["step"]
+
+    with gp.serve(server) as endpoint:
+        assert run_threads(2, work)[0] == 1 + (strategy == "asynchronous")
+
+
+def test_a_host_that_exits_without_closing_is_named_to_asynchronous_ranks(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("""
+import os, numpy as np, gradpool as gp
+opt = gp.DistributedOptimizer([np.zeros(1)], gp.optim.SGD(1), "asynchronous")
+assert os.environ["RANK"] != "0"
+try:
+    while True:
+        opt.step([np.ones(1)])
+except gp.WorkerLostError as error:
+    print(error.worker_ids)
+""")
+    with reserved_address() as address:
+        shared = os.environ | {"WORLD_SIZE": "2", "GRADPOOL_ADDRESS": address}
+        with subprocess.Popen([sys.executable, script], env=shared | {"RANK": "0"}):
+            printed = subprocess.check_output(
+                [sys.executable, script], env=shared | {"RANK": "1"}, text=True, timeout=100
+            )
+    assert printed == "[0]\n"
+
+
+@pytest.mark.parametrize("strategy", SYNCHRONOUS)
+def test_a_rank_that_runs_out_without_joining_is_told_how(strategy):
+    def work(group):
+        opt = gp.DistributedOptimizer([f32(0)], SGD, strategy, group=group)
+        if group.rank == 0:
+            with pytest.raises(gp.WorkerLostError, match=r"rank 1 has closed .* join\(\)"), opt:
+                opt.step([f32(1)])
+
+    run_threads(2, work)

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from time import monotonic
 from typing import Any, NoReturn, TypeVar
 
@@ -113,15 +113,15 @@ class Communicator(ProcessBound):
         with contextlib.suppress(errors.GradpoolError):
             self.all_gather(b"", call=f"{call} with a bad argument ({messages.summary(error)})")
 
-    def lost(self) -> errors.WorkerLostError | None:
-        """The error to raise if any rank has died or aborted; a clean close is neither.
+    def lost(self, needed: Collection[int] = ()) -> errors.WorkerLostError | None:
+        """The error to raise if any rank has died or aborted, or one of `needed` has closed.
 
         Never waits, and any thread may call it, during a collective too.
         """
         self._check_process()
         if isinstance(self._failure, errors.WorkerLostError):
             return copy.copy(self._failure)
-        return self._network.lost()
+        return self._network.lost(needed)
 
     def abort(self, error: BaseException) -> None:
         """Leaves at once. The others raise WorkerLostError for this rank, quoting `error`.

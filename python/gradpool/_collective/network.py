@@ -88,12 +88,14 @@ class Network(ProcessBound):
         # Seen to vanish before its mailbox was last looked at, so it will never publish.
         self._check(awaited, self._vanished.intersection(awaited))
 
-    def lost(self) -> errors.WorkerLostError | None:
-        """Without waiting: the error for ranks that have died or failed, if there are any."""
+    def lost(self, needed: Collection[int] = ()) -> errors.WorkerLostError | None:
+        """Without waiting: the error for ranks that died, failed, or closed though `needed`."""
         with self._lock:
             self._read_goodbyes()
             gone = [
-                r for r, d in self._departed.items() if not d.goodbye or d.goodbye.kind != "closed"
+                rank
+                for rank, (goodbye, _) in self._departed.items()
+                if not goodbye or goodbye.kind != "closed" or rank in needed
             ]
             return self._loss(gone) if gone else None
 
@@ -107,7 +109,9 @@ class Network(ProcessBound):
                 goodbye = Goodbye("closed")
             elif self._verdict is not None:
                 goodbye = self._verdict
-            elif isinstance(error, errors.WorkerLostError) and (loss := self.lost()):
+            elif isinstance(error, errors.WorkerLostError) and (
+                loss := self.lost(error.worker_ids)
+            ):
                 goodbye = Goodbye("lost", str(loss), loss.worker_ids)
             else:
                 goodbye = Goodbye("failed", messages.summary(error))
@@ -192,7 +196,10 @@ class Network(ProcessBound):
                 for cause in goodbye.ranks:
                     reasons.setdefault(cause, printable(goodbye.reason))
             elif goodbye.kind == "closed":
-                reasons[rank] = f"rank {rank} has closed the group"
+                reasons[rank] = (
+                    f"rank {rank} has closed the group or exited (if it just ran out of data, "
+                    "it must first join() or close() its optimizer, as `with` does)"
+                )
             else:
                 reasons[rank] = f"rank {rank} left after {printable(goodbye.reason)}"
         return errors.WorkerLostError("; ".join(list(dict.fromkeys(reasons.values()))[:8]), reasons)

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from time import monotonic
 from typing import Any
 
@@ -33,6 +33,8 @@ class Served(Strategy):
         super().__init__(communicator, replica, options)
         self._endpoint: Endpoint | None = None
         self._connected = False
+        # The other rank whose process holds the server, if there is one.
+        self._host_ranks = [0] if options.server is None and communicator.rank != 0 else []
         self._final_state: State | None = None
 
     @abc.abstractmethod
@@ -68,7 +70,8 @@ class Served(Strategy):
     def state(self) -> State:
         if self._final_state is not None:
             return self._final_state
-        with self._watching():
+        # A survivor must be able to save, so a loss counts only if it may end the server.
+        with self._watching() if self._host_ranks else contextlib.nullcontext():
             try:
                 return self._uplink.client._get_state()
             except ServerRestartedError:
@@ -132,17 +135,18 @@ class Served(Strategy):
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         """Ends the client's waits once a rank is lost, which may have been the server's host."""
-        outer, cancel_scope.current = cancel_scope.current, _UntilLoss(self.communicator)
+        outer = cancel_scope.current
+        cancel_scope.current = _UntilLoss(self.communicator, self._host_ranks)
         try:
             yield
         except Cancelled:
-            self._check_ranks()
+            self._check_ranks(self._host_ranks)
             raise
         finally:
             cancel_scope.current = outer
 
-    def _check_ranks(self) -> None:
-        if loss := self.communicator.lost():
+    def _check_ranks(self, needed: Collection[int] = ()) -> None:
+        if loss := self.communicator.lost(needed):
             self.communicator.abort(loss)
             raise loss from None
 
@@ -179,7 +183,7 @@ class Served(Strategy):
             "timeout": settings.timeout,
             "connect_timeout": settings.connect_timeout,
         }
-        if self.options.server is None and communicator.rank != 0:
+        if self._host_ranks:
             near = communicator.hosts[communicator.rank] == communicator.hosts[0]
             options |= {
                 "token": settings.credentials.token,
@@ -215,13 +219,14 @@ class Served(Strategy):
 class _UntilLoss(Deadline):
     """Counts as cancelled once the group has lost a rank. Short calls never look."""
 
-    def __init__(self, communicator: Communicator) -> None:
+    def __init__(self, communicator: Communicator, needed: Collection[int]) -> None:
         super().__init__()
         self._communicator = communicator
+        self._needed = needed
         self._next_look = monotonic() + SLICE
 
     def check_cancelled(self) -> None:
         if monotonic() >= self._next_look:
-            if self._communicator.lost():
+            if self._communicator.lost(self._needed):
                 raise Cancelled
             self._next_look = monotonic() + SLICE / 2
