@@ -408,3 +408,62 @@ def test_one_ranks_sparse_gradient_or_foreign_parameter_is_refused_on_all(strate
                 opt.step()
 
     run_threads(2, work)
+
+
+def test_an_overflow_outside_the_optimizer_does_not_skip_every_later_step():
+    def work(group):
+        model = linear()
+        inner = optim.SGD([model.bias], 0.1)  # so nothing ever clears the weight's gradient
+        scaler, skipped = torch.amp.GradScaler("cpu"), []
+        with gpt.DistributedOptimizer(model, inner, group=group) as opt:
+            for step in range(3):
+                before = model.bias.clone()
+                opt.zero_grad()
+                factor = torch.inf if step == group.rank == 1 else 1
+                scaler.scale(linear_loss(model, group.rank, step) * factor).backward()
+                scaler.step(opt)
+                scaler.update()
+                skipped.append(torch.equal(model.bias, before))
+        return skipped
+
+    assert run_threads(2, work) == [[False, True, False]] * 2
+
+
+def test_a_weight_that_comes_after_synchronize_is_refused_not_ignored():
+    model, opt = wrapped("all_reduce")
+    with opt:
+        linear_loss(model, 0, 0).backward()
+        opt.synchronize()
+        with pytest.raises(ValueError, match=r"synchronize\(weight="):
+            opt.step(weight=4)
+        assert_equal(copied(model), copied(linear()))
+        opt.synchronize(weight=4)
+        opt.step(weight=4)
+    torch.testing.assert_close(outcome(model, opt), reference([[0]]))
+
+
+def test_mixed_up_arguments_and_classes_are_told_what_to_use():
+    model = linear()
+    inner = ADAM(model.parameters())
+    with pytest.raises(TypeError, match="the model first"):
+        gpt.DistributedOptimizer(inner, model)
+    with pytest.raises(TypeError, match="the model first"):
+        gpt.DiLoCo(inner, model, gp.ParameterServer(), 0, sync_every=1)
+    for given in (model, model.parameters(), list(model.parameters())):
+        with pytest.raises(TypeError, match=r"gradpool\.torch\.DistributedOptimizer"):
+            gp.DistributedOptimizer(given, inner)
+
+
+@pytest.mark.parametrize("strategy", SYNCHRONOUS)
+def test_ranks_may_give_their_optimizers_the_parameters_in_different_orders(strategy):
+    def work(group):
+        model = linear()
+        inner = ADAM(list(model.parameters())[:: -1 if group.rank else 1])  # as from a set
+        with gpt.DistributedOptimizer(model, inner, strategy, group=group) as opt:
+            for step in range(2 - group.rank):
+                take_step(opt, model, [group.rank], step)
+            opt.join()
+            take_step(opt, model, [group.rank], 2)
+        return copied(model)
+
+    assert_all_match(run_threads(2, work), reference([[0, 1], [0], [0, 1]])[0])

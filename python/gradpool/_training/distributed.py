@@ -1,5 +1,6 @@
 """`DistributedOptimizer` for NumPy arrays."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
@@ -52,6 +53,12 @@ class DistributedOptimizer:
         compression: Compression = None,
     ) -> None:
         def describe(uses_server: bool) -> _Arrays:
+            torch = sys.modules.get("torch")
+            if torch is not None and isinstance(optimizer, torch.optim.Optimizer):
+                raise TypeError(
+                    "gp.DistributedOptimizer takes arrays and a gp.optim optimizer; for a torch "
+                    "optimizer, use gradpool.torch.DistributedOptimizer(model, optimizer)"
+                )
             replica = _Arrays(parameters, buffers)
             if optimizer is not None:
                 Groups.of(optimizer, replica.layout)  # raises before anything is overwritten

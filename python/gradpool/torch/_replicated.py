@@ -28,6 +28,7 @@ class Replicated(Driver):
         self._strategy = strategy
         self._early: Reduced | None = None  # of a `synchronize` that no backward pass has followed
         self._watchers: list[RemovableHandle] = []
+        self._uncleared: set[int] = set()  # see note_refusal
 
     def start(self) -> None:
         with RollCall(self._communicator, "the comparison of optimizers", everyone=True) as roll:
@@ -51,6 +52,12 @@ class Replicated(Driver):
         while self._watchers:
             self._watchers.pop().remove()
 
+    def note_refusal(self) -> None:
+        """Nor does anything clear an overflow from a parameter that the optimizer lacks."""
+        super().note_refusal()
+        stepped = set(map(id, parameters_of(self._optimizer)))
+        self._uncleared = {i for i, p in self._replica.parameters.items() if id(p) not in stepped}
+
     def step(self, closure: Closure | None, weight: float | None, overflowed: bool) -> Any:
         reduced = self._early
         self.forget_gradients()
@@ -59,6 +66,8 @@ class Replicated(Driver):
         with RollCall(self._communicator, "step()") as roll:
             if overflowed:
                 raise overflow()
+            if reduced is not None and weight is not None:
+                _check_weight(weight, reduced.weights[self._communicator.rank])
             for parameter in parameters_of(self._optimizer):
                 self._replica.index(parameter)  # one added since would go unaveraged
             roll.note = _sharing.hyperparameters(self._optimizer)
@@ -72,7 +81,7 @@ class Replicated(Driver):
         return None
 
     def follow(self, ahead: int) -> None:
-        _sharing.share_state(self._communicator, self._optimizer, ahead)
+        _sharing.share_state(self._communicator, self._optimizer, self._stepped(), ahead)
 
     def state_dict(self) -> dict[str, Any]:
         return self._optimizer.state_dict()
@@ -84,6 +93,10 @@ class Replicated(Driver):
 
         self._strategy.load(load)
         self.follow(0)
+
+    def _stepped(self) -> list[torch.Tensor]:
+        """The optimizer's parameters in an order that all ranks share, which its own may not be."""
+        return sorted(parameters_of(self._optimizer), key=self._replica.index)
 
     def _on_backward(self, parameter: torch.Tensor) -> None:
         self._early = None
@@ -115,7 +128,8 @@ class Replicated(Driver):
         strategy, replica = self._strategy, self._replica
         with strategy.before_averaging():
             share = checked_weight(weight)
-            arrays, in_place = self._entries(replica.parameters)
+            self._uncleared = {i for i in self._uncleared if _overflowed(replica.parameters[i])}
+            arrays, in_place = self._entries(replica.parameters.keys() - self._uncleared)
             source = strategy.read(arrays)
             if _native.overlapping(source):  # one would be read after its twin had been averaged
                 in_place.clear()
@@ -143,7 +157,19 @@ class Replicated(Driver):
         if reduced.refused is not None:
             raise self._strategy.non_finite(*reduced.refused)
         if (limit := self._strategy.options.clip_grad_norm) is not None:
-            torch.nn.utils.clip_grad_norm_(parameters_of(self._optimizer), limit)
+            torch.nn.utils.clip_grad_norm_(self._stepped(), limit)
+
+
+def _check_weight(given: float, used: float) -> None:
+    if checked_weight(given) != used:
+        raise ValueError(
+            f"step() has weight {given}, but the gradients were already averaged with weight "
+            f"{used:g}; give it earlier, as synchronize(weight=...)"
+        )
+
+
+def _overflowed(parameter: torch.Tensor) -> bool:
+    return parameter.grad is not None and not parameter.grad.isfinite().all()
 
 
 class _NoWeight(Exception):

@@ -13,7 +13,6 @@ from .._layout import Layout
 from .._training.roll_call import RollCall
 from ..errors import TensorMismatchError
 from ._module import on_host
-from ._wrapper import parameters_of
 
 _SCALARS = (type(None), bool, int, float, str)
 _CONTAINERS: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple}
@@ -48,11 +47,16 @@ def share_hyperparameters(
         group[key] = value
 
 
-def share_state(communicator: Communicator, optimizer: torch.optim.Optimizer, root: int) -> None:
-    """Gives every rank a copy of the root's state."""
+def share_state(
+    communicator: Communicator,
+    optimizer: torch.optim.Optimizer,
+    parameters: list[torch.Tensor],
+    root: int,
+) -> None:
+    """Gives every rank a copy of the root's state. `parameters` are matched by position."""
     if communicator.world_size == 1:
         return
-    parameters, tensors = parameters_of(optimizer), list[torch.Tensor]()
+    tensors: list[torch.Tensor] = []
     with RollCall(communicator, "the description of the state", everyone=True) as described:
         if communicator.rank == root:
             states = [_describe(optimizer.state.get(p, {}), tensors) for p in parameters]

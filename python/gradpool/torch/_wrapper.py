@@ -76,6 +76,8 @@ class OptimizerWrapper(ProcessBound, torch.optim.Optimizer, abc.ABC):
 
 
 def check_optimizer(optimizer: object) -> None:
+    if isinstance(optimizer, torch.nn.Module):
+        raise TypeError("got a module as the optimizer; pass the model first, then its optimizer")
     if not isinstance(optimizer, torch.optim.Optimizer):
         kind = type(optimizer)
         raise TypeError(f"expected a torch.optim.Optimizer, not {kind.__module__}.{kind.__name__}")
