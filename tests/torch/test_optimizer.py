@@ -118,6 +118,8 @@ def test_ranks_with_different_optimizers_are_refused():
     def work(group):
         with pytest.raises(gp.TensorMismatchError, match=r"rank 1 has SGD .* rank 0 has Adam"):
             wrapped("all_reduce", group, [optim.Adam, optim.SGD][group.rank])
+        with pytest.raises(gp.TensorMismatchError, match="'weight' is in no group of rank 1"):
+            wrapped("all_reduce", group, lambda given: ADAM([list(given)[group.rank]]))
 
     run_threads(2, work)
 

@@ -9,11 +9,13 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .. import _native
+from .._checks import quoted
 from .._native import Reduced
 from .._step import State
 from .._training.all_reduce import AllReduce
 from .._training.roll_call import RollCall
 from .._training.strategy import checked_weight
+from ..errors import TensorMismatchError
 from . import _sharing
 from ._driver import Closure, Driver, overflow
 from ._module import ModuleReplica
@@ -35,6 +37,7 @@ class Replicated(Driver):
             sizes = [len(group["params"]) for group in self._optimizer.param_groups]
             roll.note = f"{type(self._optimizer).__name__} with groups of sizes {sizes}".encode()
         roll.check_unanimous()
+        self._compare_groups()
         self.follow(0)
 
     def synchronize(self, weight: float | None) -> None:
@@ -93,6 +96,26 @@ class Replicated(Driver):
 
         self._strategy.load(load)
         self.follow(0)
+
+    def _compare_groups(self) -> None:
+        """Replicas whose optimizers hold different parameters would drift apart unnoticed."""
+        with RollCall(self._communicator, "the comparison of groups", everyone=True) as roll:
+            own = ["no group"] * len(self._replica.layout)
+            for position, group in enumerate(self._optimizer.param_groups):
+                for parameter in group["params"]:
+                    own[self._replica.index(parameter)] = f"group {position}"
+            roll.note = msgspec.msgpack.encode(own)
+        first = msgspec.msgpack.decode(roll.notes[0])
+        for rank, note in roll.notes.items():
+            places = zip(
+                self._replica.layout.names, first, msgspec.msgpack.decode(note), strict=True
+            )
+            for name, ours, theirs in places:
+                if ours != theirs:
+                    raise TensorMismatchError(
+                        f"parameter {quoted(name)} is in {theirs} of rank {rank}'s optimizer, "
+                        f"but in {ours} of rank 0's"
+                    )
 
     def _stepped(self) -> list[torch.Tensor]:
         """The optimizer's parameters in an order that all ranks share, which its own may not be."""
