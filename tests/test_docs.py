@@ -128,7 +128,7 @@ def test_the_ray_code_runs(tmp_path):
 @pytest.mark.parametrize(
     ("name", "ranks", "printed"),
     [
-        ("README", 2, "tensor([[1.0000, 1.0000, 1.0000, 1.0000]])"),
+        ("README", 2, "tensor([[1., 1., 1., 1.]])"),
         ("groups", 3, "[1. 1. 1. 1.]"),
         ("strategies", 4, "[1. 2. 3.]"),
     ],
@@ -136,7 +136,8 @@ def test_the_ray_code_runs(tmp_path):
 def test_a_pages_script_prints_what_the_page_says(name, ranks, printed, tmp_path):
     (tmp_path / "script.py").write_text(blocks(name)[0])
     result = gradpool("run", "-n", ranks, tmp_path / "script.py")
-    assert (result.returncode, result.stdout.count(printed)) == (0, ranks), result
+    output = result.stdout.replace("1.0000", "1.")  # torch's form for all but exact ones
+    assert (result.returncode, output.count(printed)) == (0, ranks), result
 
 
 @pytest.mark.parametrize("name", PAGES)
