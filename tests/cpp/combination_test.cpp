@@ -131,7 +131,7 @@ TEST(Combination, SumsParametersButStillAveragesBuffers) {
 TEST(Accumulator, DoesNotGrowAndIsUnchangedByARefusal) {
   const auto layout = layout_of({{DType::kBFloat16, 100}});
   const Model ones(layout, {Values(100, 1)}), mean(layout);
-  const Model foreign(layout_of({{DType::kBFloat16, 100}}));
+  const Model foreign(layout_of({{DType::kBFloat16, 101}}));
   Accumulator accumulator(layout);
   for (int i = 0; i < 50; ++i) accumulator.add({&ones.views});
   EXPECT_THROW(accumulator.add({&foreign.views}), std::invalid_argument);
