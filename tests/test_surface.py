@@ -76,3 +76,9 @@ assert {n for n in vars(gradpool) if n[0] != "_"} == {*gradpool.__all__, "errors
 assert not {"torch", "ray", "sklearn", "prometheus_client", "rich", "ml_dtypes"} & {*sys.modules}
 """
     subprocess.run([sys.executable, "-c", check], check=True, timeout=60)
+
+
+def test_a_submodule_used_without_its_import_says_so():
+    check = "import gradpool; gradpool.torch"
+    result = subprocess.run([sys.executable, "-c", check], capture_output=True, timeout=60)
+    assert b"add `import gradpool.torch`" in result.stderr

@@ -1,5 +1,7 @@
 """A parameter server and gradient synchronisation library with a native core."""
 
+import typing as _typing
+
 from . import _runtime, optim
 from ._client.aio import AsyncParameterServerClient
 from ._client.client import ParameterServerClient
@@ -69,5 +71,12 @@ __all__ = [
     "set_num_threads",
     "simd_level",
 ]
+
+if not _typing.TYPE_CHECKING:  # where it would make every misspelt name pass
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        hint = f"; add `import gradpool.{name}`" if name in ("ray", "torch") else ""
+        raise AttributeError(f"module 'gradpool' has no attribute {name!r}{hint}")
+
 
 _runtime.read_environment()

@@ -1,5 +1,7 @@
 """What every transport promises of pushing, pulling and statistics."""
 
+import socket
+import sys
 import threading
 
 import ml_dtypes
@@ -463,3 +465,13 @@ def test_bad_arguments_are_named(server, options, error, message):
 def test_a_port_in_use_is_named():
     with gp.serve(gp.ParameterServer()) as endpoint, pytest.raises(OSError, match=endpoint.address):
         gp.serve(gp.ParameterServer(), endpoint.address)
+
+
+def test_a_long_wait_for_a_server_is_mentioned_once(monkeypatch, caplog):
+    monkeypatch.setattr(sys.modules["gradpool._transport.dial"], "_SILENT_SECONDS", 0)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(gp.ServerUnavailableError, match=address):
+            gp.ParameterServerClient(address, connect_timeout=0.5)
+    assert caplog.text.count(f"still trying to reach a server at {address}") == 1

@@ -1,6 +1,7 @@
 """The connecting side: retries until a listener answers, then prefers its Unix socket."""
 
 import errno
+import logging
 import os
 import random
 import select
@@ -16,6 +17,9 @@ from .connection import Broken, Connection
 from .deadline import Deadline, Expired
 from .handshake import Credentials, LocalOffer, introduce
 
+_log = logging.getLogger("gradpool.transport")
+
+_SILENT_SECONDS = 10.0  # after which a wrong address is likelier than a slow start
 _ATTEMPT_SECONDS = 10.0  # an attempt whose packets vanished should not use up the whole deadline
 _jitter = random.Random()  # our own, so that a retry never disturbs the user's seeded sequence
 
@@ -35,7 +39,7 @@ def dial(
     """
     if credentials.tls is not None and credentials.tls.protocol == ssl.PROTOCOL_TLS_SERVER:
         raise ValueError("tls is a server's context; connect with ssl.create_default_context()")
-    began, pause, reason = time.monotonic(), 0.005, "no answer"
+    began, pause, reason, warned = time.monotonic(), 0.005, "no answer", False
     try:
         while True:
             try:
@@ -44,9 +48,12 @@ def dial(
                 reason = str(error)
             except Expired:
                 reason = "no answer"
+            if not warned and time.monotonic() - began > _SILENT_SECONDS:
+                _log.warning("still trying to reach a %s at %s: %s", service, address, reason)
+                warned = True
             time.sleep(min(pause * _jitter.uniform(0.5, 1), deadline.slice()))
             deadline.slice()
-            pause *= 2
+            pause = min(2 * pause, 1.0)
     except Expired:
         raise ServerUnavailableError(
             f"no gradpool {service} at {address} within {time.monotonic() - began:.1f} s: {reason}"
