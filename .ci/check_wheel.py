@@ -115,7 +115,8 @@ def main(directory: Path) -> None:
         from_wheel.check_demo()
 
         from_git = Installation(scratch / "from-git")
-        from_git.install(f"gradpool[demo] @ git+{ROOT.as_uri()}", compiler=True)
+        url = ROOT.as_uri().replace("file://", "file://localhost")  # older pips need a host
+        from_git.install(f"gradpool[demo] @ git+{url}", compiler=True)
         from_git.check_demo()
     print(f"{wheel.name} passed")
 
