@@ -116,6 +116,7 @@ class Reducer {
         tiered_(options.hierarchical && exchange_.hosts().size() > 1 &&
                 exchange_.hosts().size() < exchange_.world().size()),
         one_hop_(!tiered_ && fits_one_hop(exchange_, layout_)),
+        answers_(!tiered_ && exchange_.all_mapped()),
         team_(tiered_ ? exchange_.hosts()[exchange_.host_of(rank_)] : exchange_.world()),
         place_(std::ranges::find(team_, rank_) - team_.begin()),
         // Each owner needs a counterpart on every other host. Slots are sized for a host's team.
@@ -228,24 +229,33 @@ class Reducer {
       } else if (own.size() > 0) {
         reduce_slice_across_hosts(own);
       }
-      exchange_.share({exchange_.slot(rank_), own.size()});
+      if (!answers_) exchange_.share({exchange_.slot(rank_), own.size()});
       offer(chunk + 1);
       round(team_);
       for (size_t owner = 0; owner < team_.size(); ++owner) {
-        if (owner != place_) deliver(slices_.of(chunk, owner), exchange_.from(team_[owner]).shared);
+        if (owner == place_) continue;
+        const uint32_t peer = team_[owner];
+        deliver(slices_.of(chunk, owner),
+                answers_ ? exchange_.answer(peer) : exchange_.from(peer).shared);
       }
     }
   }
 
-  // Leaves the result in this rank's slot and in the target.
+  // Leaves the result in the target, and in the answers or else this rank's slot.
   void reduce_slice(Range slice) {
+    results_.clear();
+    for (uint32_t peer : team_) {
+      if (answers_ && peer != rank_) results_.push_back(exchange_.answer_to(peer, slice.size()));
+    }
+    if (!answers_) results_.push_back(exchange_.slot(rank_));
     for_produced(slice, [&](const Piece& piece) {
       find_inputs(piece, &Exchange::Message::part);
-      std::byte* const result = exchange_.slot(rank_) + piece.at;
-      void* const outputs[] = {result, target(piece)};
+      outputs_.clear();
+      for (std::byte* result : results_) outputs_.push_back(result + piece.at);
       const bool apart = streams(piece);
-      reduction_->apply(Reduction::Stage::kWhole, piece, inputs_, {outputs, apart ? 1u : 2u});
-      if (apart) deliver(piece, result);
+      if (!apart) outputs_.push_back(target(piece));
+      reduction_->apply(Reduction::Stage::kWhole, piece, inputs_, outputs_);
+      if (apart) deliver(piece, results_[0] + piece.at);
     });
   }
 
@@ -325,11 +335,14 @@ class Reducer {
   const Views& target_;
   const ReduceOptions options_;
   const bool tiered_, one_hop_;
+  const bool answers_;  // results go back where the parts came from, instead of being shared
   const Team& team_;    // whose values this rank's slices are made from
   const size_t place_;  // of this rank in the team
   const Slices slices_;
   std::optional<Reduction> reduction_;
   std::vector<const std::byte*> inputs_;  // by rank
+  std::vector<std::byte*> results_;       // where peers will find this rank's slice
+  std::vector<void*> outputs_;
 };
 
 void check_complete(const Views& views) {

@@ -24,7 +24,7 @@ using namespace std::chrono_literals;
 constexpr auto kCheckEvery = 50ms;
 constexpr size_t kControlBytes = 4096;
 
-// The start of a mailbox. Only its owner writes it, so peers map it read-only.
+// The start of a mailbox. Only its owner writes this part.
 struct Control {
   // Both are sequentially consistent: a waiter sets `sleeping` and then reads `published`, its
   // peer does the reverse, and so at least one of them sees the other.
@@ -75,7 +75,7 @@ Exchange::Exchange(uint32_t rank, std::vector<std::shared_ptr<Region>> mailboxes
                    std::vector<uint32_t> hosts, size_t slot_bytes)
     : rank_(rank), slot_bytes_(slot_bytes), peers_(mailboxes.size()) {
   if (rank >= peers_.size() || hosts.size() != peers_.size() || !mailboxes[rank] ||
-      !mailboxes[rank]->writable() || slot_bytes == 0 || slot_bytes % (2 * kAlignment) != 0 ||
+      slot_bytes == 0 || slot_bytes % (2 * kAlignment) != 0 ||
       slot_bytes > INT_MAX / 2) {
     throw std::invalid_argument("impossible ranks or slots");
   }
@@ -90,8 +90,8 @@ Exchange::Exchange(uint32_t rank, std::vector<std::shared_ptr<Region>> mailboxes
     if (!peer.mailbox) {
       peer.inbox = Region::allocate(sizeof(Header) + 2 * slot_bytes);
     } else if (peer.mailbox->size() < mailbox_bytes(peers_.size(), slot_bytes) ||
-               peer.host != hosts[rank]) {
-      throw std::invalid_argument("a mailbox is too small, or of another host");
+               !peer.mailbox->writable() || peer.host != hosts[rank]) {
+      throw std::invalid_argument("a mailbox is too small, read-only or of another host");
     } else if (index != rank) {
       neighbours_.push_back(index);
     }
@@ -139,6 +139,11 @@ void Exchange::round(const Team& team, const Header& header, Network& network) {
     }
   }
   if (Clock::now() >= next_check_) check({}, network);
+}
+
+std::byte* Exchange::answer_to(uint32_t peer, size_t bytes) {
+  peers_[peer].bytes_sent += bytes;
+  return slot_in(*peers_[peer].mailbox, published_ % 2, rank_);
 }
 
 std::byte* Exchange::slot_in(const Region& mailbox, size_t side, uint32_t index) const {

@@ -70,7 +70,7 @@ class Peer:
     def _attach(self, connection: Connection) -> None:
         [fd] = connection.take_fds(1)
         try:
-            self.mailbox = Region.attach(fd, False)
+            self.mailbox = Region.attach(fd, True)
         finally:
             os.close(fd)
 
