@@ -22,7 +22,8 @@ struct TermGroup {
   using V = typename Format::Vector;
   static constexpr bool kHalf = sizeof(S) != sizeof(typename Format::Stored);
 
-  TermGroup(const Term* terms, size_t term_count) : count(term_count) {
+  TermGroup(const Term* terms, size_t term_count)
+      : count(term_count), ahead(count < 4 ? kPrefetchBytes : 2 * kPrefetchBytes / count) {
     for (size_t k = 0; k < count; ++k) {
       data[k] = terms[k].data;
       coefficient[k] = S(terms[k].coefficient);
@@ -32,12 +33,13 @@ struct TermGroup {
 
   GRADPOOL_INLINE V add(auto at, V sum) const {
     for (size_t k = 0; k < count; ++k) {
-      sum += coefficient[k] * (kHalf && wide[k] ? at.read_wide(data[k]) : at.read(data[k]));
+      sum += coefficient[k] * (kHalf && wide[k] ? at.read_wide(data[k]) : at.read(data[k], ahead));
     }
     return sum;
   }
 
   size_t count;
+  size_t ahead;  // many terms share the distance, or their lines would crowd the first-level cache
   const void* data[kGroup];
   S coefficient[kGroup];
   bool wide[kGroup];

@@ -220,10 +220,12 @@ struct Lanes {
 
   GRADPOOL_INLINE size_t size() const { return kWhole ? kCount : count; }
 
-  GRADPOOL_INLINE Vector read(const void* array) const {
-    return Format::widen(get<kNarrow, Packed>(array));
+  GRADPOOL_INLINE Vector read(const void* array, size_t ahead = kPrefetchBytes) const {
+    return Format::widen(get<kNarrow, Packed>(array, ahead));
   }
-  GRADPOOL_INLINE Vector read_wide(const void* array) const { return get<kWide, Vector>(array); }
+  GRADPOOL_INLINE Vector read_wide(const void* array) const {
+    return get<kWide, Vector>(array, kPrefetchBytes);
+  }
   GRADPOOL_INLINE void write(void* array, Vector value, bool stream = false) const {
     put<kNarrow>(array, Format::narrow(value), stream);
   }
@@ -233,11 +235,11 @@ struct Lanes {
 
  private:
   template <size_t kSize, class V>
-  GRADPOOL_INLINE V get(const void* array) const {
+  GRADPOOL_INLINE V get(const void* array, size_t ahead) const {
     const char* from = static_cast<const char*>(array) + index * kSize;
     if constexpr (!kWhole) return load<V>(from, count * kSize);
     for (size_t line = 0; line < sizeof(V); line += kCacheLine) {
-      __builtin_prefetch(from + kPrefetchBytes + line);
+      __builtin_prefetch(from + ahead + line);
     }
     V value;
     load_into(value, from);
