@@ -28,14 +28,37 @@ size_t usable_cores() {
 
 std::atomic<size_t> thread_limit{std::clamp<size_t>(usable_cores(), 1, 8)};
 
-struct Job {
-  const std::function<void(size_t)>& body;
-  size_t count;
-  std::atomic<size_t> next{0};
+size_t current_core() {
+#if defined(__linux__)
+  return std::max(sched_getcpu(), 0);
+#else
+  return 0;
+#endif
+}
+
+// The indices are cut into stripes. A thread begins with its core's stripe and then helps with the
+// others, so that from pass to pass, and from a client's copy to its server's step, a part of a
+// tensor tends to stay in one core's cache.
+class Job {
+ public:
+  Job(const std::function<void(size_t)>& body, size_t count, size_t threads)
+      : body_(body), count_(count), stripes_(std::clamp<size_t>(threads, 1, kMostStripes)) {}
 
   void work() {
-    for (size_t index; (index = next++) < count;) body(index);
+    const size_t own = current_core();
+    for (size_t turn = 0; turn < stripes_; ++turn) {
+      const size_t stripe = (own + turn) % stripes_;
+      const size_t begin = count_ * stripe / stripes_, end = count_ * (stripe + 1) / stripes_;
+      for (size_t index; (index = begin + taken_[stripe]++) < end;) body_(index);
+    }
   }
+
+ private:
+  static constexpr size_t kMostStripes = 8;
+
+  const std::function<void(size_t)>& body_;
+  const size_t count_, stripes_;
+  std::atomic<size_t> taken_[kMostStripes] = {};
 };
 
 // Never destroyed: its threads are detached, and sleep through the process's exit.
@@ -114,8 +137,8 @@ size_t num_threads() { return thread_limit; }
 void set_num_threads(size_t count) { thread_limit = std::max<size_t>(count, 1); }
 
 void parallel_for(size_t count, const std::function<void(size_t)>& body) {
-  Job job{body, count};
   const size_t threads = std::min(count, num_threads());
+  Job job(body, count, threads);
   threads > 1 ? pool().run(job, threads - 1) : job.work();
 }
 
