@@ -34,6 +34,7 @@ add_library(
   cpp/compression/codec.cpp
   cpp/kernels/dispatch.cpp
   cpp/kernels/pool.cpp
+  cpp/kernels/scratch.cpp
   cpp/step/combination.cpp
   cpp/step/optimizer.cpp
   cpp/step/step.cpp

@@ -6,6 +6,8 @@
 #include <functional>
 #include <vector>
 
+#include "kernels/scratch.h"
+
 namespace gradpool {
 
 // The most threads a pass uses, the caller's included. Starts as the number of usable cores, up
@@ -21,6 +23,8 @@ void parallel_for(size_t count, const std::function<void(size_t)>& body);
 // batched. The cuts do not depend on the number of threads, so neither does any result.
 class Work {
  public:
+  explicit Work(size_t expected_items = 0) { ranges_.reserve(expected_items); }
+
   // Adds the next item: `count` elements, each of which moves `bytes_each` bytes.
   void add(size_t count, size_t bytes_each);
 
@@ -33,7 +37,7 @@ class Work {
   struct Range {
     size_t item, begin, end;
   };
-  std::vector<Range> ranges_;
+  Scratch<Range> ranges_;
   std::vector<size_t> cuts_;  // the ranges at which a new piece starts
   size_t items_ = 0, bytes_ = 0, piece_bytes_ = 0;
 };

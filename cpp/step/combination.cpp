@@ -125,8 +125,8 @@ Pass Combination::pass(const Item& item) const {
 }
 
 double run_passes(const Layout& layout, const std::vector<uint32_t>& indices,
-                  std::vector<Pass>& passes) {
-  Work work;
+                  Scratch<Pass>& passes) {
+  Work work(passes.size());
   for (size_t i = 0; i < passes.size(); ++i) {
     const Pass& pass = passes[i];
     size_t streams = pass.term_count + pass.output_count + (pass.parameter != nullptr);
@@ -159,9 +159,10 @@ void Accumulator::add(const Contribution& contribution) {
   std::vector<uint32_t> held = held_;
   unite(held, combination.indices());
 
-  std::vector<void*> outputs;
-  std::vector<Pass> passes;
+  Scratch<void*> outputs;
+  Scratch<Pass> passes;
   outputs.reserve(combination.items().size());
+  passes.reserve(combination.items().size());
   for (const Combination::Item& item : combination.items()) {
     Pass& pass = passes.emplace_back(combination.pass(item));
     pass.outputs = &outputs.emplace_back(memory_->data() + (*layout_)[item.index].wide_offset);

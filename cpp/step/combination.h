@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/kernels.h"
+#include "kernels/scratch.h"
 #include "store/region.h"
 #include "store/views.h"
 
@@ -74,7 +75,7 @@ class Combination {
 
   const std::shared_ptr<const Layout>& layout() const { return layout_; }
   const std::vector<uint32_t>& indices() const { return indices_; }
-  const std::vector<Item>& items() const { return items_; }
+  const Scratch<Item>& items() const { return items_; }
 
   // A pass that computes an item, with no outputs yet.
   Pass pass(const Item& item) const;
@@ -85,14 +86,14 @@ class Combination {
  private:
   std::shared_ptr<const Layout> layout_;
   std::vector<uint32_t> indices_;
-  std::vector<Item> items_;  // one for each index
-  std::vector<Term> terms_;
+  Scratch<Item> items_;  // one for each index
+  Scratch<Term> terms_;
   Weight weight_ = 0, withheld_ = 0;
 };
 
 // Runs passes, one for each of `indices`, over the pool. Integer tensors take the maximum of their
 // terms. Returns the sum of what the kernels return.
 double run_passes(const Layout& layout, const std::vector<uint32_t>& indices,
-                  std::vector<Pass>& passes);
+                  Scratch<Pass>& passes);
 
 }  // namespace gradpool

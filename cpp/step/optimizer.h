@@ -66,10 +66,6 @@ class OptimizerState {
 
   size_t resident_bytes() const { return resident_bytes_; }
 
-  // Room for a step to work in. With thousands of tensors, the allocator would hand it back to the
-  // system after each step, and the next would fault it in again.
-  std::vector<Pass> passes;
-
  private:
   std::shared_ptr<const Layout> layout_;
   std::vector<Record> records_;

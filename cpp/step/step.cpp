@@ -10,8 +10,8 @@
 namespace gradpool {
 namespace {
 
-double gradient_norm(const Combination& combination, const std::vector<Pass>& passes) {
-  Work work;
+double gradient_norm(const Combination& combination, const Scratch<Pass>& passes) {
+  Work work(passes.size());
   for (size_t i = 0; i < passes.size(); ++i) {
     const Tensor& tensor = (*combination.layout())[combination.indices()[i]];
     // The same cost for any number of terms, so that the cuts depend on the model alone.
@@ -97,11 +97,9 @@ double apply(const Combination& combination, const Step& step, const Views* curr
   std::optional<Cursor> parameters;
   if (current) parameters.emplace(*current);
 
-  std::vector<Pass> one_off;
-  std::vector<Pass>& passes = step.state ? step.state->passes : one_off;
-  passes.clear();
-  std::vector<void*> outputs;
-  std::vector<std::pair<uint32_t, OptimizerState::Record>> records;
+  Scratch<Pass> passes;
+  Scratch<void*> outputs;
+  Scratch<std::pair<uint32_t, OptimizerState::Record>> records;
   passes.reserve(count);
   outputs.reserve(count * targets.size());
   records.reserve(count);

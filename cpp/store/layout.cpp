@@ -31,6 +31,7 @@ void Layout::check(const std::vector<uint32_t>& indices) const {
 }
 
 size_t Layout::packed_bytes(const std::vector<uint32_t>& indices) const {
+  if (indices.size() == size()) return bytes_;
   size_t total = 0;
   for (uint32_t index : indices) total += padded(tensors_[index].bytes);
   return total;

@@ -87,7 +87,7 @@ std::optional<uint32_t> scan(const Views& source, const Views* target, bool chec
   if (target && target->indices != source.indices) {
     target = &selected.emplace(target->select(source.indices));
   }
-  Work work;
+  Work work(source.size());
   for (size_t i = 0; i < source.size(); ++i) work.add(source.tensor(i).bytes, target ? 2 : 1);
 
   const bool stream = target && worth_streaming(work.bytes());

@@ -172,8 +172,11 @@ class Layout:
         return None if len(chosen) == len(self) else sorted(self.index[name] for name in chosen)
 
     def by_name(self, arrays: list[Array], indices: Indices = None) -> dict[str, Array]:
-        names = self.names if indices is None else [self.names[index] for index in indices]
-        return dict(zip(names, arrays, strict=True))
+        if indices is not None:
+            return dict(zip([self.names[index] for index in indices], arrays, strict=True))
+        result: dict[str, Any] = self.index.copy()  # of its final size, so it never has to grow
+        result.update(zip(self.names, arrays, strict=True))
+        return result
 
     def check_same(self, other: "Layout", theirs: str, ours: str, *, buffers: bool = False) -> None:
         """Raises unless `other` has the same names, shapes, dtypes and `buffers`, in any order."""
