@@ -58,6 +58,47 @@ def test_arguments_reach_the_script_even_if_they_look_like_options(tmp_path):
         assert sorted(lines) == [f"{rank} ['-n', '--help', 'a b']" for rank in range(2)]
 
 
+def test_lines_from_different_ranks_do_not_mix(tmp_path):
+    (script := tmp_path / "talk.py").write_text(
+        "import os, gradpool\n"
+        "rank = os.environ['RANK']\n"
+        "with gradpool.Group() as group:\n"
+        "    group.barrier()\n"
+        "for line in range(2000):\n"
+        "    print(rank, line, rank * (100_000 if line % 500 == 0 else 5))\n"
+    )
+    lines = subprocess.check_output([*RUN, "-n", "3", script], text=True).splitlines()
+    assert len(lines) == 6000
+    for rank in "012":
+        assert [line for line in lines if line.startswith(rank)] == [
+            f"{rank} {line} {rank * (100_000 if line % 500 == 0 else 5)}" for line in range(2000)
+        ]
+
+
+def test_an_unfinished_line_is_not_held_back(tmp_path):
+    with job(tmp_path) as launcher:
+        launcher.stdin.write("input('ready? '); print('last', end=''); os._exit(3)\n")
+        launcher.stdin.flush()
+        assert launcher.stdout.read(7) == "ready? "
+        assert launcher.communicate("yes\n", timeout=PATIENCE)[0] == "last"
+
+
+def test_a_rank_learns_that_nobody_reads_its_output(tmp_path):
+    with job(tmp_path) as launcher:
+        launcher.stdout.close()
+        _, errors = launcher.communicate("while True: print('more')\n", timeout=PATIENCE)
+        assert launcher.returncode and "BrokenPipeError" in errors
+
+
+def test_sigterm_ends_a_job_whose_output_is_not_being_read(tmp_path):
+    with job(tmp_path) as launcher:
+        launcher.stdin.write("while True: print('x' * 100_000)\n")
+        launcher.stdin.flush()
+        assert launcher.stdout.read(1) == "x"
+        launcher.terminate()
+        assert launcher.wait(PATIENCE) == 128 + signal.SIGTERM
+
+
 @pytest.mark.parametrize(("args", "message"), [("2 absent.py", "absent.py"), ("0 a.py", "--ranks")])
 def test_bad_usage_is_explained(args, message):
     done = subprocess.run([*RUN, "-n", *args.split()], capture_output=True, text=True)

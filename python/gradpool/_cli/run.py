@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from .lines import WholeLines
+
 _GRACE_SECONDS = 3.0  # between asking the ranks to stop and killing them
 _REPORT_SECONDS = 0.5  # after a failure, for the other ranks to raise their own errors
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -31,7 +33,13 @@ def run(ranks: int, module: bool, script: str, args: tuple[str, ...]) -> None:
     """
     if not module and not os.path.exists(script):
         raise click.BadParameter(f"{script!r} does not exist", param_hint="SCRIPT")
-    sys.exit(launch(ranks, [sys.executable, "-u", "-m" if module else "--", script, *args]))
+    command = [sys.executable, "-m" if module else "--", script, *args]
+    if os.isatty(1):  # to which Python writes a line at a time
+        sys.exit(launch(ranks, command))
+    lines = WholeLines()
+    status = launch(ranks, [command[0], "-u", *command[1:]], lines=lines)
+    lines.finish(_GRACE_SECONDS / ranks if status - 128 in _STOPPING else None)
+    sys.exit(status)
 
 
 def launch(
@@ -40,10 +48,12 @@ def launch(
     *,
     name: str = "run",
     variables: dict[str, str] | None = None,
+    lines: WholeLines | None = None,
 ) -> int:
     """Runs `command` once for each rank and returns the job's exit status. Main thread only.
 
     `name` is the subcommand's, for messages. `variables` override the ranks' environment.
+    Their stdout is this process's own, or goes through `lines`.
     """
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(_caught_signals())
@@ -56,7 +66,12 @@ def launch(
             # Reading a terminal from outside its foreground group would freeze the whole job.
             stdin = None if rank == 0 and not os.isatty(0) else subprocess.DEVNULL
             own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            processes.append(subprocess.Popen(command, env=own, stdin=stdin, process_group=group))
+            with lines.pipe() if lines else contextlib.nullcontext() as stdout:
+                processes.append(
+                    subprocess.Popen(
+                        command, env=own, stdin=stdin, stdout=stdout, process_group=group
+                    )
+                )
 
         while True:
             received = _next(signals)
