@@ -1,7 +1,8 @@
 """The served model: its versions, its optimizer state, and the arithmetic of closing a round."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 
 from .. import _native
 from .._groups import Groups
@@ -58,8 +59,8 @@ class Model:
             self.stepper.check(new.groups, new.indices)
         if not pending and new.groups is not None:
             return
-        everyone = [*pending.values(), new]
-        groups = self._groups(everyone)
+        # No list of them: each connection's thread would come to cache freed lists of every size.
+        groups = self._groups(new.parameters, chain(pending.values(), [new]))
         if groups is None:
             if not new.parameters:
                 raise ValueError(
@@ -68,7 +69,7 @@ class Model:
                 )
             return
         # One worker's optimizer also steps the tensors that only the others hold.
-        for each in everyone if groups is new.groups else [new]:
+        for each in chain(pending.values() if groups is new.groups else (), [new]):
             self.stepper.check(groups, each.indices)
 
     def check_own_optimizer(self) -> None:
@@ -92,10 +93,9 @@ class Model:
         terms = tuple(
             [(c.tensors, c.share, c.damping) for c in contributions if c.tensors is not None]
         )
-        groups = self._groups(contributions)
-        norm = self.stepper.commit(
-            self.store, terms, self._sum, groups, contributions[0].parameters
-        )
+        parameters = contributions[0].parameters
+        groups = self._groups(parameters, contributions)
+        norm = self.stepper.commit(self.store, terms, self._sum, groups, parameters)
         if groups is not None:
             self.gradient_norm = norm if math.isfinite(norm) else None
 
@@ -103,8 +103,8 @@ class Model:
         if self._sum is not None:
             self._sum.clear()
 
-    def _groups(self, contributions: list[Contribution]) -> Groups | None:
-        if contributions[0].parameters:
+    def _groups(self, parameters: bool, contributions: Iterable[Contribution]) -> Groups | None:
+        if parameters:
             return self._for_parameters
         deciding = None
         for each in contributions:
