@@ -9,10 +9,11 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from . import _checks, errors
 from ._client.shard_checks import check_shardable
+from ._closing import Closing
 from ._extras import needs
 from ._server import checkpoint
 from ._server.endpoint import Endpoint
@@ -41,7 +42,7 @@ _RESOURCES: dict[str, Any] = {"num_cpus": 0, "memory": 1 << 20}
 _open: set["Deployment"] = set()
 
 
-class Deployment:
+class Deployment(Closing):
     """What `serve` returns. Give a client its `addresses` and its `token`."""
 
     def __init__(self, actors: Sequence[Any], token: str | None) -> None:
@@ -79,12 +80,6 @@ class Deployment:
         if ray.is_initialized():
             for actor in actors:
                 ray.kill(actor)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<Deployment at {', '.join(self.addresses)}{'' if self._actors else ', closed'}>"

@@ -2,11 +2,11 @@
 
 import ssl
 from collections.abc import Iterable, Sequence
-from types import TracebackType
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 from .. import _checks, _compression
 from .._arrays import Array, Model
+from .._closing import Closing
 from .._compression import Compression, PullCompression
 from .._forks import ProcessBound
 from .._groups import Groups, Optimizers
@@ -30,7 +30,7 @@ from .turns import Turns, cancel_scope
 Server: TypeAlias = ParameterServer | str | Sequence[str | ParameterServer]
 
 
-class ParameterServerClient(ProcessBound):
+class ParameterServerClient(ProcessBound, Closing):
     """A worker's connection to a server. The constructor connects.
 
     Calls are serialised. One that a broken connection cuts reconnects, and takes effect once.
@@ -215,16 +215,8 @@ class ParameterServerClient(ProcessBound):
         """Only disconnects: a pending contribution stays, and rounds still wait for this node."""
         self._close(dropped=False)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._close(dropped=kind is not None)
+    def _close_after(self, error: BaseException) -> None:
+        self._close(dropped=True)
 
     # For the wrappers built on a client
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 import ssl
-from types import TracebackType
 from typing import Any, Self
 
 from .. import _checks, _native
 from .._checks import quoted
+from .._closing import Closing
 from .._forks import ProcessBound
 from .._transport import Credentials, check_transport
 from .communicator import OPS, Communicator
@@ -23,7 +23,7 @@ class GroupStats:
     bytes_sent_between_hosts: int
 
 
-class Group(ProcessBound):
+class Group(ProcessBound, Closing):
     """Processes, called ranks, that reduce and broadcast tensors among themselves.
 
     Construction returns once every rank has joined. Every rank must then call the same collectives
@@ -136,14 +136,8 @@ class Group(ProcessBound):
         self._check_process()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error is not None:
-            self._communicator.abort(error)
+    def _close_after(self, error: BaseException) -> None:
+        self._communicator.abort(error)
         self.close()
 
     def __repr__(self) -> str:

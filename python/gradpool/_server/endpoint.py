@@ -5,10 +5,9 @@ import os
 import ssl
 import sys
 import threading
-from types import TracebackType
-from typing import Self
 
 from .. import _checks, _protocol
+from .._closing import Closing
 from .._forks import ProcessBound
 from .._transport import Address, Connection, Credentials, Deadline, Expired, Listener
 from . import checkpoint as checkpoints
@@ -22,7 +21,7 @@ _TICK_SECONDS = 0.5  # callers apply deadlines themselves; this is for when ther
 _JOIN_SECONDS = 10.0
 
 
-class Endpoint(ProcessBound):
+class Endpoint(ProcessBound, Closing):
     """What `gp.serve` returns. Closing it ends the connections and leaves the server usable."""
 
     _remedy = "pass its address instead"
@@ -92,17 +91,6 @@ class Endpoint(ProcessBound):
                     self._schedule.save_now()
             finally:
                 self._closed.set()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<Endpoint at {self.address}{', closed' if self._closing.is_set() else ''}>"

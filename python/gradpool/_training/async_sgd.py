@@ -2,11 +2,10 @@
 
 import dataclasses
 import threading
-from types import TracebackType
-from typing import Self
 
 from .. import _checks, optim
 from .._arrays import Array, Model
+from .._closing import Closing
 from .._forks import ProcessBound
 from .._settings import Settings, Staleness
 from ..errors import ServerRestartedError, StaleUpdateError
@@ -35,7 +34,7 @@ class AsyncSGDConfig:
             _checks.integer("max_staleness", self.max_staleness)
 
 
-class AsyncSGD(ProcessBound):
+class AsyncSGD(ProcessBound, Closing):
     """One worker of asynchronous training, on a thread or in a process. The constructor pulls.
 
     Every step goes to the server, which keeps the momentum and judges staleness atomically with
@@ -107,16 +106,8 @@ class AsyncSGD(ProcessBound):
     def close(self) -> None:
         self._close(dropped=False)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._close(dropped=kind is not None)
+    def _close_after(self, error: BaseException) -> None:
+        self._close(dropped=True)
 
     def _exchange(self, gradients: Model) -> dict[str, Array]:
         client = self._uplink.client

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from .. import _native
 from .._arrays import Model, as_array
 from .._checks import quoted
+from .._closing import Closing
 from .._collective import Communicator, Group
 from .._compression import Compression
 from .._groups import Groups, Optimizers
@@ -20,7 +20,7 @@ from .job import Job, agreed_layout
 from .strategy import Contribution, Options, checked_weight
 
 
-class DistributedOptimizer:
+class DistributedOptimizer(Closing):
     """Trains one model on every rank of a group. The same loop runs under any strategy.
 
     Construction overwrites `parameters` with rank 0's, or with those of a server that is already
@@ -120,15 +120,7 @@ class DistributedOptimizer:
         """Joins, then releases the server and the group if they are its own."""
         self._job.close(None, self.join)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def _close_after(self, error: BaseException) -> None:
         self._job.close(error, self.join)
 
 

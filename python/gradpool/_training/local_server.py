@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from .. import _checks, _groups
 from .._checks import listed, quoted
+from .._closing import Closing
 from .._forks import ProcessBound
 from .._groups import Groups, Optimizers
 from .._layout import Layout, Output
@@ -15,7 +16,7 @@ from .._step import Stepper
 from ..errors import AlreadyInitializedError, TensorMismatchError
 
 
-class LocalParameterServer(ProcessBound):
+class LocalParameterServer(ProcessBound, Closing):
     """Reduces replicas' gradients, steps once and writes every replica, in one pass over memory.
 
     Different ids may be updated from different threads at once. There is no finite check.
@@ -67,12 +68,6 @@ class LocalParameterServer(ProcessBound):
     def close(self) -> None:
         """Frees the optimizer state."""
         self._parameters = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _open(self) -> "dict[Hashable, _Parameter]":
         self._check_process()

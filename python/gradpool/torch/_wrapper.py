@@ -2,15 +2,15 @@
 
 import abc
 from collections import defaultdict
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import torch
 
+from .._closing import Closing
 from .._forks import ProcessBound
 
 
-class OptimizerWrapper(ProcessBound, torch.optim.Optimizer, abc.ABC):
+class OptimizerWrapper(ProcessBound, Closing, torch.optim.Optimizer, abc.ABC):
     """`optimizer` is the wrapped one. Its `load_state_dict` replaces its groups and its state, so
     they are looked up each time."""
 
@@ -60,15 +60,7 @@ class OptimizerWrapper(ProcessBound, torch.optim.Optimizer, abc.ABC):
     def close(self) -> None:
         self._close(None)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def _close_after(self, error: BaseException) -> None:
         self._close(error)
 
     @abc.abstractmethod
