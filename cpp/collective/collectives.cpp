@@ -116,7 +116,6 @@ class Reducer {
         tiered_(options.hierarchical && exchange_.hosts().size() > 1 &&
                 exchange_.hosts().size() < exchange_.world().size()),
         one_hop_(!tiered_ && fits_one_hop(exchange_, layout_)),
-        answers_(!tiered_ && exchange_.all_mapped()),
         team_(tiered_ ? exchange_.hosts()[exchange_.host_of(rank_)] : exchange_.world()),
         place_(std::ranges::find(team_, rank_) - team_.begin()),
         // Each owner needs a counterpart on every other host. Slots are sized for a host's team.
@@ -162,6 +161,9 @@ class Reducer {
  private:
   bool holds_some(size_t count) const { return count != 0 && count != layout_.size(); }
   std::byte* target(const Piece& piece) const { return target_.data[piece.index] + piece.start; }
+
+  // Whether results go back in the memory that the parts came in. Both ranks of a pair agree.
+  bool answered(uint32_t peer) const { return !tiered_ && exchange_.mapped(peer); }
 
   // Writing past the cache pays where the target's lines have not just been read.
   bool streams(const Piece& piece) const {
@@ -229,25 +231,25 @@ class Reducer {
       } else if (own.size() > 0) {
         reduce_slice_across_hosts(own);
       }
-      if (!answers_) exchange_.share({exchange_.slot(rank_), own.size()});
+      exchange_.share({exchange_.slot(rank_), own.size()});
       offer(chunk + 1);
       round(team_);
       for (size_t owner = 0; owner < team_.size(); ++owner) {
         if (owner == place_) continue;
         const uint32_t peer = team_[owner];
         deliver(slices_.of(chunk, owner),
-                answers_ ? exchange_.answer(peer) : exchange_.from(peer).shared);
+                answered(peer) ? exchange_.answer(peer) : exchange_.from(peer).shared);
       }
     }
   }
 
-  // Leaves the result in the target, and in the answers or else this rank's slot.
+  // Leaves the result in the target, in the answers, and for other peers in this rank's slot.
   void reduce_slice(Range slice) {
     results_.clear();
     for (uint32_t peer : team_) {
-      if (answers_ && peer != rank_) results_.push_back(exchange_.answer_to(peer, slice.size()));
+      if (peer != rank_ && answered(peer)) results_.push_back(exchange_.answer_to(peer));
     }
-    if (!answers_) results_.push_back(exchange_.slot(rank_));
+    if (results_.size() + 1 < team_.size()) results_.push_back(exchange_.slot(rank_));
     for_produced(slice, [&](const Piece& piece) {
       find_inputs(piece, &Exchange::Message::part);
       outputs_.clear();
@@ -335,7 +337,6 @@ class Reducer {
   const Views& target_;
   const ReduceOptions options_;
   const bool tiered_, one_hop_;
-  const bool answers_;  // results go back where the parts came from, instead of being shared
   const Team& team_;    // whose values this rank's slices are made from
   const size_t place_;  // of this rank in the team
   const Slices slices_;

@@ -75,8 +75,7 @@ Exchange::Exchange(uint32_t rank, std::vector<std::shared_ptr<Region>> mailboxes
                    std::vector<uint32_t> hosts, size_t slot_bytes)
     : rank_(rank), slot_bytes_(slot_bytes), peers_(mailboxes.size()) {
   if (rank >= peers_.size() || hosts.size() != peers_.size() || !mailboxes[rank] ||
-      slot_bytes == 0 || slot_bytes % (2 * kAlignment) != 0 ||
-      slot_bytes > INT_MAX / 2) {
+      slot_bytes == 0 || slot_bytes % (2 * kAlignment) != 0 || slot_bytes > INT_MAX / 2) {
     throw std::invalid_argument("impossible ranks or slots");
   }
   for (uint32_t index = 0; index < peers_.size(); ++index) {
@@ -139,11 +138,6 @@ void Exchange::round(const Team& team, const Header& header, Network& network) {
     }
   }
   if (Clock::now() >= next_check_) check({}, network);
-}
-
-std::byte* Exchange::answer_to(uint32_t peer, size_t bytes) {
-  peers_[peer].bytes_sent += bytes;
-  return slot_in(*peers_[peer].mailbox, published_ % 2, rank_);
 }
 
 std::byte* Exchange::slot_in(const Region& mailbox, size_t side, uint32_t index) const {

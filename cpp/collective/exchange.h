@@ -76,7 +76,6 @@ class Exchange {
   const std::vector<Team>& hosts() const { return hosts_; }
   uint32_t host_of(uint32_t rank) const { return peers_[rank].host; }
   bool mapped(uint32_t peer) const { return peers_[peer].mailbox != nullptr; }
-  bool all_mapped() const { return neighbours_.size() + 1 == world_.size(); }
   uint64_t bytes_sent(uint32_t peer) const { return peers_[peer].bytes_sent; }
 
   // Where to write the next round's part for a peer. This rank's own slot is for the shared part.
@@ -87,10 +86,12 @@ class Exchange {
   void send(uint32_t peer, Bytes part) { peers_[peer].part = part; }
   void share(Bytes shared, uint32_t except = UINT32_MAX) { shared_ = shared, except_ = except; }
 
-  // Where to write `bytes` that a mapped peer finds in `answer` after the next round: over the part
-  // that it has just sent. Those cache lines are at this core already, whereas a slot of its own
-  // would have to be taken back from the core that last read it, which costs as much as reading.
-  std::byte* answer_to(uint32_t peer, size_t bytes);
+  // Another place for the shared part, which a mapped peer finds in `answer` after the next round:
+  // over the part that it has just sent. Those cache lines are at this core already, whereas this
+  // rank's own slot would have to be taken back from the cores that last read it.
+  std::byte* answer_to(uint32_t peer) const {
+    return slot_in(*peers_[peer].mailbox, published_ % 2, rank_);
+  }
 
   // Valid until this rank writes its next round's part for that peer.
   const std::byte* answer(uint32_t peer) const { return slot(peer); }

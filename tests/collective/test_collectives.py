@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
+from gradpool._collective.links import Peer
 from support.ranks import run_ranks, run_threads
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
@@ -261,3 +262,21 @@ def test_no_rank_sends_more_than_its_share_and_hierarchy_spares_the_network():
         assert flat == pytest.approx([1.5, 1.0], rel=0.01)
         assert hierarchical == pytest.approx([1.5, 0.5], rel=0.01)
         assert broadcast[0] < 1.01
+
+
+def test_one_pair_on_a_host_may_have_fallen_back_to_tcp(monkeypatch):
+    connect, dialled = Peer.connect, []
+
+    def refuse_the_second(peer, rank, mailbox, address, credentials, transport, deadline):
+        dialled.append(rank)
+        transport = "tcp" if dialled.count(rank) == 2 else transport
+        connect(peer, rank, mailbox, address, credentials, transport, deadline)
+
+    def work(group):
+        array = np.full(300_000, group.rank + 1, np.float32)
+        group.all_reduce(array, "sum")
+        return np.unique(array).tolist()
+
+    monkeypatch.setattr(Peer, "connect", refuse_the_second)
+    assert run_threads(3, work) == [[6]] * 3
+    assert sorted(dialled) == [1, 2, 2]
