@@ -211,6 +211,27 @@ def test_schedulers_hooks_closures_and_new_groups_work(strategy, on_wrapper):
     assert calls == [-1, -1.5] and model[1] == -4
 
 
+@pytest.mark.parametrize("strategy", SYNCHRONOUS)
+def test_a_join_does_not_make_a_lagging_scheduler_decay_twice(strategy):
+    def work(group):
+        model, rates = nn.ParameterList([torch.zeros(())]), []
+        _, opt = wrapped(strategy, group, functools.partial(optim.SGD, lr=1), model)
+        with opt:
+            schedule = optim.lr_scheduler.StepLR(opt, 3, 0.5)
+            for _ in range(2):
+                for _ in range(2 + group.rank):
+                    model[0].grad, before = torch.ones(()), model[0].item()
+                    opt.step()
+                    schedule.step()
+                    rates.append(before - model[0].item())
+                opt.param_groups[0]["count"] = group.rank
+                opt.join()
+                assert opt.param_groups[0]["count"] == 1
+        return rates
+
+    assert run_threads(2, work) == [[1, 1, 1, 0.5], [1, 1, 1, 1, 0.5, 0.5]]
+
+
 @pytest.mark.parametrize("unscales", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_an_overflow_on_one_rank_skips_that_step_on_every_synchronous_rank(strategy, unscales):

@@ -15,6 +15,7 @@ from ..errors import TensorMismatchError
 from ._module import on_host
 
 _SCALARS = (type(None), bool, int, float, str)
+_SCHEDULED = ("lr", "momentum", "betas")  # by torch's schedulers, which also set "initial_lr"
 _CONTAINERS: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple}
 
 
@@ -41,10 +42,12 @@ def deciding(optimizer: torch.optim.Optimizer, notes: Mapping[int, bytes]) -> It
 def share_hyperparameters(
     communicator: Communicator, optimizer: torch.optim.Optimizer, root: int
 ) -> None:
+    """Leaves scheduled ones alone: a scheduler that lags would apply the root's decays again."""
     with RollCall(communicator, "the copying of hyperparameters", everyone=True) as roll:
         roll.note = hyperparameters(optimizer)
     for group, key, value in _differences(optimizer, {root: roll.notes[root]} | roll.notes):
-        group[key] = value
+        if not (key in _SCHEDULED and "initial_lr" in group):
+            group[key] = value
 
 
 def share_state(
