@@ -302,6 +302,40 @@ def test_a_scaler_sees_another_ranks_overflow_through_synchronize():
     assert_all_match(run_threads(2, work), reference([]))
 
 
+@pytest.mark.parametrize("unscales", [False, True])
+def test_a_mean_of_differently_scaled_gradients_is_refused(unscales):
+    def work(group):
+        model, opt = wrapped("all_reduce", group)
+        scaler = torch.amp.GradScaler("cpu", init_scale=8 << group.rank)
+        with opt:
+            scaler.scale(linear_loss(model, group.rank, 0)).backward()
+            opt.synchronize()
+            if unscales:
+                scaler.unscale_(opt)
+            with pytest.raises(ValueError, match=r"unscale_\(optimizer\) before synchronize"):
+                scaler.step(opt)
+            scaler.update()
+
+            opt.zero_grad()
+            scaler.scale(linear_loss(model, group.rank, 0)).backward()
+            scaler.unscale_(opt)
+            opt.synchronize()
+            scaler.step(opt)
+        return outcome(model, opt)
+
+    assert_all_match(run_threads(2, work), reference([[0, 1]]))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_norm_beyond_float16_still_clips(strategy):
+    model = nn.ParameterList([torch.zeros(100).half()])
+    _, opt = wrapped(strategy, None, functools.partial(optim.SGD, lr=1), model, clip_grad_norm=1)
+    with opt:
+        model[0].grad = torch.full_like(model[0], 1e4)
+        opt.step()
+    torch.testing.assert_close(model[0].detach(), torch.full_like(model[0], -0.1))
+
+
 @pytest.mark.parametrize("strategy", SYNCHRONOUS)
 def test_a_nan_batch_raises_on_all_and_batch_norm_recovers(strategy):
     def work(group):

@@ -37,7 +37,7 @@ class Delegated(Driver):
             "averaged gradients; to clip them, pass clip_grad_norm="
         )
 
-    def step(self, closure: Closure | None, weight: float | None, overflowed: bool) -> Any:
+    def step(self, closure: Closure | None, weight: float | None, overflowed: bool | None) -> Any:
         loss = None
 
         def contribute() -> Contribution:

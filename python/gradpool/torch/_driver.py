@@ -28,8 +28,11 @@ class Driver(abc.ABC):
         """Takes up the state that rank 0's optimizer already has."""
 
     @abc.abstractmethod
-    def step(self, closure: Closure | None, weight: float | None, overflowed: bool) -> Any:
-        """Returns the closure's loss. `overflowed` on any rank is a NonFiniteError."""
+    def step(self, closure: Closure | None, weight: float | None, overflowed: bool | None) -> Any:
+        """Returns the closure's loss.
+
+        `overflowed` is None without a GradScaler, and if true on any rank is a NonFiniteError.
+        """
 
     @abc.abstractmethod
     def synchronize(self, weight: float | None) -> None: ...

@@ -89,7 +89,7 @@ class DistributedOptimizer(OptimizerWrapper):
         found_inf = getattr(self, "found_inf", None)  # GradScaler.step sets it, and grad_scale
         try:
             self._unscale()
-            return driver.step(closure, weight, overflowed=bool(found_inf))
+            return driver.step(closure, weight, None if found_inf is None else bool(found_inf))
         except Exception as error:
             if isinstance(error, NonFiniteError):
                 driver.note_refusal()

@@ -1,6 +1,7 @@
 """The collective strategies: average the `.grad`s in place, then let each rank's optimizer step."""
 
 import contextlib
+import math
 import statistics
 from typing import Any
 
@@ -61,8 +62,9 @@ class Replicated(Driver):
         stepped = set(map(id, parameters_of(self._optimizer)))
         self._uncleared = {i for i, p in self._replica.parameters.items() if id(p) not in stepped}
 
-    def step(self, closure: Closure | None, weight: float | None, overflowed: bool) -> Any:
+    def step(self, closure: Closure | None, weight: float | None, overflowed: bool | None) -> Any:
         reduced = self._early
+        compares = reduced is not None and overflowed is not None
         self.forget_gradients()
         if closure is None and reduced is None:
             reduced = self._average(weight)
@@ -73,8 +75,11 @@ class Replicated(Driver):
                 _check_weight(weight, reduced.weights[self._communicator.rank])
             for parameter in parameters_of(self._optimizer):
                 self._replica.index(parameter)  # one added since would go unaveraged
-            roll.note = _sharing.hyperparameters(self._optimizer)
-        with _sharing.deciding(self._optimizer, roll.notes):
+            norm = _norm(self._gradients()) if compares else None
+            roll.note = msgspec.msgpack.encode((norm, _sharing.hyperparameters(self._optimizer)))
+        notes = {rank: msgspec.msgpack.decode(note) for rank, note in roll.notes.items()}
+        _check_unscaled_alike([norm for norm, _ in notes.values() if norm is not None])
+        with _sharing.deciding(self._optimizer, {rank: note[1] for rank, note in notes.items()}):
             if closure is not None:
                 return self._step_with(closure, weight)
             assert reduced is not None
@@ -120,6 +125,9 @@ class Replicated(Driver):
     def _stepped(self) -> list[torch.Tensor]:
         """The optimizer's parameters in an order that all ranks share, which its own may not be."""
         return sorted(parameters_of(self._optimizer), key=self._replica.index)
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [p.grad.detach() for p in self._stepped() if p.grad is not None]
 
     def _on_backward(self, parameter: torch.Tensor) -> None:
         self._early = None
@@ -179,8 +187,32 @@ class Replicated(Driver):
     def _check_and_clip(self, reduced: Reduced) -> None:
         if reduced.refused is not None:
             raise self._strategy.non_finite(*reduced.refused)
-        if (limit := self._strategy.options.clip_grad_norm) is not None:
+        if (limit := self._strategy.options.clip_grad_norm) is None:
+            return
+        gradients = self._gradients()
+        if all(gradient.dtype is not torch.float16 for gradient in gradients):
             torch.nn.utils.clip_grad_norm_(self._stepped(), limit)
+        elif (factor := limit / (_norm(gradients) + 1e-6)) < 1:  # torch's norm would overflow
+            for gradient in gradients:
+                gradient.mul_(factor)
+
+
+def _norm(gradients: list[torch.Tensor]) -> float:
+    return math.hypot(
+        *(
+            float(torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)))
+            for g in gradients
+        )
+    )
+
+
+def _check_unscaled_alike(norms: list[float]) -> None:
+    """Ranks that divide one mean by different scales would drift apart for good."""
+    if norms and max(norms) > 1.01 * min(norms):
+        raise ValueError(
+            "the ranks' gradients differ after synchronize(), as they do when their GradScalers' "
+            "scales differ; call scaler.unscale_(optimizer) before synchronize()"
+        )
 
 
 def _check_weight(given: float, used: float) -> None:
