@@ -75,6 +75,12 @@ class Groups:
         plain = [PlainOptimizer.of(optimizer) for optimizer in self._optimizers]
         return msgspec.msgpack.encode((plain, self._assignment))
 
+    @property
+    def classes(self) -> tuple[list[str], Sequence[int]]:
+        """Equal for groups that differ only in their hyperparameters, as on a schedule."""
+        names = [class_name(optimizer) for optimizer in self._optimizers]
+        return (names, self._assignment) if len(set(names)) > 1 else (names[:1], ())
+
     def argument(self, layout: Layout) -> Optimizers:
         """The inverse of `of`."""
         if not self._assignment:

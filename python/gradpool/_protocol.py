@@ -96,6 +96,14 @@ class Contribute(Message):
     checked: bool = False
 
 
+class Vet(Message):
+    """Fails as a `Contribute` would for its kind or its optimizer, and changes nothing."""
+
+    parameters: bool
+    indices: list[Index] | None
+    optimizer: bytes | None
+
+
 class NoteRefusal(Message):
     """Counts a contribution that the client itself refused."""
 
@@ -150,6 +158,7 @@ Request: TypeAlias = (
     | Initialize
     | Pull
     | Contribute
+    | Vet
     | NoteRefusal
     | Force
     | Membership

@@ -199,3 +199,17 @@ def test_a_restarted_shard_is_reported_once_with_the_push_unapplied(tmp_path):
             with pytest.raises(gp.ServerRestartedError, match=restarted.address):
                 client.push_gradients(ONES)
             assert set(client.push_pull(ONES)["0"]) == {-2}
+
+
+@pytest.mark.parametrize("own", [None, gp.optim.Adam(1)])
+def test_an_optimizer_that_one_shard_refuses_steps_none(rig, own):
+    shards, ones = servers(2, optimizer=own), f32(1, 1)
+    client = rig.client(0, shards=shards)
+    client.initialize_parameters({"a": 0 * ones, "b": 0 * ones})
+    client.push_gradients({"a": ones}, optimizer=SGD)
+    client.push_gradients({}, optimizer=None if own else gp.optim.Adam(1))
+    with pytest.raises(ValueError, match="'a' took its first step with SGD"):
+        client.push_gradients({"a": ones, "b": ones}, optimizer=None if own else gp.optim.Adam(1))
+    assert [(s.current_round(), s.stats().rejected_updates) for s in shards] == [(2, 1)] * 2
+    pulled = client.push_pull({"a": ones, "b": ones}, optimizer=SGD)
+    assert_same_bits(pulled, {"a": -2 * ones, "b": -ones})

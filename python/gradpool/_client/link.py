@@ -92,6 +92,11 @@ class Link(Caller):
         self.version = accepted.version
         return accepted
 
+    def vet(self, push: Push, deadline: Deadline) -> None:
+        optimizer = None if push.groups is None else push.groups.encoded
+        request = protocol.Vet(push.parameters, push.tensors.indices, optimizer)
+        self.exchange(request, protocol.Done, deadline)
+
     def push_pull(
         self, push: Push, target: Tensors, deadline: Deadline, patience: float = math.inf
     ) -> None:

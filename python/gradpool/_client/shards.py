@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from .. import _protocol as protocol
 from .._arrays import Array
-from .._layout import Layout
+from .._layout import Indices, Layout
 from .._native import Tensors
 from .._settings import Settings
 from .._stats import ParameterServerStats
@@ -40,6 +40,7 @@ class Shards:
         self._running: list[concurrent.futures.Future[Any]] = []
         self._layout: Layout | None = None
         self._parts: list[Part] = []  # empty until every shard is known to be in its place
+        self._vetted: tuple[object, Indices] | None = None  # see _vet
 
     @property
     def transport(self) -> str:
@@ -65,7 +66,7 @@ class Shards:
     def describe(self, deadline: Deadline, wait: bool = False) -> Layout | None:
         if self._parts and all(link.description for link in self._links):
             return self._layout
-        self._parts = []
+        self._parts, self._vetted = [], None
         if wait:
             self._survey(deadline)
             self._links[0].describe(deadline, wait=True)
@@ -157,7 +158,7 @@ class Shards:
         return state
 
     def set_state(self, values: Tensors, state: State, deadline: Deadline) -> bool:
-        arrays = values.arrays()
+        arrays, self._vetted = values.arrays(), None
 
         def send(index: int, link: Link) -> bool:
             part = self._parts[index]
@@ -212,7 +213,24 @@ class Shards:
             groups = None if push.groups is None else push.groups.select(part.tensors)
             tensors = part.select(indices, arrays, False)
             pushes.append(dataclasses.replace(push, tensors=tensors, groups=groups))
+        self._vet(push, pushes, deadline)
         return pushes
+
+    def _vet(self, push: Push, shares: list[Push], deadline: Deadline) -> None:
+        """Only a shard knows its tensors' optimizer classes, and none may step if one refuses.
+
+        That costs a round trip, so it is skipped for the classes and tensors that last passed.
+        """
+        kind = push.parameters, None if push.groups is None else push.groups.classes
+        indices = push.tensors.indices
+        if self._vetted in ((kind, None), (kind, indices)):
+            return
+        try:
+            self._each(lambda index, link: link.vet(shares[index], deadline), deadline)
+        except ValueError:
+            self.note_refusal(deadline)
+            raise
+        self._vetted = kind, indices
 
     def _gather(
         self,

@@ -205,6 +205,13 @@ class Session:
                 _check_place(layout, shard)
                 created = coordinator.initialize(layout, values, shard, (seat, sequence))
                 return protocol.Done(created), None
+            case protocol.Vet(parameters, indices, optimizer):
+                groups = None if optimizer is None else Groups.decode(optimizer)
+                trial = Contribution(
+                    seat.node or 0, parameters, None, groups=groups, indices=indices
+                )
+                with coordinator.lock:
+                    coordinator.initialized().check(trial, coordinator.rounds.pending)
             case protocol.NoteRefusal():
                 coordinator.count_refusal(seat.node, "its client found it malformed")
             case protocol.Force(sequence):
