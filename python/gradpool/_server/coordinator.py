@@ -268,6 +268,7 @@ class Coordinator:
         except BaseException:
             keep_books()
             raise
+        contributions.clear()  # or their memory would be held while the woken workers push again
         self.closes.append(now)
         self._waiters.wake_all()
         self._capture()
