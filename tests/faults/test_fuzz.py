@@ -4,6 +4,9 @@ import random
 
 import pytest
 
+import gradpool as gp
+from gradpool import _protocol as protocol
+from gradpool._groups import Groups
 from support import fuzzing
 
 MUTATIONS = {"stranger": 300, "stream": 400, "requests": 1500, "checkpoint_parts": 800}
@@ -24,3 +27,14 @@ def test_mutated_input_is_accepted_or_cleanly_refused(target):
         for _ in range(generator.randint(1, 3)):
             data = fuzzing.mutate(data, generator, mutate_bytes)
         fuzzing.run(data)
+
+
+@pytest.mark.parametrize("variant", range(len(fuzzing.SETTINGS)))
+def test_parameters_that_name_an_optimizer_cannot_leave_a_round_unclosable(variant):
+    adam = Groups([gp.optim.Adam()]).encoded
+    script = [
+        protocol.Contribute(1, False, None, None, 0, adam),
+        protocol.Force(2),
+        protocol.Contribute(3, True, None, None, 1, adam),  # stepped by the server's own optimizer
+    ]
+    fuzzing.requests(variant, [part for each in script for part in (protocol.encode(each), b"")])

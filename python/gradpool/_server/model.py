@@ -55,12 +55,10 @@ class Model:
                     f"{KINDS[first.parameters]}s"
                 )
             break
-        if new.groups is not None:
-            self.stepper.check(new.groups, new.indices)
-        if not pending and new.groups is not None:
-            return
         # No list of them: each connection's thread would come to cache freed lists of every size.
         groups = self._groups(new.parameters, chain(pending.values(), [new]))
+        if new.groups is not None and new.groups is not groups:
+            self.stepper.check(new.groups, new.indices)
         if groups is None:
             if not new.parameters:
                 raise ValueError(
