@@ -75,7 +75,7 @@ class Replicated(Driver):
                 _check_weight(weight, reduced.weights[self._communicator.rank])
             for parameter in parameters_of(self._optimizer):
                 self._replica.index(parameter)  # one added since would go unaveraged
-            norm = _norm(self._gradients()) if compares else None
+            norm = _norm(_gradients(self._stepped())) if compares else None
             roll.note = msgspec.msgpack.encode((norm, _sharing.hyperparameters(self._optimizer)))
         notes = {rank: msgspec.msgpack.decode(note) for rank, note in roll.notes.items()}
         _check_unscaled_alike([norm for norm, _ in notes.values() if norm is not None])
@@ -125,9 +125,6 @@ class Replicated(Driver):
     def _stepped(self) -> list[torch.Tensor]:
         """The optimizer's parameters in an order that all ranks share, which its own may not be."""
         return sorted(parameters_of(self._optimizer), key=self._replica.index)
-
-    def _gradients(self) -> list[torch.Tensor]:
-        return [p.grad.detach() for p in self._stepped() if p.grad is not None]
 
     def _on_backward(self, parameter: torch.Tensor) -> None:
         self._early = None
@@ -189,14 +186,20 @@ class Replicated(Driver):
             raise self._strategy.non_finite(*reduced.refused)
         if (limit := self._strategy.options.clip_grad_norm) is None:
             return
-        gradients = self._gradients()
+        parameters = self._stepped()
+        gradients = _gradients(parameters)
         if all(gradient.dtype is not torch.float16 for gradient in gradients):
-            torch.nn.utils.clip_grad_norm_(self._stepped(), limit)
+            torch.nn.utils.clip_grad_norm_(parameters, limit)
         elif (factor := limit / (_norm(gradients) + 1e-6)) < 1:  # torch's norm would overflow
             for gradient in gradients:
-                gradient.mul_(factor)
+                gradient.detach().mul_(factor)
 
 
+def _gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [p.grad for p in parameters if p.grad is not None]
+
+
+@torch.no_grad()
 def _norm(gradients: list[torch.Tensor]) -> float:
     return math.hypot(
         *(
