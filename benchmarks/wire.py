@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 import gradpool as gp
-from gradpool._compression import Compression, Compressor, push_encoding
-from gradpool._layout import Layout
+from gradpool._tensors.compression import Compression, Compressor, push_encoding
+from gradpool._tensors.layout import Layout
 
 from .processes import run
 from .rows import GRADPOOL, Contestant, Row

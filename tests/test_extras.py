@@ -1,6 +1,6 @@
 import pytest
 
-from gradpool._extras import needs
+from gradpool._base.extras import needs
 
 
 def test_a_missing_package_gives_the_install_command_in_one_line():

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from gradpool import _native
-from gradpool._layout import Layout
+from gradpool._tensors.layout import Layout
 
 CLASSES = [each for each in vars(_native).values() if isinstance(each, type)]
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import gradpool as gp
-from gradpool._groups import Groups
-from gradpool._layout import Layout
-from gradpool._step import Stepper
+from gradpool._tensors.layout import Layout
+from gradpool._update.optimizers import OptimizerMap
+from gradpool._update.stepper import Stepper
 
 NAMES = ["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"]
 
@@ -67,7 +67,7 @@ class Twins:
             p.grad = gradients[name].to(self.wide, copy=True) if name in gradients else None
         return self.stepper.step(
             [(self.layout.read(gradients, "gradient {}", partial=True), 1.0, 1.0)],
-            Groups.of(optimizer, self.layout),
+            OptimizerMap.of(optimizer, self.layout),
             [self.layout.write(self.ours, "parameter {}", read_first=True)],
         )
 
@@ -161,7 +161,7 @@ def test_a_half_types_master_follows_edits_to_the_parameter():
 def test_the_first_step_fixes_the_class():
     twins = Twins()
     twins.step(gp.optim.Adam(), without=["w"])
-    other = Groups.of(gp.optim.AdamW(), twins.layout)
+    other = OptimizerMap.of(gp.optim.AdamW(), twins.layout)
     twins.stepper.check(other, [0])
     with pytest.raises(ValueError, match=r"'b' took its first step with Adam, .* with AdamW"):
         twins.stepper.check(other, None)

@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import gradpool as gp
-from gradpool._layout import Layout
+from gradpool._tensors.layout import Layout
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
 

@@ -2,22 +2,23 @@
 
 import typing as _typing
 
-from . import _runtime, optim
+from . import optim
+from ._base import runtime as _runtime
+from ._base.runtime import set_num_threads, simd_level
 from ._client.aio import AsyncParameterServerClient
 from ._client.client import ParameterServerClient
 from ._collective import Group, GroupStats
-from ._compression import TopK
-from ._runtime import set_num_threads, simd_level
+from ._protocol.settings import AveragingStrategy, Staleness
+from ._protocol.stats import ParameterServerStats
 from ._server.endpoint import serve
 from ._server.parameter_server import ParameterServer
-from ._settings import AveragingStrategy, Staleness
-from ._snapshot import Snapshot
-from ._stats import ParameterServerStats
-from ._step import average
+from ._tensors.compression import TopK
+from ._tensors.snapshot import Snapshot
 from ._training.async_sgd import AsyncSGD, AsyncSGDConfig
-from ._training.choice import GradientSyncStrategy
 from ._training.distributed import DistributedOptimizer
 from ._training.local_server import LocalParameterServer
+from ._training.strategies.choice import GradientSyncStrategy
+from ._update.average import average
 from .errors import (
     AlreadyInitializedError,
     AuthenticationError,

@@ -5,7 +5,8 @@ They hold hyperparameters only. Whoever takes the steps keeps the state, for eac
 
 import dataclasses as _dataclasses
 
-from . import _checks
+from ._base import checks as _checks
+from ._base.wording import quoted as _quoted
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop"]
 
@@ -30,7 +31,7 @@ def _betas(label: str, value: object) -> tuple[float, ...]:
     if hasattr(value, "tolist"):  # an array or a tensor
         value = value.tolist()
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ValueError(f"{label} must be two numbers, not {_checks.quoted(value)}")
+        raise ValueError(f"{label} must be two numbers, not {_quoted(value)}")
     betas = tuple(_checks.number(label, beta) for beta in value)
     if max(betas) >= 1:
         raise ValueError(f"{label} must each be below 1, not {betas}")

@@ -11,13 +11,15 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from . import _checks, errors
-from ._client.shard_checks import check_shardable
-from ._closing import Closing
-from ._extras import needs
-from ._server import checkpoint
+from . import errors
+from ._base import checks
+from ._base.closing import Closing
+from ._base.extras import needs
+from ._base.wording import listed
+from ._client.shards.shard_checks import check_shardable
 from ._server.endpoint import Endpoint
 from ._server.parameter_server import ParameterServer
+from ._server.storage import checkpoint
 from ._transport import Address, Credentials
 
 with needs("ray", "gradpool.ray"):
@@ -62,7 +64,7 @@ class Deployment(Closing):
         An address changes only when a shard's node dies, and Ray moves it to another.
         """
         if not self._actors:
-            raise _checks.ClosedError("the shards are closed")
+            raise checks.ClosedError("the shards are closed")
         self.addresses = _answers([actor.address.remote() for actor in self._actors])
         return self.addresses
 
@@ -106,14 +108,14 @@ def serve(
         checkpoint_every: The versions between saves; 100 by default.
         settings: The arguments of `gp.ParameterServer`. They override the saved ones.
     """
-    shards = _checks.integer("shards", shards, at_least=1, at_most=len(_PORTS))
+    shards = checks.integer("shards", shards, at_least=1, at_most=len(_PORTS))
     checked = ParameterServer(**settings)._coordinator.settings
     if shards > 1:
         check_shardable(checked)
     if checkpoint_every is not None and checkpoint_dir is None:
         raise ValueError("checkpoint_every needs checkpoint_dir=, where to save")
     every = _CHECKPOINT_EVERY if checkpoint_every is None else checkpoint_every
-    every = _checks.integer("checkpoint_every", every, at_least=1)
+    every = checks.integer("checkpoint_every", every, at_least=1)
     directory = None if checkpoint_dir is None else checkpoint.resolve(checkpoint_dir)
     token = os.fsdecode(Credentials.of(token, None).token) or None
 
@@ -153,7 +155,7 @@ def _answers(calls: list[Any]) -> list[Any]:
     """Each shard's result. A failure is raised as its own class, once all have answered."""
     _, late = ray.wait(calls, num_returns=len(calls), timeout=_ANSWER_SECONDS)
     if late:
-        silent = _checks.listed(map(calls.index, late))
+        silent = listed(map(calls.index, late))
         raise errors.TimeoutError(f"no answer from shard {silent} within {_ANSWER_SECONDS:g} s")
     try:
         return ray.get(calls)

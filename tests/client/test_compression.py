@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gradpool as gp
-from gradpool import _protocol as protocol
-from gradpool._compression import Encoding
+from gradpool._protocol import messages as protocol
+from gradpool._tensors.compression import Encoding
 from gradpool._transport import Deadline
 from support.servers import assert_same_bits, f32
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradpool as gp
-from gradpool._client.partition import partition
-from gradpool._layout import Layout, Spec
+from gradpool._client.shards.partition import partition
+from gradpool._tensors.layout import Layout, Spec
 from support.servers import assert_same_bits, eventually, f32
 
 SGD = gp.optim.SGD(1)

@@ -9,7 +9,7 @@ import pytest
 
 import gradpool as gp
 from gradpool import _native
-from gradpool._layout import Layout
+from gradpool._tensors.layout import Layout
 from support.ranks import PATIENCE, run_threads
 
 BUFFERS = ["statistic"]

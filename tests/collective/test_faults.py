@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import gradpool as gp
-from gradpool._checks import ClosedError
+from gradpool._base.checks import ClosedError
 from support.ranks import CONTEXT, PATIENCE, Died, Ranks, run_ranks, run_threads, thread_outcomes
 
 transports = pytest.mark.parametrize("transport", ["shm", "tcp"])

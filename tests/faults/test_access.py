@@ -10,9 +10,9 @@ import pytest
 import trustme
 
 import gradpool as gp
-from gradpool import _limits
-from gradpool import _protocol as protocol
-from gradpool._layout import Spec
+from gradpool._base import limits
+from gradpool._protocol import messages as protocol
+from gradpool._tensors.layout import Spec
 from gradpool._transport import Address, Broken, Credentials, Deadline, dial, frames
 from support.proxy import DOWN, UP, Proxy
 from support.servers import eventually, f32
@@ -139,7 +139,7 @@ def test_tls_hides_the_model_and_survives_cuts(wired):
     ("data", "reason"),
     [
         (b"GET / HTTP/1.1\r\n\r\n", b"expected a gradpool frame"),
-        (frames.encode(bytes(_limits.HANDSHAKE_BYTES + 1), 0)[:20], b"past the limit"),
+        (frames.encode(bytes(limits.HANDSHAKE_BYTES + 1), 0)[:20], b"past the limit"),
         (frames.encode(b"", 1), b"past the limit"),
         (frames.encode(protocol.encode(protocol.GetStats()), 0), b"no handshake"),
     ],
@@ -154,7 +154,7 @@ def test_a_stranger_is_refused_from_its_first_bytes(wired, data, reason):
 
 
 def test_a_slow_stranger_is_dropped_however_it_trickles(wired, monkeypatch):
-    monkeypatch.setattr(_limits, "HANDSHAKE_SECONDS", 0.3)
+    monkeypatch.setattr(limits, "HANDSHAKE_SECONDS", 0.3)
     sock = stranger(wired, serve(wired))
     sock.settimeout(0.05)
     with pytest.raises(ConnectionError):
@@ -165,8 +165,8 @@ def test_a_slow_stranger_is_dropped_however_it_trickles(wired, monkeypatch):
 
 
 def test_a_crowd_of_silent_strangers_keeps_no_worker_out(wired, monkeypatch):
-    monkeypatch.setattr(_limits, "HANDSHAKE_SECONDS", 100)
-    monkeypatch.setattr(_limits, "UNAUTHENTICATED", 4)
+    monkeypatch.setattr(limits, "HANDSHAKE_SECONDS", 100)
+    monkeypatch.setattr(limits, "UNAUTHENTICATED", 4)
     address = serve(wired, token=TOKEN)
     crowd = [stranger(wired, address) for _ in range(20)]
     assert trains(wired, address, token=TOKEN)
@@ -176,7 +176,7 @@ def test_a_crowd_of_silent_strangers_keeps_no_worker_out(wired, monkeypatch):
 def test_connections_past_the_limit_are_refused_until_there_is_room(wired, monkeypatch):
     address = serve(wired)
     clients = [wired.client_at(address) for _ in range(3)]
-    monkeypatch.setattr(_limits, "CONNECTIONS", 3)
+    monkeypatch.setattr(limits, "CONNECTIONS", 3)
     with pytest.raises(gp.ServerUnavailableError):
         wired.client_at(address, connect_timeout=0.2)
     clients[0].close()
@@ -218,7 +218,7 @@ def test_an_admitted_peer_is_refused_past_a_limit_before_it_sends_the_bytes(wire
 
 
 def test_an_admitted_peer_that_never_says_hello_is_dropped(wired, monkeypatch):
-    monkeypatch.setattr(_limits, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(limits, "STALL_SECONDS", 0.1)
     address, deadline = Address.parse(serve(wired)), Deadline(30)
     connection = dial(address, protocol.SERVICE, Credentials(), wired.transport, deadline)
     wired.callback(connection.close)

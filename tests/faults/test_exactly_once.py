@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
-from gradpool._step import TensorState
+from gradpool._update.state import TensorState
 from support.proxy import DOWN, UP, Proxy
 from support.servers import assert_same_bits, eventually, f32, impatient
 
@@ -118,8 +118,8 @@ def test_a_leave_cut_at_any_byte_holds(wired):
 
 
 def test_a_close_cut_at_any_byte_is_no_loss(wired, monkeypatch):
-    monkeypatch.setattr("gradpool._client.caller._RETURN_SECONDS", 60)  # for a loaded machine
-    monkeypatch.setattr("gradpool._client.caller._GOODBYE_SECONDS", 60)
+    monkeypatch.setattr("gradpool._client.requester._RETURN_SECONDS", 60)  # for a loaded machine
+    monkeypatch.setattr("gradpool._client.requester._GOODBYE_SECONDS", 60)
     server = wired.start(MODEL, num_nodes=2, lost_after=0)
     proxy = wired.proxy()
     client = wired.client_at(proxy.address, 0)

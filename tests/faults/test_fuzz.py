@@ -5,8 +5,8 @@ import random
 import pytest
 
 import gradpool as gp
-from gradpool import _protocol as protocol
-from gradpool._groups import Groups
+from gradpool._protocol import messages as protocol
+from gradpool._update.optimizers import Groups
 from support import fuzzing
 
 MUTATIONS = {"stranger": 300, "stream": 400, "requests": 1500, "checkpoint_parts": 800}

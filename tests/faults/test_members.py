@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import gradpool as gp
-from gradpool import _limits
+from gradpool._base import limits
 from support.processes import Script
 from support.proxy import DOWN, UP
 from support.servers import eventually, f32, impatient
@@ -244,7 +244,7 @@ def test_stalled_senders_hold_up_nobody(wired, monkeypatch):
 
 @tcp_only
 def test_a_stalled_sender_is_dropped_at_a_deadline(wired, monkeypatch):
-    monkeypatch.setattr(_limits, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(limits, "STALL_SECONDS", 0.5)
     server = wired.start(MODEL, optimizer=SGD)
     _, push = stall_upload(wired, 0, grad(1), 30)
     assert push.result() == 1  # on its next connection

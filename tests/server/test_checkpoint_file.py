@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import gradpool as gp
-from gradpool._server import checkpoint_file
+from gradpool._server.storage import checkpoint_file
 from support.processes import Script
 from support.servers import f32
 

@@ -19,15 +19,15 @@ import msgspec
 import numpy as np
 
 import gradpool as gp
-from gradpool import _protocol as protocol
-from gradpool._compression import Encoding
-from gradpool._groups import Groups
-from gradpool._layout import Layout, Spec
-from gradpool._server.peer import Peer
+from gradpool._protocol import messages as protocol
 from gradpool._server.session import Session
+from gradpool._server.socket_session import Peer
 from gradpool._server.uploads import Uploads
-from gradpool._step import StateRecord
+from gradpool._tensors.compression import Encoding
+from gradpool._tensors.layout import Layout, Spec
 from gradpool._transport import Broken, Connection, Credentials, frames, handshake
+from gradpool._update.optimizers import OptimizerMap
+from gradpool._update.state import StateRecord
 
 MODEL = {
     "w": np.ones((2, 3), np.float32),
@@ -236,7 +236,7 @@ def _scripts(initialized):
         yield [protocol.Initialize(1, specs, shard), protocol.Describe()]
         return
     optimizers = {"w": gp.optim.Adam(), "half": gp.optim.Adam(0.1), "wide": gp.optim.Adam()}
-    groups = Groups.of(optimizers, layout).encoded
+    groups = OptimizerMap.of(optimizers, layout).encoded
     pull = protocol.Pull([0, 2], None, 1.0, Encoding("bf16"))
     yield [protocol.Contribute(1, True, None, 2.0, 0), protocol.Force(2), protocol.GetState()]
     yield [protocol.Contribute(1, False, [0, 3], 1.0, 0, groups, (3, 0.5), None, pull)]

@@ -1,7 +1,7 @@
 import pytest
 
 import gradpool as gp
-from gradpool._training.connect import Uplink
+from gradpool._training.server_access import Uplink
 
 
 @pytest.mark.parametrize(

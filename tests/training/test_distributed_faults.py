@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
-from gradpool._step import Stepper
+from gradpool._update.stepper import Stepper
 from support.ranks import CONTEXT, Ranks, reserved_address, run_ranks, run_threads, thread_outcomes
 from support.servers import eventually, f32
 from support.training import SERVED, STRATEGIES, SYNCHRONOUS, two_hosts

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import click
 
+from .._base.runtime import simd_level
 from .._demo import digits
 from .._demo.training import EPOCHS
 from .._demo.workspace import Workspace
-from .._runtime import simd_level
 from .._server.endpoint import serve
 from .._server.parameter_server import ParameterServer
-from .._training.choice import GradientSyncStrategy, choose
+from .._training.strategies.choice import GradientSyncStrategy, choose
 from .failures import TerseCommand
 from .run import launch
 

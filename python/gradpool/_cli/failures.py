@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from .._checks import printable
-from .._extras import MissingExtraError
+from .._base.extras import MissingExtraError
+from .._base.wording import printable
 from ..errors import GradpoolError
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import safetensors
 
-from .._arrays import Array
-from .._server import checkpoint_file
 from .._server.parameter_server import ParameterServer
+from .._server.storage import checkpoint_file
+from .._tensors.arrays import Array
 
 # What the two libraries raise for a damaged or foreign file, or a dtype that NumPy lacks.
 _UNREADABLE = (

@@ -8,8 +8,8 @@ import math
 import typing
 from collections.abc import Callable, Iterator
 
-from .._extras import needs
-from .._stats import ParameterServerStats, WorkerStats
+from .._base.extras import needs
+from .._protocol.stats import ParameterServerStats, WorkerStats
 from .._transport import Address
 
 with needs("metrics", "gradpool serve --metrics"):

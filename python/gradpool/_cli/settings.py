@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
-from .._groups import CLASSES, Optimizer, Optimizers
-from .._settings import AveragingStrategy, Settings
+from .._protocol.settings import AveragingStrategy, Settings
+from .._update.optimizers import CLASSES, Optimizer, Optimizers
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 
 import click
 
-from .. import _checks
+from .._base import checks
+from .._base.wording import printable
 from .._client.client import ParameterServerClient
-from .._stats import ParameterServerStats
+from .._protocol.stats import ParameterServerStats
 from ..errors import ServerRestartedError, ServerUnavailableError, TimeoutError
 from . import access
 from .failures import TerseCommand
@@ -45,13 +46,13 @@ def status(
 
     For shards, give one address for that shard alone, or all of them in order, joined by commas.
     """
-    _checks.number("--interval", interval, above=0, at_most=86400)
+    checks.number("--interval", interval, above=0, at_most=86400)
     with ParameterServerClient(
         [each.strip() for each in address.split(",")],
         token=access.read_token(token_file),
         tls=access.client_tls(tls, tls_ca, tls_cert, tls_key),
         transport="tcp",
-        timeout=_checks.number("--timeout", timeout, above=0),
+        timeout=checks.number("--timeout", timeout, above=0),
         connect_timeout=timeout,
     ) as client:
         readings = _watch(client, interval) if watch else iter([client.get_server_stats()])
@@ -72,7 +73,7 @@ def _watch(client: ParameterServerClient, interval: float) -> Iterator[Parameter
         except ServerRestartedError:
             continue
         except (ServerUnavailableError, TimeoutError) as error:
-            yield _checks.printable(str(error))
+            yield printable(str(error))
         time.sleep(interval)
 
 

@@ -8,8 +8,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from .._checks import listed, printable
-from .._stats import ParameterServerStats, WorkerStats
+from .._base.wording import listed, printable
+from .._protocol.stats import ParameterServerStats, WorkerStats
 
 _STYLES = {"connected": "green", "disconnected": "yellow", "left": "dim", "lost": "bold red"}
 _MOST_ROWS = 32

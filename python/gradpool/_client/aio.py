@@ -11,19 +11,19 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Self, TypeAlias, TypeVar
 
-from .. import _checks
-from .._arrays import Array, Model
-from .._compression import Compression, PullCompression
-from .._forks import ProcessBound
-from .._groups import Optimizers
-from .._settings import Staleness
-from .._snapshot import Snapshot
-from .._stats import ParameterServerStats
+from .._base import checks
+from .._base.forks import ProcessBound
+from .._protocol.settings import Staleness
+from .._protocol.stats import ParameterServerStats
+from .._tensors.arrays import Array, ModelLike
+from .._tensors.compression import Compression, PullCompression
+from .._tensors.snapshot import Snapshot
 from .._transport import Cancelled, Deadline
+from .._update.optimizers import Optimizers
 from ..errors import ServerRestartedError
 from .backend import GRACE_SECONDS
+from .call_lock import cancel_scope
 from .client import ParameterServerClient, Server
-from .turns import cancel_scope
 
 _Result = TypeVar("_Result")
 _Job: TypeAlias = tuple[Callable[[], Any], Future[Any]]
@@ -64,7 +64,7 @@ class AsyncParameterServerClient(ProcessBound):
         }
         _ArgumentCheck(server, worker_id, **options)
         self._connect = functools.partial(ParameterServerClient, server, worker_id, **options)
-        self._timeout = _checks.seconds("timeout", timeout)
+        self._timeout = checks.seconds("timeout", timeout)
         self._thread = _Thread()
         self._calls: set[Deadline] = set()  # running or queued
         self._closing: Future[None] | None = None
@@ -77,14 +77,14 @@ class AsyncParameterServerClient(ProcessBound):
         return None if self._client is None else self._client.transport
 
     async def initialize_parameters(
-        self, parameters: Model, *, buffers: Iterable[str] = ()
+        self, parameters: ModelLike, *, buffers: Iterable[str] = ()
     ) -> bool:
         """Sets the model unless the server has one, and returns whether it did."""
         return await self._call(lambda c: c.initialize_parameters(parameters, buffers=buffers))
 
     async def push_gradients(
         self,
-        gradients: Model,
+        gradients: ModelLike,
         *,
         weight: float | None = None,
         optimizer: Optimizers | None = None,
@@ -104,9 +104,9 @@ class AsyncParameterServerClient(ProcessBound):
 
     async def push_pull(
         self,
-        gradients: Model,
+        gradients: ModelLike,
         *,
-        out: Model | None = None,
+        out: ModelLike | None = None,
         weight: float | None = None,
         optimizer: Optimizers | None = None,
         staleness: Staleness | None = None,
@@ -125,7 +125,7 @@ class AsyncParameterServerClient(ProcessBound):
         )
 
     async def submit_update(
-        self, parameters: Model, *, weight: float | None = None, base_version: int | None = None
+        self, parameters: ModelLike, *, weight: float | None = None, base_version: int | None = None
     ) -> bool:
         """Contributes parameters. Returns whether that closed the round."""
         return await self._call(
@@ -136,7 +136,7 @@ class AsyncParameterServerClient(ProcessBound):
         self,
         names: Iterable[str] | None = None,
         *,
-        out: Model | None = None,
+        out: ModelLike | None = None,
         min_version: int | None = None,
     ) -> dict[str, Array]:
         """Writable copies of some or all tensors, from a single version."""
@@ -191,14 +191,14 @@ class AsyncParameterServerClient(ProcessBound):
     async def _call(self, call: Callable[[ParameterServerClient], _Result]) -> _Result:
         self._check_process()
         if self._closing is not None:
-            raise _checks.ClosedError("this client is closed")
+            raise checks.ClosedError("this client is closed")
         scope = Deadline(self._timeout + GRACE_SECONDS)  # the wait for its turn counts too
         job = self._thread.submit(lambda: self._run(call, scope))
         self._calls.add(scope)
         try:
             return await asyncio.wrap_future(job)
         except Cancelled:
-            raise _checks.ClosedError("this client was closed during the call") from None
+            raise checks.ClosedError("this client was closed during the call") from None
         except asyncio.CancelledError:
             scope.cancelled = True
             if not job.cancel():  # it has begun, and holds the caller's arrays

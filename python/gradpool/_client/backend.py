@@ -3,22 +3,22 @@
 import dataclasses
 from typing import Protocol
 
-from .._arrays import Array
-from .._groups import Groups
-from .._layout import Layout
 from .._native import Tensors
-from .._protocol import Accepted
-from .._settings import Settings, Staleness
-from .._stats import ParameterServerStats
-from .._step import State
+from .._protocol.messages import Accepted
+from .._protocol.settings import Settings, Staleness
+from .._protocol.stats import ParameterServerStats
+from .._tensors.arrays import Array
+from .._tensors.layout import Layout
 from .._transport import Deadline
+from .._update.optimizers import OptimizerMap
+from .._update.state import State
 
 # A server stops waiting this long before the client's deadline, so that its account of what is
 # missing arrives in time.
 GRACE_SECONDS = 0.25
 
 
-class NotYet(Exception):
+class WaitExpired(Exception):
     """The server's wait ran out. The text says what it lacks."""
 
 
@@ -30,7 +30,7 @@ class Push:
     parameters: bool  # or else gradients
     weight: float | None
     base: int | None  # None is the backend's own
-    groups: Groups | None = None
+    groups: OptimizerMap | None = None
     staleness: Staleness | None = None
 
 

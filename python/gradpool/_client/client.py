@@ -4,28 +4,28 @@ import ssl
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from .. import _checks, _compression
-from .._arrays import Array, Model
-from .._closing import Closing
-from .._compression import Compression, PullCompression
-from .._forks import ProcessBound
-from .._groups import Groups, Optimizers
-from .._layout import Indices, Layout, Output
+from .._base import checks
+from .._base.closing import Closing
+from .._base.forks import ProcessBound
+from .._protocol.settings import Settings, Staleness, check_staleness
+from .._protocol.stats import ParameterServerStats
 from .._server.contribution import wording
 from .._server.parameter_server import ParameterServer
-from .._settings import Settings, Staleness, check_staleness
-from .._snapshot import Snapshot
-from .._stats import ParameterServerStats
-from .._step import State
+from .._tensors.arrays import Array, ModelLike
+from .._tensors.compression import Compression, PullCompression
+from .._tensors.layout import Indices, Layout, Output
+from .._tensors.snapshot import Snapshot
 from .._transport import Address, Credentials, Deadline, Expired, check_transport
+from .._update.optimizers import OptimizerMap, Optimizers
+from .._update.state import State
 from ..errors import NotInitializedError, ServerUnavailableError
 from .backend import GRACE_SECONDS, Backend, Push
-from .caller import Options
-from .channel import Channel, LocalChannel
-from .link import Link
-from .shards import Shards
-from .socket_channel import SocketChannel
-from .turns import Turns, cancel_scope
+from .call_lock import CallLock, cancel_scope
+from .channels.channel import Channel, LocalChannel
+from .channels.socket_channel import SocketChannel
+from .requester import ClientOptions
+from .server_proxy import ServerProxy
+from .shards.shards import Shards
 
 Server: TypeAlias = ParameterServer | str | Sequence[str | ParameterServer]
 
@@ -63,18 +63,18 @@ class ParameterServerClient(ProcessBound, Closing):
         pull_compression: PullCompression = None,
     ) -> None:
         super().__init__()
-        self._options = options = Options(
-            None if worker_id is None else _checks.integer("worker_id", worker_id),
-            _checks.seconds("connect_timeout", connect_timeout),
-            _compression.push_encoding(compression),
-            _compression.pull_encoding(pull_compression),
+        self._options = options = ClientOptions(
+            None if worker_id is None else checks.integer("worker_id", worker_id),
+            checks.seconds("connect_timeout", connect_timeout),
+            push_encoding(compression),
+            pull_encoding(pull_compression),
         )
-        self._turns = Turns(_checks.seconds("timeout", timeout))
+        self._call_lock = CallLock(checks.seconds("timeout", timeout))
         self._wording = wording(False, options.node), wording(True, options.node)
         self._gradients: tuple[Layout, list[Array]] | None = None
         channels = _channels(server, Credentials.of(token, tls), check_transport(transport))
         self._backend: Backend = (
-            Link(channels[0], options) if len(channels) == 1 else Shards(channels, options)
+            ServerProxy(channels[0], options) if len(channels) == 1 else Shards(channels, options)
         )
         self._connect()
 
@@ -94,7 +94,7 @@ class ParameterServerClient(ProcessBound, Closing):
         """The one in use: "local", "shm" or "tcp"."""
         return self._backend.transport
 
-    def initialize_parameters(self, parameters: Model, *, buffers: Iterable[str] = ()) -> bool:
+    def initialize_parameters(self, parameters: ModelLike, *, buffers: Iterable[str] = ()) -> bool:
         """Sets the model unless the server has one, and returns whether it did.
 
         Safe for every worker to call. Raises if names, shapes or dtypes differ from the server's.
@@ -107,7 +107,7 @@ class ParameterServerClient(ProcessBound, Closing):
 
     def push_gradients(
         self,
-        gradients: Model,
+        gradients: ModelLike,
         *,
         weight: float | None = None,
         optimizer: Optimizers | None = None,
@@ -127,9 +127,9 @@ class ParameterServerClient(ProcessBound, Closing):
 
     def push_pull(
         self,
-        gradients: Model,
+        gradients: ModelLike,
         *,
-        out: Model | None = None,
+        out: ModelLike | None = None,
         weight: float | None = None,
         optimizer: Optimizers | None = None,
         staleness: Staleness | None = None,
@@ -147,7 +147,7 @@ class ParameterServerClient(ProcessBound, Closing):
             return layout.by_name(output.arrays())
 
     def submit_update(
-        self, parameters: Model, *, weight: float | None = None, base_version: int | None = None
+        self, parameters: ModelLike, *, weight: float | None = None, base_version: int | None = None
     ) -> bool:
         """Contributes parameters. Returns whether that closed the round."""
         with self._call() as deadline:
@@ -158,7 +158,7 @@ class ParameterServerClient(ProcessBound, Closing):
         self,
         names: Iterable[str] | None = None,
         *,
-        out: Model | None = None,
+        out: ModelLike | None = None,
         min_version: int | None = None,
     ) -> dict[str, Array]:
         """Writable copies of some or all tensors, from a single version.
@@ -243,22 +243,22 @@ class ParameterServerClient(ProcessBound, Closing):
             self._layout(deadline)
             return self._backend.get_state(deadline)
 
-    def _set_state(self, parameters: Model, state: State) -> bool:
+    def _set_state(self, parameters: ModelLike, state: State) -> bool:
         """Replaces the server's parameters and state. Returns False if it has begun to step."""
         with self._call() as deadline:
             values = self._layout(deadline).read(parameters, "parameter {}")
             return self._backend.set_state(values, state, deadline)
 
     def _close(self, dropped: bool) -> None:
-        if not self._inherited and self._turns.close():
+        if not self._inherited and self._call_lock.close():
             self._gradients = None
             self._backend.close(dropped)
 
     # Steps that the calls share
 
-    def _call(self) -> Turns:
+    def _call(self) -> CallLock:
         self._check_process()
-        return self._turns
+        return self._call_lock
 
     def _layout(self, deadline: Deadline, wait: bool = False) -> Layout:
         layout = self._backend.describe(deadline, wait)
@@ -271,7 +271,7 @@ class ParameterServerClient(ProcessBound, Closing):
 
     def _push(
         self,
-        model: Model,
+        model: ModelLike,
         parameters: bool,
         weight: float | None,
         base: int | None,
@@ -287,9 +287,9 @@ class ParameterServerClient(ProcessBound, Closing):
             push = Push(
                 layout.read(model, what, partial=not parameters),
                 parameters,
-                None if weight is None else _checks.number("weight", weight),
+                None if weight is None else checks.number("weight", weight),
                 _version("base_version", base),
-                None if optimizer is None else Groups.of(optimizer, layout),
+                None if optimizer is None else OptimizerMap.of(optimizer, layout),
                 None if staleness is None else check_staleness(staleness),
             )
             # The server checks the others. These would be encoded, or applied by some shards.
@@ -322,11 +322,11 @@ def _channels(server: object, credentials: Credentials, transport: str) -> list[
     return channels
 
 
-def _output(layout: Layout, out: Model | None, indices: Indices) -> Output:
+def _output(layout: Layout, out: ModelLike | None, indices: Indices) -> Output:
     if out is None:
         return Output(layout.native.empty(indices))
     return layout.write(out, "output {}", indices)
 
 
 def _version(name: str, version: int | None) -> int | None:
-    return None if version is None else _checks.integer(name, version)
+    return None if version is None else checks.integer(name, version)

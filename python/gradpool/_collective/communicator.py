@@ -12,15 +12,17 @@ from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from .. import _limits, errors
-from .._checks import ClosedError, printable
-from .._forks import ProcessBound
-from .._layout import Layout, Spec
+from .. import errors
+from .._base import limits
+from .._base.checks import ClosedError
+from .._base.forks import ProcessBound
+from .._base.wording import printable
 from .._native import Exchange, Reduced, Tensors
+from .._tensors.layout import Layout, Spec
 from . import messages
 from .launchers import Placement
 from .network import Network
-from .rendezvous import Settings
+from .rendezvous import GroupSettings
 from .roles import form
 
 OPS = {"mean": 0, "sum": 1, "max": 2, "min": 3}  # as Op in cpp/collective/reduction.h
@@ -49,7 +51,7 @@ class Communicator(ProcessBound):
         settings: this rank's `credentials`, `insecure`, `transport`, `timeout`, `connect_timeout`.
     """
 
-    def __init__(self, place: Placement, settings: Settings) -> None:
+    def __init__(self, place: Placement, settings: GroupSettings) -> None:
         super().__init__()
         self.rank, self.world_size, self.address = place.rank, place.world_size, place.address
         self.settings = settings
@@ -103,7 +105,7 @@ class Communicator(ProcessBound):
 
     def all_gather(self, message: bytes, *, call: str = "all_gather") -> list[bytes]:
         """Every rank's message, of any length up to 64 MiB. Short ones take a single hop."""
-        return self._run(call, None, Exchange.all_gather, message, _limits.MESSAGE_BYTES)
+        return self._run(call, None, Exchange.all_gather, message, limits.MESSAGE_BYTES)
 
     def refuse(self, call: str, error: Exception) -> None:
         """Stands in for a collective whose arguments were bad, so that no other rank waits for it.
@@ -172,7 +174,7 @@ class Communicator(ProcessBound):
                 if result:
                     return result
                 own = msgspec.msgpack.encode(_Call(call, layout.specs if layout else ()))
-                calls = exchange.all_gather(network, 0, own, _limits.MESSAGE_BYTES)
+                calls = exchange.all_gather(network, 0, own, limits.MESSAGE_BYTES)
                 assert calls is not None  # every rank found the mismatch
                 network.completed += 1
             except BaseException as error:

@@ -4,15 +4,16 @@ import dataclasses
 import ssl
 from typing import Any, Self
 
-from .. import _checks, _native
-from .._checks import quoted
-from .._closing import Closing
-from .._forks import ProcessBound
+from .. import _native
+from .._base import checks
+from .._base.closing import Closing
+from .._base.forks import ProcessBound
+from .._base.wording import printable, quoted
 from .._transport import Credentials, check_transport
 from .communicator import OPS, Communicator
 from .launchers import detect_host, locate
 from .layouts import LayoutCache
-from .rendezvous import Settings
+from .rendezvous import GroupSettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,13 +61,13 @@ class Group(ProcessBound, Closing):
         super().__init__()
         if not isinstance(host, str | None):
             raise TypeError(f"host must be a string, not {quoted(host)}")
-        settings = Settings(
-            host=_checks.printable(detect_host() if host is None else host),
+        settings = GroupSettings(
+            host=printable(detect_host() if host is None else host),
             credentials=Credentials.of(token, tls),
-            insecure=_checks.flag("insecure", insecure),
+            insecure=checks.flag("insecure", insecure),
             transport=check_transport(transport),
-            timeout=_checks.seconds("timeout", timeout),
-            connect_timeout=_checks.seconds("connect_timeout", connect_timeout),
+            timeout=checks.seconds("timeout", timeout),
+            connect_timeout=checks.seconds("connect_timeout", connect_timeout),
         )
         self._communicator = Communicator(locate(rank, world_size, address), settings)
         self._layouts = LayoutCache()
@@ -90,7 +91,7 @@ class Group(ProcessBound, Closing):
         try:
             if not isinstance(op, str) or op not in OPS:
                 raise ValueError(f"op must be 'mean', 'sum', 'max' or 'min', not {quoted(op)}")
-            hierarchical = _checks.flag("hierarchical", hierarchical)
+            hierarchical = checks.flag("hierarchical", hierarchical)
             layout, output = self._layouts.write(tensors, read_first=True)
             source = target = output.tensors
             if len(layout.specs) > 1 and (tied := _native.overlapping(target)):
@@ -108,7 +109,7 @@ class Group(ProcessBound, Closing):
         """Overwrites an array, or each array of a model, with the root's, which is only read."""
         self._check_process()
         try:
-            root = _checks.integer("root", root, at_most=self.world_size - 1)
+            root = checks.integer("root", root, at_most=self.world_size - 1)
             bind = self._layouts.read if root == self.rank else self._layouts.write
             layout, output = bind(tensors)
         except Exception as error:

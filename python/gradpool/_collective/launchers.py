@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import _checks, _limits
-from .._checks import quoted
+from .._base import checks, limits
+from .._base.wording import quoted
 from .._transport import Address
 
 # Below the ephemeral ports and torch's defaults (29400, 29500), and above Ray's.
@@ -70,8 +70,8 @@ def locate(rank: int | None, world_size: int | None, address: str | None) -> Pla
     elif rank is None or world_size is None:
         missing = "rank" if rank is None else "world_size"
         raise ValueError(f"{missing} is not given, and no launcher has set it; pass {missing}=")
-    world_size = _checks.integer("world_size", world_size, at_least=1, at_most=_limits.RANKS)
-    rank = _checks.integer(f"rank, in a group of {world_size},", rank, at_most=world_size - 1)
+    world_size = checks.integer("world_size", world_size, at_least=1, at_most=limits.RANKS)
+    rank = checks.integer(f"rank, in a group of {world_size},", rank, at_most=world_size - 1)
 
     given = None if address is None else Address.parse(address)
     if world_size == 1:

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._arrays import FLOATS, Array, as_array, dtype_name
-from .._checks import quoted
-from .._layout import Layout, Output, Spec
+from .._base.wording import quoted
+from .._tensors.arrays import FLOATS, Array, as_array, dtype_name
+from .._tensors.layout import Layout, Output, Spec
 from ..errors import TensorMismatchError
 
 _KEPT = 256  # a training loop repeats a few layouts, or one for each gradient bucket

@@ -17,7 +17,7 @@ from .messages import SERVICE, Link
 
 
 @dataclasses.dataclass
-class Peer:
+class RankLink:
     control: Connection | None = None
     data: Connection | None = None
     mailbox: Region | None = None

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from .. import errors
-from .._checks import listed, printable
+from .._base.wording import listed, printable
 from .._transport import Connection, Deadline
 
 SERVICE = "group"

@@ -14,12 +14,13 @@ from time import monotonic
 from typing import NamedTuple
 
 from .. import errors
-from .._checks import ClosedError, printable
-from .._forks import ProcessBound
+from .._base.checks import ClosedError
+from .._base.forks import ProcessBound
+from .._base.wording import printable
 from .._native import Exchange
 from .._transport import Broken, Deadline, Expired
 from . import messages
-from .links import Peer
+from .links import RankLink
 from .messages import Goodbye, named
 
 _CHECK_SECONDS = 0.05
@@ -38,7 +39,7 @@ class _Departure(NamedTuple):
 class Network(ProcessBound):
     """`carry` and `check` are the native Exchange's callbacks. Any thread may call the others."""
 
-    def __init__(self, rank: int, peers: dict[int, Peer], timeout: float) -> None:
+    def __init__(self, rank: int, peers: dict[int, RankLink], timeout: float) -> None:
         super().__init__()
         self.call = "a collective"  # the one in progress, and when it began
         self.began = 0.0

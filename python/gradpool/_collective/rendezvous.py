@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .. import errors
-from .._checks import printable
+from .._base.wording import printable
 from .._native import Exchange, Region
 from .._transport import (
     Address,
@@ -33,7 +33,7 @@ from .._transport import (
 )
 from . import messages
 from .launchers import Placement
-from .links import Peer, peer_credentials
+from .links import RankLink, peer_credentials
 from .messages import SERVICE, Goodbye, Link, Member, Message, named
 
 _TELL_SECONDS = 1.0  # apart from the deadline, since a timeout has to be told too
@@ -41,7 +41,7 @@ _MAPPED_SLOT_BYTES = 256 << 10  # stays in the cache
 _NETWORK_SLOT_BYTES = 1 << 20  # outweighs the system calls and latency of a round
 
 
-class Settings(NamedTuple):
+class GroupSettings(NamedTuple):
     host: str
     credentials: Credentials
     insecure: bool
@@ -52,21 +52,21 @@ class Settings(NamedTuple):
 
 class Formed(NamedTuple):
     hosts: list[str]  # each rank's label
-    peers: dict[int, Peer]
+    peers: dict[int, RankLink]
     exchange: Exchange
 
 
 class Rendezvous(abc.ABC):
     """What rank 0 and the others have in common. Used once."""
 
-    def __init__(self, place: Placement, address: Address, settings: Settings) -> None:
+    def __init__(self, place: Placement, address: Address, settings: GroupSettings) -> None:
         self.rank, self.size, self.address = place.rank, place.world_size, address
         self.settings = settings
         self.me = Member(self.rank, self.size, place.job, settings.host, settings.transport)
         self.deadline = Deadline(settings.connect_timeout)
         self.listener: Listener | None = None
         self.lines: dict[int, Connection] = {}  # between rank 0 and each other rank
-        self.peers = {rank: Peer() for rank in range(self.size) if rank != self.rank}
+        self.peers = {rank: RankLink() for rank in range(self.size) if rank != self.rank}
         self.step = "join"
         self.missing = set(self.peers)  # whom the current step waits for
         # From other threads: new connections with their first message, and how dialling ended.

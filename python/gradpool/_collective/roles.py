@@ -6,25 +6,19 @@ import queue
 import secrets
 
 from .. import errors
-from .._checks import quoted
+from .._base.wording import quoted
 from .._native import Exchange, Region
-from .._transport import (
-    Address,
-    Broken,
-    Connection,
-    Expired,
-    dial,
-)
+from .._transport import Address, Broken, Connection, Expired, dial
 from . import messages
 from .launchers import Placement
 from .links import peer_credentials
 from .messages import SERVICE, Goodbye, Member, Message, Ready, Roster, Waiting, named
-from .rendezvous import Formed, Rendezvous, Settings, error_from, may_share
+from .rendezvous import Formed, GroupSettings, Rendezvous, error_from, may_share
 
 _LINGER_SECONDS = 5.0  # for which rank 0 tells ranks that are still starting why the group failed
 
 
-def form(place: Placement, settings: Settings) -> Formed:
+def form(place: Placement, settings: GroupSettings) -> Formed:
     """Returns once every rank is linked to every other."""
     if place.address is None:
         slot = 4096  # nothing travels
@@ -34,7 +28,7 @@ def form(place: Placement, settings: Settings) -> Formed:
 
 
 class _Coordinator(Rendezvous):
-    def __init__(self, place: Placement, address: Address, settings: Settings) -> None:
+    def __init__(self, place: Placement, address: Address, settings: GroupSettings) -> None:
         super().__init__(place, address, settings)
         self._members = {0: self.me}
         self._ready: set[int] = set()
@@ -125,7 +119,7 @@ class _Coordinator(Rendezvous):
 
 
 class _Joiner(Rendezvous):
-    def __init__(self, place: Placement, address: Address, settings: Settings) -> None:
+    def __init__(self, place: Placement, address: Address, settings: GroupSettings) -> None:
         super().__init__(place, address, settings)
         self._roster: list[Member] = []
         self._all_ready = False

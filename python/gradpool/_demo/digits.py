@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array
-from .._extras import needs
+from .._base.extras import needs
+from .._tensors.arrays import Array
 
 
 class Digits(NamedTuple):

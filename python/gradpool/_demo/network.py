@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .._arrays import Array
+from .._tensors.arrays import Array
 from .digits import Digits
 
 _INPUTS, _HIDDEN, _CLASSES = 64, 128, 10

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._extras import needs
+from .._base.extras import needs
 from .workspace import Report
 
 with needs("demo", "--plot"):

@@ -6,8 +6,8 @@ import numpy as np
 
 from .. import optim
 from .._collective import Group
-from .._training.choice import GradientSyncStrategy
 from .._training.distributed import DistributedOptimizer
+from .._training.strategies.choice import GradientSyncStrategy
 from . import network
 from .workspace import Report, Workspace
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from .._groups import Groups
 from .._native import Tensors
-from .._protocol import Mark
-from .._settings import Settings, Staleness
+from .._protocol.messages import PushId
+from .._protocol.settings import Settings, Staleness
+from .._update.optimizers import OptimizerMap
 from ..errors import StaleUpdateError
 from .staging import Staged
 
@@ -19,9 +19,9 @@ class Contribution:
     tensors: Tensors | None  # None once they are part of the running sum
     weight: float | None = None  # None is the node's own
     base: int | None = None
-    groups: Groups | None = None
+    groups: OptimizerMap | None = None
     staleness: Staleness | None = None
-    mark: Mark | None = None
+    mark: PushId | None = None
 
     # Tensors that are `borrowed` are their sender's again once its call returns, so a contribution
     # still pending then moves into `staged`.

@@ -16,14 +16,14 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
-from .._layout import Layout
 from .._native import Tensors
-from .._protocol import Accepted, Done, Hello, Mark, Shard
-from .._settings import Settings
-from .._step import State
+from .._protocol.messages import Accepted, Done, Hello, PushId, Shard
+from .._protocol.settings import Settings
+from .._tensors.layout import Layout
+from .._update.state import State
 from ..errors import DuplicateUpdateError, GradpoolError, NotInitializedError, StaleUpdateError
 from .contribution import Contribution, wording
-from .model import Model
+from .model import ServedModel
 from .roster import Roster, Seat
 from .rounds import Rounds
 from .staging import Staging
@@ -50,7 +50,7 @@ class Coordinator:
     def __init__(self, settings: Settings, version: int = 0) -> None:
         self.settings = settings
         self.run = secrets.token_bytes(16)
-        self.model: Model | None = None  # set once
+        self.model: ServedModel | None = None  # set once
         self.staging = Staging()
         self.decoding = threading.Lock()  # from a push's decoding until a running sum has taken it
         self.recorders: tuple[Recorder, ...] = ()
@@ -66,7 +66,7 @@ class Coordinator:
         self._next_trim = 0.0
         self.closes: collections.deque[float] = collections.deque(maxlen=256)  # their times
 
-    def initialized(self) -> Model:
+    def initialized(self) -> ServedModel:
         if self.model is None:
             raise NotInitializedError(
                 "the server has no model yet; call initialize() on it, or "
@@ -87,7 +87,9 @@ class Coordinator:
                 return outcome.effective
             if self.model is not None:
                 return False
-            self.model = Model(layout, values, self.settings, shard=shard, shared=self._shared)
+            self.model = ServedModel(
+                layout, values, self.settings, shard=shard, shared=self._shared
+            )
             if request:
                 request[0].record(request[1], Done())
             self._waiters.wake_all()
@@ -182,7 +184,7 @@ class Coordinator:
                 request[0].record(request[1], Done())
         self._flush()
 
-    def realign(self, marks: dict[int, Mark]) -> None:
+    def realign(self, marks: dict[int, PushId]) -> None:
         """See `Realign`, and `Shards` for why."""
         with self.lock:
             nodes, missing = self.roster.nodes, self.rounds.waiting_for()
@@ -196,7 +198,9 @@ class Coordinator:
                 self._close_round(monotonic())
         self._flush()
 
-    def _accept(self, model: Model, new: Contribution, seat: Seat | None, waits: bool) -> Accepted:
+    def _accept(
+        self, model: ServedModel, new: Contribution, seat: Seat | None, waits: bool
+    ) -> Accepted:
         rounds, now = self.rounds, monotonic()
         if new.node in rounds.pending:
             raise DuplicateUpdateError(
@@ -220,7 +224,12 @@ class Coordinator:
         return accepted
 
     def _hold(
-        self, model: Model, new: Contribution, admit: Callable[[], None], waits: bool, now: float
+        self,
+        model: ServedModel,
+        new: Contribution,
+        admit: Callable[[], None],
+        waits: bool,
+        now: float,
     ) -> None:
         """Keeps a contribution for a round that stays open."""
         sums, summed = not self.settings.deterministic, model.summed

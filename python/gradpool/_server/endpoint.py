@@ -6,13 +6,14 @@ import ssl
 import sys
 import threading
 
-from .. import _checks, _protocol
-from .._closing import Closing
-from .._forks import ProcessBound
+from .._base import checks
+from .._base.closing import Closing
+from .._base.forks import ProcessBound
+from .._protocol import messages
 from .._transport import Address, Connection, Credentials, Deadline, Expired, Listener
-from . import checkpoint as checkpoints
 from .parameter_server import ParameterServer
-from .peer import Peer
+from .socket_session import SocketSession
+from .storage import checkpoint as checkpoints
 from .uploads import Uploads
 
 _log = logging.getLogger("gradpool.server")
@@ -45,7 +46,7 @@ class Endpoint(ProcessBound, Closing):
         self._closer = threading.RLock()
         self._keeper = threading.Thread(target=self._keep_house, name="gradpool-tick", daemon=True)
         self._listener = Listener(
-            address, _protocol.SERVICE, credentials, self._serve, insecure=insecure
+            address, messages.SERVICE, credentials, self._serve, insecure=insecure
         )
         try:
             if sys.platform == "linux":
@@ -69,7 +70,7 @@ class Endpoint(ProcessBound, Closing):
     def wait(self, timeout: float | None = None) -> bool:
         """Blocks until the endpoint is closed, or for `timeout` seconds. Returns whether it is."""
         self._check_process()
-        deadline = Deadline() if timeout is None else Deadline(_checks.number("timeout", timeout))
+        deadline = Deadline() if timeout is None else Deadline(checks.number("timeout", timeout))
         try:
             while not self._closed.wait(deadline.slice()):
                 pass
@@ -116,7 +117,7 @@ class Endpoint(ProcessBound, Closing):
                 return connection.close()
             self._connections.add(connection)
         try:
-            Peer(connection, self._coordinator, self._uploads).serve()
+            SocketSession(connection, self._coordinator, self._uploads).serve()
         finally:
             with self._lock:
                 self._connections.remove(connection)
@@ -155,11 +156,11 @@ def serve(
         raise TypeError(f"server must be a gp.ParameterServer, not {type(server).__name__}")
     parsed, credentials = Address.parse(address), Credentials.of(token, tls)
     if checkpoint_every is not None:
-        checkpoint_every = _checks.integer("checkpoint_every", checkpoint_every, at_least=1)
+        checkpoint_every = checks.integer("checkpoint_every", checkpoint_every, at_least=1)
         if checkpoint is None:
             raise ValueError("checkpoint_every needs checkpoint=, the file to save")
     schedule = None
     if checkpoint is not None:
         path = checkpoints.resolve(checkpoint)
         schedule = checkpoints.Schedule(server._coordinator, server._files, path, checkpoint_every)
-    return Endpoint(server, parsed, credentials, _checks.flag("insecure", insecure), schedule)
+    return Endpoint(server, parsed, credentials, checks.flag("insecure", insecure), schedule)

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 
 from .. import _native
-from .._groups import Groups
-from .._layout import Layout
 from .._native import Tensors
-from .._protocol import Shard
-from .._settings import Settings
-from .._step import Stepper
+from .._protocol.messages import Shard
+from .._protocol.settings import Settings
+from .._tensors.layout import Layout
+from .._update.optimizers import OptimizerMap
+from .._update.stepper import Stepper
 from .contribution import KINDS, Contribution
 
 
-class Model:
+class ServedModel:
     """Any thread may pin `store` and read `layout`. The rest needs the coordinator's lock."""
 
     def __init__(
@@ -34,9 +34,11 @@ class Model:
         optimizer = settings.optimizer
         if shard is not None and isinstance(optimizer, Mapping):
             optimizer = {name: each for name, each in optimizer.items() if name in layout.index}
-        self._for_gradients = None if optimizer is None else Groups.of(optimizer, layout)
+        self._for_gradients = None if optimizer is None else OptimizerMap.of(optimizer, layout)
         shorthand = settings.strategy._optimizer
-        self._for_parameters = Groups.of(shorthand, layout) if shorthand else self._for_gradients
+        self._for_parameters = (
+            OptimizerMap.of(shorthand, layout) if shorthand else self._for_gradients
+        )
         self.stepper = Stepper(layout, settings.clip_grad_norm)
         self._sum = None if settings.deterministic else _native.Accumulator(layout.native)
         self.store = _native.Store(values, version, shared)
@@ -101,7 +103,9 @@ class Model:
         if self._sum is not None:
             self._sum.clear()
 
-    def _groups(self, parameters: bool, contributions: Iterable[Contribution]) -> Groups | None:
+    def _groups(
+        self, parameters: bool, contributions: Iterable[Contribution]
+    ) -> OptimizerMap | None:
         if parameters:
             return self._for_parameters
         deciding = None

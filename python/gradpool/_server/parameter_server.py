@@ -5,19 +5,20 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
-from .. import _checks
-from .._arrays import Array, Model
-from .._forks import ProcessBound
-from .._groups import Optimizers
-from .._layout import Layout
-from .._settings import AveragingStrategy, Settings, Staleness
-from .._snapshot import Snapshot
-from .._stats import ParameterServerStats
+from .._base import checks
+from .._base.forks import ProcessBound
+from .._base.wording import listed
+from .._protocol.settings import AveragingStrategy, Settings, Staleness
+from .._protocol.stats import ParameterServerStats
+from .._tensors.arrays import Array, ModelLike
+from .._tensors.layout import Layout
+from .._tensors.snapshot import Snapshot
+from .._update.optimizers import Optimizers
 from ..errors import AlreadyInitializedError
-from . import checkpoint
 from .contribution import Contribution, wording
 from .coordinator import Coordinator
 from .report import report
+from .storage import checkpoint
 
 _WEIGHTED = AveragingStrategy.weighted()
 _ANY_STALENESS = Staleness()
@@ -76,7 +77,7 @@ class ParameterServer(ProcessBound):
                 check_finite=check_finite,
             )
         )
-        self._files = checkpoint.Files()
+        self._files = checkpoint.Checkpointer()
 
     @property
     def _coordinator(self) -> Coordinator:
@@ -85,7 +86,7 @@ class ParameterServer(ProcessBound):
         self._core.tick()
         return self._core
 
-    def initialize(self, parameters: Model, *, buffers: Iterable[str] = ()) -> None:
+    def initialize(self, parameters: ModelLike, *, buffers: Iterable[str] = ()) -> None:
         """Sets the model. `buffers` names the float tensors that no optimizer touches."""
         coordinator = self._coordinator
         if coordinator.model is not None or not coordinator.initialize(
@@ -96,7 +97,7 @@ class ParameterServer(ProcessBound):
     def submit_update(
         self,
         node_id: int,
-        parameters: Model,
+        parameters: ModelLike,
         *,
         weight: float | None = None,
         base_version: int | None = None,
@@ -109,8 +110,8 @@ class ParameterServer(ProcessBound):
                 node,
                 True,
                 coordinator.initialized().layout.read(parameters, wording(True, node)),
-                None if weight is None else _checks.number("weight", weight),
-                None if base_version is None else _checks.integer("base_version", base_version),
+                None if weight is None else checks.number("weight", weight),
+                None if base_version is None else checks.integer("base_version", base_version),
             )
             return coordinator.contribute(contribution).closed
         except Exception as error:
@@ -147,7 +148,7 @@ class ParameterServer(ProcessBound):
         """A node's accepted contributions."""
         coordinator = self._coordinator
         with coordinator.lock:
-            node = coordinator.roster.nodes.get(_checks.integer("node_id", node_id))
+            node = coordinator.roster.nodes.get(checks.integer("node_id", node_id))
             return 0 if node is None else node.updates
 
     def pending_updates_count(self) -> int:
@@ -159,7 +160,7 @@ class ParameterServer(ProcessBound):
         """Sets the weight of a node's later contributions, unless they give their own."""
         coordinator = self._coordinator
         node = coordinator.settings.check_node(node_id)
-        weight = _checks.number("weight", weight)
+        weight = checks.number("weight", weight)
         with coordinator.lock:
             coordinator.roster.node(node).weight = weight
 
@@ -175,9 +176,7 @@ class ParameterServer(ProcessBound):
         """A server that resumes from a checkpoint. The given settings override the saved ones."""
         known = [field.name for field in dataclasses.fields(Settings)]
         if unknown := [name for name in settings if name not in known]:
-            raise TypeError(
-                f"unknown setting {_checks.listed(unknown)}; there are {', '.join(known)}"
-            )
+            raise TypeError(f"unknown setting {listed(unknown)}; there are {', '.join(known)}")
         return cls._resume(path, lambda saved: dataclasses.replace(saved, **settings))
 
     @classmethod

@@ -2,7 +2,7 @@
 
 from time import monotonic
 
-from .._stats import ParameterServerStats
+from .._protocol.stats import ParameterServerStats
 from .coordinator import Coordinator
 
 _RATE_SECONDS = 10.0

@@ -6,8 +6,8 @@ import math
 from itertools import islice
 from typing import Literal, TypeVar
 
-from .._protocol import Accepted, Done, Hello, Mark
-from .._stats import WorkerStats
+from .._protocol.messages import Accepted, Done, Hello, PushId
+from .._protocol.stats import WorkerStats
 from ..errors import GradpoolError
 from .contribution import Contribution
 from .rounds import Rounds
@@ -73,7 +73,7 @@ class Node:
     weight: float = 1.0
     updates: int = 0
     holding: int = 0  # the version that holds or will hold its last contribution
-    mark: Mark | None = None
+    mark: PushId | None = None
     last_update: float | None = None
     last_staleness: int | None = None
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Generic, TypeVar
 
-from .._checks import listed
-from .._settings import Settings
+from .._base.wording import listed
+from .._protocol.settings import Settings
 from ..errors import GradpoolError, TimeoutError, WorkerLostError
 
 _Contribution = TypeVar("_Contribution")

@@ -4,15 +4,16 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from .. import _checks
-from .. import _protocol as protocol
-from .._groups import Groups
-from .._layout import Indices, Layout, Spec
+from .._base import checks
+from .._base.wording import quoted
 from .._native import Tensors
-from .._protocol import Reply, Request
-from .._settings import Staleness
-from .._step import join_state, split_state, state_layout
+from .._protocol import messages as protocol
+from .._protocol.messages import Reply, Request
+from .._protocol.settings import Staleness
+from .._tensors.layout import Indices, Layout, Spec
 from .._transport import Broken, Cancelled
+from .._update.optimizers import OptimizerMap
+from .._update.state import join_state, split_state, state_layout
 from ..errors import GradpoolError, NonFiniteError, ProtocolError, TensorMismatchError
 from .contribution import Contribution
 from .coordinator import Coordinator
@@ -148,16 +149,16 @@ class Session:
             tensors, staged = decoded.tensors, decoded
             # An encoder never makes these, so they are refused even without check_finite.
             if (index := tensors.first_refused()) is not None:
-                name = _checks.quoted(layout.names[index])
+                name = quoted(layout.names[index])
                 raise NonFiniteError(f"compressed gradient {name} from worker {node} is not finite")
             request.checked = True
         return Contribution(
             node,
             request.parameters,
             tensors,
-            None if request.weight is None else _checks.number("weight", request.weight),
+            None if request.weight is None else checks.number("weight", request.weight),
             request.base,
-            None if request.optimizer is None else Groups.decode(request.optimizer),
+            None if request.optimizer is None else OptimizerMap.decode(request.optimizer),
             None if request.staleness is None else Staleness(*request.staleness),
             (self._seat.client.instance, request.sequence),
             borrowed=staged is None,
@@ -206,7 +207,7 @@ class Session:
                 created = coordinator.initialize(layout, values, shard, (seat, sequence))
                 return protocol.Done(created), None
             case protocol.Vet(parameters, indices, optimizer):
-                groups = None if optimizer is None else Groups.decode(optimizer)
+                groups = None if optimizer is None else OptimizerMap.decode(optimizer)
                 trial = Contribution(
                     seat.node or 0, parameters, None, groups=groups, indices=indices
                 )

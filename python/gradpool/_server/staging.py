@@ -3,9 +3,9 @@
 import threading
 from time import monotonic
 
-from .._layout import Indices, Layout
-from .._loans import Loans, Token
+from .._base.drop_watch import DropWatch, Token
 from .._native import Region, Tensors
+from .._tensors.layout import Indices, Layout
 
 _POOLED_BYTES = 64 << 10  # anything smaller is cheaper to allocate afresh
 
@@ -29,7 +29,7 @@ class Staging:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._loans = Loans[Region]()
+        self._loans = DropWatch[Region]()
         self._free: list[tuple[Region, float]] = []  # with when each came back, oldest first
 
     def take(self, layout: Layout, indices: Indices) -> Staged:

@@ -3,13 +3,14 @@
 import dataclasses
 import threading
 
-from .. import _checks, optim
-from .._arrays import Array, Model
-from .._closing import Closing
-from .._forks import ProcessBound
-from .._settings import Settings, Staleness
+from .. import optim
+from .._base import checks
+from .._base.closing import Closing
+from .._base.forks import ProcessBound
+from .._protocol.settings import Settings, Staleness
+from .._tensors.arrays import Array, ModelLike
 from ..errors import ServerRestartedError, StaleUpdateError
-from .connect import ServerOrClient, Uplink
+from .server_access import ServerAccess, ServerOrClient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +29,10 @@ class AsyncSGDConfig:
 
     def __post_init__(self) -> None:
         for name in ("learning_rate", "momentum", "weight_decay"):
-            _checks.number(name, getattr(self, name))
-        _checks.number("staleness_factor", self.staleness_factor, at_most=1)
+            checks.number(name, getattr(self, name))
+        checks.number("staleness_factor", self.staleness_factor, at_most=1)
         if self.max_staleness is not None:
-            _checks.integer("max_staleness", self.max_staleness)
+            checks.integer("max_staleness", self.max_staleness)
 
 
 class AsyncSGD(ProcessBound, Closing):
@@ -63,13 +64,13 @@ class AsyncSGD(ProcessBound, Closing):
         self._dropped = 0
         self._adrift = False  # from a restart until a pull from the new run has succeeded
         self._closed = False
-        self._uplink = Uplink(
+        self._access = ServerAccess(
             parameter_server, worker_id, check=_check_quorum, staleness=self._staleness
         )
         try:
-            self._parameters = self._uplink.start()
+            self._parameters = self._access.start()
         except BaseException:
-            self._uplink.close()
+            self._access.close()
             raise
         # Pulls land here and are then swapped in, so that one that fails tears nothing.
         self._spare: dict[str, Array] | None = None
@@ -79,12 +80,12 @@ class AsyncSGD(ProcessBound, Closing):
         """The steps that were refused as too stale, or that met a restarted server."""
         return self._dropped
 
-    def step(self, gradients: Model) -> None:
+    def step(self, gradients: ModelLike) -> None:
         """Pushes gradients computed on `get_parameters()`, and takes the server's newest model."""
         self._check_process()
         with self._lock:
             if self._closed:
-                raise _checks.ClosedError("this AsyncSGD is closed")
+                raise checks.ClosedError("this AsyncSGD is closed")
             if self._adrift:
                 self._dropped += 1
             else:
@@ -93,7 +94,7 @@ class AsyncSGD(ProcessBound, Closing):
                 except ServerRestartedError:
                     self._adrift = True
             if self._adrift:
-                pulled = self._uplink.recover(self._parameters, out=self._spare)
+                pulled = self._access.recover(self._parameters, out=self._spare)
                 self._adrift = False
             self._parameters, self._spare = pulled, self._parameters
 
@@ -109,8 +110,8 @@ class AsyncSGD(ProcessBound, Closing):
     def _close_after(self, error: BaseException) -> None:
         self._close(dropped=True)
 
-    def _exchange(self, gradients: Model) -> dict[str, Array]:
-        client = self._uplink.client
+    def _exchange(self, gradients: ModelLike) -> dict[str, Array]:
+        client = self._access.client
         try:
             return client.push_pull(
                 gradients, out=self._spare, optimizer=self._optimizer, staleness=self._staleness
@@ -124,7 +125,7 @@ class AsyncSGD(ProcessBound, Closing):
 
     def _close(self, dropped: bool) -> None:
         self._closed = True
-        self._uplink.close(dropped)
+        self._access.close(dropped)
 
 
 def _check_quorum(settings: Settings) -> None:

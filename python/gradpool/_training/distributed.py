@@ -5,19 +5,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import _native
-from .._arrays import Model, as_array
-from .._checks import quoted
-from .._closing import Closing
+from .._base.closing import Closing
+from .._base.wording import quoted
 from .._collective import Communicator, Group
-from .._compression import Compression
-from .._groups import Groups, Optimizers
-from .._layout import Layout, Output
-from .._settings import Staleness
-from .._step import State, TensorState
-from .choice import GradientSyncStrategy
-from .connect import ServerOrClient
+from .._protocol.settings import Staleness
+from .._tensors.arrays import ModelLike, as_array
+from .._tensors.compression import Compression
+from .._tensors.layout import Layout, Output
+from .._update.optimizers import OptimizerMap, Optimizers
+from .._update.state import State, TensorState
 from .job import Job, agreed_layout
-from .strategy import Contribution, Options, checked_weight
+from .server_access import ServerOrClient
+from .strategies.choice import GradientSyncStrategy
+from .strategies.strategy import RankGradients, StrategyOptions, checked_weight
 
 
 class DistributedOptimizer(Closing):
@@ -41,7 +41,7 @@ class DistributedOptimizer(Closing):
 
     def __init__(
         self,
-        parameters: Model,
+        parameters: ModelLike,
         optimizer: Optimizers | None,
         strategy: GradientSyncStrategy | str = GradientSyncStrategy.ALL_REDUCE,
         *,
@@ -61,12 +61,14 @@ class DistributedOptimizer(Closing):
                 )
             replica = _Arrays(parameters, buffers)
             if optimizer is not None:
-                Groups.of(optimizer, replica.layout)  # raises before anything is overwritten
+                OptimizerMap.of(optimizer, replica.layout)  # raises before anything is overwritten
             return replica
 
-        options = Options(server, clip_grad_norm, staleness, compression)
+        options = StrategyOptions(server, clip_grad_norm, staleness, compression)
         self._job = Job(strategy, group, options, describe)
-        self._groups = None if optimizer is None else Groups.of(optimizer, self._job.replica.layout)
+        self._groups = (
+            None if optimizer is None else OptimizerMap.of(optimizer, self._job.replica.layout)
+        )
 
     @property
     def strategy(self) -> GradientSyncStrategy:
@@ -79,7 +81,11 @@ class DistributedOptimizer(Closing):
         return self._job.strategy.dropped_steps
 
     def step(
-        self, gradients: Model, *, weight: float | None = None, optimizer: Optimizers | None = None
+        self,
+        gradients: ModelLike,
+        *,
+        weight: float | None = None,
+        optimizer: Optimizers | None = None,
     ) -> None:
         """Contributes gradients, and updates the parameters in place.
 
@@ -88,11 +94,11 @@ class DistributedOptimizer(Closing):
         """
         strategy = self._job.running
 
-        def contribute() -> Contribution:
-            return Contribution(
+        def contribute() -> RankGradients:
+            return RankGradients(
                 strategy.read(self._job.replica.arranged(gradients)),
                 checked_weight(weight),
-                self._groups if optimizer is None else Groups.of(optimizer, strategy.layout),
+                self._groups if optimizer is None else OptimizerMap.of(optimizer, strategy.layout),
                 chosen=optimizer is not None,
             )
 
@@ -127,7 +133,7 @@ class DistributedOptimizer(Closing):
 class _Arrays:
     """A `Replica` over the caller's model, whose entries may be replaced between steps."""
 
-    def __init__(self, model: Model, buffers: Iterable[str]) -> None:
+    def __init__(self, model: ModelLike, buffers: Iterable[str]) -> None:
         self._model = model
         self.layout, _ = Layout.of(model, buffers)
         self._own_layout = self.layout
@@ -144,7 +150,7 @@ class _Arrays:
     def bind(self) -> Output:
         return self.layout.write(self.arranged(self._model), "parameter {}", read_first=True)
 
-    def arranged(self, model: Model) -> Model:
+    def arranged(self, model: ModelLike) -> ModelLike:
         """A list follows this rank's order, which may not be the layout's."""
         own = self._own_layout
         if self.layout is not own and isinstance(model, list | tuple) and len(model) == len(own):

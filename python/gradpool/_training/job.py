@@ -6,14 +6,15 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from .. import _checks, _compression
+from .._base import checks
+from .._base.forks import ProcessBound
 from .._collective import Communicator, Group
-from .._forks import ProcessBound
-from .._layout import Layout, Spec
-from .._settings import check_clip, check_staleness
-from .choice import IMPLEMENTATIONS, GradientSyncStrategy, choose
+from .._protocol.settings import check_clip, check_staleness
+from .._tensors.compression import push_encoding
+from .._tensors.layout import Layout, Spec
 from .roll_call import RollCall
-from .strategy import Options, Replica, Strategy
+from .strategies.choice import IMPLEMENTATIONS, GradientSyncStrategy, choose
+from .strategies.strategy import Replica, Strategy, StrategyOptions
 
 _Replica = TypeVar("_Replica", bound=Replica)
 
@@ -30,7 +31,7 @@ class Job(ProcessBound, Generic[_Replica]):
         self,
         strategy: object,
         group: Group | None,
-        options: Options,
+        options: StrategyOptions,
         describe: Callable[[bool], _Replica],
     ) -> None:
         super().__init__()
@@ -70,7 +71,7 @@ class Job(ProcessBound, Generic[_Replica]):
     def check_open(self) -> None:
         self._check_process()
         if self._closed:
-            raise _checks.ClosedError("this optimizer is closed")
+            raise checks.ClosedError("this optimizer is closed")
 
     def close(self, error: BaseException | None, join: Callable[[], object]) -> bool:
         """Ends with `join`, unless there is an `error` or the group has already reported one.
@@ -115,10 +116,10 @@ def agreed_layout(communicator: Communicator, own: Layout) -> Layout:
     return layout
 
 
-def _checked(options: Options, kind: GradientSyncStrategy) -> Options:
+def _checked(options: StrategyOptions, kind: GradientSyncStrategy) -> StrategyOptions:
     if options.staleness is not None:
         check_staleness(options.staleness)
-    _compression.push_encoding(options.compression)
+    push_encoding(options.compression)
     if not IMPLEMENTATIONS[kind].uses_server:
         for name in ("server", "staleness", "compression"):
             if getattr(options, name) is not None:
@@ -129,7 +130,7 @@ def _checked(options: Options, kind: GradientSyncStrategy) -> Options:
     return dataclasses.replace(options, clip_grad_norm=check_clip(options.clip_grad_norm))
 
 
-def _summary(kind: GradientSyncStrategy, options: Options) -> str:
+def _summary(kind: GradientSyncStrategy, options: StrategyOptions) -> str:
     """What the ranks must have in common."""
     server = "no server" if options.server is None else "a server"
     return f"strategy {kind.value}, clip_grad_norm={options.clip_grad_norm} and {server}"

@@ -5,14 +5,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Literal
 
-from .. import _checks, _groups
-from .._checks import listed, quoted
-from .._closing import Closing
-from .._forks import ProcessBound
-from .._groups import Groups, Optimizers
-from .._layout import Layout, Output
+from .._base import checks
+from .._base.closing import Closing
+from .._base.forks import ProcessBound
+from .._base.wording import listed, quoted
 from .._native import Tensors
-from .._step import Stepper
+from .._tensors.layout import Layout, Output
+from .._update import optimizers
+from .._update.optimizers import OptimizerMap, Optimizers
+from .._update.stepper import Stepper
 from ..errors import AlreadyInitializedError, TensorMismatchError
 
 
@@ -30,7 +31,7 @@ class LocalParameterServer(ProcessBound, Closing):
         super().__init__()
         if not isinstance(reduction, str) or reduction not in ("sum", "mean"):
             raise ValueError(f"reduction must be 'sum' or 'mean', not {quoted(reduction)}")
-        self._optimizer = _groups.checked(optimizer)
+        self._optimizer = optimizers.checked(optimizer)
         self._mean = reduction == "mean"
         self._parameters: dict[Hashable, _Parameter] | None = {}  # None once closed
 
@@ -73,7 +74,7 @@ class LocalParameterServer(ProcessBound, Closing):
         self._check_process()
         parameters = self._parameters
         if parameters is None:
-            raise _checks.ClosedError("this LocalParameterServer is closed")
+            raise checks.ClosedError("this LocalParameterServer is closed")
         return parameters
 
 
@@ -127,11 +128,11 @@ class _Parameter:
 
         return [safe(gradient) for gradient in gradients]
 
-    def _groups_of(self, optimizer: Any) -> Groups:
+    def _groups_of(self, optimizer: Any) -> OptimizerMap:
         if isinstance(optimizer, Mapping):
             own = optimizer.get(self._key, optimizer.get(self._name))
             optimizer = {} if own is None else {self._name: own}
-        return Groups.of(optimizer, self._layout)
+        return OptimizerMap.of(optimizer, self._layout)
 
 
 def _as_list(argument: str, arrays: object) -> Sequence[Any]:

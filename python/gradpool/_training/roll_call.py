@@ -11,9 +11,9 @@ from typing import Self
 
 import msgspec
 
-from .._checks import printable
+from .._base.wording import printable
 from .._collective import Communicator
-from .._protocol import Failure
+from .._protocol.messages import Failure
 from ..errors import TensorMismatchError
 
 _JOIN = "join()"

@@ -5,7 +5,7 @@ import re
 import socket
 from typing import Any, NamedTuple
 
-from .._checks import quoted
+from .._base.wording import quoted
 
 _FORM = re.compile(
     r"(?:tcp://)?(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]+)):(?P<port>\d{1,5})", re.ASCII

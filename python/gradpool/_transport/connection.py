@@ -10,7 +10,8 @@ import ssl
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 
-from .. import _forks, _limits, _native
+from .. import _native
+from .._base import forks, limits
 from ..errors import ProtocolError
 from . import frames
 from .deadline import Deadline
@@ -41,9 +42,9 @@ class Connection:
         self.is_local = sock.family == socket.AF_UNIX  # so it can carry descriptors
         self.bytes_sent = 0
         self.bytes_received = 0
-        self.socket = _forks.close_in_children(sock)
+        self.socket = forks.close_in_children(sock)
         self._encrypted = False
-        self._decoder = frames.Decoder(_limits.HANDSHAKE_BYTES, 0)
+        self._decoder = frames.Decoder(limits.HANDSHAKE_BYTES, 0)
         self._takes_fds = False
         self._fds: list[int] = []
         self._quick = False
@@ -53,8 +54,8 @@ class Connection:
 
     def trust(self) -> None:
         """Lifts the limits that hold until the peer has authenticated."""
-        self._decoder.message_limit = _limits.MESSAGE_BYTES
-        self._decoder.payload_limit = 8 * _limits.MODEL_BYTES  # a model with its optimizer state
+        self._decoder.message_limit = limits.MESSAGE_BYTES
+        self._decoder.payload_limit = 8 * limits.MODEL_BYTES  # a model with its optimizer state
         self._takes_fds = self.is_local
 
     def break_when_unacknowledged(self, seconds: int) -> None:
@@ -77,7 +78,7 @@ class Connection:
             )
         except OSError as error:
             raise Broken(str(error)) from error
-        self.socket = _forks.close_in_children(secured)
+        self.socket = forks.close_in_children(secured)
         self._encrypted = True
         while True:
             try:
@@ -179,8 +180,8 @@ class Connection:
         if deadline is not None:
             while not self._poll(event, deadline.slice()):
                 pass
-        elif not self._poll(event, None if patient else _limits.STALL_SECONDS):
-            raise Broken(f"stalled for {_limits.STALL_SECONDS:g} s in the middle of a frame")
+        elif not self._poll(event, None if patient else limits.STALL_SECONDS):
+            raise Broken(f"stalled for {limits.STALL_SECONDS:g} s in the middle of a frame")
 
     def interrupt(self) -> None:
         """Ends the connection, waking a thread that waits on it."""

@@ -10,7 +10,7 @@ import ssl
 import time
 from typing import Any
 
-from .._checks import quoted
+from .._base.wording import quoted
 from ..errors import ServerUnavailableError
 from .address import Address
 from .connection import Broken, Connection

@@ -19,8 +19,8 @@ from typing import TypeVar
 
 import msgspec
 
-from .. import _limits
-from .._checks import printable
+from .._base import limits
+from .._base.wording import printable
 from ..errors import AuthenticationError, ProtocolError
 from .connection import Broken, Connection
 from .deadline import Deadline, Expired
@@ -126,7 +126,7 @@ def admit(
     connection: Connection, service: str, credentials: Credentials, local: LocalOffer | None
 ) -> None:
     """The listening side. Tells a refused peer why, and raises."""
-    deadline = Deadline(_limits.HANDSHAKE_SECONDS)
+    deadline = Deadline(limits.HANDSHAKE_SECONDS)
     try:
         if credentials.tls is not None:
             if _first_byte(connection, deadline) != _TLS_RECORD:
@@ -199,5 +199,5 @@ def _linger(connection: Connection, deadline: Deadline) -> None:
     socket.socket.shutdown(connection.socket, socket.SHUT_WR)
     for _ in range(4):
         connection.wait(select.POLLIN, deadline)
-        if not socket.socket.recv(connection.socket, _limits.HANDSHAKE_BYTES):
+        if not socket.socket.recv(connection.socket, limits.HANDSHAKE_BYTES):
             return

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from .. import _forks, _limits
+from .._base import forks, limits
 from ..errors import GradpoolError
 from .address import Address
 from .connection import Broken, Connection
@@ -63,12 +63,12 @@ class Listener:
                 self._sockets.append(opened.enter_context(socket.socket(socket.AF_UNIX)))
                 self._sockets[-1].bind(b"\0" + name)
             for sock in self._sockets:
-                sock.listen(_limits.CONNECTIONS)
+                sock.listen(limits.CONNECTIONS)
                 sock.setblocking(False)
             self._wake, self._woken = socket.socketpair()
             opened.pop_all()
         for sock in (*self._sockets, self._wake, self._woken):
-            _forks.close_in_children(sock)
+            forks.close_in_children(sock)
 
     def start(self) -> None:
         self._acceptor.start()
@@ -125,11 +125,11 @@ class Listener:
             target=self._serve, args=(connection,), name="gradpool-connection", daemon=True
         )
         with self._lock:
-            if len(self._threads) >= _limits.CONNECTIONS or self._closed:
+            if len(self._threads) >= limits.CONNECTIONS or self._closed:
                 _log.warning("refused %s: too many connections, or closing", connection.peer)
                 connection.close()
                 return
-            if len(self._strangers) >= _limits.UNAUTHENTICATED:
+            if len(self._strangers) >= limits.UNAUTHENTICATED:
                 oldest = next(iter(self._strangers))
                 del self._strangers[oldest]
                 oldest.interrupt()

@@ -1,6 +1,6 @@
 """gradpool for PyTorch: an optimizer wrapper, DiLoCo, and a hook for DistributedDataParallel."""
 
-from .._extras import needs as _needs
+from .._base.extras import needs as _needs
 
 with _needs("torch", "gradpool.torch"):
     from ._diloco import DiLoCo

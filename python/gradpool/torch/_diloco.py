@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from .. import _checks, optim
-from .._arrays import Array
-from .._compression import Compression, PullCompression
-from .._groups import Groups, Optimizers
-from .._layout import Output
-from .._training.connect import ServerOrClient, Uplink
+from .. import optim
+from .._base import checks
+from .._tensors.arrays import Array
+from .._tensors.compression import Compression, PullCompression
+from .._tensors.layout import Output
+from .._training.server_access import ServerAccess, ServerOrClient
+from .._update.optimizers import OptimizerMap, Optimizers
 from ..errors import NonFiniteError, ServerRestartedError, StaleUpdateError
 from ._driver import Closure
 from ._module import ModuleReplica, as_tensor
@@ -55,28 +56,28 @@ class DiLoCo(OptimizerWrapper):
     ) -> None:
         check_optimizer(inner_optimizer)
         super().__init__(inner_optimizer)
-        self._sync_every = _checks.integer("sync_every", sync_every, at_least=1)
+        self._sync_every = checks.integer("sync_every", sync_every, at_least=1)
         self._replica = replica = ModuleReplica(model)
         for parameter in parameters_of(inner_optimizer):
             replica.index(parameter)
         self._outer = None
         if outer_optimizer is not None:
-            self._outer = Groups.of(outer_optimizer, replica.layout).argument(replica.layout)
+            self._outer = OptimizerMap.of(outer_optimizer, replica.layout).argument(replica.layout)
         self.dropped_syncs = 0
         self._local_steps = 0
         self._interrupted = False
         self._closed = False
         self._anchor = replica.layout.native.empty(None)  # the model at the last sync
-        self._uplink = Uplink(
+        self._access = ServerAccess(
             server, worker_id, compression=compression, pull_compression=pull_compression
         )
         try:
             parameters = replica.bind()
-            self._uplink.offer(replica.layout, parameters)
-            self._uplink.adopt(replica.layout, parameters)
+            self._access.offer(replica.layout, parameters)
+            self._access.adopt(replica.layout, parameters)
             self._settle(parameters)
         except BaseException:
-            self._uplink.close(dropped=True)
+            self._access.close(dropped=True)
             raise
 
     def step(self, closure: Closure | None = None) -> Any:
@@ -86,7 +87,7 @@ class DiLoCo(OptimizerWrapper):
         """
         self._check_process()
         if self._closed:
-            raise _checks.ClosedError("this optimizer is closed")
+            raise checks.ClosedError("this optimizer is closed")
         if self._interrupted:
             self._exchange(push=False)
         loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
@@ -107,7 +108,7 @@ class DiLoCo(OptimizerWrapper):
             raise
 
     def _exchange(self, push: bool) -> None:
-        client, parameters = self._uplink.client, self._replica.bind()
+        client, parameters = self._access.client, self._replica.bind()
         out = self._replica.layout.by_name(parameters.tensors.arrays())
         self._interrupted = True
         try:
@@ -117,17 +118,17 @@ class DiLoCo(OptimizerWrapper):
                 client.pull_parameters(out=out)
         except ServerRestartedError:
             self.dropped_syncs += push
-            self._uplink.recover(self._replica.layout.by_name(self._anchor.arrays()), out=out)
+            self._access.recover(self._replica.layout.by_name(self._anchor.arrays()), out=out)
         self._settle(parameters)
 
     def _outer_optimizer(self) -> Optimizers | None:
-        if self._outer is None and self._uplink.client._settings.optimizer is None:
+        if self._outer is None and self._access.client._settings.optimizer is None:
             return _DEFAULT_OUTER
         return self._outer
 
     def _drift(self, current: dict[str, Array]) -> dict[str, Array]:
         """The buffers' values, and how far each parameter has come since the last sync."""
-        drift = dict(self._uplink.client.gradient_arrays())
+        drift = dict(self._access.client.gradient_arrays())
         for index, anchor in enumerate(self._anchor.arrays()):
             spec = self._replica.layout.specs[index]
             now, out = as_tensor(current[spec.name]), as_tensor(drift[spec.name])
@@ -152,7 +153,7 @@ class DiLoCo(OptimizerWrapper):
             if error is None:
                 if self._local_steps and not self._interrupted:
                     self._sync()
-                self._uplink.repeat(self._uplink.client.leave)
+                self._access.repeat(self._access.client.leave)
                 clean = True
         finally:
-            self._uplink.close(dropped=not clean)
+            self._access.close(dropped=not clean)

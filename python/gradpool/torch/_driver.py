@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .._arrays import Array
-from .._training.strategy import Strategy
+from .._tensors.arrays import Array
+from .._training.strategies.strategy import Strategy
 from ..errors import NonFiniteError
 from ._module import ModuleReplica
 

@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 import torch
 
-from .._arrays import Array, Model, as_array, dtype_name
-from .._checks import quoted
+from .._base.wording import quoted
 from .._collective import Communicator
-from .._layout import Layout, Output, Spec
 from .._native import Tensors
+from .._tensors.arrays import Array, ModelLike, as_array, dtype_name
+from .._tensors.layout import Layout, Output, Spec
 from .._training.job import agreed_layout
 from .._training.roll_call import RollCall
 
@@ -134,7 +134,7 @@ class _StagedOutput(Output):
             self._replica.store(index, self._replica.tensor(index), array)
 
 
-def load_parameters(model: torch.nn.Module, pulled: Model) -> None:
+def load_parameters(model: torch.nn.Module, pulled: ModelLike) -> None:
     """Copies pulled arrays, or a snapshot's, into a module's parameters and buffers.
 
     A mapping may hold only some of them. Nothing is written unless every name and shape fits.

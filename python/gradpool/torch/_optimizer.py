@@ -5,19 +5,19 @@ from typing import Any
 import torch
 
 from .._collective import Group
-from .._compression import Compression
-from .._settings import Staleness
-from .._training.all_reduce import AllReduce
-from .._training.choice import GradientSyncStrategy
-from .._training.connect import ServerOrClient
+from .._protocol.settings import Staleness
+from .._tensors.compression import Compression
 from .._training.job import Job
 from .._training.roll_call import RollCall
-from .._training.strategy import Options
+from .._training.server_access import ServerOrClient
+from .._training.strategies.all_reduce import AllReduce
+from .._training.strategies.choice import GradientSyncStrategy
+from .._training.strategies.strategy import StrategyOptions
 from ..errors import NonFiniteError
-from ._delegated import Delegated
 from ._driver import Closure, Driver
+from ._local_step import LocalStep
 from ._module import ModuleReplica
-from ._replicated import Replicated
+from ._server_step import ServerStep
 from ._sharing import share_hyperparameters
 from ._translation import groups_of
 from ._wrapper import OptimizerWrapper, check_optimizer, parameters_of
@@ -55,14 +55,14 @@ class DistributedOptimizer(OptimizerWrapper):
                 groups_of(torch_optimizer, replica)
             return replica
 
-        options = Options(server, clip_grad_norm, staleness, compression)
+        options = StrategyOptions(server, clip_grad_norm, staleness, compression)
         self._job = job = Job(strategy, group, options, describe)
         super().__init__(torch_optimizer)
         self._driver: Driver
         if isinstance(job.strategy, AllReduce):
-            self._driver = Replicated(job.strategy, job.replica, torch_optimizer)
+            self._driver = LocalStep(job.strategy, job.replica, torch_optimizer)
         else:
-            self._driver = Delegated(job.strategy, job.replica, torch_optimizer)
+            self._driver = ServerStep(job.strategy, job.replica, torch_optimizer)
         try:
             self._driver.start()
         except BaseException:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .._collective import Communicator
-from .._layout import Layout
+from .._tensors.layout import Layout
 from .._training.roll_call import RollCall
 from ..errors import TensorMismatchError
 from ._module import on_host

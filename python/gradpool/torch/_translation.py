@@ -6,31 +6,33 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .._checks import listed
-from .._groups import CLASSES, Groups, Optimizer, class_name
-from .._step import State, TensorState
+from .._base.wording import listed
+from .._update.optimizers import CLASSES, Optimizer, OptimizerMap, class_name
+from .._update.state import State, TensorState
 from ._module import ModuleReplica
 
 TorchState: TypeAlias = dict[torch.Tensor, dict[str, Any]]
 
-# Options that change torch's arithmetic, and that gp.optim lacks.
+# StrategyOptions that change torch's arithmetic, and that gp.optim lacks.
 _UNSUPPORTED = ("amsgrad", "maximize", "differentiable", "lr_decay", "initial_accumulator_value")
 _ADVICE = "use the all_reduce or hierarchical strategy, which take any optimizer"
 
 
-def groups_of(optimizer: torch.optim.Optimizer, replica: ModuleReplica) -> Groups:
+def groups_of(optimizer: torch.optim.Optimizer, replica: ModuleReplica) -> OptimizerMap:
     """The hyperparameters as they are now. Raises ValueError if `gp.optim` cannot express them."""
     translated = [_translate(optimizer, group) for group in optimizer.param_groups]
     if len(translated) == 1:
-        return Groups.of(translated[0], replica.layout)
+        return OptimizerMap.of(translated[0], replica.layout)
     assignment = [0] * len(replica.layout)
     for position, group in enumerate(optimizer.param_groups):
         for parameter in group["params"]:
             assignment[replica.index(parameter)] = position
-    return Groups(translated, assignment)
+    return OptimizerMap(translated, assignment)
 
 
-def to_server(state: Mapping[torch.Tensor, Any], groups: Groups, replica: ModuleReplica) -> State:
+def to_server(
+    state: Mapping[torch.Tensor, Any], groups: OptimizerMap, replica: ModuleReplica
+) -> State:
     result = {}
     for parameter, entry in state.items():
         index = replica.index(parameter)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._closing import Closing
-from .._forks import ProcessBound
+from .._base.closing import Closing
+from .._base.forks import ProcessBound
 
 
 class OptimizerWrapper(ProcessBound, Closing, torch.optim.Optimizer, abc.ABC):

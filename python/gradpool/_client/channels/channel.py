@@ -1,0 +1,107 @@
+"""One request and its reply, over any transport; and the transport that needs no socket."""
+
+from typing import Protocol
+
+from ..._native import Tensors
+from ..._protocol import messages as protocol
+from ..._protocol.messages import Reply, Request
+from ..._server.parameter_server import ParameterServer
+from ..._server.session import Session
+from ..._tensors.layout import Indices, Layout
+from ..._transport import Deadline
+from ..._transport.deadline import SLICE
+
+
+class Channel(Protocol):
+    """Opened again after each break. After any exception from it, `drop` it."""
+
+    @property
+    def transport(self) -> str: ...
+
+    @property
+    def name(self) -> str:
+        """The server, for messages."""
+
+    def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply: ...
+
+    def hung_up(self) -> bool:
+        """Whether an open, idle channel is known to be broken."""
+
+    def call(self, request: Request, payload: Tensors | None, deadline: Deadline) -> Reply: ...
+
+    def receive(self, layout: Layout, target: Tensors, deadline: Deadline) -> None:
+        """Copies the last reply's tensors into `target`."""
+
+    def borrow(self, layout: Layout, indices: Indices, deadline: Deadline) -> Tensors:
+        """The last reply's tensors, left where they lie if they can be."""
+
+    def share(self, layout: Layout | None, check_finite: bool) -> None:
+        """Says what contributions will be like, or with None that there will be no more."""
+
+    def shared_gradients(self) -> Tensors | None:
+        """Memory that can be pushed from without a copy, where there is such a thing."""
+
+    def drop(self) -> None:
+        """Ends the connection without a goodbye. Harmless when there is none."""
+
+
+class LocalChannel:
+    """To a server in this process: the same requests, handed straight to a session."""
+
+    transport = "local"
+    name = "the server"
+
+    def __init__(self, server: ParameterServer) -> None:
+        self._session: Session | None = None
+        self._server = server
+        self._watch = _Watch()
+        self._tensors: Tensors | None = None
+
+    def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply:
+        self._watch = _Watch()
+        self._session = Session(self._server._coordinator, hello, self._watch.check)
+        return self._session.welcome
+
+    def hung_up(self) -> bool:
+        return False
+
+    def call(self, request: Request, payload: Tensors | None, deadline: Deadline) -> Reply:
+        assert self._session is not None
+        self._watch.deadline = deadline
+        reply, self._tensors = self._session.handle(request, payload)
+        return reply
+
+    def receive(self, layout: Layout, target: Tensors, deadline: Deadline) -> None:
+        assert self._session is not None
+        self.borrow(layout, None, deadline).copy_to(target, False)
+        self._session.finish()
+
+    def borrow(self, layout: Layout, indices: Indices, deadline: Deadline) -> Tensors:
+        tensors, self._tensors = self._tensors, None
+        assert tensors is not None
+        return tensors
+
+    def share(self, layout: Layout | None, check_finite: bool) -> None:
+        pass
+
+    def shared_gradients(self) -> Tensors | None:
+        return None
+
+    def drop(self) -> None:
+        session, self._session, self._tensors = self._session, None, None
+        if session is not None:
+            session.close(dropped=True)
+
+    def __del__(self) -> None:
+        if self._session is not None:  # as a socket would close
+            self._session.abandon()
+
+
+class _Watch:
+    """Lets a session see the current call's deadline without holding on to the channel."""
+
+    deadline = Deadline()
+
+    def check(self) -> float:
+        self.deadline.check_cancelled()
+        return SLICE

@@ -1,0 +1,131 @@
+"""A channel over TCP, or over a Unix socket with the tensors in shared memory."""
+
+import numpy as np
+
+from ..._native import Tensors
+from ..._protocol import messages as protocol
+from ..._protocol.messages import Reply, Request
+from ..._tensors.layout import Indices, Layout
+from ..._transport import Address, Broken, Connection, Credentials, Deadline, dial
+from ...errors import ProtocolError
+from .shared_memory import Arenas, Planes
+
+_SMALL_TENSOR_BYTES = 8 << 10  # tensors that average less are cheaper packed than gathered
+
+
+class SocketChannel:
+    def __init__(self, address: Address, credentials: Credentials, transport: str) -> None:
+        self._connection: Connection | None = None
+        self.name = f"the server at {address}"
+        self.transport = self._wanted = transport
+        self._address = address
+        self._credentials = credentials
+        self._arenas: Arenas | None = None
+        self._planes = Planes()
+        self._lease: protocol.Lease | None = None  # of the last reply
+
+    def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply:
+        connection = dial(
+            self._address, protocol.SERVICE, self._credentials, self._wanted, deadline
+        )
+        self._connection = connection
+        self.transport = "shm" if connection.is_local else "tcp"
+        connection.break_when_unacknowledged(protocol.UNACKNOWLEDGED_SECONDS)
+        return self.call(hello, None, deadline)
+
+    def hung_up(self) -> bool:
+        return self._connection is None or self._connection.readable()
+
+    def call(self, request: Request, payload: Tensors | None, deadline: Deadline) -> Reply:
+        """Where either side has no descriptor to spare, the tensors go through the socket."""
+        connection, reply = self._open(), None
+        self._release(deadline)
+        if connection.is_local and isinstance(request, protocol.Contribute):
+            assert payload is not None
+            reply = self._lend(request, payload, deadline)
+        if reply is None:
+            outgoing = () if payload is None else _outgoing(payload)
+            connection.send(protocol.encode(request), deadline, outgoing)
+            reply = protocol.decode_reply(connection.receive(deadline))
+        self._lease = None
+        if isinstance(reply, protocol.Parameters) and reply.lease is not None:
+            if not self._planes.attach(reply.lease, connection):
+                indices = request.indices if isinstance(request, protocol.Pull) else None
+                again = protocol.Pull(indices, reply.version, 0.0, inline=True)
+                return self.call(again, None, deadline)
+            self._lease = reply.lease
+        return reply
+
+    def receive(self, layout: Layout, target: Tensors, deadline: Deadline) -> None:
+        if self._lease is not None or _many_small(target):
+            self.borrow(layout, target.indices, deadline).copy_to(target, False)
+            self._release(deadline)  # at once: an idle client should not hold a version
+        else:
+            self._read(target, deadline)
+
+    def borrow(self, layout: Layout, indices: Indices, deadline: Deadline) -> Tensors:
+        lease, self._lease = self._lease, None
+        if lease is not None:
+            return self._planes.tensors(lease, layout, indices)
+        memory = np.empty(layout.native.packed_bytes(indices), np.uint8).data
+        self._read(layout.native.packed(memory, indices), deadline)
+        return layout.native.packed(memory.toreadonly(), indices)
+
+    def share(self, layout: Layout | None, check_finite: bool) -> None:
+        if self._arenas is not None and self._arenas.layout is layout:
+            self._arenas.check_finite = check_finite
+        else:
+            self._arenas = None if layout is None else Arenas(layout, check_finite)
+
+    def shared_gradients(self) -> Tensors | None:
+        return self._arenas.gradients() if self._arenas and self.transport == "shm" else None
+
+    def drop(self) -> None:
+        connection, self._connection = self._connection, None
+        self._planes = Planes()
+        if connection is not None:
+            connection.close()
+        if self._arenas is not None:
+            self._arenas.disconnected()
+
+    def _lend(
+        self, request: protocol.Contribute, payload: Tensors, deadline: Deadline
+    ) -> Reply | None:
+        """Contributes through shared memory. Returns None if that cannot be done."""
+        connection, arenas = self._open(), self._arenas
+        if arenas is None or request.encoding is not None:
+            return None
+        if (fds := arenas.lend(request, payload)) is None:
+            return None
+        connection.send(protocol.encode(request), deadline, (), fds)
+        reply = protocol.decode_reply(connection.receive(deadline))
+        arenas.returned(not isinstance(reply, protocol.Failure))
+        if fds and isinstance(reply, protocol.Failure) and reply.kind == OSError.__name__:
+            request.arena, request.attach = None, False
+            return None
+        return reply
+
+    def _open(self) -> Connection:
+        if self._connection is None:
+            raise Broken("not connected")
+        return self._connection
+
+    def _release(self, deadline: Deadline) -> None:
+        if (release := self._planes.release()) is not None:
+            self._open().send(protocol.encode(release), deadline)
+
+    def _read(self, target: Tensors, deadline: Deadline) -> None:
+        connection = self._open()
+        if connection.payload_left != target.nbytes:
+            raise ProtocolError(
+                f"{self.name} sent {connection.payload_left} bytes of tensors, not {target.nbytes}"
+            )
+        connection.receive_into(target.segments(), deadline)
+
+
+def _many_small(tensors: Tensors) -> bool:
+    return len(tensors) > 2 and tensors.nbytes < len(tensors) * _SMALL_TENSOR_BYTES
+
+
+def _outgoing(tensors: Tensors) -> list[memoryview]:
+    return (tensors.packed_copy() if _many_small(tensors) else tensors).segments()

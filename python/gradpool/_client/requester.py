@@ -1,0 +1,254 @@
+"""Requests that take effect once, across broken connections and restarts."""
+
+import abc
+import contextlib
+import dataclasses
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+
+from .._native import Tensors
+from .._protocol import messages as protocol
+from .._protocol.settings import Settings
+from .._tensors.compression import Encoding
+from .._tensors.layout import Layout
+from .._transport import Broken, Deadline, Expired
+from ..errors import GradpoolError, ProtocolError, ServerRestartedError, ServerUnavailableError
+from .backend import GRACE_SECONDS, WaitExpired
+from .channels.channel import Channel
+
+_log = logging.getLogger("gradpool.client")
+
+_Reply = TypeVar("_Reply", bound=protocol.Message)
+
+_RETURN_SECONDS = 0.4  # to reconnect after an abandoned call, so that the node is not lost
+_GOODBYE_SECONDS = 0.8
+_STABLE_SECONDS = 5.0  # a connection that lasted this long ends an outage
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientOptions:
+    node: int | None
+    connect_timeout: float
+    push_encoding: Encoding | None
+    pull_encoding: Encoding | None
+    instance: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(16))
+    created: int = dataclasses.field(default_factory=time.time_ns)
+
+
+class Requester(abc.ABC):
+    """Requests that change the server are numbered, so resending one is safe."""
+
+    settings: Settings
+
+    def __init__(self, channel: Channel, options: ClientOptions) -> None:
+        self.channel = channel
+        self.sequence = 0
+        self.run: bytes | None = None
+        self._options = options
+        self._connected = False  # and between calls, so one that is cut short leaves it False
+        self._attempts = 0
+        self._applied = 0
+        self._left: int | None = None  # after a leave, the last sequence number before it
+        self._restart_unreported = False
+
+    @property
+    @abc.abstractmethod
+    def layout(self) -> Layout:
+        """Of the contributions."""
+
+    @abc.abstractmethod
+    def _forget_run(self) -> None:
+        """The server has restarted."""
+
+    @abc.abstractmethod
+    def _took_effect(self, sequence: int) -> None:
+        """The server has applied this request."""
+
+    def needs_attention(self) -> bool:
+        """Whether `connect` has anything to do."""
+        return not self._connected or self._restart_unreported or self.channel.hung_up()
+
+    def connect(self, deadline: Deadline) -> None:
+        """Makes sure of a connection, and reports a restart."""
+        if self.needs_attention():
+            if not self._restart_unreported:
+                self._disconnect()
+            self._ensure(deadline.within(self._options.connect_timeout), deadline)
+
+    def exchange(
+        self,
+        request: protocol.Request,
+        expected: type[_Reply],
+        deadline: Deadline,
+        payload: Tensors | None = None,
+        take: Callable[[_Reply], None] | None = None,
+    ) -> _Reply:
+        """Sends a request until it is answered. `take` reads the expected reply's tensors."""
+        outage: Deadline | None = None
+        while True:
+            if not self._connected or self._restart_unreported:
+                outage = outage or deadline.within(self._options.connect_timeout)
+                self._ensure(outage, deadline)
+                if isinstance(request, protocol.Contribute):
+                    request, payload = self._resumed(request, payload, deadline)
+                elif isinstance(request, protocol.Pull):
+                    request.wait = min(request.wait, time_to_wait(deadline))
+            began = time.monotonic()
+            try:
+                self._connected = False
+                reply = self.channel.call(request, payload, deadline)
+                if take is not None and isinstance(reply, expected):
+                    take(reply)
+                break
+            except Broken as error:
+                self._disconnect()
+                _log.info("the connection to %s broke: %s", self.channel.name, error)
+                if time.monotonic() - began > _STABLE_SECONDS:
+                    outage = None
+            except BaseException:
+                self._abandon()
+                raise
+
+        if isinstance(reply, protocol.Failure):
+            self._learn_applied(reply.applied)
+        elif isinstance(request, protocol.Contribute):
+            self._learn_applied(request.sequence)
+        if isinstance(request, protocol.Contribute) and self._applied == request.sequence:
+            self._left = None
+        self._connected = True
+        return reply if isinstance(reply, expected) else self._unexpected(reply, expected)
+
+    def note_refusal(self, deadline: Deadline) -> None:
+        if self._connected:
+            try:
+                self._connected = False
+                self.channel.call(protocol.NoteRefusal(), None, deadline.within(1.0))
+                self._connected = True
+            except BaseException as error:
+                self._abandon()
+                if not isinstance(error, Exception):
+                    raise
+
+    def set_member(self, member: bool, deadline: Deadline) -> None:
+        self._left = None if member else self.sequence
+        self.exchange(protocol.Membership(member), protocol.Done, deadline)
+
+    def close(self, dropped: bool) -> None:
+        try:
+            if not dropped and self.run is not None:
+                with contextlib.suppress(Broken, Expired, GradpoolError, ValueError):
+                    self._say_goodbye()
+        finally:
+            self._disconnect()
+
+    def _say_goodbye(self) -> None:
+        """Without it, the server would take this node for lost."""
+        deadline = Deadline(_GOODBYE_SECONDS)
+        if self._connected:
+            with contextlib.suppress(Broken):
+                self.channel.call(protocol.Goodbye(), None, deadline)
+                return
+        self._connect(Deadline(_RETURN_SECONDS / 4))
+        self.channel.call(protocol.Goodbye(), None, deadline)
+
+    def _resumed(
+        self, request: protocol.Contribute, payload: Tensors | None, deadline: Deadline
+    ) -> tuple[protocol.Contribute, Tensors | None]:
+        """A contribution as it goes out on a new connection: bare, if the server has it already."""
+        request = msgspec.structs.replace(request, arena=None, attach=False, checked=False)
+        if request.pull is not None:
+            request.pull.wait = min(request.pull.wait, time_to_wait(deadline))
+        if self._applied < request.sequence:
+            return request, payload
+        request.indices, request.encoding = [], None
+        return request, self.layout.native.empty([])
+
+    def _unexpected(self, reply: protocol.Reply, expected: type[_Reply]) -> _Reply:
+        if isinstance(reply, protocol.Failure):
+            raise reply.error()
+        if isinstance(reply, protocol.NotYet):
+            raise WaitExpired(reply.reason)
+        self._disconnect()
+        raise ProtocolError(
+            f"{self.channel.name} sent {type(reply).__name__}, not {expected.__name__}"
+        )
+
+    def _ensure(self, outage: Deadline, deadline: Deadline) -> None:
+        while not self._connected:
+            try:
+                self._connect(outage)
+            except (Broken, Expired, ServerUnavailableError) as error:
+                if not deadline.remaining():
+                    raise Expired(str(error)) from None
+                if isinstance(error, ServerUnavailableError):
+                    raise
+                if not outage.remaining():
+                    raise ServerUnavailableError(
+                        f"{self.channel.name} did not answer within connect_timeout "
+                        f"({self._options.connect_timeout:g} s): {str(error) or 'no reply'}"
+                    ) from None
+                time.sleep(0.01)
+        if self._restart_unreported:
+            self._restart_unreported = False
+            raise ServerRestartedError(
+                f"{self.channel.name} has restarted, and this call was not applied; "
+                "pull, then go on"
+            )
+
+    def _connect(self, deadline: Deadline) -> None:
+        self._disconnect()
+        deadline.slice()
+        self._attempts += 1
+        options = self._options
+        hello = protocol.Hello(
+            options.instance, options.node, self._attempts, self.run, options.created, self._left
+        )
+        try:
+            reply = self.channel.open(hello, deadline)
+            welcome = (
+                reply
+                if isinstance(reply, protocol.Welcome)
+                else self._unexpected(reply, protocol.Welcome)
+            )
+            if welcome.run != self.run:
+                self.settings = Settings.from_plain(welcome.settings)
+        except BaseException:
+            self._disconnect()
+            raise
+        if self.run not in (None, welcome.run):
+            self._restart_unreported = True
+            self._forget_run()
+            self._applied = 0
+        self.run = welcome.run
+        self._learn_applied(welcome.applied)
+        self._connected = True
+
+    def _disconnect(self) -> None:
+        self._connected = False
+        self.channel.drop()
+
+    def _abandon(self) -> None:
+        """Leaves a call in mid-air. Coming straight back keeps the node from being lost, and
+        settles whether the call took effect: the server ignores the old connection from then on."""
+        with contextlib.suppress(Broken, Expired, GradpoolError, ValueError):
+            self._connect(Deadline(_RETURN_SECONDS))
+
+    def _learn_applied(self, sequence: int) -> None:
+        """The server's word on the last request that took effect, which may come late."""
+        if sequence > self._applied:
+            self._took_effect(sequence)
+            self._applied = sequence
+
+    def _number(self) -> int:
+        self.sequence += 1
+        return self.sequence
+
+
+def time_to_wait(deadline: Deadline) -> float:
+    """How long the server should wait on behalf of a call."""
+    return max(deadline.remaining() - GRACE_SECONDS, 0.0)

@@ -1,0 +1,221 @@
+"""A client's view of one server: its model, and the versions that this client has seen."""
+
+import math
+
+from .._native import Tensors
+from .._protocol import messages as protocol
+from .._protocol.stats import ParameterServerStats
+from .._tensors.arrays import Array
+from .._tensors.compression import Compressor
+from .._tensors.layout import Layout
+from .._transport import Deadline
+from .._update.state import State, join_state, split_state, state_layout
+from .backend import Push
+from .channels.channel import Channel
+from .requester import ClientOptions, Requester, time_to_wait
+
+
+class ServerProxy(Requester):
+    """A `Backend`."""
+
+    def __init__(self, channel: Channel, options: ClientOptions, *, is_shard: bool = False) -> None:
+        super().__init__(channel, options)
+        self.version = 0
+        self.base: int | None = None
+        self.description: protocol.Description | None = None  # of this run, once it has a model
+        self._is_shard = is_shard
+        self._layout: Layout | None = None
+        self._compressor: Compressor | None = None
+        self._compressed = 0  # the sequence number of the push that the compressor last encoded
+
+    @property
+    def transport(self) -> str:
+        return self.channel.transport
+
+    @property
+    def layout(self) -> Layout:
+        assert self._layout is not None
+        return self._layout
+
+    # The model
+
+    def describe(self, deadline: Deadline, wait: bool = False) -> Layout | None:
+        if self.description is None:
+            request = protocol.Describe(time_to_wait(deadline) if wait else None)
+            description = self.exchange(request, protocol.Description, deadline)
+            if description.specs is None:
+                return None
+            if description.shard is not None and not self._is_shard:
+                raise ValueError(
+                    f"{self.channel.name} is shard {description.shard.index} of "
+                    f"{description.shard.count}; give the client every shard's address, in order"
+                )
+            if self._layout is None or self._layout.specs != tuple(description.specs):
+                self._layout = Layout(description.specs)
+                encoding = self._options.push_encoding
+                self._compressor = Compressor(self._layout, encoding) if encoding else None
+            self.channel.share(self._layout, self.settings.check_finite)
+            self.description = description
+        return self._layout
+
+    def initialize(
+        self,
+        layout: Layout,
+        values: Tensors,
+        deadline: Deadline,
+        shard: protocol.Shard | None = None,
+    ) -> bool:
+        created = False
+        self.description = None  # for the version now
+        if self.describe(deadline) is None:
+            request = protocol.Initialize(self._number(), list(layout.specs), shard)
+            created = self.exchange(request, protocol.Done, deadline, values).effective
+            self.describe(deadline)
+        self.take_initial_base(created)
+        return created
+
+    def take_initial_base(self, created: bool) -> None:
+        assert self.description is not None
+        self.version = 0 if created else self.description.version
+        if self.base is None:
+            self.base = self.version
+
+    def gradient_arrays(self, layout: Layout) -> list[Array]:
+        shared = self.channel.shared_gradients()
+        return layout.zeros() if shared is None else shared.arrays()
+
+    # Pushing and pulling
+
+    def contribute(self, push: Push, deadline: Deadline) -> protocol.Accepted:
+        request, payload = self._contribution(push, None, deadline)
+        accepted = self.exchange(request, protocol.Accepted, deadline, payload)
+        self.version = accepted.version
+        return accepted
+
+    def vet(self, push: Push, deadline: Deadline) -> None:
+        optimizer = None if push.groups is None else push.groups.encoded
+        request = protocol.Vet(push.parameters, push.tensors.indices, optimizer)
+        self.exchange(request, protocol.Done, deadline)
+
+    def push_pull(
+        self, push: Push, target: Tensors, deadline: Deadline, patience: float = math.inf
+    ) -> None:
+        pull = protocol.Pull(None, None, 0.0, self._options.pull_encoding)
+        request, payload = self._contribution(push, pull, deadline)
+        try:
+            self._fetch(request, pull, payload, target, deadline, patience)
+        except Exception as error:
+            if self._applied == request.sequence:
+                error.add_note("The push was accepted. Do not repeat it; resume with a pull.")
+            raise
+
+    def pull(
+        self,
+        target: Tensors,
+        min_version: int | None,
+        deadline: Deadline,
+        patience: float = math.inf,
+    ) -> None:
+        pull = protocol.Pull(target.indices, min_version, 0.0, self._options.pull_encoding)
+        self._fetch(pull, pull, None, target, deadline, patience)
+
+    def snapshot(self, min_version: int | None, deadline: Deadline) -> list[Array]:
+        if self._options.pull_encoding is not None:
+            decoded = self.layout.native.empty(None)
+            self.pull(decoded, min_version, deadline)
+            return decoded.arrays()
+        borrowed: list[Tensors] = []
+        reply = self.exchange(
+            protocol.Pull(None, min_version, time_to_wait(deadline), in_place=True),
+            protocol.Parameters,
+            deadline,
+            take=lambda _: borrowed.append(self.channel.borrow(self.layout, None, deadline)),
+        )
+        self.version = self.base = reply.version
+        return borrowed[-1].arrays()
+
+    def _contribution(
+        self, push: Push, pull: protocol.Pull | None, deadline: Deadline
+    ) -> tuple[protocol.Contribute, Tensors]:
+        staleness, payload = push.staleness, push.tensors
+        request = protocol.Contribute(
+            self._number(),
+            push.parameters,
+            payload.indices,
+            push.weight,
+            self.base if push.base is None else push.base,
+            None if push.groups is None else push.groups.encoded,
+            None if staleness is None else (staleness.limit, staleness.factor),
+            None,
+            pull,
+        )
+        if self._compressor is not None and not push.parameters:
+            if not self._connected:  # and so perhaps unsure whether the last push counted
+                self.connect(deadline)
+            request.encoding, payload = (
+                self._options.push_encoding,
+                self._compressor.encode(payload),
+            )
+            self._compressed = request.sequence
+        return request, payload
+
+    def _fetch(
+        self,
+        request: protocol.Request,
+        pull: protocol.Pull,
+        payload: Tensors | None,
+        target: Tensors,
+        deadline: Deadline,
+        patience: float,
+    ) -> None:
+        def take(_: protocol.Parameters) -> None:
+            if pull.encoding is None:
+                return self.channel.receive(self.layout, target, deadline)
+            encoded = pull.encoding.payload_layout(self.layout, pull.indices)
+            received = encoded.native.empty(None)
+            self.channel.receive(encoded, received, deadline)
+            pull.encoding.decode(received, target)
+
+        pull.wait = min(patience, time_to_wait(deadline))
+        self.version = self.exchange(request, protocol.Parameters, deadline, payload, take).version
+        if pull.indices is None:
+            self.base = self.version
+
+    # The rest
+
+    def force(self, deadline: Deadline) -> None:
+        self.exchange(protocol.Force(self._number()), protocol.Done, deadline)
+
+    def stats(self, deadline: Deadline) -> ParameterServerStats:
+        return self.exchange(protocol.GetStats(), protocol.Stats, deadline).stats
+
+    def get_state(self, deadline: Deadline) -> State:
+        arrays: list[Array] = []
+
+        def take(reply: protocol.SavedState) -> None:
+            layout = state_layout(self.layout, reply.records)
+            arrays[:] = [a.copy() for a in self.channel.borrow(layout, None, deadline).arrays()]
+
+        reply = self.exchange(protocol.GetState(), protocol.SavedState, deadline, take=take)
+        return join_state(reply.records, arrays)
+
+    def set_state(self, values: Tensors, state: State, deadline: Deadline) -> bool:
+        records, arrays = split_state(state)
+        layout = state_layout(self.layout, records, after_model=True)
+        payload = layout.read(values.arrays() + arrays, "state array {}")
+        request = protocol.SetState(self._number(), records)
+        return self.exchange(request, protocol.Done, deadline, payload).effective
+
+    def close(self, dropped: bool) -> None:
+        try:
+            super().close(dropped)
+        finally:
+            self._compressor = None
+            self.channel.share(None, False)
+
+    def _forget_run(self) -> None:
+        self.description = self.base = None
+
+    def _took_effect(self, sequence: int) -> None:
+        if self._compressor is not None and sequence == self._compressed:
+            self._compressor.accept()

@@ -1,0 +1,299 @@
+"""The typed messages between a client and a server.
+
+A client sends `Hello`, then one request at a time; each but `Release` gets one reply, or `Failure`.
+A request with a `sequence` changes the server, and takes effect once however often it is sent.
+Where a message has a payload, it is tensors in the model's order, each padded to 64 bytes.
+"""
+
+from typing import Annotated, TypeAlias, TypeVar
+
+import msgspec
+
+from .. import errors
+from .._base.checks import LARGEST_ID
+from .._base.wording import printable
+from .._tensors.compression import Encoding
+from .._tensors.layout import Spec
+from .._update.state import StateRecord
+from .settings import PlainSettings
+from .stats import ParameterServerStats
+
+SERVICE = "server"
+UNACKNOWLEDGED_SECONDS = 30  # after which a TCP connection with data in flight counts as dropped
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
+Sequence = Annotated[int, msgspec.Meta(ge=1, le=LARGEST_ID)]
+Index = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+Identity = Annotated[bytes, msgspec.Meta(max_length=64)]
+PushId: TypeAlias = tuple[
+    Identity, Count
+]  # a contribution: its client instance and sequence number
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """Which part of which model a server holds."""
+
+    index: Count
+    count: Count
+    model: str  # drawn at random by the client that initialised all the shards
+    specs: list[Spec]  # of the whole model
+
+    def __post_init__(self) -> None:
+        if self.index >= self.count:
+            raise ValueError(f"there is no shard {self.index} of {self.count}")
+
+
+# Requests
+
+
+class Hello(Message):
+    instance: Identity  # drawn at random by each client
+    node: Count | None
+    attempt: Count = 0  # counts this client's connections, which can overtake each other
+    run: Identity | None = None  # the server's run that this client knew before, if any
+    created: int = 0  # by the client's clock
+    left: Count | None = None  # if it has left, the last sequence number that it used before
+
+
+class Describe(Message):
+    wait: float | None = None  # seconds to wait for initialisation
+
+
+class Initialize(Message):
+    """The payload is the model."""
+
+    sequence: Sequence
+    specs: list[Spec]
+    shard: Shard | None = None
+
+
+class Pull(Message):
+    indices: list[Index] | None
+    min_version: Count | None  # None is the version that holds this node's last contribution
+    wait: float  # seconds
+    encoding: Encoding | None = None
+    in_place: bool = False  # a snapshot: worth sharing however small
+    inline: bool = False  # not to be leased: the client could not take the last planes
+
+
+class Contribute(Message):
+    """The payload is the tensors at `indices`, unless they lie in an `arena`."""
+
+    sequence: Sequence
+    parameters: bool  # or else gradients
+    indices: list[Index] | None
+    weight: float | None = None
+    base: Count | None = None
+    optimizer: bytes | None = None  # OptimizerMap.encoded
+    staleness: tuple[Count | None, float] | None = None
+    encoding: Encoding | None = None
+    pull: Pull | None = None
+    # Over a Unix socket: which of the client's two shared regions holds the tensors, whether its
+    # descriptor comes with this frame, and whether the copy into it already found them finite.
+    arena: Annotated[int, msgspec.Meta(ge=0, le=1)] | None = None
+    attach: bool = False
+    checked: bool = False
+
+
+class Vet(Message):
+    """Fails as a `Contribute` would for its kind or its optimizer, and changes nothing."""
+
+    parameters: bool
+    indices: list[Index] | None
+    optimizer: bytes | None
+
+
+class NoteRefusal(Message):
+    """Counts a contribution that the client itself refused."""
+
+
+class Force(Message):
+    sequence: Sequence
+
+
+class Membership(Message):
+    member: bool  # False leaves; True joins again
+
+
+class GetStats(Message):
+    pass
+
+
+class GetMarks(Message):
+    pass
+
+
+class Realign(Message):
+    """Closes the open round if every node it lacks has delivered the marked contribution."""
+
+    marks: dict[Count, PushId]
+
+
+class GetState(Message):
+    pass
+
+
+class SetState(Message):
+    """The payload is the model, then the records' arrays."""
+
+    sequence: Sequence
+    records: list[StateRecord]
+
+
+class Release(Message):
+    """Ends leases. Those in `retired` may still be read, by a forked child."""
+
+    leases: list[Count]
+    retired: list[Count]
+
+
+class Goodbye(Message):
+    pass
+
+
+Request: TypeAlias = (
+    Hello
+    | Describe
+    | Initialize
+    | Pull
+    | Contribute
+    | Vet
+    | NoteRefusal
+    | Force
+    | Membership
+    | GetStats
+    | GetMarks
+    | Realign
+    | GetState
+    | SetState
+    | Release
+    | Goodbye
+)
+
+# Replies
+
+
+class Welcome(Message):
+    run: Identity  # drawn at random by each server
+    settings: PlainSettings
+    applied: Count  # the last sequence number of this client that took effect
+
+
+class Description(Message):
+    specs: list[Spec] | None  # None before initialisation
+    version: Count = 0
+    first_version: Count = 0  # where this run began: above 0 if it resumed
+    shard: Shard | None = None
+
+
+class Done(Message):
+    effective: bool = True  # False when Initialize or SetState came too late to change anything
+
+
+class Accepted(Message):
+    holding: Count  # the version that holds or will hold the contribution
+    closed: bool
+    version: Count
+
+
+class Lease(msgspec.Struct, array_like=True, gc=False):
+    """A version in shared planes, which stays unchanged until it is released."""
+
+    id: Count
+    planes: list[Count]
+    table: list[Index] | None  # by tensor, a position in `planes`; None if there is only one
+    attached: list[Count]  # the planes whose descriptors come with this frame
+    forget: bool  # drop every mapping from before
+
+
+class Parameters(Message):
+    """The payload is the tensors asked for, unless there is a `lease`."""
+
+    version: Count
+    lease: Lease | None = None
+
+
+class NotYet(Message):
+    """A wait ran out. Any contribution that came with it was accepted."""
+
+    reason: str
+
+
+class Stats(Message):
+    stats: ParameterServerStats
+
+
+class Marks(Message):
+    """Each node's last accepted contribution."""
+
+    marks: dict[Count, PushId]
+
+
+class SavedState(Message):
+    """The payload is the records' arrays."""
+
+    records: list[StateRecord]
+
+
+class Failure(Message):
+    kind: str
+    message: str
+    worker_ids: list[Count]
+    applied: Count = 0  # as in Welcome: a push can be accepted and its wait then fail
+
+    @classmethod
+    def of(cls, error: Exception, applied: int = 0) -> "Failure":
+        kind = next((c for c in type(error).__mro__ if c in _ERRORS.values()), errors.GradpoolError)
+        message = "the server is out of memory" if kind is MemoryError else str(error)
+        return cls(kind.__name__, message, getattr(error, "worker_ids", []), applied)
+
+    def error(self) -> Exception:
+        kind = _ERRORS.get(self.kind, errors.GradpoolError)
+        if kind is errors.WorkerLostError:
+            return errors.WorkerLostError(printable(self.message), self.worker_ids)
+        return kind(printable(self.message))
+
+
+Reply: TypeAlias = (
+    Welcome
+    | Description
+    | Done
+    | Accepted
+    | Parameters
+    | NotYet
+    | Stats
+    | Marks
+    | SavedState
+    | Failure
+)
+
+_ERRORS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (*vars(errors).values(), ValueError, TypeError, MemoryError, OSError)
+    if isinstance(kind, type) and issubclass(kind, Exception)
+}
+
+_M = TypeVar("_M")
+_requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+_replies: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+
+encode = msgspec.msgpack.encode
+
+
+def decode_request(message: bytes) -> Request:
+    return _decode(_requests, message)
+
+
+def decode_reply(message: bytes) -> Reply:
+    return _decode(_replies, message)
+
+
+def _decode(decoder: msgspec.msgpack.Decoder[_M], message: bytes) -> _M:
+    try:
+        return decoder.decode(message)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise errors.ProtocolError(f"malformed message: {printable(str(error))}") from None

@@ -1,0 +1,1 @@
+"""Users' arrays, a model's layout, and compression."""

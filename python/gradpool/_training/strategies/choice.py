@@ -1,0 +1,64 @@
+"""The strategies by name, and what "auto" makes of a job."""
+
+import enum
+import logging
+import re
+from collections.abc import Sequence
+
+from ..._base.wording import quoted
+from .all_reduce import AllReduce
+from .asynchronous import Asynchronous
+from .hierarchical import Hierarchical
+from .strategy import Strategy
+from .synchronous import Synchronous
+
+_log = logging.getLogger("gradpool.training")
+
+
+class GradientSyncStrategy(enum.Enum):
+    """How the ranks of a `DistributedOptimizer` exchange gradients."""
+
+    ALL_REDUCE = "all_reduce"
+    PARAMETER_SERVER = "parameter_server"
+    HIERARCHICAL = "hierarchical"
+    ASYNCHRONOUS = "asynchronous"
+
+
+IMPLEMENTATIONS: dict[GradientSyncStrategy, type[Strategy]] = {
+    GradientSyncStrategy.ALL_REDUCE: AllReduce,
+    GradientSyncStrategy.PARAMETER_SERVER: Synchronous,
+    GradientSyncStrategy.HIERARCHICAL: Hierarchical,
+    GradientSyncStrategy.ASYNCHRONOUS: Asynchronous,
+}
+
+
+def choose(strategy: object, hosts: Sequence[str], has_server: bool) -> GradientSyncStrategy:
+    """What a `strategy` argument means. `hosts` has each rank's host."""
+    if isinstance(strategy, GradientSyncStrategy):
+        return strategy
+    if isinstance(strategy, str):
+        for member in GradientSyncStrategy:
+            if _bare(strategy) == _bare(member.value):
+                return member
+        if _bare(strategy) == "auto":
+            member, reason = _automatic(hosts, has_server)
+            _log.info("strategy 'auto' chose %s, since %s", member.value, reason)
+            return member
+    names = ", ".join(repr(member.value) for member in GradientSyncStrategy)
+    kind = ValueError if isinstance(strategy, str) else TypeError
+    raise kind(f"strategy must be {names} or 'auto', not {quoted(strategy)}")
+
+
+def _bare(name: str) -> str:
+    return re.sub("[-_]", "", name).lower()
+
+
+def _automatic(hosts: Sequence[str], has_server: bool) -> tuple[GradientSyncStrategy, str]:
+    count = len(set(hosts))
+    if has_server:
+        return GradientSyncStrategy.PARAMETER_SERVER, "a server was given"
+    if count == 1:
+        return GradientSyncStrategy.ALL_REDUCE, "every rank is on one host"
+    if count == len(hosts):
+        return GradientSyncStrategy.ALL_REDUCE, f"each of the {count} hosts has one rank"
+    return GradientSyncStrategy.HIERARCHICAL, f"{len(hosts)} ranks share {count} hosts"
