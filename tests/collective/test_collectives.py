@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
-from gradpool._collective.links import Peer
+from gradpool._collective.links import RankLink
 from support.ranks import run_ranks, run_threads
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
@@ -265,7 +265,7 @@ def test_no_rank_sends_more_than_its_share_and_hierarchy_spares_the_network():
 
 
 def test_one_pair_on_a_host_may_have_fallen_back_to_tcp(monkeypatch):
-    connect, dialled = Peer.connect, []
+    connect, dialled = RankLink.connect, []
 
     def refuse_the_second(peer, rank, mailbox, address, credentials, transport, deadline):
         dialled.append(rank)
@@ -277,6 +277,6 @@ def test_one_pair_on_a_host_may_have_fallen_back_to_tcp(monkeypatch):
         group.all_reduce(array, "sum")
         return np.unique(array).tolist()
 
-    monkeypatch.setattr(Peer, "connect", refuse_the_second)
+    monkeypatch.setattr(RankLink, "connect", refuse_the_second)
     assert run_threads(3, work) == [[6]] * 3
     assert sorted(dialled) == [1, 2, 2]

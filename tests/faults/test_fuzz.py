@@ -6,7 +6,7 @@ import pytest
 
 import gradpool as gp
 from gradpool._protocol import messages as protocol
-from gradpool._update.optimizers import Groups
+from gradpool._update.optimizers import OptimizerMap
 from support import fuzzing
 
 MUTATIONS = {"stranger": 300, "stream": 400, "requests": 1500, "checkpoint_parts": 800}
@@ -31,7 +31,7 @@ def test_mutated_input_is_accepted_or_cleanly_refused(target):
 
 @pytest.mark.parametrize("variant", range(len(fuzzing.SETTINGS)))
 def test_parameters_that_name_an_optimizer_cannot_leave_a_round_unclosable(variant):
-    adam = Groups([gp.optim.Adam()]).encoded
+    adam = OptimizerMap([gp.optim.Adam()]).encoded
     script = [
         protocol.Contribute(1, False, None, None, 0, adam),
         protocol.Force(2),

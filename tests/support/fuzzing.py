@@ -21,7 +21,7 @@ import numpy as np
 import gradpool as gp
 from gradpool._protocol import messages as protocol
 from gradpool._server.session import Session
-from gradpool._server.socket_session import Peer
+from gradpool._server.socket_session import SocketSession
 from gradpool._server.uploads import Uploads
 from gradpool._tensors.compression import Encoding
 from gradpool._tensors.layout import Layout, Spec
@@ -120,7 +120,7 @@ def _serve(server, data):
     was_empty = not server.stats().num_parameters
     with _receiving(data) as (connection, far):
         connection.trust()
-        Peer(connection, server._coordinator, Uploads()).serve()
+        SocketSession(connection, server._coordinator, Uploads()).serve()
         replies = Connection(far, "the server")
         replies.trust()
         with contextlib.suppress(Broken):

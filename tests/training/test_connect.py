@@ -1,7 +1,7 @@
 import pytest
 
 import gradpool as gp
-from gradpool._training.server_access import Uplink
+from gradpool._training.server_access import ServerAccess
 
 
 @pytest.mark.parametrize(
@@ -15,9 +15,9 @@ from gradpool._training.server_access import Uplink
 def test_a_ready_client_must_not_contradict_the_wrappers_compression(own, wanted):
     with gp.ParameterServerClient(gp.ParameterServer(), 0, **own) as client:
         with pytest.raises(ValueError, match="contradicts the ready client"):
-            Uplink(client, 0, **wanted)
-        assert Uplink(client, 0, **own).client is client
-        assert Uplink(client, 0).client is client
+            ServerAccess(client, 0, **wanted)
+        assert ServerAccess(client, 0, **own).client is client
+        assert ServerAccess(client, 0).client is client
 
 
 def test_a_server_in_a_crash_loop_is_given_up_on():
@@ -25,4 +25,4 @@ def test_a_server_in_a_crash_loop_is_given_up_on():
         raise gp.ServerRestartedError("again")
 
     with pytest.raises(gp.ServerRestartedError):
-        Uplink(gp.ParameterServer(), 0).repeat(call)
+        ServerAccess(gp.ParameterServer(), 0).repeat(call)

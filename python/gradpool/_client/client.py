@@ -12,7 +12,7 @@ from .._protocol.stats import ParameterServerStats
 from .._server.contribution import wording
 from .._server.parameter_server import ParameterServer
 from .._tensors.arrays import Array, ModelLike
-from .._tensors.compression import Compression, PullCompression
+from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
 from .._tensors.layout import Indices, Layout, Output
 from .._tensors.snapshot import Snapshot
 from .._transport import Address, Credentials, Deadline, Expired, check_transport

@@ -9,7 +9,7 @@ from .._client.client import ParameterServerClient, Server
 from .._client.shards.shards import Shards
 from .._protocol.settings import Settings, Staleness
 from .._tensors.arrays import Array, ModelLike
-from .._tensors.compression import Compression, PullCompression
+from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
 from .._tensors.layout import Layout, Output
 from ..errors import ServerRestartedError
 
