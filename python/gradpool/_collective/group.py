@@ -143,3 +143,8 @@ class Group(ProcessBound, Closing):
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, world_size={self.world_size})"
+
+
+def communicator_of(group: Group) -> Communicator:
+    """The collectives beneath a group, for the packages that build training on them."""
+    return group._communicator
