@@ -5,7 +5,7 @@ A request with a `sequence` changes the server, and takes effect once however of
 Where a message has a payload, it is tensors in the model's order, each padded to 64 bytes.
 """
 
-from typing import Annotated, TypeAlias, TypeVar
+from typing import Annotated, Literal, TypeAlias, TypeVar
 
 import msgspec
 
@@ -28,6 +28,7 @@ Identity = Annotated[bytes, msgspec.Meta(max_length=64)]
 PushId: TypeAlias = tuple[
     Identity, Count
 ]  # a contribution: its client instance and sequence number
+Kind: TypeAlias = Literal["gradient", "parameter"]  # what a contribution holds
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -97,6 +98,7 @@ class Contribute(Message):
     arena: Annotated[int, msgspec.Meta(ge=0, le=1)] | None = None
     attach: bool = False
     checked: bool = False
+    staleness_exponent: float = 0.0  # 0 leaves the server's
 
 
 class Vet(Message):
@@ -297,3 +299,8 @@ def _decode(decoder: msgspec.msgpack.Decoder[_M], message: bytes) -> _M:
         return decoder.decode(message)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise errors.ProtocolError(f"malformed message: {printable(str(error))}") from None
+
+
+def tensor_label(kind: Kind, node: int | None) -> str:
+    """How errors name a tensor of a contribution, with {} for the tensor's name."""
+    return f"{kind} {{}} from worker {node}"
