@@ -1,4 +1,6 @@
+import contextlib
 import http.client
+import socket
 import subprocess
 import sys
 import urllib.parse
@@ -8,6 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import gradpool as gp
+from gradpool._cli import metrics
+from gradpool._transport import Address
 from support.processes import ServerProcess
 from support.servers import f32
 
@@ -39,10 +43,10 @@ def test_metrics_follow_the_server_in_a_fixed_set_of_series_at_the_given_address
         with gp.ParameterServerClient(server.address, 7) as client:
             with pytest.raises(gp.NonFiniteError):
                 client.push_pull([f32(float("nan"), 0)])
-            metrics = scrape(url)
+            scraped = scrape(url)
         assert server.stop() == 0
 
-    assert metrics.keys() == empty.keys()
+    assert scraped.keys() == empty.keys()
     assert {
         ("version",): 4,
         ("pushes_total",): 4,
@@ -55,7 +59,7 @@ def test_metrics_follow_the_server_in_a_fixed_set_of_series_at_the_given_address
         ("staleness_bucket", "2.0"): 3,
         ("staleness_count",): 4,
         ("staleness_sum",): 0 + 1 + 2 + 3,
-    }.items() <= metrics.items()
+    }.items() <= scraped.items()
 
 
 def test_without_the_extra_one_line_says_what_to_install():
@@ -68,3 +72,22 @@ def test_without_the_extra_one_line_says_what_to_install():
     )
     [line] = run.stderr.splitlines()
     assert run.returncode == 1 and "gradpool[metrics]" in line
+
+
+def test_idle_connections_are_capped_and_cut_while_scrapes_go_on(monkeypatch):
+    def is_cut(connection):
+        return connection.recv(1) == b""
+
+    with (
+        metrics.exported(gp.ParameterServer().stats, Address("127.0.0.1", 0)) as address,
+        contextlib.ExitStack() as stack,
+    ):
+        monkeypatch.setattr(metrics, "_CONNECTION_SECONDS", 3600)
+        idle = [stack.enter_context(socket.create_connection(address, 30)) for _ in range(60)]
+        assert scrape(urllib.parse.urlsplit(f"http://{address}/metrics"))["version",] == 0
+        assert all(is_cut(connection) for connection in idle[: -metrics._CONNECTIONS])
+
+        monkeypatch.setattr(metrics, "_CONNECTION_SECONDS", 0.1)
+        unfinished = stack.enter_context(socket.create_connection(address, 30))
+        unfinished.sendall(b"GET /metrics HTTP/1.0\r\nAccept: ")
+        assert is_cut(unfinished)

@@ -4,9 +4,16 @@ No label holds a worker id or a tensor's name, so the number of series is fixed.
 """
 
 import contextlib
+import logging
 import math
+import socket
+import socketserver
+import sys
+import threading
+import time
 import typing
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from .._base.extras import needs
 from .._protocol.stats import ParameterServerStats, WorkerStats
@@ -16,6 +23,10 @@ with needs("metrics", "gradpool serve --metrics"):
     import prometheus_client
     from prometheus_client import core, registry
 
+_log = logging.getLogger("gradpool.server")
+
+_CONNECTIONS = 16
+_CONNECTION_SECONDS = 10.0  # Prometheus' own default limit for a scrape
 _STALENESS_BOUNDS = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, math.inf)
 _STATES = typing.get_args(typing.get_type_hints(WorkerStats)["state"])
 
@@ -27,18 +38,76 @@ def exported(stats: Callable[[], ParameterServerStats], address: Address) -> Ite
     collectors.register(_Collector(stats))
     prometheus_client.ProcessCollector(registry=collectors)
     try:
-        _, target = address.resolve()[0]  # as the server does, for names with several addresses
-        http, _ = prometheus_client.start_http_server(address.port, target[0], collectors)
+        http = _ScrapeServer(address, collectors)
     except OSError as error:
         raise OSError(error.errno, f"cannot serve metrics on {address}: {error.strerror}") from None
     with http:
+        threading.Thread(target=http.serve_forever, name="gradpool-metrics", daemon=True).start()
         try:
-            yield Address(address.host, http.server_port)
+            yield Address(address.host, http.server_address[1])
         finally:
             http.shutdown()
 
 
+class _ScrapeServer(socketserver.ThreadingTCPServer):
+    """An HTTP server whose connections are few and short.
+
+    Anyone who reaches the port can connect, and each connection costs a thread and a descriptor of
+    the training server. So the oldest is cut when there are too many, and any that takes too long.
+    """
+
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, address: Address, collectors: registry.CollectorRegistry) -> None:
+        # The first address, as the server takes, for names with several.
+        self.address_family, target = address.resolve()[0]
+        self._changed = threading.Condition()
+        self._deadlines: dict[socket.socket, float] = {}  # of the open connections, oldest first
+        super().__init__(target, prometheus_client.MetricsHandler.factory(collectors))
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        with self._changed:
+            while len(self._deadlines) >= _CONNECTIONS:
+                _cut(next(iter(self._deadlines)))
+                self._changed.wait()
+        try:
+            connection, origin = self.socket.accept()
+        except OSError:
+            time.sleep(0.05)  # out of descriptors, and the caller would try again at once
+            raise
+        with self._changed:
+            self._deadlines[connection] = time.monotonic() + _CONNECTION_SECONDS
+        return connection, origin
+
+    def service_actions(self) -> None:
+        """Cuts the overdue connections. `serve_forever` calls this twice a second or more."""
+        with self._changed:
+            for connection, deadline in self._deadlines.items():
+                if deadline < time.monotonic():
+                    _cut(connection)
+
+    def close_request(self, request: Any) -> None:
+        with self._changed:
+            del self._deadlines[request]
+            request.close()
+            self._changed.notify()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        level = logging.DEBUG if isinstance(sys.exception(), OSError) else logging.ERROR
+        _log.log(level, "a scrape of the metrics failed", exc_info=True)
+
+
+def _cut(connection: socket.socket) -> None:
+    """Wakes the connection's thread, which then closes it."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
 class _Collector(registry.Collector):
+    """Turns one reading of the stats into metrics."""
+
     def __init__(self, stats: Callable[[], ParameterServerStats]) -> None:
         self._stats = stats
 
