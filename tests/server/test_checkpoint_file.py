@@ -48,11 +48,17 @@ def test_every_altered_byte_is_refused(path, flipped):
 
 
 def test_a_newer_format_asks_for_an_upgrade(path, monkeypatch):
-    server = gp.ParameterServer.load(path)
+    arrays, manifest, _ = checkpoint_file.read(str(path))
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint_file, "FORMAT", 2)
-        server.save(path)
-    assert_refused(path, "format version is 2.*upgrade")
+        patch.setattr(checkpoint_file, "FORMAT", 3)
+        checkpoint_file.write(str(path), arrays, manifest, ["median"])
+    assert_refused(path, "format version is 3.*upgrade")
+
+
+def test_a_feature_that_the_reader_lacks_is_named(path):
+    arrays, manifest, _ = checkpoint_file.read(str(path))
+    checkpoint_file.write(str(path), arrays, manifest, ["median", "teleport"])
+    assert_refused(path, "needs 'teleport', which this gradpool lacks; upgrade")
 
 
 def test_other_files_are_named_for_what_they_are(tmp_path):
@@ -67,7 +73,7 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
     [('"SGD",1', '"SGD",-1'), ('"SGD",1', '"Adam",1'), ("[1]", "[2]"), ('"version"', '"other"')],
 )
 def test_a_wrong_manifest_under_a_right_checksum_is_refused(path, old, new):
-    arrays, manifest = checkpoint_file.read(str(path))
+    arrays, manifest, _ = checkpoint_file.read(str(path))
     assert old in manifest
     checkpoint_file.write(str(path), arrays, manifest.replace(old, new))
     assert_refused(path)

@@ -105,7 +105,7 @@ class Checkpointer:
     ) -> Coordinator:
         """`adjust` turns the saved settings into those to resume with."""
         path = resolve(path)
-        stored, text = checkpoint_file.read(path)
+        stored, text, _ = checkpoint_file.read(path)
         try:
             manifest = msgspec.json.decode(text, type=_Manifest)
             saved = Settings.from_plain(manifest.settings)

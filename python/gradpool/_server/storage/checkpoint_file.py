@@ -1,4 +1,8 @@
-"""A safetensors file replaced atomically, and checksummed from its first byte to its last."""
+"""The container of a checkpoint: a checksummed safetensors file that is replaced atomically.
+
+This module knows arrays, a manifest as text, and the features that a reader needs. What the
+manifest says is `manifest.py`'s business. docs/formats.md describes the bytes.
+"""
 
 import contextlib
 import fcntl
@@ -7,84 +11,98 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, BinaryIO, NamedTuple
 
+import msgspec
+import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ..._base.wording import printable
-from ..._tensors.arrays import Array, numpy_dtype
+from ..._base.wording import listed, printable
+from ..._tensors.arrays import DTYPES, Array, dtype_name, numpy_dtype
 from ...errors import CheckpointError
 
-FORMAT = 1
-
-FORMAT_KEY, _CHECKSUM_KEY, _MANIFEST_KEY = (
-    "gradpool.format",
-    "gradpool.sha256",
-    "gradpool.manifest",
+# Format 2 is format 1 with a list of required features. Readers of format 1 would ignore such a
+# list, so the number is what makes them refuse the file. A file that requires nothing is format 1.
+FORMAT = 2
+FEATURES = frozenset(
+    {"packed", "median", "trimmed_mean", "custom", "staleness_exponent", "repeats", "Yogi"}
 )
+
+FORMAT_KEY = "gradpool.format"
+_CHECKSUM_KEY = "gradpool.sha256"
+_MANIFEST_KEY = "gradpool.manifest"
+_REQUIRES_KEY = "gradpool.requires"
 _BLANK = b"0" * 64  # what stands in the checksum's place while it is computed
 # Users' text cannot imitate these: inside a JSON string, every quote is escaped.
 _FORMAT = re.compile(rb'"gradpool\.format": ?"(\d{1,9})"')
 _CHECKSUM = re.compile(rb'"gradpool\.sha256": ?"([0-9a-f]{64})"')
 _HEADER_LIMIT = 100_000_000  # safetensors' own
+_ENTRY_BYTES = 80  # the most that an array adds to the header, besides its name and shape
+_ALIGNMENT = 8  # of each array in a packed file
 _SCRATCH = ".partial"
 
 
-def write(path: str, arrays: dict[str, Array], manifest: str) -> None:
-    """Writes contiguous arrays. After a failure or a kill, the previous file is still whole."""
-    metadata = {FORMAT_KEY: str(FORMAT), _CHECKSUM_KEY: _BLANK.decode(), _MANIFEST_KEY: manifest}
+class Contents(NamedTuple):
+    """What was read from a checkpoint."""
+
+    arrays: dict[str, Array]
+    manifest: str
+    checksum: str  # of the whole file, so it also tells one file from another
+
+
+def write(
+    path: str,
+    arrays: dict[str, Array],
+    manifest: str,
+    requires: Collection[str] = (),
+    *,
+    on_copied: Callable[[], object] = lambda: None,
+) -> str:
+    """Writes contiguous arrays without copying them in memory, and returns the file's checksum.
+
+    After a failure or a kill, the previous file is still whole. `on_copied` is called as soon as
+    the arrays may change again, which is before the slow work of checksumming and syncing.
+    """
     try:
         with scratch_beside(path) as scratch:
             draft = os.path.join(scratch, "draft")
             with open(draft, "xb"):  # the mode that the user's umask gives a new file
                 mode = os.stat(draft).st_mode
-            safetensors.numpy.save_file(arrays, draft, metadata)
+            if _header_fits(arrays, manifest):
+                metadata = _metadata(requires) | {_MANIFEST_KEY: manifest}
+                safetensors.numpy.save_file(arrays, draft, metadata)
+            else:
+                _save_packed(draft, arrays, manifest, _metadata([*requires, "packed"]))
+            on_copied()
             with open(draft, "r+b") as file:
                 header = _header(file)
-                position, _, digest = _checksums(file, header)
-                file.seek(position)
-                file.write(digest)
+                stored = _stored_checksum(header)
+                checksum = _computed_checksum(file, stored)
+                file.seek(stored.start(1))
+                file.write(checksum)
                 file.flush()
                 os.fchmod(file.fileno(), os.stat(path).st_mode if os.path.exists(path) else mode)
                 os.fsync(file.fileno())
             os.replace(draft, path)
-        with _opened(os.path.dirname(path)) as directory:
-            os.fsync(directory)
+        sync_directory(path)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise CheckpointError(f"cannot write checkpoint {path!r}: {error}") from error
+        raise unwritable(path, error) from error
+    return checksum.decode()
 
 
-def read(path: str) -> tuple[dict[str, Array], str]:
-    """The arrays and the manifest. Nothing is parsed before the checksum has held."""
-    try:
-        with open(path, "rb") as file:
-            header = _header(file)
-            declared = _FORMAT.search(header)
-            if declared is None:
-                raise ValueError("it is not a gradpool checkpoint, or its header is damaged")
-            if int(declared[1]) != FORMAT:
-                raise ValueError(
-                    f"its format version is {int(declared[1])}, and this gradpool reads up to "
-                    f"{FORMAT}; upgrade gradpool to open a newer format"
-                )
-            _, stored, digest = _checksums(file, header)
-            if stored != digest:
-                raise ValueError("it is truncated or altered: the checksum does not match")
-            # By descriptor, since a save may replace the path meanwhile.
-            same_file = f"/dev/fd/{file.fileno()}"
-            with safetensors.safe_open(same_file, "numpy", backend="pread") as opened:
-                return tensors_of(opened), opened.metadata()[_MANIFEST_KEY]
-    except (
-        OSError,
-        ValueError,
-        TypeError,
-        AttributeError,
-        LookupError,
-        safetensors.SafetensorError,
-    ) as error:
-        raise unreadable(path, error) from error
+def read(path: str) -> Contents:
+    """Reads a whole checkpoint. Nothing is parsed before the checksum has held."""
+    with _opened(path, verify=True) as (opened, manifest, checksum):
+        packed = _MANIFEST_KEY not in opened.metadata()
+        return Contents(_unpacked(opened) if packed else tensors_of(opened), manifest, checksum)
+
+
+def peek(path: str) -> Contents:
+    """Reads only the manifest and the stored checksum, which is quick but verifies nothing."""
+    with _opened(path, verify=False) as (_, manifest, checksum):
+        return Contents({}, manifest, checksum)
 
 
 def tensors_of(opened: Any) -> dict[str, Array]:
@@ -99,22 +117,32 @@ def unreadable(path: str, reason: object) -> CheckpointError:
     return CheckpointError(f"cannot load checkpoint {path!r}: {printable(str(reason))}")
 
 
+def unwritable(path: str, reason: object) -> CheckpointError:
+    return CheckpointError(f"cannot write checkpoint {path!r}: {reason}")
+
+
+def sync_directory(path: str) -> None:
+    """Makes the creation, renaming or removal of the file at `path` survive a power cut."""
+    with _directory(os.path.dirname(path)) as directory:
+        os.fsync(directory)
+
+
 @contextlib.contextmanager
 def scratch_beside(path: str) -> Iterator[str]:
-    """A directory on the same file system. Clears away those that killed saves left behind."""
+    """A temporary directory beside `path`. Clears away those that killed saves left behind."""
     parent, name = os.path.split(path)
-    prefix = f".{name[:100]}."
+    prefix = f".{name[:50]}."  # at most 200 bytes, of the 255 that a name may have
     for entry in os.listdir(parent):
         if re.fullmatch(rf"{re.escape(prefix)}\w{{8}}{re.escape(_SCRATCH)}", entry):
             stale = os.path.join(parent, entry)
-            with contextlib.suppress(OSError), _opened(stale) as directory:
+            with contextlib.suppress(OSError), _directory(stale) as directory:
                 fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while a save has it
                 shutil.rmtree(stale)
     with (
         tempfile.TemporaryDirectory(
             _SCRATCH, prefix, parent, ignore_cleanup_errors=True
         ) as scratch,
-        _opened(scratch) as directory,
+        _directory(scratch) as directory,
     ):
         with contextlib.suppress(OSError):  # some network file systems have no locks
             fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -122,12 +150,74 @@ def scratch_beside(path: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _opened(directory: str) -> Iterator[int]:
-    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+def _directory(path: str) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield fd
     finally:
         os.close(fd)
+
+
+# The header
+
+
+def _metadata(requires: Collection[str]) -> dict[str, str]:
+    metadata = {FORMAT_KEY: "1", _CHECKSUM_KEY: _BLANK.decode()}
+    if requires:
+        metadata |= {FORMAT_KEY: str(FORMAT), _REQUIRES_KEY: ",".join(sorted(requires))}
+    return metadata
+
+
+@contextlib.contextmanager
+def _opened(path: str, *, verify: bool) -> Iterator[tuple[Any, str, str]]:
+    """The open safetensors file, its manifest and its checksum, if this gradpool can use it."""
+    try:
+        with open(path, "rb") as file:
+            header = _header(file)
+            declared = _FORMAT.search(header)
+            if declared is None:
+                raise ValueError("it is not a gradpool checkpoint, or its header is damaged")
+            if not 1 <= int(declared[1]) <= FORMAT:
+                raise ValueError(
+                    f"its format version is {int(declared[1])}, and this gradpool reads up to "
+                    f"{FORMAT}; upgrade gradpool to open a newer format"
+                )
+            stored = _stored_checksum(header)
+            if verify and stored[1] != _computed_checksum(file, stored):
+                raise ValueError("it is truncated or altered: the checksum does not match")
+            # By descriptor, since a save may replace the path meanwhile.
+            same_file = f"/dev/fd/{file.fileno()}"
+            with safetensors.safe_open(same_file, "numpy", backend="pread") as opened:
+                metadata = opened.metadata()
+                if "packed" in _required_features(metadata):
+                    manifest = opened.get_tensor("manifest").tobytes().decode()
+                else:
+                    manifest = metadata[_MANIFEST_KEY]
+                yield opened, manifest, stored[1].decode()
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        LookupError,
+        OverflowError,
+        msgspec.DecodeError,
+        safetensors.SafetensorError,
+    ) as error:
+        raise unreadable(path, error) from error
+
+
+def _required_features(metadata: dict[str, str]) -> list[str]:
+    """The features that a file requires. Raises if one of them, or a key, is unknown."""
+    if (metadata[FORMAT_KEY] == "1") == (_REQUIRES_KEY in metadata):
+        raise ValueError("its header is damaged: its format and its list of features disagree")
+    requires = metadata[_REQUIRES_KEY].split(",") if _REQUIRES_KEY in metadata else []
+    keys = metadata.keys() - {FORMAT_KEY, _CHECKSUM_KEY, _MANIFEST_KEY, _REQUIRES_KEY}
+    if lacking := sorted(keys | (set(requires) - FEATURES)):
+        raise ValueError(
+            f"it needs {listed(lacking)}, which this gradpool lacks; upgrade gradpool to open it"
+        )
+    return requires
 
 
 def _header(file: BinaryIO) -> bytes:
@@ -139,12 +229,58 @@ def _header(file: BinaryIO) -> bytes:
     return prefix + file.read(length)
 
 
-def _checksums(file: BinaryIO, header: bytes) -> tuple[int, bytes, bytes]:
-    """Where the checksum stands, what it says, and what it should say. Reads on to the end."""
+def _stored_checksum(header: bytes) -> re.Match[bytes]:
     found = _CHECKSUM.search(header)
     if found is None:
         raise ValueError("its header is damaged: there is no checksum")
-    digest = hashlib.sha256(header[: found.start(1)] + _BLANK + header[found.end(1) :])
+    return found
+
+
+def _computed_checksum(file: BinaryIO, stored: re.Match[bytes]) -> bytes:
+    """The checksum of the header in which `stored` was found, and of the rest of the file."""
+    header = stored.string
+    digest = hashlib.sha256(header[: stored.start(1)] + _BLANK + header[stored.end(1) :])
     while chunk := file.read(1 << 20):
         digest.update(chunk)
-    return found.start(1), found[1], digest.hexdigest().encode()
+    return digest.hexdigest().encode()
+
+
+# Packed files. A safetensors header cannot pass 100 MB, which the names of a model with very many
+# tensors can. Such a file has three arrays of bytes: the manifest, an index, and the data.
+
+
+def _header_fits(arrays: dict[str, Array], manifest: str) -> bool:
+    text = msgspec.json.encode([manifest, {name: array.shape for name, array in arrays.items()}])
+    return len(text) + _ENTRY_BYTES * len(arrays) + 1024 <= _HEADER_LIMIT
+
+
+def _save_packed(
+    path: str, arrays: dict[str, Array], manifest: str, metadata: dict[str, str]
+) -> None:
+    """Streams the arrays out one by one, where safetensors would need them joined in memory."""
+    text = manifest.encode()
+    index = msgspec.json.encode({name: (dtype_name(a), a.shape) for name, a in arrays.items()})
+    data_bytes = sum(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays.values())
+    entries: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, size in ("manifest", len(text)), ("index", len(index)), ("data", data_bytes):
+        entries[name] = {"dtype": "U8", "shape": [size], "data_offsets": [end, end := end + size]}
+    header = msgspec.json.encode(entries)
+    with open(path, "wb") as file:
+        file.writelines([len(header).to_bytes(8, "little"), header, text, index])
+        for array in arrays.values():
+            file.write(array.reshape(-1).view(np.uint8).data)
+            file.write(bytes(-array.nbytes % _ALIGNMENT))
+
+
+def _unpacked(opened: Any) -> dict[str, Array]:
+    index = msgspec.json.decode(
+        opened.get_tensor("index").data, type=dict[str, tuple[str, tuple[int, ...]]]
+    )
+    data, arrays, start = opened.get_tensor("data"), {}, 0
+    for name, (dtype, shape) in index.items():
+        if dtype not in DTYPES:
+            raise ValueError("its index is damaged")
+        arrays[name] = array = np.ndarray(shape, numpy_dtype(dtype), data, start)
+        start += array.nbytes + -array.nbytes % _ALIGNMENT
+    return arrays
