@@ -121,6 +121,7 @@ def test_slurm_across_two_hosts():
 SLURM = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_JOB_ID=7 "
 TORCHRUN = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=29500 "
 MPIRUN = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=77 "
+HYDRA = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=2 MASTER_PORT=9 "
 
 
 @pytest.mark.parametrize(
@@ -133,6 +134,8 @@ MPIRUN = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=77 "
         (TORCHRUN + SLURM + MPIRUN, 1, 4, "head"),
         (MPIRUN + "OMPI_COMM_WORLD_LOCAL_SIZE=3", 2, 3, "127.0.0.1"),
         (MPIRUN + SLURM + "SLURM_JOB_NODELIST=n[1-2]", 2, 3, "n1"),
+        (MPIRUN + SLURM + "SLURM_JOB_NODELIST=n[1-3] SLURM_STEP_NODELIST=n[2-3]", 2, 3, "n1"),
+        (HYDRA + SLURM + "SLURM_JOB_NODELIST=n[1-3] SLURM_STEP_NODELIST=n[2-3]", 1, 4, "n1"),
         ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=2 MASTER_PORT=9", 1, 2, "127.0.0.1"),
         (SLURM + "SLURM_JOB_NODELIST=gpu[03-05,09],cpu1", 5, 8, "gpu03"),
         (SLURM + "SLURM_JOB_NODELIST=a,b[1-2] PMI_RANK=5 PMI_SIZE=8", 5, 8, "a"),
@@ -145,6 +148,16 @@ def test_the_innermost_launcher_places_the_rank(launched, variables, rank, world
     launched(variables)
     place = locate(None, None, None)
     assert (place.rank, place.world_size, place.address.host) == (rank, world_size, host)
+
+
+def test_rank_zero_is_sought_on_every_node_and_tries_its_own_first(launched):
+    launched(SLURM + "SLURM_STEP_NODELIST=g[08-10,12],r[1-2]n[3,5],cpu SLURMD_NODENAME=r2n3")
+    nodes = ["g08", "g09", "g10", "g12", "r1n3", "r1n5", "r2n3", "r2n5", "cpu"]
+    assert [address.host for address in locate(None, None, None).addresses] == nodes
+    launched("MASTER_ADDR=g09")
+    own = locate(0, None, None).addresses
+    assert [address.host for address in own[:3]] == ["g09", "r2n3", "g08"]
+    assert len(own) == len(nodes) and len({address.port for address in own}) == 1
 
 
 def test_a_derived_port_differs_between_jobs_and_is_never_one_of_torchs(launched):

@@ -1,9 +1,11 @@
 """Tokens, TLS and limits."""
 
+import asyncio
 import contextlib
 import logging
 import socket
 import ssl
+import warnings
 
 import numpy as np
 import pytest
@@ -111,6 +113,26 @@ def test_tls_admits_only_those_it_should(wired, mutual):
         wired.client_at(address, 0, tls=client_tls, token="wrong")
     assert wired.server.stats().workers == []
     assert trains(wired, address, tls=client_tls, token=TOKEN)
+
+
+@pytest.mark.parametrize("kind", [gp.ParameterServerClient, gp.AsyncParameterServerClient])
+def test_a_client_warns_of_a_context_that_verifies_nobody(wired, kind):
+    server_tls, client_tls = contexts(trustme.CA())
+    with warnings.catch_warnings(action="error"):
+        address = serve(wired, tls=server_tls)
+        assert trains(wired, address, tls=client_tls)
+
+    async def connect_asynchronously():
+        async with kind(address, tls=client_tls):
+            pass
+
+    client_tls.check_hostname, client_tls.verify_mode = False, ssl.CERT_NONE
+    with pytest.warns(UserWarning, match="tls= context verifies nobody") as caught:
+        if kind is gp.ParameterServerClient:
+            kind(address, tls=client_tls).close()
+        else:
+            asyncio.run(connect_asynchronously())
+    assert len(caught) == 1
 
 
 def test_a_client_that_wants_tls_never_goes_without(wired):

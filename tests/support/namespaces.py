@@ -18,6 +18,9 @@ import subprocess
 import pytest
 
 _CLONE_NEWNET = 0x40000000
+_CLONE_NEWNS = 0x20000
+_MS_BIND = 0x1000
+_MS_PRIVATE_TREE = 0x40000 | 0x4000  # MS_PRIVATE | MS_REC
 INTERFACE = "eth0"
 
 
@@ -34,6 +37,13 @@ class Host:
         """By the interface's own counter, which leaves out loopback."""
         [link] = json.loads(_run(f"ip -n {self.name} -json -stats link show {INTERFACE}"))
         return link["stats64"]["tx"]["bytes"]
+
+    def is_listening(self):
+        """Whether any TCP socket of this host is."""
+        return bool(_run(f"ip netns exec {self.name} ss --no-header --listening --tcp"))
+
+    def add_address(self, ip):
+        _run(f"ip -n {self.name} address add {ip}/24 dev {INTERFACE}")
 
     def unplug(self):
         """Drops every packet from now on, without a word to either side."""
@@ -84,6 +94,17 @@ def enter(name):
     with open(f"/run/netns/{name}") as file:
         if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def use_hosts_file(path):
+    """Makes `path` the /etc/hosts of the calling thread, and of those it starts later."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (
+        libc.unshare(_CLONE_NEWNS)
+        or libc.mount(None, b"/", None, _MS_PRIVATE_TREE, None)  # so that no other process sees it
+        or libc.mount(bytes(path), b"/etc/hosts", None, _MS_BIND, None)
+    ):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _run(command):

@@ -1,4 +1,8 @@
-"""A group's collectives on bound tensors: what `Group` and the training strategies are built on."""
+"""The collectives beneath `Group` and the training strategies.
+
+They take tensors that are already checked against a `Layout`. Each call has a signature, a hash of
+its name, options and layout, which the ranks compare in its first round.
+"""
 
 import contextlib
 import copy
@@ -19,6 +23,7 @@ from .._base.forks import ProcessBound
 from .._base.wording import printable
 from .._native import Exchange, Reduced, Tensors
 from .._tensors.layout import Layout, Spec
+from .._transport import too_long
 from . import messages
 from .launchers import Placement
 from .network import Network
@@ -31,14 +36,16 @@ _T = TypeVar("_T")
 
 
 class _Call(msgspec.Struct, array_like=True):
-    """What a signature stands for, exchanged only to explain a mismatch."""
+    """A call spelled out. The ranks exchange these only to explain why signatures differed."""
 
     name: str
     specs: tuple[Spec, ...]
 
 
 class Communicator(ProcessBound):
-    """Calls are serialised, and every rank must make the same ones in the same order.
+    """One rank's end of a formed group.
+
+    Calls are serialised, and every rank must make the same ones in the same order.
 
     Each collective takes `call`, a few words such as "step" that name it in errors. Ranks whose
     words, options or layouts differ all raise TensorMismatchError, having written nothing, and may
@@ -53,9 +60,9 @@ class Communicator(ProcessBound):
 
     def __init__(self, place: Placement, settings: GroupSettings) -> None:
         super().__init__()
-        self.rank, self.world_size, self.address = place.rank, place.world_size, place.address
+        self.rank, self.world_size = place.rank, place.world_size
         self.settings = settings
-        self.hosts, peers, exchange = form(place, settings)
+        self.address, self.hosts, peers, exchange = form(place, settings)
         self._exchange: Exchange | None = exchange
         self._network = Network(self.rank, peers, settings.timeout)
         self._sent = exchange.bytes_sent  # kept for after the close
@@ -105,6 +112,9 @@ class Communicator(ProcessBound):
 
     def all_gather(self, message: bytes, *, call: str = "all_gather") -> list[bytes]:
         """Every rank's message, of any length up to 64 MiB. Short ones take a single hop."""
+        if len(message) > limits.MESSAGE_BYTES:
+            self.refuse(call, error := too_long(message))
+            raise error
         return self._run(call, None, Exchange.all_gather, message, limits.MESSAGE_BYTES)
 
     def refuse(self, call: str, error: Exception) -> None:
@@ -133,11 +143,11 @@ class Communicator(ProcessBound):
         if self._inherited:
             return
         if self._failure is None:
-            self._failure = _aftermath(error)
+            self._failure = _later_error(error)
         self._network.leave(error)
 
     def bytes_sent(self) -> list[int]:
-        """To each rank."""
+        """How many bytes this rank has sent to each rank."""
         exchange = self._exchange
         return self._sent if exchange is None else exchange.bytes_sent
 
@@ -158,6 +168,7 @@ class Communicator(ProcessBound):
     def _run(
         self, call: str, layout: Layout | None, collective: Callable[..., _T | None], *args: Any
     ) -> _T:
+        """Calls a method of `Exchange`, whose result is false if the ranks' signatures differ."""
         self._check_process()
         signature = _call_digest(call)
         if layout is not None:
@@ -173,7 +184,7 @@ class Communicator(ProcessBound):
                 network.completed += 1
                 if result:
                     return result
-                own = msgspec.msgpack.encode(_Call(call, layout.specs if layout else ()))
+                own = _spell_out(call, layout, signature)
                 calls = exchange.all_gather(network, 0, own, limits.MESSAGE_BYTES)
                 assert calls is not None  # every rank found the mismatch
                 network.completed += 1
@@ -192,7 +203,15 @@ class Communicator(ProcessBound):
         raise copy.copy(self._failure)
 
 
-def _aftermath(error: BaseException) -> Exception:
+def _spell_out(call: str, layout: Layout | None, signature: int) -> bytes:
+    """An encoded `_Call`. A layout that is too long for a message is left out."""
+    encoded = msgspec.msgpack.encode(_Call(call, layout.specs if layout else ()))
+    if len(encoded) <= limits.MESSAGE_BYTES:
+        return encoded
+    return msgspec.msgpack.encode(_Call(f"{call} on tensors with the hash {signature:x}", ()))
+
+
+def _later_error(error: BaseException) -> Exception:
     """What later calls raise after `error`. It holds no traceback, and so none of the tensors."""
     if isinstance(error, errors.WorkerLostError | errors.TimeoutError):
         return copy.copy(error)
@@ -200,7 +219,8 @@ def _aftermath(error: BaseException) -> Exception:
 
 
 def _digest(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
+    """A 64-bit hash. It is cut from SHA-256, which a FIPS build of Python has too."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
 @functools.lru_cache(maxsize=256)
@@ -210,12 +230,13 @@ def _call_digest(call: str) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _with_options(call: str, op: str, hierarchical: bool, check: bool) -> str:
+    """A reduction's name with its options, such as all_reduce(op='sum')."""
     options = [f"op={op!r}", "hierarchical=True" * hierarchical, "check=True" * check]
     return f"{call}({', '.join(filter(None, options))})"
 
 
 def _mismatch(calls: list[_Call]) -> errors.TensorMismatchError:
-    """Compares the first rank that differs with rank 0, so that every rank says the same."""
+    """The error for calls that differ. Every rank words it alike, from the first that differs."""
     first = calls[0]
     for rank, call in enumerate(calls):
         if call.name != first.name:

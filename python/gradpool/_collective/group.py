@@ -1,4 +1,4 @@
-"""`Group`: collectives on users' arrays."""
+"""`Group`, the public class: it checks a user's arrays and hands them to a `Communicator`."""
 
 import dataclasses
 import ssl
@@ -7,6 +7,7 @@ from typing import Any, Self
 from .. import _native
 from .._base import checks
 from .._base.closing import Closing
+from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._base.wording import printable, quoted
 from .._transport import Credentials, check_transport
@@ -24,6 +25,7 @@ class GroupStats:
     bytes_sent_between_hosts: int
 
 
+@fixed_settings()
 class Group(ProcessBound, Closing):
     """Processes, called ranks, that reduce and broadcast tensors among themselves.
 
@@ -69,6 +71,7 @@ class Group(ProcessBound, Closing):
             timeout=checks.seconds("timeout", timeout),
             connect_timeout=checks.seconds("connect_timeout", connect_timeout),
         )
+        settings.credentials.warn_if_unverified()
         self._communicator = Communicator(locate(rank, world_size, address), settings)
         self._layouts = LayoutCache()
 
@@ -96,7 +99,9 @@ class Group(ProcessBound, Closing):
             source = target = output.tensors
             if len(layout.specs) > 1 and (tied := _native.overlapping(target)):
                 arrays = target.arrays()
-                for index in tied:  # or one would be read after its twin had been reduced
+                # Read copies of arrays that overlap, or one would be read after the other had
+                # been overwritten with its result.
+                for index in tied:
                     arrays[index] = arrays[index].copy()
                 source = layout.read(arrays, "tensor {}")
         except Exception as error:
@@ -124,6 +129,7 @@ class Group(ProcessBound, Closing):
         self._communicator.all_gather(b"", call="barrier()")
 
     def stats(self) -> GroupStats:
+        """What this rank has sent so far. It needs no other rank."""
         self._check_process()
         sent, hosts = self._communicator.bytes_sent(), self._communicator.hosts
         far = [count for count, host in zip(sent, hosts, strict=True) if host != hosts[self.rank]]

@@ -1,11 +1,16 @@
-"""Where a rank stands in its job: what was given, completed from the launcher's variables."""
+"""Finds a process's rank, its world size and rank 0's address.
+
+What the user did not pass comes from the variables of the launcher: torchrun, mpirun or srun.
+"""
 
 import contextlib
+import itertools
 import os
 import re
 import socket
+import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,26 +18,41 @@ from .._base import checks, limits
 from .._base.wording import quoted
 from .._transport import Address
 
-# Below the ephemeral ports and torch's defaults (29400, 29500), and above Ray's.
+# The ports that can be derived: below the ephemeral ones and torch's (29400, 29500), above Ray's.
 _PORTS = range(20000, 29400)
+_MOST_NODES = 1 << 14  # of a Slurm allocation, that are searched for rank 0
 
 
 class Placement(NamedTuple):
+    """A process's place in its group."""
+
     rank: int
     world_size: int
-    address: Address | None  # None for a group of one
-    job: str = ""  # for a derived address, which another job could derive too
+    address: Address | None  # where rank 0 most likely listens; None for a group of one
+    # What identifies the job, if the address was derived: another job could derive the same one.
+    job: str = ""
+    alternatives: tuple[Address, ...] = ()  # the job's other nodes, where rank 0 may be instead
+
+    @property
+    def addresses(self) -> list[Address]:
+        """Everywhere that rank 0 may be, the likeliest first."""
+        return [self.address, *self.alternatives] if self.address else []
 
 
 class _Launcher(NamedTuple):
-    """A launcher's variables. Of several names for one thing, the first that is set counts."""
+    """The names of a launcher's variables. Of several names for one thing, the first set counts."""
 
     rank: str
     size: tuple[str, ...]
-    local_size: tuple[str, ...]
+    local_size: tuple[str, ...]  # the ranks on this machine
     job: tuple[str, ...]  # together, the same on every rank and different between jobs
     others: tuple[str, ...] = ()  # that also show the launcher is there
+    nodes: tuple[str, ...] = ()  # Slurm's list of the machines that the ranks may be on
 
+
+# mpirun starts its daemons with an srun of its own, whose step leaves out mpirun's machine. So only
+# srun's own ranks may read the step's list.
+_JOB_NODES = ("SLURM_JOB_NODELIST", "SLURM_NODELIST")
 
 _TORCHRUN = _Launcher(  # and `gradpool run`
     "RANK", ("WORLD_SIZE",), ("LOCAL_WORLD_SIZE",), ("MASTER_PORT",), ("LOCAL_RANK",)
@@ -42,22 +62,27 @@ _OPEN_MPI = _Launcher(
     ("OMPI_COMM_WORLD_SIZE",),
     ("OMPI_COMM_WORLD_LOCAL_SIZE",),
     ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
+    nodes=_JOB_NODES,
 )
-_HYDRA = _Launcher("PMI_RANK", ("PMI_SIZE",), ("MPI_LOCALNRANKS",), ())  # MPICH and Intel MPI
+_HYDRA = _Launcher(  # the mpirun of MPICH and Intel MPI
+    "PMI_RANK", ("PMI_SIZE",), ("MPI_LOCALNRANKS",), (), nodes=_JOB_NODES
+)
 _SLURM = _Launcher(
     "SLURM_PROCID",
     ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"),
     (),
     ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_STEP_ID"),
+    nodes=("SLURM_STEP_NODELIST", *_JOB_NODES),
 )
 # Innermost first: torchrun and mpirun are often started by Slurm, whose variables they pass on.
 _LAUNCHERS = (_TORCHRUN, _OPEN_MPI, _HYDRA, _SLURM)
-_SLURM_NODES = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
 
 
 def locate(rank: int | None, world_size: int | None, address: str | None) -> Placement:
+    """Completes `Group`'s first three arguments from the environment, and checks them."""
     env = {name: value.strip() for name, value in os.environ.items() if value.strip()}
     launcher = _detect(env)
+    given = None if address is None else Address.parse(address)
     if rank is None and world_size == 1:
         rank = 0
     if launcher is not None:
@@ -67,13 +92,18 @@ def locate(rank: int | None, world_size: int | None, address: str | None) -> Pla
             world_size = _number(launcher, env, launcher.size)
     elif rank is None and world_size is None:
         rank, world_size = 0, 1
+        if given is not None:
+            warnings.warn(
+                "address= has no effect: no launcher has set a rank, so this process is a group "
+                "of one; pass rank= and world_size=, or start it with a launcher",
+                stacklevel=3,
+            )
     elif rank is None or world_size is None:
         missing = "rank" if rank is None else "world_size"
         raise ValueError(f"{missing} is not given, and no launcher has set it; pass {missing}=")
     world_size = checks.integer("world_size", world_size, at_least=1, at_most=limits.RANKS)
     rank = checks.integer(f"rank, in a group of {world_size},", rank, at_most=world_size - 1)
 
-    given = None if address is None else Address.parse(address)
     if world_size == 1:
         return Placement(0, 1, None)
     if given is None and "GRADPOOL_ADDRESS" in env:
@@ -82,7 +112,8 @@ def locate(rank: int | None, world_size: int | None, address: str | None) -> Pla
         except ValueError as error:
             raise ValueError(f"$GRADPOOL_ADDRESS holds a {error}") from None
     if given is None:
-        return Placement(rank, world_size, *_derive(launcher or _TORCHRUN, env))
+        (first, *others), job = _derive(launcher or _TORCHRUN, env, rank)
+        return Placement(rank, world_size, first, job, tuple(others))
     if given.port == 0:
         raise ValueError(f"a group's address needs a port that every rank knows, not {given}")
     return Placement(rank, world_size, given)
@@ -98,10 +129,12 @@ def detect_host() -> str:
 
 
 def _first(env: Mapping[str, str], names: tuple[str, ...]) -> str | None:
+    """The first of these variables that is set."""
     return next((name for name in names if name in env), None)
 
 
 def _detect(env: Mapping[str, str]) -> _Launcher | None:
+    """The launcher that started this process, if any did."""
     found = [launcher for launcher in _LAUNCHERS if _evidence(launcher, env)]
     if len(found) > 1 and found[0] is _TORCHRUN and "RANK" not in env:
         # Job scripts often export WORLD_SIZE for torch, and leave the rank to Slurm or mpirun.
@@ -112,6 +145,7 @@ def _detect(env: Mapping[str, str]) -> _Launcher | None:
 
 
 def _evidence(launcher: _Launcher, env: Mapping[str, str]) -> str | None:
+    """The name of a variable that shows this launcher is there."""
     if launcher is _HYDRA and "SLURM_PROCID" in env and "MPI_LOCALNRANKS" not in env:
         return None  # srun --mpi=pmi2 sets Hydra's variables too
     return _first(env, (launcher.rank, *launcher.size, *launcher.others))
@@ -129,12 +163,12 @@ def _number(launcher: _Launcher, env: Mapping[str, str], names: tuple[str, ...])
     return int(env[name])
 
 
-def _derive(launcher: _Launcher, env: Mapping[str, str]) -> tuple[Address, str]:
-    """Rank 0's address, with a port that follows from the job's identity, and that identity."""
-    host = _first_host(launcher, env)
+def _derive(launcher: _Launcher, env: Mapping[str, str], rank: int) -> tuple[list[Address], str]:
+    """Where rank 0 may be, with a port that follows from the job's identity, and that identity."""
+    hosts = _hosts(launcher, env, rank)
     job = " ".join(f"{name}={env[name]}" for name in (*launcher.job, "MASTER_PORT") if name in env)
-    if host is None or not job:
-        wanted = [] if host else ["$MASTER_ADDR"]
+    if not hosts or not job:
+        wanted = [] if hosts else ["$MASTER_ADDR"]
         wanted += [] if job else ["$MASTER_PORT"]
         raise ValueError(
             "the group has no address: set $GRADPOOL_ADDRESS to a host:port on rank 0's machine, "
@@ -143,21 +177,45 @@ def _derive(launcher: _Launcher, env: Mapping[str, str]) -> tuple[Address, str]:
     index = zlib.crc32(job.encode(errors="replace"))
     if str(_PORTS[index % len(_PORTS)]) == env.get("MASTER_PORT"):
         index += 1
-    host = f"[{host}]" if ":" in host and not host.startswith("[") else host
-    return Address.parse(f"{host}:{_PORTS[index % len(_PORTS)]}"), job
+    port = _PORTS[index % len(_PORTS)]
+    return [Address.parse(str(Address(host.strip("[]"), port))) for host in hosts], job
 
 
-def _first_host(launcher: _Launcher, env: Mapping[str, str]) -> str | None:
-    """Loopback if the whole job is on this machine, where it then needs no token."""
+def _hosts(launcher: _Launcher, env: Mapping[str, str], rank: int) -> list[str]:
+    """The machines that rank 0 may be on, the likeliest first.
+
+    A job that fits this machine gets loopback, and so needs no token. Otherwise any Slurm node may
+    hold rank 0: the list is sorted, while a host file or a rank file places ranks freely.
+    """
     size, local_size = _first(env, launcher.size), _first(env, launcher.local_size)
     if size and local_size and env[size] == env[local_size]:
-        return "127.0.0.1"
-    nodes = _first(env, _SLURM_NODES) if launcher is not _TORCHRUN else None
-    count = _first(env, ("SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES", "SLURM_NNODES"))
-    if launcher is _SLURM and count and env[count] == "1":
-        return "127.0.0.1"
-    if "MASTER_ADDR" in env or nodes is None:
-        return env.get("MASTER_ADDR")
-    # "gpu[03-05,09],cpu1" begins with gpu03.
-    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env[nodes]).split(",")[0]
-    return "127.0.0.1" if launcher is _SLURM and not count and first == env[nodes] else first
+        return ["127.0.0.1"]
+    master = [env["MASTER_ADDR"]] if "MASTER_ADDR" in env else []
+    listed = _first(env, launcher.nodes)
+    nodes = list(itertools.islice(_expand(env[listed]), _MOST_NODES)) if listed else []
+    if launcher is _SLURM:
+        count = _first(env, ("SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES", "SLURM_NNODES"))
+        if env[count] == "1" if count else len(nodes) == 1 and not master:
+            return ["127.0.0.1"]
+    if rank == 0:  # which tries its own name first, to save looking up all the others
+        own = env.get("SLURMD_NODENAME", socket.gethostname())
+        nodes.sort(key=lambda node: node != own)
+    return list(dict.fromkeys(master + nodes))
+
+
+def _expand(node_list: str) -> Iterator[str]:
+    """The names in a Slurm node list: "gpu[03-04,09],cpu1" has gpu03, gpu04, gpu09 and cpu1."""
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", node_list):
+        # Literal text at the even places, and what stood in brackets at the odd ones.
+        parts = re.split(r"\[([^\]]*)\]", pattern)
+        choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
+        yield from map("".join, itertools.product(*choices))
+
+
+def _numbers(ranges: str) -> list[str]:
+    """The numbers in ranges such as "08-10,12", with their leading zeros."""
+    return [
+        f"{number:0{len(low)}}"
+        for low, high in re.findall(r"(\d+)(?:-(\d+))?", ranges)
+        for number in range(int(low), int(high or low) + 1)[:_MOST_NODES]
+    ]

@@ -16,13 +16,19 @@ _Names: TypeAlias = tuple[str, ...] | None  # None for a list or a bare array
 
 
 class LayoutCache:
+    """The layouts of one group's recent calls, so that a repeated call need not build its own."""
+
     def __init__(self) -> None:
         self._layouts: dict[Hashable, Layout] = {}
 
     def write(self, tensors: Any, *, read_first: bool = False) -> tuple[Layout, Output]:
-        """Binds an array or a model for writing in place; `read_first` for an update."""
+        """The layout of an array or a model, and its memory to write in place.
+
+        `read_first` says that the present values matter too.
+        """
         names, values = _entries(tensors)
-        # The first tensor makes a guess that costs the same for any model. Binding checks it.
+        # Guess the layout from the first tensor alone, which costs the same for any model. If the
+        # guess is wrong, `layout.write` raises, and every tensor is looked at.
         first = values[0] if values else None
         guess = (names, len(values), getattr(first, "shape", None), getattr(first, "dtype", None))
         if (layout := self._layouts.get(guess)) is not None:
@@ -41,6 +47,7 @@ class LayoutCache:
         return layout, Output(layout.read(arrays, "tensor {}"))
 
     def _exact(self, names: _Names, arrays: list[Array]) -> Layout:
+        """The layout with just these names, dtypes and shapes. Integer tensors are buffers."""
         kinds = tuple((dtype_name(array), array.shape) for array in arrays)
         if (layout := self._layouts.get((names, kinds))) is not None:
             return layout
@@ -58,6 +65,7 @@ class LayoutCache:
 
 
 def _entries(tensors: Any) -> tuple[_Names, list[Any]]:
+    """The names and the values of an array, a list or a mapping."""
     if type(tensors) is np.ndarray:
         return None, [tensors]
     if isinstance(tensors, list | tuple):
@@ -70,7 +78,7 @@ def _entries(tensors: Any) -> tuple[_Names, list[Any]]:
 
 @functools.lru_cache(maxsize=16)
 def _in_order(names: tuple[Any, ...]) -> tuple[str, ...]:
-    """Sorted, so that ranks which built a mapping in different orders still match by name.
+    """Sorts names, so that ranks which built a mapping in different orders still match.
 
     Short names come first, which keeps "0", "1", ..., "10" in the order of a list.
     """

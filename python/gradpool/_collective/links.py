@@ -1,8 +1,8 @@
 """The connections between each pair of ranks.
 
-A pair on one host has a Unix socket, which brings each the other's mailbox. Any other pair has two
-TCP connections: one for tensors, and one that stays idle so that keepalive probes it and a goodbye
-never waits behind half a message.
+A pair on one host has a Unix socket, through which each gets the other's mailbox: the shared memory
+in which a rank leaves its part of a collective. Any other pair has two TCP connections. One carries
+tensors. The other stays idle, so keepalive probes it and a goodbye never waits behind a tensor.
 """
 
 import dataclasses
@@ -13,11 +13,13 @@ from .._native import Region
 from .._transport import Address, Connection, Credentials, Deadline, dial
 from ..errors import ProtocolError
 from . import messages
-from .messages import SERVICE, Link
+from .messages import SERVICE, LinkRequest
 
 
 @dataclasses.dataclass
 class RankLink:
+    """This rank's way to one other: `control`, and either `data` or that rank's `mailbox`."""
+
     control: Connection | None = None
     data: Connection | None = None
     mailbox: Region | None = None
@@ -35,31 +37,36 @@ class RankLink:
         transport: str,
         deadline: Deadline,
     ) -> None:
-        """The dialling side, for the rank that owns `mailbox`."""
+        """Makes the link by dialling. `rank` and `mailbox` are this process's own."""
         self.control = dial(address, SERVICE, credentials, transport, deadline)
         if self.control.is_local:
-            messages.send(self.control, Link(rank), deadline, [mailbox.fd])
+            messages.send(self.control, LinkRequest(rank), deadline, [mailbox.fd])
             messages.receive(self.control, deadline)
             self._attach(self.control)
         else:
-            messages.send(self.control, Link(rank), deadline)
+            messages.send(self.control, LinkRequest(rank), deadline)
             self.data = dial(address, SERVICE, credentials, "tcp", deadline)
-            messages.send(self.data, Link(rank, for_data=True), deadline)
+            messages.send(self.data, LinkRequest(rank, for_data=True), deadline)
 
     def accept(
-        self, rank: int, mailbox: Region, link: Link, connection: Connection, deadline: Deadline
+        self,
+        rank: int,
+        mailbox: Region,
+        request: LinkRequest,
+        connection: Connection,
+        deadline: Deadline,
     ) -> None:
-        """The listening side. Owns `connection` even if it raises."""
-        if (self.data if link.for_data else self.control) is not None:
+        """Takes a connection that the other rank dialled, and owns it even if this raises."""
+        if (self.data if request.for_data else self.control) is not None:
             connection.close()
-            raise ProtocolError(f"rank {link.rank} linked twice")
-        if link.for_data:
+            raise ProtocolError(f"rank {request.rank} linked twice")
+        if request.for_data:
             self.data = connection
             return
         self.control = connection
         if connection.is_local:
             self._attach(connection)
-            messages.send(connection, Link(rank), deadline, [mailbox.fd])
+            messages.send(connection, LinkRequest(rank), deadline, [mailbox.fd])
 
     def close(self) -> None:
         for connection in (self.control, self.data):
@@ -76,7 +83,7 @@ class RankLink:
 
 
 def peer_credentials(own: Credentials, key: bytes, *, listening: bool) -> Credentials:
-    """For a link between two ranks, neither of them rank 0.
+    """The credentials for a link between two ranks, neither of them rank 0.
 
     Those ranks hold a client's TLS context, which cannot listen, and often no certificate. So their
     link is encrypted without certificates, and authenticated by the listener's random `key`, which
@@ -87,7 +94,7 @@ def peer_credentials(own: Credentials, key: bytes, *, listening: bool) -> Creden
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if listening else ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
-    # TLS 1.3 has no such suites. Never resuming keeps the channel binding unique.
+    # TLS 1.3 has no suites without certificates. A session is never resumed, so its id is unique.
     context.minimum_version = context.maximum_version = ssl.TLSVersion.TLSv1_2
     context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
     try:

@@ -11,67 +11,75 @@ from .._base.wording import listed, printable
 from .._transport import Connection, Deadline
 
 SERVICE = "group"
+# Raised whenever ranks of two releases could no longer work together. So that those can still tell
+# each other, `RankInfo` and `RankGoodbye` keep their tags, and gain fields only at the end.
+REVISION = 1
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+class _RankMessage(msgspec.Struct, tag=True, array_like=True):
+    """A subclass's name is its tag on the wire, unless it gives another."""
 
 
-class Member(_Message):
-    """A rank's request to join, and its entry in the roster."""
+class RankInfo(_RankMessage, tag="Member"):
+    """One rank's description of itself, which it sends to rank 0 in order to join."""
 
     rank: int
     world_size: int
-    job: str
+    job: str  # as `Placement.job`
     host: str
     transport: str
-    # Where it takes links from other ranks, and what they must prove. Unset for rank 0.
+    # Where it listens for the other ranks, and the secret they must prove. Unset for rank 0.
     ip: str = ""
     port: int = 0
     key: bytes = b""
+    revision: int = 0
 
 
-class Waiting(_Message):
+class Waiting(_RankMessage):
+    """From rank 0, the ranks that have not joined yet, so that a timeout can name them."""
+
     missing: list[int]
 
 
-class Roster(_Message):
-    members: list[Member]
+class RankList(_RankMessage, tag="Roster"):
+    """From rank 0, every rank's description in rank order, once all have joined."""
+
+    members: list[RankInfo]
 
 
-class Link(_Message):
+class LinkRequest(_RankMessage):
     """Opens a connection between two ranks. On a Unix socket it brings the sender's mailbox."""
 
     rank: int
     for_data: bool = False
 
 
-class Ready(_Message):
+class Ready(_RankMessage):
     """To rank 0, that a rank has all its links; from rank 0, that every rank has."""
 
 
-class Goodbye(_Message):
+class RankGoodbye(_RankMessage, tag="Goodbye"):
     """A rank's last message. It tells the others whom to blame, so that all name the same ranks."""
 
     kind: Literal["closed", "failed", "lost", "timeout", "mismatch", "invalid"]
     reason: str = ""
     ranks: list[int] = []  # that were lost, or that the sender timed out on
-    completed: int = 0  # collectives, which the others can finish without the sender
+    completed: int = 0  # how many collectives the sender finished; the others can finish those too
 
 
-Message: TypeAlias = Member | Waiting | Roster | Link | Ready | Goodbye
-_decoder = msgspec.msgpack.Decoder(Message)
+GroupMessage: TypeAlias = RankInfo | Waiting | RankList | LinkRequest | Ready | RankGoodbye
+_decoder = msgspec.msgpack.Decoder(GroupMessage)
 
 
 def send(
-    connection: Connection, message: Message, deadline: Deadline, fds: Sequence[int] = ()
+    connection: Connection, message: GroupMessage, deadline: Deadline, fds: Sequence[int] = ()
 ) -> None:
     connection.send(msgspec.msgpack.encode(message), deadline, fds=fds)
 
 
-def receive(connection: Connection, deadline: Deadline) -> Message:
+def receive(connection: Connection, deadline: Deadline) -> GroupMessage:
     try:
-        message: Message = _decoder.decode(connection.receive(deadline))
+        message: GroupMessage = _decoder.decode(connection.receive(deadline))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise errors.ProtocolError(
             f"{connection.peer} sent a malformed message: {printable(str(error))}"
@@ -97,4 +105,5 @@ def named(ranks: Iterable[int]) -> str:
 
 
 def summary(error: BaseException) -> str:
+    """An exception's type and text on one line, to tell another rank."""
     return printable(f"{type(error).__name__}: {error}".removesuffix(": "))

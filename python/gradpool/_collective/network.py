@@ -21,37 +21,43 @@ from .._native import Exchange
 from .._transport import Broken, Deadline, Expired
 from . import messages
 from .links import RankLink
-from .messages import Goodbye, named
+from .messages import RankGoodbye, named
 
-_CHECK_SECONDS = 0.05
-_GOODBYE_SECONDS = 1.0
-# A rank that vanishes may have done its part first. Unless it is awaited, the collective goes on
-# until it has stood still for this long.
+_CHECK_SECONDS = 0.05  # between looks for lost ranks while a transfer waits
+_GOODBYE_SECONDS = 1.0  # to send or receive a goodbye
+# A rank that vanishes may have done its part of the collective first. So unless this rank is
+# waiting for that one, it goes on until nothing has moved for this long.
 _GRACE_SECONDS = 2.0
 _HEADER = Exchange.HEADER_BYTES
 
 
 class _Departure(NamedTuple):
-    goodbye: Goodbye | None
-    noticed: float
+    """How another rank left the group."""
+
+    goodbye: RankGoodbye | None  # None if it vanished: its connection just ended
+    noticed: float  # when, by `monotonic`
 
 
 class Network(ProcessBound):
-    """`carry` and `check` are the native Exchange's callbacks. Any thread may call the others."""
+    """One rank's links to the others, and its record of which of them have left, and why.
+
+    The native `Exchange` calls `carry` and `check` during a collective. Any thread may call the
+    other methods.
+    """
 
     def __init__(self, rank: int, peers: dict[int, RankLink], timeout: float) -> None:
         super().__init__()
         self.call = "a collective"  # the one in progress, and when it began
         self.began = 0.0
-        self.completed = 0
+        self.completed = 0  # how many collectives this rank has finished
         self._rank = rank
         self._peers = peers
         self._timeout = timeout
         self._lock = threading.RLock()  # reentrant, since a signal handler may close the group
         self._present = {r: peer.control for r, peer in peers.items() if peer.control}
         self._departed: dict[int, _Departure] = {}
-        self._vanished: set[int] = set()  # as of the last check
-        self._verdict: Goodbye | None = None
+        self._vanished: set[int] = set()  # ranks gone without a goodbye, as of the last check
+        self._verdict: RankGoodbye | None = None  # why a collective failed, to tell the others
         self._moved = 0.0  # when a socket last made progress
         self._left = False
 
@@ -86,11 +92,12 @@ class Network(ProcessBound):
 
     def check(self, awaited: list[int]) -> None:
         """Raises if the collective in progress cannot finish, or is out of time."""
-        # Seen to vanish before its mailbox was last looked at, so it will never publish.
+        # An awaited rank that had vanished by the previous check is hopeless: the caller has looked
+        # in its mailbox since, and found nothing.
         self._check(awaited, self._vanished.intersection(awaited))
 
     def lost(self, needed: Collection[int] = ()) -> errors.WorkerLostError | None:
-        """Without waiting: the error for ranks that died, failed, or closed though `needed`."""
+        """The error for ranks that died, failed, or closed though `needed`. Never waits."""
         with self._lock:
             self._read_goodbyes()
             gone = [
@@ -107,15 +114,15 @@ class Network(ProcessBound):
                 return
             self._left = True
             if error is None:
-                goodbye = Goodbye("closed")
+                goodbye = RankGoodbye("closed")
             elif self._verdict is not None:
                 goodbye = self._verdict
             elif isinstance(error, errors.WorkerLostError) and (
                 loss := self.lost(error.worker_ids)
             ):
-                goodbye = Goodbye("lost", str(loss), loss.worker_ids)
+                goodbye = RankGoodbye("lost", str(loss), loss.worker_ids)
             else:
-                goodbye = Goodbye("failed", messages.summary(error))
+                goodbye = RankGoodbye("failed", messages.summary(error))
             goodbye.completed = self.completed
             deadline = Deadline(_GOODBYE_SECONDS)
             for connection in self._present.values():
@@ -135,6 +142,7 @@ class Network(ProcessBound):
             peer.close()
 
     def _check(self, awaited: list[int], hopeless: Collection[int]) -> None:
+        """Raises if a rank that this collective needs has left, or `awaited` ranks are too late."""
         with self._lock:
             self._check_open()
             self._read_goodbyes()
@@ -149,7 +157,7 @@ class Network(ProcessBound):
                 raise self._failure(needed)
             if awaited and now - self.began > self._timeout:
                 reason = f"{self.call} timed out after {self._timeout:g} s, waiting for "
-                self._verdict = Goodbye("timeout", reason + named(awaited), awaited)
+                self._verdict = RankGoodbye("timeout", reason + named(awaited), awaited)
                 raise errors.TimeoutError(self._verdict.reason)
 
     def _check_open(self) -> None:
@@ -157,12 +165,13 @@ class Network(ProcessBound):
             raise ClosedError(f"the group was closed during {self.call}")
 
     def _read_goodbyes(self, only: int | None = None, seconds: float = 0) -> None:
+        """Records the ranks whose control connection has brought a goodbye, or has ended."""
         watched = {r: c for r, c in self._present.items() if only in (None, r)}
         for rank in messages.readable(watched, seconds) if watched else ():
             goodbye = None
             with contextlib.suppress(Broken, Expired, errors.ProtocolError):
                 message = messages.receive(self._present.pop(rank), Deadline(_GOODBYE_SECONDS))
-                goodbye = message if isinstance(message, Goodbye) else None
+                goodbye = message if isinstance(message, RankGoodbye) else None
             self._departed[rank] = _Departure(goodbye, monotonic())
 
     def _cut_off(self, rank: int) -> errors.GradpoolError:
@@ -180,14 +189,14 @@ class Network(ProcessBound):
         goodbyes = [self._departed[rank].goodbye for rank in sorted(gone)]
         first = goodbyes[0]
         if first and all(g and g.kind == "timeout" and self._rank not in g.ranks for g in goodbyes):
-            self._verdict = Goodbye("timeout", printable(first.reason), first.ranks)
+            self._verdict = RankGoodbye("timeout", printable(first.reason), first.ranks)
             return errors.TimeoutError(self._verdict.reason)
         loss = self._loss(gone)
-        self._verdict = Goodbye("lost", str(loss), loss.worker_ids)
+        self._verdict = RankGoodbye("lost", str(loss), loss.worker_ids)
         return errors.WorkerLostError(f"{self.call} cannot finish: {loss}", loss.worker_ids)
 
     def _loss(self, gone: Iterable[int]) -> errors.WorkerLostError:
-        """Names the first causes: a rank that left because it lost another is not itself named."""
+        """The error for ranks that are gone. One that left over another's loss names that other."""
         reasons: dict[int, str] = {}
         for rank in sorted(gone):
             goodbye = self._departed[rank].goodbye

@@ -1,11 +1,11 @@
 """How ranks become a group.
 
-    each rank: Member     rank 0: Waiting, ..., Roster
-    every pair of ranks links
-    each rank: Ready      rank 0: Ready
+1. Each rank dials rank 0 and sends its `RankInfo`. These bootstrap connections last until step 4.
+2. Rank 0 answers `Waiting` until all have joined, and then sends everyone the `RankList`.
+3. Every pair of ranks makes its link, and each rank then tells rank 0 that it is `Ready`.
+4. Rank 0 stops listening and answers `Ready`. The job's next group can now use the same address.
 
-A failure anywhere becomes a Goodbye, which rank 0 passes on. Rank 0 stops listening before its
-Ready, so the job's next group can use the same address without meeting this one.
+A failure anywhere becomes a `RankGoodbye`, which rank 0 passes on, so all raise the same error.
 """
 
 import abc
@@ -13,7 +13,6 @@ import collections
 import contextlib
 import ipaddress
 import queue
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -34,14 +33,17 @@ from .._transport import (
 from . import messages
 from .launchers import Placement
 from .links import RankLink, peer_credentials
-from .messages import SERVICE, Goodbye, Link, Member, Message, named
+from .messages import REVISION, SERVICE, GroupMessage, LinkRequest, RankGoodbye, RankInfo, named
 
-_TELL_SECONDS = 1.0  # apart from the deadline, since a timeout has to be told too
-_MAPPED_SLOT_BYTES = 256 << 10  # stays in the cache
-_NETWORK_SLOT_BYTES = 1 << 20  # outweighs the system calls and latency of a round
+_TELL_SECONDS = 1.0  # to send a message; apart from the deadline, since a timeout is told too
+# A slot holds what one rank sends to one other in a round of a collective.
+_MAPPED_SLOT_BYTES = 256 << 10  # in shared memory: small enough to stay in the cache
+_NETWORK_SLOT_BYTES = 1 << 20  # over TCP: large enough to outweigh system calls and latency
 
 
 class GroupSettings(NamedTuple):
+    """`Group`'s keyword arguments, checked."""
+
     host: str
     credentials: Credentials
     insecure: bool
@@ -51,46 +53,58 @@ class GroupSettings(NamedTuple):
 
 
 class Formed(NamedTuple):
+    """What a rank has once its group has formed."""
+
+    address: Address | None  # as `Communicator.address`
     hosts: list[str]  # each rank's label
     peers: dict[int, RankLink]
     exchange: Exchange
 
 
 class Rendezvous(abc.ABC):
-    """What rank 0 and the others have in common. Used once."""
+    """One rank's part in forming one group. roles.py subclasses it for rank 0 and the rest."""
 
     def __init__(self, place: Placement, address: Address, settings: GroupSettings) -> None:
         self.rank, self.size, self.address = place.rank, place.world_size, address
         self.settings = settings
-        self.me = Member(self.rank, self.size, place.job, settings.host, settings.transport)
+        self.place = place
+        transport = _usable_transport(settings.transport)
+        self.me = RankInfo(
+            self.rank, self.size, place.job, settings.host, transport, revision=REVISION
+        )
         self.deadline = Deadline(settings.connect_timeout)
         self.listener: Listener | None = None
-        self.lines: dict[int, Connection] = {}  # between rank 0 and each other rank
+        self.bootstrap: dict[int, Connection] = {}  # between rank 0 and each other rank
         self.peers = {rank: RankLink() for rank in range(self.size) if rank != self.rank}
-        self.step = "join"
+        self.step = "join"  # completes "rank 2 did not ... the group", for a timeout
         self.missing = set(self.peers)  # whom the current step waits for
         # From other threads: new connections with their first message, and how dialling ended.
-        self.arrivals: queue.SimpleQueue[tuple[Message, Connection] | Exception | None]
+        self.arrivals: queue.SimpleQueue[tuple[GroupMessage, Connection] | Exception | None]
         self.arrivals = queue.SimpleQueue()
         self.dialler: threading.Thread | None = None
 
     @abc.abstractmethod
-    def gather(self) -> list[Member]:
-        """The roster, once every rank has joined."""
+    def gather(self) -> list[RankInfo]:
+        """Waits until every rank has joined, and returns their descriptions in rank order."""
 
     @abc.abstractmethod
     def conclude(self) -> None:
         """Returns once every rank has its links."""
 
     @abc.abstractmethod
-    def heard(self, rank: int, message: Message) -> None:
-        """Takes a message, other than a goodbye, from a line."""
+    def heard(self, rank: int, message: GroupMessage) -> None:
+        """Takes a message, other than a goodbye, from a bootstrap connection."""
 
-    def joined(self, member: Member, connection: Connection) -> None:
+    def joined(self, member: RankInfo, connection: Connection) -> None:
         """Takes a request to join, and its connection. Only rank 0 grants any."""
         connection.close()
 
+    def timeout_hint(self) -> str:
+        """A likely cause of a timeout, to add to its message."""
+        return ""
+
     def run(self) -> Formed:
+        """Forms the group, or tells the other ranks why not and raises."""
         try:
             try:
                 members = self.gather()
@@ -100,16 +114,18 @@ class Rendezvous(abc.ABC):
             except (Expired, errors.ServerUnavailableError) as error:
                 raise errors.TimeoutError(
                     f"{named(self.missing)} did not {self.step} the group at {self.address} within "
-                    f"{self.settings.connect_timeout:g} s" + (f" ({error})" if error.args else "")
+                    f"{self.settings.connect_timeout:g} s"
+                    + (f" ({error})" if error.args else "")
+                    + self.timeout_hint()
                 ) from None
         except BaseException as error:
-            self.tell(self.lines.values(), self.goodbye(error))
+            self.tell(self.bootstrap.values(), self.goodbye(error))
             self._stop()
             for peer in self.peers.values():
                 peer.close()
             raise
         self._stop()
-        return Formed([member.host for member in members], self.peers, exchange)
+        return Formed(self.address, [member.host for member in members], self.peers, exchange)
 
     def listen(self, address: Address, credentials: Credentials) -> Listener:
         self.listener = Listener(
@@ -118,28 +134,29 @@ class Rendezvous(abc.ABC):
         self.listener.start()
         return self.listener
 
-    def read_lines(self, seconds: float) -> None:
-        for rank in messages.readable(self.lines, seconds):
+    def read_bootstrap(self, seconds: float) -> None:
+        """Handles the messages on the bootstrap connections, waiting up to `seconds` for one."""
+        for rank in messages.readable(self.bootstrap, seconds):
             try:
-                message = messages.receive(self.lines[rank], self.deadline)
+                message = messages.receive(self.bootstrap[rank], self.deadline)
             except Broken as error:
                 raise _lost(rank, str(error)) from None
-            if isinstance(message, Goodbye):
+            if isinstance(message, RankGoodbye):
                 raise error_from(rank, message)
             self.heard(rank, message)
 
-    def take_arrival(self, linked: Callable[[Link, Connection], None] | None = None) -> None:
-        """Handles what the other threads report next, watching the lines meanwhile."""
-        self.read_lines(0)
+    def take_arrival(self, linked: Callable[[LinkRequest, Connection], None] | None = None) -> None:
+        """Waits briefly for the next of `arrivals`, and gives a request for a link to `linked`."""
+        self.read_bootstrap(0)
         try:
             arrival = self.arrivals.get(timeout=self.deadline.slice())
         except queue.Empty:
             return
         match arrival:
-            case (Member() as member, connection):
+            case (RankInfo() as member, connection):
                 self.joined(member, connection)
-            case (Link() as link, connection) if linked and link.rank in self.peers:
-                linked(link, connection)
+            case (LinkRequest() as request, connection) if linked and request.rank in self.peers:
+                linked(request, connection)
             case (_, connection):
                 connection.close()
             case Broken():
@@ -147,43 +164,47 @@ class Rendezvous(abc.ABC):
             case Exception():
                 raise arrival
 
-    def tell(self, connections: Iterable[Connection], message: Message) -> None:
-        """A rank that cannot be told is noticed when its line is next read."""
+    def tell(self, connections: Iterable[Connection], message: GroupMessage) -> None:
+        """Sends a message to each. A connection that fails is noticed when it is next read."""
         for connection in connections:
             with contextlib.suppress(Broken, Expired):
                 messages.send(connection, message, Deadline(_TELL_SECONDS))
 
-    def goodbye(self, error: BaseException) -> Goodbye:
+    def goodbye(self, error: BaseException) -> RankGoodbye:
+        """The message from which `error_from` makes the same error on another rank."""
         reason = printable(str(error))
         match error:
             case errors.WorkerLostError():
-                return Goodbye("lost", reason, error.worker_ids)
+                return RankGoodbye("lost", reason, error.worker_ids)
             case errors.TimeoutError():
-                return Goodbye("timeout", reason)
+                return RankGoodbye("timeout", reason)
             case errors.TensorMismatchError():
-                return Goodbye("mismatch", reason)
+                return RankGoodbye("mismatch", reason)
             case ValueError():
-                return Goodbye("invalid", reason)
-        return Goodbye("lost", str(_lost(self.rank, messages.summary(error))), [self.rank])
+                return RankGoodbye("invalid", reason)
+        return RankGoodbye("lost", str(_lost(self.rank, messages.summary(error))), [self.rank])
 
     def _greet(self, connection: Connection) -> None:
+        """The listener's handler: queues a new connection with its first message."""
         try:
             self.arrivals.put((messages.receive(connection, self.deadline), connection))
         except (Broken, Expired, Cancelled, errors.ProtocolError):
             connection.close()
 
-    def _link(self, members: list[Member]) -> Exchange:
+    def _link(self, members: list[RankInfo]) -> Exchange:
+        """Links this rank to every other, and returns the native object that runs collectives."""
         everyone_mapped = all(may_share(members[0], member) for member in members)
         slot = _MAPPED_SLOT_BYTES if everyone_mapped else _NETWORK_SLOT_BYTES
         largest_host = max(collections.Counter(member.host for member in members).values())
         slot = min(slot, Exchange.largest_part(largest_host))
-        shared = sys.platform == "linux" and self.me.transport != "tcp"
-        allocate = Region.allocate_shared if shared else Region.allocate
+        allocate = Region.allocate if self.me.transport == "tcp" else Region.allocate_shared
         mailbox = allocate(Exchange.mailbox_bytes(self.size, slot))
 
-        def accept(link: Link, connection: Connection) -> None:
+        def accept(request: LinkRequest, connection: Connection) -> None:
             with contextlib.suppress(Broken):
-                self.peers[link.rank].accept(self.rank, mailbox, link, connection, self.deadline)
+                self.peers[request.rank].accept(
+                    self.rank, mailbox, request, connection, self.deadline
+                )
 
         # A rank dials those before it. Ranks that listen on loopback come last: they are on rank
         # 0's host, and can reach the others though the others cannot reach them.
@@ -207,7 +228,8 @@ class Rendezvous(abc.ABC):
         ]
         return Exchange(self.rank, mailboxes, hosts, slot)
 
-    def _dial(self, members: list[Member], mailbox: Region) -> None:
+    def _dial(self, members: list[RankInfo], mailbox: Region) -> None:
+        """Dials these ranks on a thread of its own, while the main one accepts the others."""
         try:
             for member in members:
                 address, credentials = self.address, self.settings.credentials
@@ -224,6 +246,7 @@ class Rendezvous(abc.ABC):
             self.arrivals.put(error)
 
     def _stop(self) -> None:
+        """Ends the listener, the threads and the bootstrap connections. The links stay."""
         self.deadline.cancelled = True
         if self.listener is not None:
             self.listener.close()
@@ -233,11 +256,22 @@ class Rendezvous(abc.ABC):
         while not self.arrivals.empty():
             if isinstance(arrival := self.arrivals.get(), tuple):
                 arrival[1].close()
-        for connection in self.lines.values():
+        for connection in self.bootstrap.values():
             connection.close()
 
 
-def may_share(a: Member, b: Member) -> bool:
+def _usable_transport(wanted: str) -> str:
+    """The transport to announce: "auto" becomes "tcp" if this process cannot make shared memory."""
+    if wanted == "auto":
+        try:
+            Region.allocate_shared(1)
+        except OSError:
+            return "tcp"
+    return wanted
+
+
+def may_share(a: RankInfo, b: RankInfo) -> bool:
+    """Whether two ranks should try shared memory. They use TCP if their Unix socket fails."""
     return a is b or (a.host == b.host and "tcp" not in (a.transport, b.transport))
 
 
@@ -245,7 +279,8 @@ def _lost(rank: int, reason: str) -> errors.WorkerLostError:
     return errors.WorkerLostError(f"rank {rank} was lost while the group formed: {reason}", [rank])
 
 
-def error_from(rank: int, goodbye: Goodbye) -> Exception:
+def error_from(rank: int, goodbye: RankGoodbye) -> Exception:
+    """The error to raise for a goodbye that came from `rank` while the group formed."""
     reason = printable(goodbye.reason)
     match goodbye.kind:
         case "timeout":

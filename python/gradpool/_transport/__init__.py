@@ -1,9 +1,9 @@
 """Authenticated, framed connections over TCP and Unix sockets. Knows nothing of training."""
 
 from .address import Address
-from .connection import Broken, Connection
+from .connection import Broken, Connection, too_long
 from .deadline import Cancelled, Deadline, Expired
-from .dial import check_transport, dial
+from .dial import check_transport, dial, dial_any
 from .handshake import Credentials
 from .listener import Listener
 
@@ -18,4 +18,6 @@ __all__ = [
     "Listener",
     "check_transport",
     "dial",
+    "dial_any",
+    "too_long",
 ]

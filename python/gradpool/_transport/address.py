@@ -1,4 +1,4 @@
-"""Addresses as users write them."""
+"""Network addresses in the form that users write them, host:port, and what they resolve to."""
 
 import ipaddress
 import re
@@ -10,14 +10,18 @@ from .._base.wording import quoted
 _FORM = re.compile(
     r"(?:tcp://)?(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]+)):(?P<port>\d{1,5})", re.ASCII
 )
+_NOT_A_MACHINE = re.compile(r"^[\d.]+$|:|localhost|loopback", re.IGNORECASE)
 
 
 class Address(NamedTuple):
+    """A TCP address. `host` is a name or an IP address, without brackets."""
+
     host: str
     port: int
 
     @classmethod
     def parse(cls, text: object) -> "Address":
+        """Reads host:port, tcp://host:port or [::1]:port."""
         if not isinstance(text, str):
             raise TypeError(f"an address is a string such as '127.0.0.1:5000', not {quoted(text)}")
         match = _FORM.fullmatch(text)
@@ -35,6 +39,14 @@ class Address(NamedTuple):
         """Each socket address this stands for, IPv4 first. Raises OSError."""
         found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         return sorted(((f[0], f[4]) for f in found), key=lambda f: f[0] != socket.AF_INET)
+
+    @property
+    def names_a_machine(self) -> bool:
+        """Whether `host` is a name that other machines could use too.
+
+        An IP address is not, and neither is a name for loopback itself, such as localhost.
+        """
+        return not _NOT_A_MACHINE.search(self.host)
 
 
 def _well_formed(match: re.Match[str]) -> bool:

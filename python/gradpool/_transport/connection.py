@@ -1,4 +1,7 @@
-"""Frames over one socket."""
+"""Sends and receives frames on one socket: TCP, with or without TLS, or Unix.
+
+A frame is a short message followed by an optional payload of tensor bytes; see frames.pyx.
+"""
 
 import array
 import contextlib
@@ -16,11 +19,11 @@ from ..errors import ProtocolError
 from . import frames
 from .deadline import Deadline
 
-_QUICK_SECONDS = 1e-3  # spin only while the peer has been answering this fast
-_SMALL_FRAME_BYTES = 16 << 10  # is joined and sent in one call that keeps the GIL
-_IOV_MAX = 1024
-_TLS_WRITE = 256 << 10
-_MOST_FDS = 128
+_QUICK_SECONDS = 1e-3  # while the peer answers this fast, a wait spins before it sleeps
+_SMALL_FRAME_BYTES = 16 << 10  # a frame this small is sent in one call that keeps the GIL
+_IOV_MAX = 1024  # the buffers that one sendmsg() takes
+_TLS_WRITE = 256 << 10  # the bytes handed to TLS at a time
+_MOST_FDS = 128  # received descriptors that may wait for `take_fds`
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -29,7 +32,9 @@ class Broken(Exception):
 
 
 class Connection:
-    """Used by one thread at a time, though any thread may call `interrupt`.
+    """One end of a stream of frames. It owns its socket.
+
+    One thread uses it at a time, though any thread may call `interrupt`.
 
     Each method takes the deadline of its call. With None it waits for a frame to begin for as long
     as the connection lives, and breaks once a frame in progress stalls. After any exception the
@@ -39,7 +44,7 @@ class Connection:
     def __init__(self, sock: socket.socket, peer: str) -> None:
         sock.setblocking(False)
         self.peer = peer
-        self.is_local = sock.family == socket.AF_UNIX  # so it can carry descriptors
+        self.is_local = sock.family == socket.AF_UNIX  # only then can it carry descriptors
         self.bytes_sent = 0
         self.bytes_received = 0
         self.socket = forks.close_in_children(sock)
@@ -59,9 +64,10 @@ class Connection:
         self._takes_fds = self.is_local
 
     def break_when_unacknowledged(self, seconds: int) -> None:
-        """Notices a dead link while data is in flight, when keepalive is silent.
+        """Makes the kernel end the connection once sent data goes unacknowledged for that long.
 
-        It also breaks the connection if the peer stops reading for that long.
+        Keepalive probes only an idle connection, so it misses a link that dies in mid-transfer.
+        This also ends the connection if the peer stops reading for that long.
         """
         if not self.is_local and hasattr(socket, "TCP_USER_TIMEOUT"):
             with contextlib.suppress(OSError):
@@ -93,7 +99,13 @@ class Connection:
         payload: Sequence[memoryview] = (),
         fds: Sequence[int] = (),
     ) -> None:
-        """Sends a frame. `payload` is flat byte buffers, which go out from where they lie."""
+        """Sends a frame. `payload` is flat byte buffers, which are sent without a copy.
+
+        Raises ValueError, having sent nothing, for a message that the peer would refuse as too
+        long. The peer could only hang up, which looks like a cut link and invites a resend.
+        """
+        if len(message) > limits.MESSAGE_BYTES:
+            raise too_long(message)
         size = sum(map(len, payload))
         head = frames.encode(message, size)
         left = len(head) + size
@@ -143,7 +155,10 @@ class Connection:
         deadline: Deadline | None,
         progress: Callable[[int], None] | None = None,
     ) -> None:
-        """Fills flat byte buffers with the next part of the payload."""
+        """Fills flat byte buffers with the next part of the payload.
+
+        `progress` is told the size of each read from the socket.
+        """
         for buffer in buffers:
             done = self._decoder.take_payload(buffer)
             while done < len(buffer):
@@ -176,7 +191,10 @@ class Connection:
         return self.socket.fileno() < 0 or _native.readable(self.socket.fileno())
 
     def wait(self, event: int, deadline: Deadline | None, patient: bool = False) -> None:
-        """Waits for a `select.poll` event. Without a deadline, only `patient` waits for ever."""
+        """Waits for a `select.poll` event.
+
+        Without a deadline it gives up after `limits.STALL_SECONDS`, unless it is `patient`.
+        """
         if deadline is not None:
             while not self._poll(event, deadline.slice()):
                 pass
@@ -186,13 +204,15 @@ class Connection:
     def interrupt(self) -> None:
         """Ends the connection, waking a thread that waits on it."""
         with contextlib.suppress(OSError):
-            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # beneath TLS
+            # Not SSLSocket.shutdown, which would drop the TLS state under the other thread.
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._close_fds()
         self.socket.close()
 
     def _await_frame(self, deadline: Deadline | None) -> None:
+        """Waits for a frame's first byte, spinning first if the last frame came quickly."""
         if self._quick and self._spinner.until_readable(self.socket.fileno()):
             return
         began = monotonic()
@@ -240,8 +260,25 @@ class Connection:
             os.close(self._fds.pop())
 
 
+def is_shortage(error: OSError) -> bool:
+    """Whether a socket call failed for want of something that may soon be there again."""
+    return error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+def too_long(message: bytes) -> ValueError:
+    """The error for a message that is past `limits.MESSAGE_BYTES`."""
+    return ValueError(
+        f"a message of {len(message):,} bytes is past the limit of {limits.MESSAGE_BYTES:,} "
+        f"({limits.MESSAGE_BYTES >> 20} MiB), so it was not sent; a message lists tensors' names "
+        "and shapes, so use fewer tensors or shorter names"
+    )
+
+
 def _tune(sock: socket.socket) -> None:
-    """Liveness comes from the kernel, which answers keepalives while Python is busy."""
+    """Turns off Nagle's delay, and turns on keepalive so that a dead peer is noticed in 15 s.
+
+    The peer's kernel answers the probes, so a peer whose Python is merely busy stays connected.
+    """
     options = [
         (socket.IPPROTO_TCP, "TCP_NODELAY", 1),
         (socket.SOL_SOCKET, "SO_KEEPALIVE", 1),

@@ -1,9 +1,10 @@
-"""The time a call has left."""
+"""Deadlines: when a call must end, and a way for another thread to cancel it sooner."""
 
 import math
 from time import monotonic
 
-SLICE = 0.1  # waits wake this often, so that Ctrl-C and cancellation are prompt on any thread
+# The longest single wait, in seconds, so that Ctrl-C and cancellation are prompt on any thread.
+SLICE = 0.1
 
 
 class Expired(Exception):
@@ -15,6 +16,8 @@ class Cancelled(Exception):
 
 
 class Deadline:
+    """The moment by which a call must end. Whoever waits does so in steps of `slice()`."""
+
     __slots__ = ("_parent", "at", "cancelled")
 
     def __init__(self, seconds: float = math.inf, parent: "Deadline | None" = None) -> None:

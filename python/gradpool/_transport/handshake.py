@@ -15,6 +15,7 @@ import secrets
 import select
 import socket
 import ssl
+import warnings
 from typing import TypeVar
 
 import msgspec
@@ -26,18 +27,22 @@ from .connection import Broken, Connection
 from .deadline import Deadline, Expired
 
 _TLS_RECORD = b"\x16"  # the first byte of a TLS handshake
+_HMAC_BLOCK_BYTES = 64  # of SHA-256
 
 
 @dataclasses.dataclass(frozen=True)
 class Credentials:
+    """What one side of a connection proves itself with, and expects of the other."""
+
     token: bytes = dataclasses.field(default=b"", repr=False)  # empty for none
     tls: ssl.SSLContext | None = None
-    # For TLS without certificates: proofs then cover the session, so a relay cannot pass them on.
+    # Whether the proofs also cover the TLS session's identity. TLS without certificates needs that,
+    # or a relay in the middle could pass the proofs on and read the traffic.
     bind_session: bool = False
 
     @classmethod
     def of(cls, token: object, tls: object) -> "Credentials":
-        """From the `token` and `tls` arguments."""
+        """Checks a user's `token` and `tls` arguments. The default token is $GRADPOOL_TOKEN."""
         if token is None:
             token = os.environ.get("GRADPOOL_TOKEN", "")
         if not isinstance(token, str | bytes):
@@ -46,56 +51,75 @@ class Credentials:
             raise TypeError(f"tls must be an ssl.SSLContext, not {type(tls).__name__}")
         return cls(os.fsencode(token), tls)
 
+    def warn_if_unverified(self, stacklevel: int = 2) -> None:
+        """Warns of a TLS context that would connect to any certificate at all.
+
+        Whoever connects calls this once, at construction. `stacklevel` counts from that caller.
+        """
+        tls = self.tls
+        if tls and tls.protocol != ssl.PROTOCOL_TLS_SERVER and tls.verify_mode == ssl.CERT_NONE:
+            warnings.warn(
+                "the tls= context verifies nobody (its verify_mode is ssl.CERT_NONE), so anyone on "
+                "the path can read and change the tensors, even with a token; connect with "
+                "ssl.create_default_context(cafile=...), or set verify_mode = ssl.CERT_REQUIRED",
+                stacklevel=stacklevel + 1,
+            )
+
 
 class LocalOffer(msgspec.Struct, frozen=True):
-    """A listener's abstract Unix socket, which only its own host and network namespace can reach.
+    """A listener's invitation to reconnect through its Unix socket, and so share memory.
 
-    The ticket is handed out only after a full handshake, so the Unix socket is no way around TLS.
+    The socket is abstract, so only its own host and network namespace can reach it. Its handshake
+    needs the `ticket`, which only a full handshake over TCP gives, so it is no way around TLS.
     """
 
     name: bytes
     ticket: bytes
 
     def credentials(self, outer: Credentials) -> Credentials:
+        """For the Unix socket, given those of the TCP connection."""
         return Credentials(self.ticket + outer.token)
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+class _HandshakeMessage(msgspec.Struct, tag=True, array_like=True):
+    """A subclass's name is its tag on the wire, which released peers rely on."""
 
 
-class Greeting(_Message):
+class Greeting(_HandshakeMessage):
     service: str  # "server" or "group"
     nonce: bytes
 
 
-class Challenge(_Message):
+class Challenge(_HandshakeMessage):
     nonce: bytes
     has_token: bool
 
 
-class Proof(_Message):
+class Proof(_HandshakeMessage):
     digest: bytes
 
 
-class Admitted(_Message):
+class Admitted(_HandshakeMessage):
     digest: bytes
     local: LocalOffer | None
 
 
-class Denied(_Message):
+class Denied(_HandshakeMessage):
     reason: str
-    authentication: bool  # or else a matter of protocol
+    authentication: bool  # True for an AuthenticationError, False for a ProtocolError
 
 
-_M = TypeVar("_M", bound=_Message)
+_M = TypeVar("_M", bound=_HandshakeMessage)
 _decoder = msgspec.msgpack.Decoder(Greeting | Challenge | Proof | Admitted | Denied)
 
 
 def introduce(
     connection: Connection, service: str, credentials: Credentials, host: str, deadline: Deadline
 ) -> LocalOffer | None:
-    """The connecting side."""
+    """Shakes hands as the connecting side, and returns the listener's offer of a Unix socket.
+
+    `host` is the name that TLS verifies.
+    """
     peer = connection.peer
     nonce = secrets.token_bytes(32)
     try:
@@ -125,7 +149,7 @@ def introduce(
 def admit(
     connection: Connection, service: str, credentials: Credentials, local: LocalOffer | None
 ) -> None:
-    """The listening side. Tells a refused peer why, and raises."""
+    """Shakes hands as the listening side. To refuse a peer, it tells the peer why and raises."""
     deadline = Deadline(limits.HANDSHAKE_SECONDS)
     try:
         if credentials.tls is not None:
@@ -153,6 +177,7 @@ def admit(
 
 
 def _session(connection: Connection, credentials: Credentials) -> bytes:
+    """The TLS session's identity if the proofs must cover it, and otherwise nothing."""
     if not credentials.bind_session:
         return b""
     sock = connection.socket
@@ -162,14 +187,19 @@ def _session(connection: Connection, credentials: Credentials) -> bytes:
 
 
 def _digest(credentials: Credentials, role: bytes, nonces: bytes) -> bytes:
-    return hmac.digest(credentials.token, b"gradpool " + role + nonces, "sha256")
+    """The proof that the side in `role` knows the token."""
+    # OpenSSL in FIPS mode refuses a key under 112 bits. HMAC pads a key with zeros to a whole block
+    # anyway, so padding it here changes no proof.
+    key = credentials.token.ljust(_HMAC_BLOCK_BYTES, b"\0")
+    return hmac.digest(key, b"gradpool " + role + nonces, "sha256")
 
 
-def _send(connection: Connection, message: _Message, deadline: Deadline) -> None:
+def _send(connection: Connection, message: _HandshakeMessage, deadline: Deadline) -> None:
     connection.send(msgspec.msgpack.encode(message), deadline)
 
 
 def _expect(connection: Connection, kind: type[_M], deadline: Deadline) -> _M:
+    """The next message, which must be of this kind. A `Denied` is raised as its error."""
     try:
         message = _decoder.decode(connection.receive(deadline))
     except (ProtocolError, ValueError, msgspec.DecodeError, RecursionError) as error:
@@ -185,6 +215,7 @@ def _expect(connection: Connection, kind: type[_M], deadline: Deadline) -> _M:
 
 
 def _first_byte(connection: Connection, deadline: Deadline) -> bytes:
+    """Peeks at the peer's first byte, which stays in the stream."""
     connection.wait(select.POLLIN, deadline)
     try:
         if first := connection.socket.recv(1, socket.MSG_PEEK):
@@ -195,7 +226,10 @@ def _first_byte(connection: Connection, deadline: Deadline) -> bytes:
 
 
 def _linger(connection: Connection, deadline: Deadline) -> None:
-    """Lets the peer hang up first: closing on unread bytes resets, and can erase the reason."""
+    """Waits for the peer to hang up first.
+
+    Closing a socket that has unread bytes resets it, and the peer could lose the `Denied`.
+    """
     socket.socket.shutdown(connection.socket, socket.SHUT_WR)
     for _ in range(4):
         connection.wait(select.POLLIN, deadline)

@@ -1,8 +1,10 @@
 """The listening side: accepts, authenticates, and gives each connection a thread."""
 
 import contextlib
+import io
 import ipaddress
 import logging
+import os
 import secrets
 import select
 import socket
@@ -11,11 +13,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from .._base import forks, limits
 from ..errors import GradpoolError
 from .address import Address
-from .connection import Broken, Connection
+from .connection import Broken, Connection, is_shortage
 from .deadline import Expired
 from .handshake import Credentials, LocalOffer, admit
 
@@ -25,8 +28,14 @@ _log = logging.getLogger("gradpool.transport")
 class Listener:
     """Listens on a TCP address and, on Linux, on an abstract Unix socket, which leaves no file.
 
+    Where Unix sockets are denied it does without, and its peers stay on TCP.
+
     Binds at construction and accepts from `start` on. `handler` is called on the connection's own
     thread once the peer has authenticated, and owns the connection from then on.
+
+    Attributes:
+        address: The one that was given, with the port that was chosen.
+        loopback_only: Whether no other machine can connect.
     """
 
     def __init__(
@@ -47,7 +56,7 @@ class Listener:
         self._credentials = credentials
         self._handler = handler
         self._lock = threading.Lock()
-        self._strangers: dict[Connection, None] = {}  # in their handshake, oldest first
+        self._unauthenticated: dict[Connection, None] = {}  # in their handshake, oldest first
         self._threads: set[threading.Thread] = set()
         self._closed = False
         self._offer: LocalOffer | None = None
@@ -56,18 +65,20 @@ class Listener:
         with contextlib.ExitStack() as opened:
             tcp = opened.enter_context(_bind(address, bool(credentials.token) or insecure))
             self.address = Address(address.host, tcp.getsockname()[1])
+            self.loopback_only = ipaddress.ip_address(tcp.getsockname()[0]).is_loopback
             self._sockets = [tcp]
-            if sys.platform == "linux":
-                name = f"gradpool-{secrets.token_hex(16)}".encode()
-                self._offer = LocalOffer(name, secrets.token_bytes(32))
-                self._sockets.append(opened.enter_context(socket.socket(socket.AF_UNIX)))
-                self._sockets[-1].bind(b"\0" + name)
-            for sock in self._sockets:
-                sock.listen(limits.CONNECTIONS)
-                sock.setblocking(False)
-            self._wake, self._woken = socket.socketpair()
+            offer = LocalOffer(
+                f"gradpool-{secrets.token_hex(16)}".encode(), secrets.token_bytes(32)
+            )
+            if (local := _bind_local(offer.name)) is not None:
+                self._sockets.append(opened.enter_context(local))
+                self._offer = offer
+            # Writing to this pipe wakes the acceptor. A socketpair would be a Unix socket too.
+            woken, wake = os.pipe()
+            self._woken, self._wake = io.FileIO(woken, "r"), io.FileIO(wake, "w")
             opened.pop_all()
-        for sock in (*self._sockets, self._wake, self._woken):
+        for sock in self._sockets:
+            sock.setblocking(False)
             forks.close_in_children(sock)
 
     def start(self) -> None:
@@ -79,13 +90,15 @@ class Listener:
             if self._closed:
                 return
             self._closed = True
-            for connection in self._strangers:
+            for connection in self._unauthenticated:
                 connection.interrupt()
-        self._wake.send(b"\0")
+        self._wake.write(b"\0")
         if self._acceptor.is_alive():
             self._acceptor.join()
-        for sock in (*self._sockets, self._wake, self._woken):
+        for sock in self._sockets:
             sock.close()
+        self._wake.close()
+        self._woken.close()
 
     def join(self, seconds: float) -> None:
         """Waits for the handlers to return."""
@@ -118,6 +131,7 @@ class Listener:
                     time.sleep(0.05)
 
     def _take(self, listening: socket.socket) -> None:
+        """Accepts one connection and starts its thread, within the limits on both."""
         sock, origin = listening.accept()
         local = sock.family == socket.AF_UNIX
         connection = Connection(sock, "this host" if local else str(Address(*origin[:2])))
@@ -129,16 +143,16 @@ class Listener:
                 _log.warning("refused %s: too many connections, or closing", connection.peer)
                 connection.close()
                 return
-            if len(self._strangers) >= limits.UNAUTHENTICATED:
-                oldest = next(iter(self._strangers))
-                del self._strangers[oldest]
+            if len(self._unauthenticated) >= limits.UNAUTHENTICATED:
+                oldest = next(iter(self._unauthenticated))
+                del self._unauthenticated[oldest]
                 oldest.interrupt()
             try:
                 thread.start()
             except BaseException:
                 connection.close()
                 raise
-            self._strangers[connection] = None
+            self._unauthenticated[connection] = None
             self._threads.add(thread)
 
     def _serve(self, connection: Connection) -> None:
@@ -150,6 +164,7 @@ class Listener:
                 self._threads.discard(threading.current_thread())
 
     def _authenticate(self, connection: Connection) -> bool:
+        """Runs the handshake. If it fails, logs why and closes the connection."""
         admitted = False
         try:
             if connection.is_local and self._offer is not None:
@@ -164,26 +179,50 @@ class Listener:
             _log.log(level, "no handshake from %s: %s", connection.peer, str(error) or "too slow")
         finally:
             with self._lock:
-                self._strangers.pop(connection, None)
+                self._unauthenticated.pop(connection, None)
             if not admitted:
                 connection.close()
         return admitted
 
 
 def _bind(address: Address, may_be_public: bool) -> socket.socket:
+    """A listening TCP socket. Only if it `may_be_public` can other machines reach it."""
     try:
         family, target = address.resolve()[0]
-        if not may_be_public and not ipaddress.ip_address(target[0]).is_loopback:
-            raise ValueError(
-                f"{address} is beyond loopback, where anyone could read and change the model; "
-                "set a token ($GRADPOOL_TOKEN or token=), or pass insecure=True"
-            )
-        with contextlib.ExitStack() as opened:
-            sock = opened.enter_context(socket.socket(family, socket.SOCK_STREAM))
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for restarts
-            sock.bind(target)
-            sock.listen()
-            opened.pop_all()
-        return sock
+        if not ipaddress.ip_address(target[0]).is_loopback:
+            if not may_be_public:
+                raise ValueError(
+                    f"{address} is beyond loopback, where anyone could read and change the model; "
+                    "set a token ($GRADPOOL_TOKEN or token=), or pass insecure=True"
+                )
+        elif may_be_public and address.names_a_machine:
+            # Debian and Ubuntu map a machine's own name to 127.0.1.1. The others know it by an
+            # address that it cannot look up, so it listens on every interface.
+            target = ("", address.port)
+        return _listening(family, target)
     except OSError as error:
         raise OSError(error.errno, f"cannot listen on {address}: {error.strerror}") from None
+
+
+def _bind_local(name: bytes) -> socket.socket | None:
+    """A listening abstract Unix socket, or None where this process may not have one."""
+    if sys.platform != "linux":
+        return None
+    try:
+        return _listening(socket.AF_UNIX, b"\0" + name)
+    except OSError as error:
+        if is_shortage(error):
+            raise
+        _log.info("no Unix socket, so peers on this host will use TCP: %s", error)
+        return None
+
+
+def _listening(family: socket.AddressFamily, target: Any) -> socket.socket:
+    with contextlib.ExitStack() as opened:
+        sock = opened.enter_context(socket.socket(family, socket.SOCK_STREAM))
+        if family != socket.AF_UNIX:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for restarts
+        sock.bind(target)
+        sock.listen(limits.CONNECTIONS)
+        opened.pop_all()
+    return sock
