@@ -8,8 +8,9 @@ from ._base.runtime import set_num_threads, simd_level
 from ._client.aio import AsyncParameterServerClient
 from ._client.client import ParameterServerClient
 from ._collective import Group, GroupStats
-from ._protocol.settings import AveragingStrategy, Staleness
+from ._protocol.settings import Staleness
 from ._protocol.stats import ParameterServerStats
+from ._protocol.strategy import AveragingStrategy
 from ._server.endpoint import serve
 from ._server.parameter_server import ParameterServer
 from ._tensors.compression import TopK

@@ -18,7 +18,7 @@ from ._base.extras import needs
 from ._base.wording import listed
 from ._client.shards.shard_checks import check_shardable
 from ._server.endpoint import Endpoint
-from ._server.parameter_server import ParameterServer
+from ._server.parameter_server import ParameterServer, checkpointer_of, coordinator_of
 from ._server.storage import checkpoint
 from ._transport import Address, Credentials
 
@@ -109,7 +109,7 @@ def serve(
         settings: The arguments of `gp.ParameterServer`. They override the saved ones.
     """
     shards = checks.integer("shards", shards, at_least=1, at_most=len(_PORTS))
-    checked = ParameterServer(**settings)._coordinator.settings
+    checked = coordinator_of(ParameterServer(**settings)).settings
     if shards > 1:
         check_shardable(checked)
     if checkpoint_every is not None and checkpoint_dir is None:
@@ -215,7 +215,7 @@ def _load(plan: _Plan) -> tuple[ParameterServer, checkpoint.Schedule | None]:
     path = checkpoint.resolve(os.path.join(plan.directory, f"shard-{plan.index}.safetensors"))
     if os.path.exists(path):
         server = ParameterServer.load(path, **plan.settings)
-        shard = server._coordinator.initialized().shard
+        shard = coordinator_of(server).initialized().shard
         index, count = (0, 1) if shard is None else (shard.index, shard.count)
         if (index, count) != (plan.index, plan.count):
             raise ValueError(
@@ -225,7 +225,7 @@ def _load(plan: _Plan) -> tuple[ParameterServer, checkpoint.Schedule | None]:
     else:
         server = ParameterServer(**plan.settings)
     return server, checkpoint.Schedule(
-        server._coordinator, server._files, path, plan.every, first=0
+        coordinator_of(server), checkpointer_of(server), path, plan.every, first=0
     )
 
 

@@ -44,10 +44,13 @@ def test_a_running_sum_decodes_one_compressed_push_at_a_time(rig):
     clients = [rig.client(node, compression="int8") for node in range(workers)]
     for client in clients:
         client.pull_parameters()
-    with server._coordinator.lock:  # as during a long commit
+
+    def push_all(_):  # with the server held up, as during a long commit
         pushes = [rig.background(client.push_gradients, ones) for client in clients]
         wait(pushes, 0.5)
-    for each in pushes:
+        return pushes
+
+    for each in server._coordinator.paused(push_all):
         each.result()
     # The model, the sum, one decoded push and the payloads; not a decoded push for each worker.
     assert server.stats().memory_usage_mb < 2 + 2 + 2 + workers * 0.51 + 1

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import gradpool as gp
-from gradpool._server import coordinator
+from gradpool._server import coordinator, members, report, round_closer
 from gradpool._server.rounds import Rounds
 
 LOST_AFTER = 3
@@ -176,9 +176,10 @@ class OnRounds(History):
 
     def look(self):
         now = self.rules.now
-        self.rounds.lose_overdue(now)
+        for node in self.rounds.overdue(now):
+            self.rounds.lose(node)
         if closes := self.rounds.complete(now):
-            self.rounds.close()
+            self.rounds.close(self.rounds.version + 1)
         self.deadline = self.rounds.next_deadline(now)
         assert self.deadline > now
         return closes
@@ -201,7 +202,7 @@ class OnRounds(History):
         return predicted
 
     def on_duplicate(self, node):
-        assert node in self.rounds.pending
+        assert node in self.rounds.contributors
 
     @invariant()
     def agrees(self):
@@ -226,9 +227,8 @@ class OnServer(History):
         self.stack, self.clients = contextlib.ExitStack(), {}
 
     def start(self, server):
-        self.stack.enter_context(
-            mock.patch.object(coordinator, "monotonic", lambda: self.rules.now)
-        )
+        for module in coordinator, members, report, round_closer:
+            self.stack.enter_context(mock.patch.object(module, "monotonic", lambda: self.rules.now))
         self.server = server
         server.initialize([np.zeros(1)])
 

@@ -38,7 +38,7 @@ def impatient(client, *, timeout=60, connect_timeout=60):
     """Short limits for the calls that are meant to pass them, so that load fails no others."""
     options = dataclasses.replace(client._options, connect_timeout=connect_timeout)
     with (
-        mock.patch.object(client._turns, "_timeout", timeout),
+        mock.patch.object(client._call_lock, "_timeout", timeout),
         mock.patch.object(client._backend, "_options", options),
     ):
         yield

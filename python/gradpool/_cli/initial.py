@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import safetensors
 
-from .._server.parameter_server import ParameterServer
+from .._server.parameter_server import ParameterServer, coordinator_of
 from .._server.storage import checkpoint_file
 from .._tensors.arrays import Array
 
@@ -64,7 +64,7 @@ def _read_safetensors(path: str) -> tuple[Mapping[str, Array], list[str]]:
         if checkpoint_file.FORMAT_KEY not in (file.metadata() or ()):
             return checkpoint_file.tensors_of(file), []
     saved = ParameterServer.load(path)
-    model = saved._coordinator.initialized()
+    model = coordinator_of(saved).initialized()
     if model.shard is not None:
         raise ValueError("it holds one shard, not a whole model")
     return saved.snapshot(), [spec.name for spec in model.layout.specs if spec.buffer]

@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from .._server import endpoint as endpoints
-from .._server.parameter_server import ParameterServer
+from .._server.parameter_server import ParameterServer, coordinator_of, resume
 from .._transport import Address
 from . import access, initial, settings
 from .failures import TerseCommand
@@ -123,7 +123,7 @@ def serve(
     if saved is not None:
         server = _resume(saved, flags)
     else:
-        defaults = ParameterServer()._coordinator.settings
+        defaults = coordinator_of(ParameterServer()).settings
         server = ParameterServer(**vars(settings.override(defaults, flags)))
         if init is not None:
             initial.initialize(server, init, buffers)
@@ -184,10 +184,10 @@ class _Stop:
 
 
 def _resume(path: str, flags: Mapping[str, Any]) -> ParameterServer:
-    server = ParameterServer._resume(path, functools.partial(settings.override, flags=flags))
+    server = resume(ParameterServer(), path, functools.partial(settings.override, flags=flags))
     if flags.keys() & {"optimizer", "strategy"}:
         try:
-            server._coordinator.initialized().check_own_optimizer()
+            coordinator_of(server).initialized().check_own_optimizer()
         except ValueError as error:
             raise ValueError(
                 f"cannot resume from {path!r}: {error}; to start afresh from its parameters, "

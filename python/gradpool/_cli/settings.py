@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 
 import click
 
-from .._protocol.settings import AveragingStrategy, Settings
+from .._protocol.settings import Settings
+from .._protocol.strategy import AveragingStrategy
 from .._update.optimizers import CLASSES, Optimizer, Optimizers
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
+_STRATEGIES = "weighted, arithmetic, momentum:BETA, ema:DECAY, median or trimmed-mean:FRACTION"
 _HYPERPARAMETERS = {field.name for cls in CLASSES.values() for field in dataclasses.fields(cls)}
 
 
@@ -34,12 +36,12 @@ def _clearable(
 
 
 def _strategy(text: str) -> AveragingStrategy:
-    match text.lower().split(":"):
-        case ["weighted" | "arithmetic" as kind]:
+    match text.lower().replace("trimmed-", "trimmed_").split(":"):
+        case ["weighted" | "arithmetic" | "median" as kind]:
             return AveragingStrategy(kind)
-        case ["momentum" | "ema" as kind, rate]:
+        case ["momentum" | "ema" | "trimmed_mean" as kind, rate]:
             return AveragingStrategy(kind, float(rate))
-    raise ValueError(f"{text!r} is not weighted, arithmetic, momentum:BETA or ema:DECAY")
+    raise ValueError(f"{text!r} is not {_STRATEGIES}")
 
 
 def _switch(name: str, help: str) -> Callable[[_Command], _Command]:
@@ -85,7 +87,7 @@ _OPTIONS = [
         "--strategy",
         type=_strategy,
         metavar="NAME",
-        help="For rounds of parameters: weighted (default), arithmetic, momentum:BETA, ema:DECAY.",
+        help=f"How a round is combined: {_STRATEGIES}. The default is weighted.",
     ),
     click.option(
         "--optimizer",
@@ -98,7 +100,7 @@ _OPTIONS = [
     _number("momentum", "For SGD and RMSprop."),
     _number("dampening", "For SGD."),
     _switch("nesterov", "For SGD."),
-    click.option("--betas", type=float, nargs=2, metavar="X X", help="For Adam and AdamW."),
+    click.option("--betas", type=float, nargs=2, metavar="X X", help="For Adam, AdamW and Yogi."),
     _number("eps", "For all but SGD."),
     _number("alpha", "For RMSprop."),
     _switch("centered", "For RMSprop."),
@@ -113,6 +115,8 @@ _OPTIONS = [
         help="Refuse contributions computed more versions ago than this.",
     ),
     _number("staleness-factor", "Damp a contribution by this for each version it is late."),
+    _number("staleness-exponent", "Also divide one that is s late by (1 + s) to this power."),
+    _switch("repeats", "Let a worker contribute several times to a round, and never wait for it."),
     _switch("deterministic", "Sum in worker order (default), or on arrival in less memory."),
     _switch("check-finite", "Refuse NaNs and infinities (default)."),
 ]

@@ -7,9 +7,9 @@ from typing import TypeAlias
 from .._base import checks
 from .._base.closing import Closing
 from .._base.forks import ProcessBound
+from .._protocol.messages import tensor_label
 from .._protocol.settings import Settings, Staleness, check_staleness
 from .._protocol.stats import ParameterServerStats
-from .._server.contribution import wording
 from .._server.parameter_server import ParameterServer
 from .._tensors.arrays import Array, ModelLike
 from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
@@ -70,7 +70,10 @@ class ParameterServerClient(ProcessBound, Closing):
             pull_encoding(pull_compression),
         )
         self._call_lock = CallLock(checks.seconds("timeout", timeout))
-        self._wording = wording(False, options.node), wording(True, options.node)
+        self._wording = (
+            tensor_label("gradient", options.node),
+            tensor_label("parameter", options.node),
+        )
         self._gradients: tuple[Layout, list[Array]] | None = None
         channels = _channels(server, Credentials.of(token, tls), check_transport(transport))
         self._backend: Backend = (

@@ -19,6 +19,8 @@ from .settings import PlainSettings
 from .stats import ParameterServerStats
 
 SERVICE = "server"
+# Counts the releases that added requests or fields. A client sends only what its server knows.
+REVISION = 1
 UNACKNOWLEDGED_SECONDS = 30  # after which a TCP connection with data in flight counts as dropped
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
@@ -125,6 +127,12 @@ class GetStats(Message):
     pass
 
 
+class GetChanges(Message):
+    """Asks which tensors the rounds after version `since` have written."""
+
+    since: Count
+
+
 class GetMarks(Message):
     pass
 
@@ -168,6 +176,7 @@ Request: TypeAlias = (
     | Force
     | Membership
     | GetStats
+    | GetChanges
     | GetMarks
     | Realign
     | GetState
@@ -183,6 +192,7 @@ class Welcome(Message):
     run: Identity  # drawn at random by each server
     settings: PlainSettings
     applied: Count  # the last sequence number of this client that took effect
+    revision: Count = 0  # the server's `REVISION`
 
 
 class Description(Message):
@@ -229,6 +239,10 @@ class Stats(Message):
     stats: ParameterServerStats
 
 
+class Changes(Message):
+    indices: list[Index] | None  # None is every tensor, or that the server cannot tell
+
+
 class Marks(Message):
     """Each node's last accepted contribution."""
 
@@ -268,6 +282,7 @@ Reply: TypeAlias = (
     | Parameters
     | NotYet
     | Stats
+    | Changes
     | Marks
     | SavedState
     | Failure

@@ -1,85 +1,48 @@
-"""A server's settings: checked once, and available as plain data for clients and checkpoints."""
+"""A server's settings: checked once, and available as plain data for clients."""
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Literal, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
 
 import msgspec
 
-from .. import optim
 from .._base import checks
-from .._base.wording import quoted
+from .._base.wording import listed, quoted
 from .._update import optimizers
 from .._update.optimizers import Optimizers, PlainOptimizer
+from .strategy import Averaging, AveragingStrategy
+
+# What clients of the first release are shown for an optimizer that they cannot decode.
+_STAND_INS = {"Yogi": "Adam"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Staleness:
     """What to do with a contribution computed `s` versions ago.
 
-    It is damped by `factor ** s`, and refused if `s` is above `limit`. Adam and its kin largely
-    normalise damping away.
+    It is damped by `factor ** s / (1 + s) ** exponent`, and refused if `s` is above `limit`.
+    FedBuff's exponent is 0.5. Adam and its kin largely normalise damping away.
     """
 
     limit: int | None = None
     factor: float = 1.0
+    exponent: float = dataclasses.field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.limit is not None:
             object.__setattr__(self, "limit", checks.integer("the staleness limit", self.limit))
         factor = checks.number("the staleness factor", self.factor, at_most=1)
         object.__setattr__(self, "factor", factor)
+        object.__setattr__(self, "exponent", checks.number("the staleness exponent", self.exponent))
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class AveragingStrategy:
-    """How a round of parameters, with weighted mean m, moves the model G. Use a class method."""
+class PlainSettings(msgspec.Struct, omit_defaults=True):
+    """`Settings` in a message.
 
-    _kind: str
-    _rate: float = 0.0
-
-    def __post_init__(self) -> None:
-        if self._kind not in ("weighted", "arithmetic", "momentum", "ema"):
-            raise ValueError(f"unknown averaging strategy {quoted(self._kind)}")
-        name = "momentum's beta" if self._kind == "momentum" else "ema's decay"
-        object.__setattr__(self, "_rate", checks.number(name, self._rate, at_most=1))
-        if self._kind == "momentum" and self._rate == 1:
-            raise ValueError(f"{name} must be below 1")
-
-    @classmethod
-    def weighted(cls) -> Self:
-        """G = m. FedAvg, when the weights are sample counts."""
-        return cls("weighted")
-
-    @classmethod
-    def arithmetic(cls) -> Self:
-        """G = m, with every weight taken as 1."""
-        return cls("arithmetic")
-
-    @classmethod
-    def momentum(cls, beta: float) -> Self:
-        """v = beta * v + (G - m), then G = G - v. FedAvgM (Hsu, Qi and Brown, 2019)."""
-        return cls("momentum", beta)
-
-    @classmethod
-    def ema(cls, decay: float) -> Self:
-        """G = decay * G + (1 - decay) * m."""
-        return cls("ema", decay)
-
-    @property
-    def _optimizer(self) -> optim.SGD | None:
-        """The optimizer that this strategy is shorthand for."""
-        if self._kind == "momentum":
-            return optim.SGD(1, momentum=self._rate)
-        return optim.SGD(1 - self._rate) if self._kind == "ema" else None
-
-    def __repr__(self) -> str:
-        return f"AveragingStrategy.{self._kind}({self._rate if self._optimizer else ''})"
-
-
-class PlainSettings(msgspec.Struct):
-    """`Settings` in a message or a checkpoint."""
+    Clients of the first release read the fields without defaults and ignore the others. Where they
+    would reject a value, those fields hold a stand-in and `exact` holds the truth.
+    """
 
     strategy: tuple[str, float]
     num_nodes: int | None
@@ -92,6 +55,9 @@ class PlainSettings(msgspec.Struct):
     lost_after: float | None
     deterministic: bool
     check_finite: bool
+    staleness_exponent: float = 0.0
+    repeats: bool = False
+    exact: "PlainSettings | None" = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,16 +75,33 @@ class Settings:
     lost_after: float
     deterministic: bool
     check_finite: bool
+    repeats: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             object.__setattr__(self, name, _checked(name, value))
-        if self.optimizer is not None and self.strategy._optimizer is not None:
+        if self.optimizer is not None and self.averaging.optimizer is not None:
             raise ValueError(
                 f"{self.strategy} is itself an optimizer; give optimizer= with weighted() or "
                 "arithmetic()"
             )
-        if self.num_nodes and self.quorum and self.quorum > self.num_nodes:
+        if self.averaging.replaces_mean and not self.deterministic:
+            raise ValueError(
+                f"{self.strategy} needs deterministic=True, since it must see all of a round's "
+                "contributions at once"
+            )
+        one_by_one = self.quorum == 1 and self.num_nodes != 1  # a trial run may have one worker
+        if self.averaging.sorts and one_by_one:
+            raise ValueError(
+                f"{self.strategy} has no effect on rounds of one contribution; set num_nodes or "
+                "expected_updates_per_round"
+            )
+        if self.repeats and one_by_one:
+            raise ValueError(
+                "repeats has no effect on rounds of one contribution; set "
+                "expected_updates_per_round to the size of the buffer"
+            )
+        if self.num_nodes and self.quorum and self.quorum > self.num_nodes and not self.repeats:
             raise ValueError(
                 f"expected_updates_per_round is {self.quorum}, more than num_nodes "
                 f"({self.num_nodes}), so no round could close"
@@ -131,6 +114,10 @@ class Settings:
             )
 
     @property
+    def averaging(self) -> Averaging:
+        return Averaging(self.strategy)
+
+    @property
     def quorum(self) -> int | None:
         """How many contributions close a round; None when it takes all the members."""
         if self.expected_updates_per_round == "all":
@@ -141,27 +128,98 @@ class Settings:
         last = checks.LARGEST_ID if self.num_nodes is None else self.num_nodes - 1
         return checks.integer(name, node, at_most=last)
 
+    def unused(self) -> str | None:
+        """A warning about a setting that has no effect beside the others, if there is one."""
+        if self.quorum == 1:
+            for name in ("round_timeout", "min_updates_per_round"):
+                if getattr(self, name) is not None:
+                    return (
+                        f"{name} has no effect, since every contribution closes a round of its "
+                        "own; set num_nodes or expected_updates_per_round"
+                    )
+        short = self.quorum and (self.min_updates_per_round or self.quorum) < self.quorum
+        if short and not self.num_nodes and self.round_timeout is None:
+            return (
+                "min_updates_per_round has no effect, since nothing closes a round short; set "
+                "round_timeout or num_nodes"
+            )
+        return None
+
+    def unused_by(self, kind: str) -> str | None:
+        """A warning about a setting that rounds of this `Kind` ignore, if there is one."""
+        if kind == "gradient" and self.averaging.kind in ("arithmetic", "momentum", "ema"):
+            return (
+                f"the server's strategy, {self.strategy}, has no effect on rounds of gradients; "
+                "use submit_update(), or leave the strategy out and give an optimizer"
+            )
+        if kind == "parameter" and self.clip_grad_norm is not None and self.optimizer is None:
+            return (
+                "the server's clip_grad_norm has no effect on rounds of parameters without an "
+                "optimizer; give it optimizer=gp.optim.SGD(1.0) to clip the model's change"
+            )
+        return None
+
+    def unshardable(self) -> str | None:
+        """The server rule, if any, that cannot be applied to a part of a model."""
+        if self.averaging.kind == "custom":
+            return "a custom rule, which would see only a part of the model"
+        return (
+            "repeats, with which each would fill its rounds differently" if self.repeats else None
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """The settings as JSON values of bounded size, for people to read."""
+        values = msgspec.structs.asdict(self.plain())
+        del values["exact"], values["staleness_exponent"]
+        optimizers = self.optimizer.values() if isinstance(self.optimizer, Mapping) else None
+        if optimizers is not None:
+            values["optimizer"] = f"by tensor: {listed(dict.fromkeys(optimizers))}"
+        elif self.optimizer is not None:
+            values["optimizer"] = repr(self.optimizer)
+        values["strategy"] = str(self.averaging)
+        values["staleness"] = dataclasses.asdict(self.staleness)
+        values["expected_updates_per_round"] = self.quorum or "all"
+        return values
+
     def plain(self) -> PlainSettings:
         values = dict(vars(self))
-        values["strategy"] = dataclasses.astuple(self.strategy)
-        values["staleness"] = dataclasses.astuple(self.staleness)
+        values["strategy"] = self.averaging.kind, self.averaging.rate
+        values["staleness"] = self.staleness.limit, self.staleness.factor
+        values["staleness_exponent"] = self.staleness.exponent
         values["lost_after"] = None if self.lost_after == math.inf else self.lost_after
-        if isinstance(self.optimizer, Mapping):
-            values["optimizer"] = {k: PlainOptimizer.of(v) for k, v in self.optimizer.items()}
-        elif self.optimizer is not None:
-            values["optimizer"] = PlainOptimizer.of(self.optimizer)
+        values["optimizer"] = _each_optimizer(self.optimizer, PlainOptimizer.of)
         return PlainSettings(**values)
+
+    def for_clients(self) -> PlainSettings:
+        """`plain`, in a form that clients of every release can decode."""
+        exact, shown = self.plain(), self.plain()
+        if self.averaging.replaces_mean:
+            shown.strategy = "weighted", 0.0
+        if self.num_nodes and (self.quorum or 0) > self.num_nodes:
+            shown.num_nodes = None
+        shown.optimizer = _each_optimizer(
+            exact.optimizer, lambda o: PlainOptimizer(_STAND_INS.get(o.name, o.name), o.arguments)
+        )
+        if shown != exact:
+            shown.exact = exact
+        return shown
 
     @classmethod
     def from_plain(cls, plain: PlainSettings) -> Self:
+        plain = plain.exact or plain
         values = msgspec.structs.asdict(plain)
+        del values["exact"]
         values["strategy"] = AveragingStrategy(*plain.strategy)
-        values["staleness"] = Staleness(*plain.staleness)
-        if isinstance(plain.optimizer, dict):
-            values["optimizer"] = {name: each.build() for name, each in plain.optimizer.items()}
-        elif plain.optimizer is not None:
-            values["optimizer"] = plain.optimizer.build()
+        values["staleness"] = Staleness(*plain.staleness, exponent=values.pop("staleness_exponent"))
+        values["optimizer"] = _each_optimizer(plain.optimizer, PlainOptimizer.build)
         return cls(**values)
+
+
+def _each_optimizer(optimizer: Any, convert: Callable[[Any], Any]) -> Any:
+    """Converts an `optimizer` setting: None, one optimizer, or one for each tensor."""
+    if isinstance(optimizer, Mapping):
+        return {name: convert(each) for name, each in optimizer.items()}
+    return None if optimizer is None else convert(optimizer)
 
 
 def check_staleness(staleness: object) -> Staleness:
@@ -197,6 +255,6 @@ def _checked(name: str, value: object) -> object:
             return None if value in (None, math.inf) else checks.number(name, value, above=0)
         case "lost_after":
             return math.inf if value in (None, math.inf) else checks.number(name, value)
-        case "deterministic" | "check_finite":
+        case "deterministic" | "check_finite" | "repeats":
             return checks.flag(name, value)
     return value

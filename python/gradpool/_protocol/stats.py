@@ -1,18 +1,22 @@
 """What a server reports about itself."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkerStats:
-    """One node, as the server has seen it since it started."""
+    """One node, as the server has seen it."""
 
     worker_id: int
     state: Literal["connected", "disconnected", "left", "lost"]
     updates: int
     seconds_since_update: float | None
     last_staleness: int | None
+    refused: int = 0
+    """Its contributions that were refused."""
+    last_refusal: str | None = None
+    """Why its latest contribution was refused; None if it was accepted."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,3 +49,5 @@ class ParameterServerStats:
     """Of the last optimizer step's combined gradient, before clipping; None unless finite."""
     workers: list[WorkerStats] = dataclasses.field(default_factory=list)
     """By id. With very many nodes, those seen last."""
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The arguments of `ParameterServer` that are in effect, as JSON values."""

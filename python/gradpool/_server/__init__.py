@@ -1,5 +1,7 @@
 """The parameter server.
 
-`Rounds` decides when a round closes and `ServedModel` does the arithmetic; `Coordinator` joins them
-under one lock. Every client, whatever its transport, reaches the coordinator through a `Session`.
+Every client, whatever its transport, sends its requests to a `Session`, which hands them to the
+`Coordinator`. The coordinator decides what happens, and writes each decision as a record
+(records.py). `ServerState.apply(record)` is the only code that changes the state: the model, the
+open round and the table of workers.
 """

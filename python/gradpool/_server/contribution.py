@@ -3,48 +3,48 @@
 import dataclasses
 
 from .._native import Tensors
-from .._protocol.messages import PushId
-from .._protocol.settings import Settings, Staleness
+from .._protocol.messages import Kind, PushId
+from .._protocol.settings import Staleness
 from .._update.optimizers import OptimizerMap
 from ..errors import StaleUpdateError
 from .staging import Staged
 
-KINDS = {False: "gradient", True: "parameter"}
-
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Contribution:
-    node: int
-    parameters: bool  # or else gradients
-    tensors: Tensors | None  # None once they are part of the running sum
-    weight: float | None = None  # None is the node's own
-    base: int | None = None
-    groups: OptimizerMap | None = None
-    staleness: Staleness | None = None
-    mark: PushId | None = None
+    """A node's gradients or parameters, with what it said about them."""
 
-    # Tensors that are `borrowed` are their sender's again once its call returns, so a contribution
-    # still pending then moves into `staged`.
+    node: int
+    kind: Kind
+    tensors: Tensors | None  # None once they are part of the running sum
+    weight: float | None = None  # None stands for the node's own, until acceptance fills it in
+    base: int | None = None  # the version that it was computed on
+    optimizers: OptimizerMap | None = None  # for this step alone
+    policy: Staleness | None = None  # for this contribution alone
+    push_id: PushId | None = None
+
+    # `borrowed` tensors lie in their sender's memory, which it may reuse once its call returns. A
+    # contribution that is still pending then is copied into `staged`, memory of the server's own.
     borrowed: bool = True
     staged: Staged | None = None
 
     # Filled in on acceptance.
-    share: float = 1.0
+    staleness: int = 0
     damping: float = 1.0
-    indices: list[int] | None = None
+    indices: list[int] | None = None  # of the tensors that it holds; None is all
 
-    def weigh(self, settings: Settings, version: int, node_weight: float) -> int:
-        """Sets the share and the damping, and returns the staleness at `version`."""
-        limit, factor = settings.staleness.limit, settings.staleness.factor
+    def judge_staleness(self, policy: Staleness, version: int) -> None:
+        """Sets the staleness and the damping, or raises if the server's `policy` refuses it."""
+        limit, factor, exponent = policy.limit, policy.factor, policy.exponent
         if self.base is None and limit is not None:
             raise StaleUpdateError(
                 f"worker {self.node} gave no base version, which a server with a staleness limit "
                 "needs; pull first, or pass base_version="
             )
-        if self.staleness is not None:
-            factor = self.staleness.factor
-            if self.staleness.limit is not None and (limit is None or self.staleness.limit < limit):
-                limit = self.staleness.limit
+        if (own := self.policy) is not None:
+            factor, exponent = own.factor, own.exponent or exponent
+            if own.limit is not None and (limit is None or own.limit < limit):
+                limit = own.limit
         staleness = 0 if self.base is None else version - self.base
         if staleness < 0 or (limit is not None and staleness > limit):
             fault = (
@@ -54,12 +54,8 @@ class Contribution:
                 f"worker {self.node} computed on version {self.base}, which {fault}: the server is "
                 f"at version {version}; pull, then go on"
             )
-        self.damping = factor**staleness
-        if self.parameters and settings.strategy._kind == "arithmetic":
-            self.share = 1.0
-        else:
-            self.share = node_weight if self.weight is None else self.weight
-        return staleness
+        self.staleness = staleness
+        self.damping = factor**staleness * (1.0 + staleness) ** -exponent
 
     def keep(self, check: bool = False) -> int | None:
         """Copies borrowed tensors into `staged`. With `check`, returns the first non-finite."""
@@ -69,12 +65,7 @@ class Contribution:
         return refused
 
     def let_go(self) -> None:
-        """Frees summed tensors now, though their sender may wait long for the round."""
+        """Frees tensors that have been summed, though their sender may wait long for the round."""
         self.tensors, self.borrowed = None, False
         if self.staged is not None:
             self.staged.release()
-
-
-def wording(parameters: bool, node: int | None) -> str:
-    """How errors name a tensor of a contribution."""
-    return f"{KINDS[parameters]} {{}} from worker {node}"

@@ -11,7 +11,7 @@ from .._base.closing import Closing
 from .._base.forks import ProcessBound
 from .._protocol import messages
 from .._transport import Address, Connection, Credentials, Deadline, Expired, Listener
-from .parameter_server import ParameterServer
+from .parameter_server import ParameterServer, checkpointer_of, coordinator_of
 from .socket_session import SocketSession
 from .storage import checkpoint as checkpoints
 from .uploads import Uploads
@@ -36,7 +36,7 @@ class Endpoint(ProcessBound, Closing):
         schedule: checkpoints.Schedule | None,
     ) -> None:
         super().__init__()
-        self._coordinator = coordinator = server._coordinator
+        self._coordinator = coordinator = coordinator_of(server)
         self._schedule = schedule
         self._uploads = Uploads()
         self._lock = threading.Lock()
@@ -53,8 +53,7 @@ class Endpoint(ProcessBound, Closing):
                 coordinator.share()
             self._keeper.start()
             if schedule is not None:
-                with coordinator.lock:
-                    coordinator.recorders += (schedule,)
+                coordinator.closer.set_recorder(schedule, True)
             self._listener.start()
         except BaseException:
             self._closing.set()
@@ -102,14 +101,12 @@ class Endpoint(ProcessBound, Closing):
         with self._lock:
             for connection in self._connections:
                 connection.interrupt()
-        coordinator.wake()
+        coordinator.closer.wake()
         # Nothing is accepted once the handlers have returned, so the last save misses no round.
         self._listener.join(_JOIN_SECONDS)
         self._keeper.join()
-        with coordinator.lock:
-            coordinator.recorders = tuple(
-                r for r in coordinator.recorders if r is not self._schedule
-            )
+        if self._schedule is not None:
+            coordinator.closer.set_recorder(self._schedule, False)
 
     def _serve(self, connection: Connection) -> None:
         with self._lock:
@@ -125,8 +122,8 @@ class Endpoint(ProcessBound, Closing):
     def _keep_house(self) -> None:
         while not self._closing.wait(_TICK_SECONDS):
             try:
-                self._coordinator.tick()
-                self._coordinator.trim()
+                self._coordinator.closer.tick()
+                self._coordinator.closer.trim()
             except MemoryError:
                 _log.error("out of memory")
 
@@ -162,5 +159,7 @@ def serve(
     schedule = None
     if checkpoint is not None:
         path = checkpoints.resolve(checkpoint)
-        schedule = checkpoints.Schedule(server._coordinator, server._files, path, checkpoint_every)
+        schedule = checkpoints.Schedule(
+            coordinator_of(server), checkpointer_of(server), path, checkpoint_every
+        )
     return Endpoint(server, parsed, credentials, checks.flag("insecure", insecure), schedule)

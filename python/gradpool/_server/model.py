@@ -1,17 +1,20 @@
 """The served model: its versions, its optimizer state, and the arithmetic of closing a round."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
+
+import numpy as np
 
 from .. import _native
 from .._native import Tensors
-from .._protocol.messages import Shard
+from .._protocol.messages import Kind, Shard
 from .._protocol.settings import Settings
-from .._tensors.layout import Layout
+from .._tensors.layout import Indices, Layout
 from .._update.optimizers import OptimizerMap
-from .._update.stepper import Stepper
-from .contribution import KINDS, Contribution
+from .._update.stepper import Stepper, Term
+from .contribution import Contribution
+from .pending import HeldTensors, SummedTensors
 
 
 class ServedModel:
@@ -27,89 +30,121 @@ class ServedModel:
         shard: Shard | None = None,
         shared: bool = False,
     ) -> None:
+        if shard is not None and (problem := settings.unshardable()):
+            raise ValueError(f"shards cannot have {problem}")
         self.layout = layout
         self.shard = shard
         self.first_version = version
         self.gradient_norm: float | None = None
+        self._averaging = averaging = settings.averaging
         optimizer = settings.optimizer
         if shard is not None and isinstance(optimizer, Mapping):
             optimizer = {name: each for name, each in optimizer.items() if name in layout.index}
         self._for_gradients = None if optimizer is None else OptimizerMap.of(optimizer, layout)
-        shorthand = settings.strategy._optimizer
-        self._for_parameters = (
-            OptimizerMap.of(shorthand, layout) if shorthand else self._for_gradients
-        )
+        self._for_parameters = self._for_gradients
+        if averaging.optimizer is not None:
+            self._for_parameters = OptimizerMap.of(averaging.optimizer, layout)
+        # By kind of round, whether the contributions' weights count.
+        self._weighs: dict[Kind, bool] = {
+            "gradient": not averaging.sorts,
+            "parameter": not averaging.sorts and averaging.kind != "arithmetic",
+        }
         self.stepper = Stepper(layout, settings.clip_grad_norm)
-        self._sum = None if settings.deterministic else _native.Accumulator(layout.native)
+        self.pending = HeldTensors(layout) if settings.deterministic else SummedTensors(layout)
+        # The last version that held every tensor, and by tensor the last that held only some.
+        self._all_written_at = version
+        self._written_at = np.zeros(len(layout), np.int64)
         self.store = _native.Store(values, version, shared)
 
     @property
     def nbytes(self) -> int:
-        summed = 0 if self._sum is None else self._sum.resident_bytes
-        return self.store.resident_bytes + self.stepper.nbytes + summed
+        return self.store.resident_bytes + self.stepper.nbytes + self.pending.nbytes
 
-    def check(self, new: Contribution, pending: Mapping[int, Contribution]) -> None:
+    def check(self, new: Contribution, pending: Collection[Contribution]) -> None:
         """Raises unless the round could close with `new` in it."""
-        for first in pending.values():
-            if first.parameters != new.parameters:
+        for first in pending:
+            if first.kind != new.kind:
                 raise ValueError(
-                    f"worker {new.node} sent {KINDS[new.parameters]}s to a round that holds "
-                    f"{KINDS[first.parameters]}s"
+                    f"worker {new.node} sent {new.kind}s to a round that holds {first.kind}s"
                 )
             break
-        # No list of them: each connection's thread would come to cache freed lists of every size.
-        groups = self._groups(new.parameters, chain(pending.values(), [new]))
-        if new.groups is not None and new.groups is not groups:
-            self.stepper.check(new.groups, new.indices)
-        if groups is None:
-            if not new.parameters:
+        # A chain, not a list: each connection's thread would cache freed lists of every size.
+        optimizers = self._optimizers(new.kind, chain(pending, [new]))
+        if new.optimizers is not None and new.optimizers is not optimizers:
+            self.stepper.check(new.optimizers, new.indices)
+        if optimizers is None:
+            if new.kind == "gradient":
                 raise ValueError(
                     f"worker {new.node} sent gradients, but there is no optimizer; give optimizer= "
                     "to the server or to the push"
                 )
             return
         # One worker's optimizer also steps the tensors that only the others hold.
-        for each in chain(pending.values() if groups is new.groups else (), [new]):
-            self.stepper.check(groups, each.indices)
+        for each in chain(pending if optimizers is new.optimizers else (), [new]):
+            self.stepper.check(optimizers, each.indices)
 
     def check_own_optimizer(self) -> None:
         """Raises if the settings' optimizer is of another class than the state is for."""
         if self._for_parameters is not None:
             self.stepper.check(self._for_parameters, None)
 
-    def add_to_sum(self, contribution: Contribution) -> None:
-        assert self._sum is not None and contribution.tensors is not None
-        self._sum.add(contribution.tensors, contribution.share, contribution.damping)
+    def add(self, new: Contribution) -> None:
+        """Takes in a contribution to a round that stays open."""
+        assert new.weight is not None
+        self.pending.add(new, new.weight if self._weighs[new.kind] else 1.0)
 
-    @property
-    def summed(self) -> int:
-        """How many contributions the running sum holds."""
-        return 0 if self._sum is None else self._sum.count
+    def overwrite(self, values: Tensors, stepper: Stepper) -> None:
+        """Replaces the current version and the optimizer state, or raises with neither changed."""
+        previous, self.stepper = self.stepper, stepper  # first, in case of a Ctrl-C just after
+        try:
+            self.store.overwrite(values)
+        except (MemoryError, OSError, ValueError):
+            self.stepper = previous
+            raise
 
-    def commit(self, contributions: list[Contribution]) -> None:
-        """Publishes the next version, or raises with nothing changed. Then call `end_round`."""
-        if len(contributions) > 1:
-            contributions.sort(key=lambda each: each.node)
-        terms = tuple(
-            [(c.tensors, c.share, c.damping) for c in contributions if c.tensors is not None]
+    def commit(self, contributions: list[Contribution], combined: Tensors | None) -> None:
+        """Publishes the next version, or raises with nothing changed.
+
+        The contributions are in node order. `combined`, if given, stands for all their tensors.
+        """
+        kind, terms = contributions[0].kind, list[Term]()
+        if combined is not None:
+            terms.append((combined, 1.0, 1.0))
+        else:
+            for each in contributions:
+                if each.tensors is not None:
+                    assert each.weight is not None
+                    terms.append(
+                        (each.tensors, each.weight if self._weighs[kind] else 1.0, each.damping)
+                    )
+        # Noted first, in case of a Ctrl-C. If the commit fails, the note only costs a pull.
+        version = self.store.version + 1
+        for indices in (
+            [each.indices for each in contributions] if combined is None else [combined.indices]
+        ):
+            if indices is None:
+                self._all_written_at = version
+                break
+            self._written_at[indices] = version
+        optimizers = self._optimizers(kind, contributions)
+        norm = self.stepper.commit(
+            self.store, tuple(terms), self.pending.accumulator, optimizers, kind == "parameter"
         )
-        parameters = contributions[0].parameters
-        groups = self._groups(parameters, contributions)
-        norm = self.stepper.commit(self.store, terms, self._sum, groups, parameters)
-        if groups is not None:
+        if optimizers is not None:
             self.gradient_norm = norm if math.isfinite(norm) else None
 
-    def end_round(self) -> None:
-        if self._sum is not None:
-            self._sum.clear()
+    def written_since(self, version: int) -> Indices:
+        """The tensors that rounds after `version` may have changed."""
+        if self._all_written_at > version:
+            return None
+        return [int(index) for index in np.flatnonzero(self._written_at > version)]
 
-    def _groups(
-        self, parameters: bool, contributions: Iterable[Contribution]
-    ) -> OptimizerMap | None:
-        if parameters:
+    def _optimizers(self, kind: Kind, contributions: Iterable[Contribution]) -> OptimizerMap | None:
+        """Those that step a round: of the lowest node that brought any, or else the server's."""
+        if kind == "parameter":
             return self._for_parameters
         deciding = None
         for each in contributions:
-            if each.groups is not None and (deciding is None or each.node < deciding.node):
+            if each.optimizers is not None and (deciding is None or each.node < deciding.node):
                 deciding = each
-        return self._for_gradients if deciding is None else deciding.groups
+        return self._for_gradients if deciding is None else deciding.optimizers

@@ -2,35 +2,44 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from .._base import checks
+from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._base.wording import listed
-from .._protocol.settings import AveragingStrategy, Settings, Staleness
+from .._protocol.messages import tensor_label
+from .._protocol.settings import Settings, Staleness
 from .._protocol.stats import ParameterServerStats
+from .._protocol.strategy import AveragingStrategy
 from .._tensors.arrays import Array, ModelLike
 from .._tensors.layout import Layout
 from .._tensors.snapshot import Snapshot
 from .._update.optimizers import Optimizers
 from ..errors import AlreadyInitializedError
-from .contribution import Contribution, wording
+from .contribution import Contribution
 from .coordinator import Coordinator
 from .report import report
+from .round_watch import RoundRecord, RoundWatch
+from .state import ServerState
 from .storage import checkpoint
 
 _WEIGHTED = AveragingStrategy.weighted()
 _ANY_STALENESS = Staleness()
 
+_Server = TypeVar("_Server", bound="ParameterServer")
 
+
+@fixed_settings("quorum")
 class ParameterServer(ProcessBound):
     """Collects contributions in rounds, and turns each round into the model's next version.
 
     It is thread-safe and lives in the caller's process; `gp.serve` puts it on the network.
 
     Args:
-        strategy: How a round of parameters moves the model.
+        strategy: How a round's contributions are combined.
         num_nodes: Node ids are 0 to `num_nodes - 1`, or anything up to 2**63 - 1 if None.
         expected_updates_per_round: The contributions that close a round: `num_nodes` by default,
             or 1 without it. "all" is every current member.
@@ -42,6 +51,8 @@ class ParameterServer(ProcessBound):
         lost_after: Seconds from a dropped connection until its node counts as lost.
         deterministic: Sum in node-id order, holding each contribution until its round closes.
         check_finite: Refuse contributions that hold NaNs or infinities.
+        repeats: A node may contribute several times to a round, and its pulls do not wait for
+            that round, as in FedBuff.
     """
 
     _remedy = "put it on the network with gp.serve() and pass its address instead"
@@ -60,36 +71,39 @@ class ParameterServer(ProcessBound):
         lost_after: float = 3.0,
         deterministic: bool = True,
         check_finite: bool = True,
+        repeats: bool = False,
     ) -> None:
         super().__init__()
-        self._core = Coordinator(
-            Settings(
-                strategy=strategy,
-                num_nodes=num_nodes,
-                expected_updates_per_round=expected_updates_per_round,
-                optimizer=optimizer,
-                clip_grad_norm=clip_grad_norm,
-                staleness=staleness,
-                min_updates_per_round=min_updates_per_round,
-                round_timeout=round_timeout,
-                lost_after=lost_after,
-                deterministic=deterministic,
-                check_finite=check_finite,
-            )
+        settings = Settings(
+            strategy=strategy,
+            num_nodes=num_nodes,
+            expected_updates_per_round=expected_updates_per_round,
+            optimizer=optimizer,
+            clip_grad_norm=clip_grad_norm,
+            staleness=staleness,
+            min_updates_per_round=min_updates_per_round,
+            round_timeout=round_timeout,
+            lost_after=lost_after,
+            deterministic=deterministic,
+            check_finite=check_finite,
+            repeats=repeats,
         )
-        self._files = checkpoint.Checkpointer()
+        if unused := settings.unused():
+            warnings.warn(unused, stacklevel=2)
+        self._core = Coordinator(ServerState(settings))
+        self._checkpointer = checkpoint.Checkpointer()
 
     @property
     def _coordinator(self) -> Coordinator:
         """The server's state, brought up to the present."""
         self._check_process()
-        self._core.tick()
+        self._core.closer.tick()
         return self._core
 
     def initialize(self, parameters: ModelLike, *, buffers: Iterable[str] = ()) -> None:
         """Sets the model. `buffers` names the float tensors that no optimizer touches."""
         coordinator = self._coordinator
-        if coordinator.model is not None or not coordinator.initialize(
+        if coordinator.state.model is not None or not coordinator.initialize(
             *Layout.of(parameters, buffers)
         ):
             raise AlreadyInitializedError("the server already has a model")
@@ -103,19 +117,23 @@ class ParameterServer(ProcessBound):
         base_version: int | None = None,
     ) -> bool:
         """Contributes a node's parameters. Returns whether that closed the round."""
-        coordinator, node = self._coordinator, None
+        coordinator, node, share, base = self._coordinator, None, None, None
+        if unused := _unused_by_update(coordinator.settings, base_version):
+            warnings.warn(unused, stacklevel=2)
         try:
             node = coordinator.settings.check_node(node_id)
+            share = None if weight is None else checks.number("weight", weight)
+            base = None if base_version is None else checks.integer("base_version", base_version)
             contribution = Contribution(
                 node,
-                True,
-                coordinator.initialized().layout.read(parameters, wording(True, node)),
-                None if weight is None else checks.number("weight", weight),
-                None if base_version is None else checks.integer("base_version", base_version),
+                "parameter",
+                coordinator.initialized().layout.read(parameters, tensor_label("parameter", node)),
+                share,
+                base,
             )
             return coordinator.contribute(contribution).closed
         except Exception as error:
-            coordinator.count_refusal(node, error)
+            coordinator.count_refusal(node, error, share, base)
             raise
 
     def force_aggregation(self) -> None:
@@ -141,35 +159,44 @@ class ParameterServer(ProcessBound):
 
     def current_round(self) -> int:
         """How many rounds have closed, which is the model's version."""
-        model = self._coordinator.model
+        model = self._coordinator.state.model
         return 0 if model is None else model.store.version
 
     def get_update_count(self, node_id: int) -> int:
         """A node's accepted contributions."""
-        coordinator = self._coordinator
-        with coordinator.lock:
-            node = coordinator.roster.nodes.get(checks.integer("node_id", node_id))
-            return 0 if node is None else node.updates
+        coordinator, node = self._coordinator, checks.integer("node_id", node_id)
+        worker = coordinator.read(coordinator.state.workers.by_id.get, node)
+        return 0 if worker is None else worker.updates
 
     def pending_updates_count(self) -> int:
+        """The contributions in the open round."""
         coordinator = self._coordinator
-        with coordinator.lock:
-            return len(coordinator.rounds.pending)
+        return coordinator.read(lambda: len(coordinator.state.rounds.pending))
 
     def set_node_weight(self, node_id: int, weight: float) -> None:
         """Sets the weight of a node's later contributions, unless they give their own."""
         coordinator = self._coordinator
         node = coordinator.settings.check_node(node_id)
-        weight = checks.number("weight", weight)
-        with coordinator.lock:
-            coordinator.roster.node(node).weight = weight
+        coordinator.set_weight(node, checks.number("weight", weight))
 
     def stats(self) -> ParameterServerStats:
+        """The counters, the workers and the settings, as they are now."""
         return report(self._coordinator)
+
+    def watch_rounds(self, callback: Callable[[RoundRecord], object]) -> RoundWatch:
+        """Calls `callback(record)` for each round from now on, until the result is closed.
+
+        A record has `time`, `version` and `contributions`, each with `node_id`, `weight`,
+        `staleness` and, if it was refused, the reason in `refused`. The callback runs on a thread
+        of its own, so a slow one delays no round.
+        """
+        if not callable(callback):
+            raise TypeError(f"callback must be a function, not {type(callback).__name__}")
+        return RoundWatch(callback, self._coordinator.closer.set_feed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint of the closed rounds, atomically. Training goes on meanwhile."""
-        self._files.save(self._coordinator, path)
+        self._checkpointer.save(self._coordinator, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
@@ -177,10 +204,35 @@ class ParameterServer(ProcessBound):
         known = [field.name for field in dataclasses.fields(Settings)]
         if unknown := [name for name in settings if name not in known]:
             raise TypeError(f"unknown setting {listed(unknown)}; there are {', '.join(known)}")
-        return cls._resume(path, lambda saved: dataclasses.replace(saved, **settings))
+        return resume(cls(), path, lambda saved: dataclasses.replace(saved, **settings))
 
-    @classmethod
-    def _resume(cls, path: str | os.PathLike[str], adjust: Callable[[Settings], Settings]) -> Self:
-        server = cls()
-        server._core = server._files.load(path, adjust)
-        return server
+
+def _unused_by_update(settings: Settings, base_version: object) -> str | None:
+    """A warning about a setting that a `submit_update` leaves without effect, if there is one."""
+    policy = settings.staleness
+    if base_version is None and policy.limit is None and (policy.factor < 1 or policy.exponent):
+        return (
+            "the server's staleness has no effect on an update that does not say which version it "
+            "was computed on; pass base_version="
+        )
+    return settings.unused_by("parameter")
+
+
+def coordinator_of(server: ParameterServer) -> Coordinator:
+    """A server's coordinator, for the rest of gradpool."""
+    server._check_process()
+    return server._core
+
+
+def checkpointer_of(server: ParameterServer) -> checkpoint.Checkpointer:
+    return server._checkpointer
+
+
+def resume(
+    server: _Server, path: str | os.PathLike[str], adjust: Callable[[Settings], Settings]
+) -> _Server:
+    """Loads a checkpoint into a new server. `adjust` turns the saved settings into its own."""
+    server._core = server._checkpointer.load(path, adjust)
+    if unused := server._core.settings.unused():
+        warnings.warn(unused, stacklevel=3)
+    return server

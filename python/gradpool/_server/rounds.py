@@ -14,19 +14,25 @@ _MOST_NAMED = 65536
 
 
 class Rounds(Generic[_Contribution]):
-    """Not thread-safe. Its owner calls `close` whenever `complete` says so."""
+    """The open round and its members. Its owner calls `close` whenever `complete` says so.
+
+    Not thread-safe. Every method that changes it may be repeated without further effect.
+    """
 
     def __init__(self, settings: Settings, version: int = 0) -> None:
         self.version = version
-        self.pending: dict[int, _Contribution] = {}
+        # The open round's contributions, by node and then by that node's count of contributions.
+        self.pending: dict[tuple[int, int], _Contribution] = {}
+        self.contributors: set[int] = set()
         self._num_nodes = settings.num_nodes
         self._quorum = settings.quorum
         self._minimum = settings.min_updates_per_round
         # The fewest contributions that may close a round after a loss or the timeout.
         self._floor = self._minimum or self._quorum or 1
-        self._timeout = settings.round_timeout or math.inf
+        self.timeout = settings.round_timeout or math.inf
         self._lost_after = settings.lost_after
         self._expires = math.inf
+        self._repeats = settings.repeats
 
         # With num_nodes, the members are the ids that have neither left nor been lost. In elastic
         # training they are listed. Otherwise there are none.
@@ -60,24 +66,26 @@ class Rounds(Generic[_Contribution]):
         if self.is_member(node):
             self._doomed.setdefault(node, now + self._lost_after)
 
-    def lose_overdue(self, now: float) -> list[int]:
-        """Marks as lost, and returns, the dropped members that have not come back in time."""
-        overdue = [node for node, deadline in self._doomed.items() if deadline <= now]
-        for node in overdue:
-            self._remove(node)
-            self.lost.add(node)
-        return overdue
+    def overdue(self, now: float) -> list[int]:
+        """The dropped members that have not come back in time."""
+        return [node for node, deadline in self._doomed.items() if deadline <= now]
+
+    def lose(self, node: int) -> None:
+        self.lost.add(node)
+        self._remove(node)
 
     def next_deadline(self, now: float) -> float:
         """When the passing of time alone may next change something."""
         expiry = self._expires if self._expires > now else math.inf
         return min(expiry, *self._doomed.values()) if self._doomed else expiry
 
-    def add(self, node: int, contribution: _Contribution, now: float) -> None:
+    def add(self, node: int, contribution: _Contribution, now: float, number: int = 0) -> None:
+        """`number` tells apart, and orders, one node's several contributions to a round."""
         if not self.pending:
-            self._expires = now + self._timeout
+            self._expires = now + self.timeout
         self.join(node)
-        self.pending[node] = contribution
+        self.contributors.add(node)
+        self.pending[node, number] = contribution
 
     def complete(self, now: float, newcomer: int | None = None) -> bool:
         """Whether the round should close, or would once `newcomer` contributed."""
@@ -92,9 +100,10 @@ class Rounds(Generic[_Contribution]):
             return False
         return count >= self._floor or all(node == newcomer for node in self._missed())
 
-    def close(self) -> None:
-        self.version += 1
-        self.pending = {}
+    def close(self, version: int) -> None:
+        """The open round has become `version`."""
+        self.version = version
+        self.pending, self.contributors = {}, set()
         self._expires = math.inf
         if self._elastic:
             self.lost.clear()  # the round went on without them
@@ -115,9 +124,9 @@ class Rounds(Generic[_Contribution]):
             )
         # One who begins waiting on an expired round gives it the same time again.
         if now >= self._expires and (
-            waiting_since < self._expires or now >= waiting_since + self._timeout
+            waiting_since < self._expires or now >= waiting_since + self.timeout
         ):
-            return TimeoutError(f"round_timeout of {self._timeout:g} s passed: {self.describe()}")
+            return TimeoutError(f"round_timeout of {self.timeout:g} s passed: {self.describe()}")
         return None
 
     def describe(self) -> str:
@@ -131,7 +140,7 @@ class Rounds(Generic[_Contribution]):
 
     def _outstanding(self) -> Iterator[int]:
         ids = self._listed if self._num_nodes is None else range(self._num_nodes)
-        return (node for node in ids if node not in self.pending and self.is_member(node))
+        return (node for node in ids if node not in self.contributors and self.is_member(node))
 
     def _members(self) -> int:
         if self._num_nodes is None:
@@ -141,15 +150,19 @@ class Rounds(Generic[_Contribution]):
     def _everyone_in(self, count: int, newcomer: int | None) -> bool:
         if self._num_nodes is None and not self._elastic:
             return False
+        if self._repeats and self._quorum:  # any member can fill the round alone
+            return newcomer is None and not self._members()
         return count >= self._members() and all(node == newcomer for node in self._outstanding())
 
     def _missed(self) -> list[int]:
-        return sorted(self.lost - self.pending.keys())
+        return sorted(self.lost - self.contributors)
 
     def _blocked_by_loss(self) -> bool:
         if not self.lost or (self._elastic and self._minimum is None) or not self._missed():
             return False
-        departed = sum(not self.is_member(node) for node in self.pending)
+        if self._repeats and self._members():
+            return False
+        departed = sum(not self.is_member(node) for node, _ in self.pending)
         return self._members() + departed < self._floor
 
 

@@ -1,6 +1,5 @@
 """The one request handler, which local, shared-memory and TCP clients all reach."""
 
-import contextlib
 import logging
 from collections.abc import Callable
 
@@ -21,7 +20,6 @@ from .report import report
 from .staging import Staged
 
 _log = logging.getLogger("gradpool.server")
-_AT_ONCE = contextlib.nullcontext()
 
 Answer = tuple[Reply, Tensors | None]  # with the reply's payload
 
@@ -38,19 +36,22 @@ class Session:
     ) -> None:
         self._coordinator = coordinator
         self._check_caller = check_caller
-        self._seat = coordinator.connect(hello)
+        self._connection = coordinator.members.connect(hello)
         self._encoded: Staged | None = None  # the payload of the last compressed pull
-        self.traffic = self._seat.traffic
+        self.traffic = self._connection.traffic
         self.welcome = protocol.Welcome(
-            coordinator.run, coordinator.settings.plain(), self._seat.client.applied
+            coordinator.run,
+            coordinator.settings.for_clients(),
+            self._connection.client.applied,
+            protocol.REVISION,
         )
 
     def close(self, dropped: bool) -> None:
-        self._coordinator.disconnect(self._seat, dropped)
+        self._coordinator.members.disconnect(self._connection, dropped)
 
     def abandon(self) -> None:
         """Closes as dropped, a little later. Takes no lock, so a finalizer may call it."""
-        self._coordinator.abandoned.append(self._seat)
+        self._coordinator.members.abandon(self._connection)
 
     def payload_layout(self, request: Request) -> tuple[Layout, Indices] | None:
         """Which tensors come with a request."""
@@ -96,49 +97,58 @@ class Session:
         return self._failure(error)
 
     def _count_refusal(self, request: protocol.Contribute, error: Exception) -> None:
-        """Once for each push: not for a resend, nor for what a replaced connection still brings."""
-        seat, client = self._seat, self._seat.client
-        if client.seat is seat and request.sequence not in (client.refused, client.applied):
-            client.refused = request.sequence
-            self._coordinator.count_refusal(seat.node, error)
+        connection = self._connection
+        self._coordinator.count_refusal(
+            connection.node, error, request.weight, request.base, (connection, request.sequence)
+        )
 
     def _failure(self, error: Exception) -> Reply:
         if not isinstance(error, GradpoolError | ValueError | TypeError | MemoryError | OSError):
             _log.error("a request failed unexpectedly", exc_info=error)
-        return protocol.Failure.of(error, self._seat.client.applied)
+        return protocol.Failure.of(error, self._connection.client.applied)
 
     def _contribute(
         self, request: protocol.Contribute, tensors: Tensors, staged: Staged | None
     ) -> Answer:
         coordinator, pull = self._coordinator, request.pull
         contribution = None
-        # A running sum promises memory that does not grow with the nodes that push at once.
-        queues = request.encoding is not None and not coordinator.settings.deterministic
+        # A sender that stays for the round's result lends its tensors, which saves copying them.
+        waits = pull is not None and not coordinator.settings.repeats
         try:
             try:
-                with coordinator.decoding if queues else _AT_ONCE:
+                if request.encoding is None:
                     contribution = self._contribution(request, tensors, staged)
-                    accepted = coordinator.contribute(
-                        contribution, self._seat, checked=request.checked, waits=pull is not None
-                    )
+                    accepted = self._offer(request, contribution, waits)
+                else:
+                    with coordinator.initialized().pending.decoding:
+                        contribution = self._contribution(request, tensors, staged)
+                        accepted = self._offer(request, contribution, waits)
             except Exception as error:
                 self._count_refusal(request, error)
                 raise
             if pull is None:
                 return accepted, None
-            pull.min_version = accepted.holding
+            pull.min_version = accepted.holding if waits else accepted.version
             return self._pull(pull)
         finally:
-            if contribution is not None:
+            if contribution is not None and waits:
                 coordinator.end_loan(contribution)
+
+    def _offer(
+        self, request: protocol.Contribute, contribution: Contribution, lent: bool
+    ) -> protocol.Accepted:
+        numbered = self._connection, request.sequence
+        return self._coordinator.contribute(
+            contribution, numbered, checked=request.checked, lent=lent
+        )
 
     def _contribution(
         self, request: protocol.Contribute, tensors: Tensors, staged: Staged | None
     ) -> Contribution:
-        node, layout = self._seat.node, self._coordinator.initialized().layout
+        node, layout = self._connection.node, self._coordinator.initialized().layout
         if node is None:
             raise ValueError("a client without a worker_id cannot contribute")
-        resent = request.sequence == self._seat.client.applied  # and so without its tensors
+        resent = request.sequence == self._connection.client.applied  # and so without its tensors
         if request.parameters and request.indices is not None and not resent:
             raise TensorMismatchError(f"the parameters from worker {node} lack some tensors")
         if request.encoding is not None:
@@ -154,13 +164,15 @@ class Session:
             request.checked = True
         return Contribution(
             node,
-            request.parameters,
+            "parameter" if request.parameters else "gradient",
             tensors,
             None if request.weight is None else checks.number("weight", request.weight),
             request.base,
             None if request.optimizer is None else OptimizerMap.decode(request.optimizer),
-            None if request.staleness is None else Staleness(*request.staleness),
-            (self._seat.client.instance, request.sequence),
+            None
+            if request.staleness is None
+            else Staleness(*request.staleness, exponent=request.staleness_exponent),
+            (self._connection.client.instance, request.sequence),
             borrowed=staged is None,
             staged=staged,
         )
@@ -169,9 +181,10 @@ class Session:
         coordinator, version = self._coordinator, request.min_version
         if version is None:
             coordinator.initialized()
-            node = self._seat.node
-            version = 0 if node is None else coordinator.roster.nodes[node].holding
-        if lacking := coordinator.wait_for(version, request.wait, self._check_caller):
+            node, workers = self._connection.node, coordinator.state.workers.by_id
+            waits = node in workers and not coordinator.settings.repeats
+            version = workers[node].target_version if waits and node is not None else 0
+        if lacking := coordinator.closer.wait_for(version, request.wait, self._check_caller):
             return protocol.NotYet(lacking), None
         model = coordinator.initialized()
         pinned = model.store.pin(request.indices)
@@ -189,48 +202,49 @@ class Session:
         self._encoded = None
 
     def _administer(self, request: Request, tensors: Tensors | None) -> Answer:
-        coordinator, seat = self._coordinator, self._seat
+        coordinator, connection = self._coordinator, self._connection
         match request:
             case protocol.Describe(wait):
                 if wait is not None and (
-                    lacking := coordinator.wait_for(0, wait, self._check_caller)
+                    lacking := coordinator.closer.wait_for(0, wait, self._check_caller)
                 ):
                     return protocol.NotYet(lacking), None
-                coordinator.tick()
-                if (model := coordinator.model) is None:
+                coordinator.closer.tick(may_run_rule=False)
+                if (model := coordinator.state.model) is None:
                     return protocol.Description(None), None
                 specs, version = list(model.layout.specs), model.store.version
                 return protocol.Description(specs, version, model.first_version, model.shard), None
             case protocol.Initialize(sequence, specs, shard):
                 layout, values = _rebound(specs, tensors)
                 _check_place(layout, shard)
-                created = coordinator.initialize(layout, values, shard, (seat, sequence))
+                created = coordinator.initialize(layout, values, shard, (connection, sequence))
                 return protocol.Done(created), None
             case protocol.Vet(parameters, indices, optimizer):
-                groups = None if optimizer is None else OptimizerMap.decode(optimizer)
+                kind: protocol.Kind = "parameter" if parameters else "gradient"
+                optimizers = None if optimizer is None else OptimizerMap.decode(optimizer)
                 trial = Contribution(
-                    seat.node or 0, parameters, None, groups=groups, indices=indices
+                    connection.node or 0, kind, None, optimizers=optimizers, indices=indices
                 )
-                with coordinator.lock:
-                    coordinator.initialized().check(trial, coordinator.rounds.pending)
+                check, rounds = coordinator.initialized().check, coordinator.state.rounds
+                coordinator.read(lambda: check(trial, rounds.pending.values()))
             case protocol.NoteRefusal():
-                coordinator.count_refusal(seat.node, "its client found it malformed")
+                coordinator.count_refusal(connection.node, "its client found it malformed")
             case protocol.Force(sequence):
-                coordinator.force((seat, sequence))
+                coordinator.force((connection, sequence))
             case protocol.Membership(member):
-                coordinator.set_member(seat, member)
+                coordinator.members.set_member(connection, member)
             case protocol.Realign(marks):
                 coordinator.realign(marks)
             case protocol.GetStats():
                 return protocol.Stats(report(coordinator)), None
+            case protocol.GetChanges(since):
+                written = coordinator.read(coordinator.initialized().written_since, since)
+                return protocol.Changes(written), None
             case protocol.GetMarks():
-                with coordinator.lock:
-                    nodes = coordinator.roster.nodes.items()
-                    return protocol.Marks({k: node.mark for k, node in nodes if node.mark}), None
+                return protocol.Marks(coordinator.read(coordinator.state.workers.last_pushes)), None
             case protocol.GetState():
                 model = coordinator.initialized()
-                with coordinator.lock:
-                    records, arrays = split_state(model.stepper.export())
+                records, arrays = split_state(coordinator.read(lambda: model.stepper.export()))
                 return protocol.SavedState(records), state_layout(model.layout, records).read(
                     arrays, "{}"
                 )
@@ -239,7 +253,9 @@ class Session:
                 layout, arrays = coordinator.initialized().layout, tensors.arrays()
                 values = layout.read(arrays[: len(layout)], "parameter {}")
                 state = join_state(records, arrays[len(layout) :])
-                return protocol.Done(coordinator.restore(values, state, seat, sequence)), None
+                return protocol.Done(
+                    coordinator.restore(values, state, (connection, sequence))
+                ), None
             case protocol.Goodbye():
                 self.close(dropped=False)
             case _:

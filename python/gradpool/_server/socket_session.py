@@ -108,7 +108,7 @@ class SocketSession:
 
     def _evict_if_summed(self) -> None:
         """A running sum promises memory that does not grow with the nodes, theirs included."""
-        if not self._coordinator.settings.deterministic and self._coordinator.rounds.pending:
+        if not self._coordinator.settings.deterministic and self._coordinator.state.rounds.pending:
             for region, _ in self._arenas.values():
                 region.evict()
 

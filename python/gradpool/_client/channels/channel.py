@@ -5,7 +5,7 @@ from typing import Protocol
 from ..._native import Tensors
 from ..._protocol import messages as protocol
 from ..._protocol.messages import Reply, Request
-from ..._server.parameter_server import ParameterServer
+from ..._server.parameter_server import ParameterServer, coordinator_of
 from ..._server.session import Session
 from ..._tensors.layout import Indices, Layout
 from ..._transport import Deadline
@@ -59,7 +59,7 @@ class LocalChannel:
 
     def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply:
         self._watch = _Watch()
-        self._session = Session(self._server._coordinator, hello, self._watch.check)
+        self._session = Session(coordinator_of(self._server), hello, self._watch.check)
         return self._session.welcome
 
     def hung_up(self) -> bool:

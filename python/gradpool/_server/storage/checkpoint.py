@@ -16,7 +16,8 @@ from ..._tensors.layout import Layout, Spec
 from ..._update.state import StateRecord, join_state, split_state, state_layout
 from ...errors import CheckpointError
 from ..coordinator import Coordinator
-from ..model import ServedModel
+from ..image import Counters, ServerImage, WorkerImage
+from ..state import ServerState
 from . import checkpoint_file
 
 _log = logging.getLogger("gradpool.checkpoint")
@@ -67,22 +68,18 @@ class Checkpointer:
     def owns(self, path: str) -> bool:
         return path in self._newest
 
-    def capture(self, coordinator: Coordinator) -> _Capture:
-        """Call with the coordinator's lock. Pins the parameters and copies the optimizer state."""
-        model, pending = coordinator.initialized(), coordinator.rounds.pending
-        records, arrays = split_state(model.stepper.export())
+    def capture(self, image: ServerImage) -> _Capture:
+        """Call while the coordinator is paused. Copies the optimizer state."""
+        records, arrays = split_state(image.state)
+        arrays = [array.copy() for array in arrays]
         prefix = "__gradpool__/"
-        while any(name.startswith(prefix) for name in model.layout.names):
+        while any(name.startswith(prefix) for name in image.layout.names):
             prefix = "_" + prefix
-        nodes = [
-            _Node(node_id, node.weight, node.updates - (node_id in pending))
-            for node_id, node in coordinator.roster.nodes.items()
-        ]
-        pinned = model.store.pin(None)
-        settings, specs = coordinator.settings.plain(), list(model.layout.specs)
-        manifest = _Manifest(pinned.version, settings, specs, records, prefix, nodes, model.shard)
+        nodes = [_Node(each.id, each.weight, each.updates) for each in image.workers]
+        settings, specs = image.settings.plain(), list(image.layout.specs)
+        manifest = _Manifest(image.version, settings, specs, records, prefix, nodes, image.shard)
         self._captures += 1
-        return _Capture(self._captures, manifest, pinned.arrays() + arrays)
+        return _Capture(self._captures, manifest, image.parameters + arrays)
 
     def write(self, capture: _Capture, path: str) -> None:
         manifest = capture.manifest
@@ -96,9 +93,7 @@ class Checkpointer:
 
     def save(self, coordinator: Coordinator, path: str | os.PathLike[str]) -> None:
         resolved = resolve(path)
-        with coordinator.lock:
-            capture = self.capture(coordinator)
-        self.write(capture, resolved)
+        self.write(coordinator.paused(self.capture), resolved)
 
     def load(
         self, path: str | os.PathLike[str], adjust: Callable[[Settings], Settings]
@@ -118,25 +113,25 @@ class Checkpointer:
             raise checkpoint_file.unreadable(path, f"its manifest is damaged: {error}") from error
 
         settings = adjust(saved)
-        values = layout.read(arrays[: len(layout)], "parameter {}")
-        coordinator = Coordinator(settings, manifest.version)
+        workers = [
+            WorkerImage(n.id, w, n.updates) for n, w in zip(manifest.nodes, weights, strict=True)
+        ]
+        image = ServerImage(
+            settings,
+            layout,
+            manifest.shard,
+            manifest.version,
+            arrays[: len(layout)],
+            join_state(manifest.state, arrays[len(layout) :]),
+            workers,
+            Counters(sum(each.updates for each in workers)),
+        )
         try:
-            model = ServedModel(
-                layout, values, settings, version=manifest.version, shard=manifest.shard
-            )
+            coordinator = Coordinator(ServerState.from_image(image))
         except ValueError as error:
             if settings.optimizer != saved.optimizer:
                 raise
             raise checkpoint_file.unreadable(path, error) from error
-        try:
-            model.stepper.restore(join_state(manifest.state, arrays[len(layout) :]))
-        except ValueError as error:
-            raise checkpoint_file.unreadable(path, error) from error
-        coordinator.model = model
-        for saved_node, weight in zip(manifest.nodes, weights, strict=True):
-            node = coordinator.roster.node(saved_node.id)
-            node.weight, node.updates = weight, saved_node.updates
-            coordinator.roster.accepted += saved_node.updates
         self._newest[path] = 0
         _log.info("loaded version %d from %r", manifest.version, path)
         return coordinator
@@ -175,7 +170,7 @@ class Schedule:
     def capture(self, version: int) -> None:
         if self._every is not None and version >= self._first and version % self._every == 0:
             try:
-                self._due.capture = self._files.capture(self._coordinator)
+                self._due.capture = self._coordinator.paused(self._files.capture)
             except MemoryError:
                 _log.error("no memory to save version %d to %r", version, self._path)
 
@@ -188,7 +183,7 @@ class Schedule:
                 _log.error("%s; training goes on", str(error) or "no memory for a checkpoint")
 
     def save_now(self) -> None:
-        if self._coordinator.model is not None:
+        if self._coordinator.state.model is not None:
             self._files.save(self._coordinator, self._path)
 
 

@@ -1,0 +1,94 @@
+"""Decides who belongs to the rounds, as clients connect, leave and vanish."""
+
+import logging
+from time import monotonic
+from typing import Literal
+
+from .._protocol.messages import Hello
+from . import records
+from .clients import ClientConnection
+from .round_closer import RoundCloser
+from .state import ServerState
+from .state_lock import StateLock
+
+_log = logging.getLogger("gradpool.server")
+
+
+class Members:
+    """Thread-safe, but for `make_room`, which is for use inside a change."""
+
+    def __init__(self, state: ServerState, lock: StateLock, closer: RoundCloser) -> None:
+        self._state = state
+        self._lock = lock
+        self._closer = closer
+
+    def connect(self, hello: Hello) -> ClientConnection:
+        node = (
+            None if hello.node is None else self._state.settings.check_node(hello.node, "worker_id")
+        )
+        self._closer.tick(may_run_rule=False)
+        state = self._state
+        connection = self._lock.read(state.clients.connect, hello)
+
+        def decide() -> None:
+            if node is not None and state.clients.owns_node(connection):
+                self.make_room()
+                worker = state.workers.by_id.get(node)
+                last = None if worker is None else worker.last_push
+                # A client that has left is a member again only if it has contributed since.
+                member = hello.left is None or (
+                    last is not None and last[0] == hello.instance and last[1] > hello.left
+                )
+                _log.info("worker %d %s", node, "reconnected" if hello.run else "connected")
+                self._change_member(node, "joined" if member else "left")
+
+        self._lock.change_soon(decide)
+        self._closer.flush()
+        return connection
+
+    def disconnect(self, connection: ClientConnection, dropped: bool) -> None:
+        self._lock.change_soon(lambda: self._disconnect(connection, dropped))
+
+    def abandon(self, connection: ClientConnection) -> None:
+        """Disconnects as dropped, at the next `tick`. Takes no lock, so a finalizer may call it."""
+        self._lock.postponed.append(lambda: self._disconnect(connection, dropped=True))
+
+    def _disconnect(self, connection: ClientConnection, dropped: bool) -> None:
+        node = connection.node
+        if self._state.clients.disconnect(connection, for_good=not dropped) and node is not None:
+            _log.info("worker %d %s", node, "dropped" if dropped else "disconnected")
+            self._change_member(node, "dropped" if dropped else "closed")
+
+    def set_member(self, connection: ClientConnection, member: bool) -> None:
+        def decide() -> None:
+            node, current = connection.node, connection.client.connection is connection
+            if node is not None and current and self._state.clients.owns_node(connection):
+                _log.info("worker %d %s", node, "joined again" if member else "left")
+                self._change_member(node, "joined" if member else "left")
+
+        self._closer.tick()
+        self._lock.change_soon(decide)
+        self._closer.flush()
+
+    def _change_member(
+        self, node: int, change: Literal["joined", "left", "closed", "dropped"]
+    ) -> None:
+        if change in ("left", "dropped"):
+            self._closer.look_again()
+        self._state.apply(records.MemberChanged(node, change, monotonic()))
+        if change == "left":
+            self._closer.settle()
+
+    def make_room(self) -> None:
+        """Forgets the nodes that are long gone, if there are many. Call it before adding one."""
+        state, rounds = self._state, self._state.rounds
+
+        def is_present(node: int) -> bool:
+            in_round = node in rounds.contributors or rounds.is_member(node)
+            return in_round or state.clients.is_connected(node)
+
+        if (
+            len(state.workers.by_id) >= state.workers.crowded_at
+            and not self._state.settings.num_nodes
+        ):
+            state.apply(records.Forgotten(state.workers.long_gone(is_present)))

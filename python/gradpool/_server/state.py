@@ -1,0 +1,188 @@
+"""Everything that a server remembers, and the one function that changes it.
+
+A caller in the server's own process can be interrupted after any call, by Ctrl-C or by a signal
+handler that looks at the server. So a record is applied in two steps. The first is a single native
+call, such as the commit, which happens whole or not at all. The second brings the tables into line,
+and may be repeated. The record stays in `in_flight` meanwhile, and whoever finds it there calls
+`finish`, which does the second step if the first has happened.
+"""
+
+import collections
+from typing import Self, assert_never
+
+from .._protocol.settings import Settings
+from ..errors import NotInitializedError
+from . import records
+from .clients import ClientTable, Traffic
+from .contribution import Contribution
+from .image import Counters, ServerImage, WorkerImage
+from .model import ServedModel
+from .records import Record
+from .rounds import Rounds
+from .workers import Worker, WorkerTable
+
+
+class ServerState:
+    """Any thread may read `model`, which is set once. The rest needs the coordinator's lock."""
+
+    def __init__(self, settings: Settings, version: int = 0, past: Traffic | None = None) -> None:
+        self.settings = settings
+        self.model: ServedModel | None = None
+        self.rounds = Rounds[Contribution](settings, version)
+        self.workers = WorkerTable()
+        self.clients = ClientTable(past or Traffic())
+        self.in_flight: Record | None = None
+
+    def initialized(self) -> ServedModel:
+        if self.model is None:
+            raise NotInitializedError(
+                "the server has no model yet; call initialize() on it, or "
+                "initialize_parameters() on a client"
+            )
+        return self.model
+
+    def apply(self, record: Record) -> None:
+        """Carries out a change, or raises with nothing changed."""
+        self.in_flight = record
+        if type(record) is records.RoundClosed:
+            self.initialized().commit(self.round_with(record.last), record.combined)
+        elif type(record) is records.Contributed:
+            self.initialized().add(record.contribution)
+        elif type(record) is records.Restored:
+            self.initialized().overwrite(record.values, record.stepper)
+        self._update_tables(record)
+        self.in_flight = None
+
+    def finish(self, *, abandoned: bool) -> None:
+        """Completes the record in flight if its first step has happened.
+
+        `abandoned` says that its `apply` has raised, and is not just waiting for a signal handler.
+        """
+        record = self.in_flight
+        if record is not None and self._has_happened(record):
+            self._update_tables(record)
+        if abandoned:
+            self.in_flight = None
+
+    def round_with(self, last: records.Contributed | None) -> list[Contribution]:
+        """The open round's contributions and one more, by node and then by arrival."""
+        held = self.rounds.pending
+        if last is not None:
+            held = held | {(last.contribution.node, last.number): last.contribution}
+        return list(map(held.__getitem__, sorted(held)))
+
+    def _has_happened(self, record: Record) -> bool:
+        match record:
+            case records.RoundClosed():
+                return self.initialized().store.version == record.version
+            case records.Contributed():
+                return self.initialized().pending.has_added(record.position)
+            case records.Restored():
+                return self.initialized().stepper is record.stepper
+        return True
+
+    def _update_tables(self, record: Record) -> None:
+        receipt: records.Receipt | None = None
+        match record:
+            case records.RoundClosed(version, last, _, _, receipt):
+                if last is not None:
+                    self.rounds.join(last.contribution.node)
+                    self.workers.count(last.contribution, last.number, version, last.at)
+                self.initialized().pending.clear()
+                self.rounds.close(version)
+            case records.Contributed(new, number, target_version, _, at, receipt):
+                self.initialized().pending.release(new)
+                self.rounds.add(new.node, new, at, number)
+                self.workers.count(new, number, target_version, at)
+            case records.Initialized(model, receipt):
+                self.model = model
+            case records.Restored(_, _, receipt) | records.Answered(receipt):
+                pass
+            case records.Refused(node, total, reason, at, push):
+                self.workers.count_refusal(node, total, reason, at)
+                if push is not None:
+                    push[0].refused = push[1]
+            case records.MemberChanged():
+                self._change_member(record)
+            case records.WeightSet(node, weight):
+                self.workers.entry(node).weight = weight
+            case records.Forgotten(nodes):
+                self.workers.forget(nodes)
+                for node in nodes:
+                    self.clients.forget(node)
+            case _:
+                assert_never(record)
+        if receipt is not None:
+            receipt.client.applied, receipt.client.outcome = receipt.sequence, receipt.outcome
+
+    def _change_member(self, record: records.MemberChanged) -> None:
+        node, worker = record.node, self.workers.entry(record.node)
+        worker.last_seen = record.at
+        match record.change:
+            case "joined":
+                worker.left, worker.dropped_at = False, None
+                self.rounds.join(node)
+            case "left":
+                worker.left, worker.dropped_at = True, None
+                self.rounds.leave(node)
+            case "dropped":
+                worker.dropped_at = record.at
+                self.rounds.drop(node, record.at)
+            case "lost":
+                self.rounds.lose(node)
+
+    # Images
+
+    def image(self) -> ServerImage:
+        """The closed rounds. The optimizer state is not copied, so the next commit changes it."""
+        model, table, traffic = self.initialized(), self.workers, self.clients.traffic()
+        pending = self.rounds.pending.values()
+        open_counts = collections.Counter(each.node for each in pending)
+        histogram = collections.Counter(table.staleness)
+        histogram -= collections.Counter(each.staleness for each in pending)
+        pinned = model.store.pin(None)
+        return ServerImage(
+            self.settings,
+            model.layout,
+            model.shard,
+            pinned.version,
+            pinned.arrays(),
+            model.stepper.export(copy=False),
+            [
+                WorkerImage(node, each.weight, each.updates - open_counts[node], each.refused)
+                for node, each in table.by_id.items()
+                if each.updates or each.refused or each.weight != 1
+            ],
+            Counters(
+                table.accepted - len(pending),
+                table.rejected,
+                traffic.pulls,
+                traffic.received,
+                traffic.sent,
+                dict(histogram),
+                model.gradient_norm,
+            ),
+        )
+
+    @classmethod
+    def from_image(cls, image: ServerImage) -> Self:
+        """Raises ValueError if the image's parts do not fit each other."""
+        settings, layout, counters = image.settings, image.layout, image.counters
+        if settings.averaging.kind == "custom" and settings.averaging.rule is None:
+            raise ValueError(
+                "the server had a custom rule, which is not saved; give it again, as "
+                "strategy=gp.AveragingStrategy.custom(rule), or choose another strategy"
+            )
+        past = Traffic(counters.bytes_received, counters.bytes_sent, counters.pulls)
+        state = cls(settings, image.version, past)
+        values = layout.read(image.parameters, "parameter {}")
+        state.model = ServedModel(
+            layout, values, settings, version=image.version, shard=image.shard
+        )
+        state.model.stepper.restore(image.state)
+        state.model.gradient_norm = counters.gradient_norm
+        table = state.workers
+        table.by_id = {w.id: Worker(w.weight, w.updates, w.refused) for w in image.workers}
+        table.accepted, table.rejected = counters.accepted, counters.rejected
+        table.staleness.update(counters.staleness)
+        return state

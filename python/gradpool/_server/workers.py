@@ -1,0 +1,79 @@
+"""What each node has done, and the totals over all of them."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+
+from .._protocol.messages import PushId
+from .contribution import Contribution
+
+# Jobs whose workers take a new id each time would otherwise grow the table for ever. It keeps this
+# many of the nodes that have gone, by whether they ever contributed.
+_KEPT = {False: 1024, True: 65536}
+
+
+@dataclasses.dataclass(slots=True)
+class Worker:
+    """One node id."""
+
+    weight: float = 1.0
+    updates: int = 0  # its accepted contributions
+    refused: int = 0
+    last_refusal: str | None = None  # why its latest contribution was refused, if it was
+    target_version: int = 0  # the version that holds or will hold its last contribution
+    last_push: PushId | None = None
+    last_update: float | None = None
+    last_staleness: int | None = None
+    last_seen: float = 0.0
+    left: bool = False
+    dropped_at: float | None = None  # when its connection broke, unless it has returned
+
+
+class WorkerTable:
+    """Not thread-safe, but for looking a node up. Counting may be repeated without effect."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Worker] = {}
+        self.accepted = 0
+        self.rejected = 0
+        self.staleness: dict[int, int] = collections.defaultdict(int)  # a histogram
+        self.crowded_at = 2 * _KEPT[False]  # the size at which to look for nodes to forget
+
+    def entry(self, node: int) -> Worker:
+        """A node's entry, created if need be."""
+        return self.by_id.get(node) or self.by_id.setdefault(node, Worker())
+
+    def count(self, new: Contribution, number: int, target_version: int, now: float) -> None:
+        """Counts a node's `number`th accepted contribution."""
+        worker = self.entry(new.node)
+        if worker.updates < number:  # no calls below, so no signal handler can run among them
+            worker.updates, worker.target_version = number, target_version
+            worker.last_push, worker.last_staleness = new.push_id, new.staleness
+            worker.last_update = worker.last_seen = now
+            worker.left, worker.dropped_at, worker.last_refusal = False, None, None
+            self.accepted += 1
+            self.staleness[new.staleness] += 1
+
+    def count_refusal(self, node: int | None, total: int, reason: str, now: float) -> None:
+        """Counts the server's `total`th refusal."""
+        worker = Worker() if node is None else self.entry(node)
+        if self.rejected < total:
+            self.rejected = total
+            worker.refused += 1
+            worker.last_refusal, worker.last_seen = reason, now
+
+    def last_pushes(self) -> dict[int, PushId]:
+        return {node: each.last_push for node, each in self.by_id.items() if each.last_push}
+
+    def long_gone(self, is_present: Callable[[int], bool]) -> list[int]:
+        """The nodes to forget: the absent ones seen longest ago, except those given a weight."""
+        absent: dict[bool, list[int]] = {False: [], True: []}
+        for node, worker in sorted(self.by_id.items(), key=lambda item: item[1].last_seen):
+            if worker.weight == 1 and not is_present(node):
+                absent[worker.updates > 0].append(node)
+        return [node for kind, nodes in absent.items() for node in nodes[: -_KEPT[kind]]]
+
+    def forget(self, nodes: list[int]) -> None:
+        for node in nodes:
+            self.by_id.pop(node, None)
+        self.crowded_at = len(self.by_id) + max(len(self.by_id) // 4, _KEPT[False])
