@@ -243,13 +243,13 @@ def test_contributions_that_do_not_fit_the_round_are_refused(rig):
     assert second.submit_update(MODEL) is True
 
 
-def test_the_base_is_the_last_full_pull_and_a_push_can_only_tighten_the_limit(rig):
+def test_the_base_is_the_last_pull_and_a_push_can_only_tighten_the_limit(rig):
     rig.start(optimizer=SGD(1), staleness=gp.Staleness(2, 0.5))
     client, one = rig.client(0), {"b": f32(8)}
     client.initialize_parameters(MODEL)
     client.push_gradients(one)
     client.push_gradients(one)
-    assert values(client.pull_parameters(["b"])) == {"b": [3 - 8 - 4]}
+    assert values(client.pull_parameters(["w"])) == {"w": [1, 2]}
     with pytest.raises(gp.StaleUpdateError, match="limit of 1"):
         client.push_gradients(one, staleness=gp.Staleness(1))
     client.push_gradients(one, staleness=gp.Staleness(factor=0.25))

@@ -177,7 +177,7 @@ def test_workers_never_wait_for_each_other_on_different_shards(rig):
     for lost in range(2):
         eventually(lambda: [shard.get_update_count(1) for shard in shards] == [2 * lost + 1] * 2)  # noqa: B023
         doomed = rig.client(0, shards=shards)
-        doomed._backend._links[1].contribute = lambda *_: 1 / 0
+        doomed._backend._proxies[1].contribute = lambda *_: 1 / 0
         with pytest.raises(ZeroDivisionError):
             doomed.push_gradients(ONES)
         rig.client(0, shards=shards).push_pull(ONES)

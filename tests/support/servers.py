@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 import gradpool as gp
+from gradpool._client.client import core_of
 
 TRANSPORTS = ["local", "shm", "tcp"]
 
@@ -36,10 +37,11 @@ def assert_same_bits(actual, expected):
 @contextlib.contextmanager
 def impatient(client, *, timeout=60, connect_timeout=60):
     """Short limits for the calls that are meant to pass them, so that load fails no others."""
-    options = dataclasses.replace(client._options, connect_timeout=connect_timeout)
+    core = core_of(client)
+    options = dataclasses.replace(core.options, connect_timeout=connect_timeout)
     with (
-        mock.patch.object(client._call_lock, "_timeout", timeout),
-        mock.patch.object(client._backend, "_options", options),
+        mock.patch.object(core.lock, "timeout", timeout),
+        mock.patch.object(core._backend, "_options", options),
     ):
         yield
 

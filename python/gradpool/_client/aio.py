@@ -1,17 +1,15 @@
-"""The client for asyncio: the blocking client, on a thread of its own."""
+"""The client for asyncio: the blocking client's calls, made on a thread of its own."""
 
 import asyncio
-import functools
-import queue
+import contextlib
 import ssl
-import threading
-import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from .._base import checks
+from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._protocol.settings import Staleness
 from .._protocol.stats import ParameterServerStats
@@ -21,14 +19,18 @@ from .._tensors.snapshot import Snapshot
 from .._transport import Cancelled, Deadline
 from .._update.optimizers import Optimizers
 from ..errors import ServerRestartedError
+from . import user_calls
 from .backend import GRACE_SECONDS
-from .call_lock import cancel_scope
-from .client import ParameterServerClient, Server
+from .base_versions import BaseVersions, ProvisionalVersions
+from .client import ParameterServerClient
+from .core import ClientCore, Server
+from .job_thread import JobThread
 
+_Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_Job: TypeAlias = tuple[Callable[[], Any], Future[Any]]
 
 
+@fixed_settings()
 class AsyncParameterServerClient(ProcessBound):
     """`ParameterServerClient`, with the same arguments and awaitable methods.
 
@@ -53,34 +55,34 @@ class AsyncParameterServerClient(ProcessBound):
         pull_compression: PullCompression = None,
     ) -> None:
         super().__init__()
-        options: dict[str, Any] = {
-            "token": token,
-            "tls": tls,
-            "transport": transport,
-            "timeout": timeout,
-            "connect_timeout": connect_timeout,
-            "compression": compression,
-            "pull_compression": pull_compression,
-        }
-        _ArgumentCheck(server, worker_id, **options)
-        self._connect = functools.partial(ParameterServerClient, server, worker_id, **options)
-        self._timeout = checks.seconds("timeout", timeout)
-        self._thread = _Thread()
-        self._calls: set[Deadline] = set()  # running or queued
+        self._core = ClientCore(
+            server,
+            worker_id,
+            token=token,
+            tls=tls,
+            transport=transport,
+            timeout=timeout,
+            connect_timeout=connect_timeout,
+            compression=compression,
+            pull_compression=pull_compression,
+        )
+        self._base = BaseVersions()  # changed on the loop, as each result is handed over
+        self._thread = JobThread("gradpool-asyncio")
+        self._scopes: set[Deadline] = set()  # of the calls that are running or queued
         self._closing: Future[None] | None = None
-        self._client: ParameterServerClient | None = None  # set by the thread
+        self._connected = False  # set by the thread
         self._unreported: ServerRestartedError | None = None
 
     @property
     def transport(self) -> str | None:
         """The one in use: "local", "shm" or "tcp". None until the client has connected."""
-        return None if self._client is None else self._client.transport
+        return self._core.transport if self._connected else None
 
     async def initialize_parameters(
         self, parameters: ModelLike, *, buffers: Iterable[str] = ()
     ) -> bool:
         """Sets the model unless the server has one, and returns whether it did."""
-        return await self._call(lambda c: c.initialize_parameters(parameters, buffers=buffers))
+        return await self._call_with_base(user_calls.initialize, parameters, buffers)
 
     async def push_gradients(
         self,
@@ -92,15 +94,10 @@ class AsyncParameterServerClient(ProcessBound):
         base_version: int | None = None,
     ) -> int:
         """Contributes gradients, and returns the version that holds or will hold them."""
-        return await self._call(
-            lambda c: c.push_gradients(
-                gradients,
-                weight=weight,
-                optimizer=optimizer,
-                staleness=staleness,
-                base_version=base_version,
-            )
+        accepted = await self._call_with_base(
+            user_calls.contribute, "gradient", gradients, weight, base_version, optimizer, staleness
         )
+        return accepted.holding
 
     async def push_pull(
         self,
@@ -113,24 +110,18 @@ class AsyncParameterServerClient(ProcessBound):
         base_version: int | None = None,
     ) -> dict[str, Array]:
         """`push_gradients`, then `pull_parameters`, in one round trip."""
-        return await self._call(
-            lambda c: c.push_pull(
-                gradients,
-                out=out,
-                weight=weight,
-                optimizer=optimizer,
-                staleness=staleness,
-                base_version=base_version,
-            )
+        return await self._call_with_base(
+            user_calls.push_pull, gradients, out, weight, base_version, optimizer, staleness
         )
 
     async def submit_update(
         self, parameters: ModelLike, *, weight: float | None = None, base_version: int | None = None
     ) -> bool:
         """Contributes parameters. Returns whether that closed the round."""
-        return await self._call(
-            lambda c: c.submit_update(parameters, weight=weight, base_version=base_version)
+        accepted = await self._call_with_base(
+            user_calls.contribute, "parameter", parameters, weight, base_version
         )
+        return accepted.closed
 
     async def pull_parameters(
         self,
@@ -140,33 +131,31 @@ class AsyncParameterServerClient(ProcessBound):
         min_version: int | None = None,
     ) -> dict[str, Array]:
         """Writable copies of some or all tensors, from a single version."""
-        return await self._call(
-            lambda c: c.pull_parameters(names, out=out, min_version=min_version)
-        )
+        return await self._call_with_base(user_calls.pull, names, out, min_version)
 
     async def snapshot(self, *, min_version: int | None = None) -> Snapshot:
         """A pull of read-only arrays, which copies nothing locally or over shared memory."""
-        return await self._call(lambda c: c.snapshot(min_version=min_version))
+        return await self._call_with_base(user_calls.snapshot, min_version)
 
     async def gradient_arrays(self) -> dict[str, Array]:
         """Writable arrays, the same at each call, that shared memory can push without a copy."""
-        return await self._call(ParameterServerClient.gradient_arrays)
+        return await self._call(user_calls.gradient_arrays)
 
     async def force_aggregation(self) -> None:
         """Closes the round with what it has. With nothing pending, nothing happens."""
-        await self._call(ParameterServerClient.force_aggregation)
+        await self._call(ClientCore.force)
 
     async def get_server_stats(self) -> ParameterServerStats:
-        return await self._call(ParameterServerClient.get_server_stats)
+        return await self._call(ClientCore.stats)
 
     def get_local_version(self) -> int:
         """The server's version in the last reply to an initialise, a contribution or a pull."""
         self._check_process()
-        return 0 if self._client is None else self._client.get_local_version()
+        return self._core.version
 
     async def leave(self) -> None:
         """Ends this node's membership, so that rounds stop waiting for it until it contributes."""
-        await self._call(ParameterServerClient.leave)
+        await self._call(lambda core, scope: core.set_member(False, scope))
 
     async def close(self) -> None:
         """Ends the calls in progress and disconnects. Rounds still wait for this node."""
@@ -174,7 +163,7 @@ class AsyncParameterServerClient(ProcessBound):
 
     async def __aenter__(self) -> Self:
         try:
-            await self._call(lambda _: None)
+            await self._call(lambda core, scope: None, timed=False)  # as the blocking constructor
         except BaseException:
             await self.close()
             raise
@@ -188,13 +177,32 @@ class AsyncParameterServerClient(ProcessBound):
     ) -> None:
         await self._close(dropped=kind is not None)
 
-    async def _call(self, call: Callable[[ParameterServerClient], _Result]) -> _Result:
+    async def _call_with_base(
+        self,
+        function: Callable[
+            Concatenate[ClientCore, BaseVersions, Deadline | None, _Arguments], _Result
+        ],
+        *arguments: _Arguments.args,
+        **keywords: _Arguments.kwargs,
+    ) -> _Result:
+        """Makes one of `user_calls`. What it pulls becomes the base only if the caller gets it."""
+        base = ProvisionalVersions(self._base)
+        result = await self._call(
+            lambda core, scope: function(core, base, scope, *arguments, **keywords)
+        )
+        base.confirm()
+        return result
+
+    async def _call(
+        self, function: Callable[[ClientCore, Deadline], _Result], timed: bool = True
+    ) -> _Result:
+        """Runs a function on the thread. `timeout` includes waiting for it, and connecting."""
         self._check_process()
         if self._closing is not None:
             raise checks.ClosedError("this client is closed")
-        scope = Deadline(self._timeout + GRACE_SECONDS)  # the wait for its turn counts too
-        job = self._thread.submit(lambda: self._run(call, scope))
-        self._calls.add(scope)
+        scope = Deadline(self._core.lock.timeout + GRACE_SECONDS) if timed else Deadline()
+        job = self._submit(lambda: self._run(function, scope, timed))
+        self._scopes.add(scope)
         try:
             return await asyncio.wrap_future(job)
         except Cancelled:
@@ -208,82 +216,48 @@ class AsyncParameterServerClient(ProcessBound):
             raise
         finally:
             scope.cancelled = True
-            self._calls.discard(scope)
+            self._scopes.discard(scope)
 
-    def _run(self, call: Callable[[ParameterServerClient], _Result], scope: Deadline) -> _Result:
+    def _run(
+        self, function: Callable[[ClientCore, Deadline], _Result], scope: Deadline, timed: bool
+    ) -> _Result:
         """A call's part on the thread."""
         scope.check_cancelled()
-        cancel_scope.current = scope
-        try:
-            if self._client is None:
-                self._client = self._connect()
-            if (error := self._unreported) is not None:
-                self._unreported = None
-                raise error
-            return call(self._client)
-        finally:
-            cancel_scope.current = None
+        core = self._core
+        if not self._connected:
+            with core.call(scope) if timed else contextlib.nullcontext():
+                core.connect(scope)
+            self._connected = True
+        if (error := self._unreported) is not None:
+            self._unreported = None
+            raise error
+        return function(core, scope)
+
+    def _submit(self, function: Callable[[], _Result]) -> Future[_Result]:
+        future: Future[_Result] = Future()
+
+        def job() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        self._thread.submit(job)
+        return future
 
     async def _close(self, dropped: bool) -> None:
         if self._inherited:
             return
         if self._closing is None:
-            for scope in self._calls:
+            for scope in self._scopes:
                 scope.cancelled = True
-            self._closing = self._thread.submit(lambda: self._disconnect(dropped))
+            self._closing = self._submit(lambda: self._core.close(dropped))
         interruption = await _outlast(self._closing)
         self._thread.stop()
         if interruption is not None:
             raise interruption
         self._closing.result()
-
-    def _disconnect(self, dropped: bool) -> None:
-        if self._client is not None:
-            self._client._close(dropped)
-
-
-class _ArgumentCheck(ParameterServerClient):
-    """Raises for bad arguments as the client does, without any I/O."""
-
-    def _connect(self) -> None:
-        pass
-
-
-class _Thread:
-    """Runs jobs in order. A daemon, unlike an executor's, so a forgotten call cannot hold up exit.
-
-    It starts with the first job, and ends at `stop` or when this object is collected.
-    """
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(
-            target=_work, args=(self._jobs,), name="gradpool-asyncio", daemon=True
-        )
-        self._end = weakref.finalize(self, self._jobs.put, None)
-
-    def submit(self, function: Callable[[], _Result]) -> Future[_Result]:
-        if self._thread.ident is None:
-            self._thread.start()
-        future: Future[_Result] = Future()
-        self._jobs.put((function, future))
-        return future
-
-    def stop(self) -> None:
-        """Call it once the last job is done, so that the wait is only for the thread to return."""
-        self._end()
-        self._thread.join()
-
-
-def _work(jobs: queue.SimpleQueue[_Job | None]) -> None:
-    while (job := jobs.get()) is not None:
-        function, future = job
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-        del job, function, future  # an idle thread must keep neither arrays nor its client alive
 
 
 async def _outlast(job: Future[Any]) -> asyncio.CancelledError | None:

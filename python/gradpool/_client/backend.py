@@ -4,7 +4,7 @@ import dataclasses
 from typing import Protocol
 
 from .._native import Tensors
-from .._protocol.messages import Accepted
+from .._protocol.messages import Accepted, Kind
 from .._protocol.settings import Settings, Staleness
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array
@@ -12,10 +12,14 @@ from .._tensors.layout import Layout
 from .._transport import Deadline
 from .._update.optimizers import OptimizerMap
 from .._update.state import State
+from .base_versions import BaseVersions, Pulled
 
 # A server stops waiting this long before the client's deadline, so that its account of what is
 # missing arrives in time.
 GRACE_SECONDS = 0.25
+
+
+ACCEPTED_NOTE = "The push was accepted. Do not repeat it; resume with a pull."
 
 
 class WaitExpired(Exception):
@@ -27,15 +31,19 @@ class Push:
     """A contribution that has passed the client's checks."""
 
     tensors: Tensors
-    parameters: bool  # or else gradients
-    weight: float | None
-    base: int | None  # None is the backend's own
+    kind: Kind
+    weight: float | None  # None is the node's own
+    base: int | BaseVersions  # the version it was computed on, or where to look that up
     groups: OptimizerMap | None = None
     staleness: Staleness | None = None
+    checked: bool = False  # whether the tensors are known to be finite
 
 
 class Backend(Protocol):
-    """Used by one thread at a time. Tensors are of the layout that `describe` last gave."""
+    """One server (`ServerProxy`) or several (`Shards`), beneath a `ClientCore`.
+
+    Used by one thread at a time. Tensors are of the layout that `describe` last gave.
+    """
 
     @property
     def transport(self) -> str: ...
@@ -44,8 +52,8 @@ class Backend(Protocol):
     def settings(self) -> Settings: ...
 
     @property
-    def run(self) -> bytes | None:
-        """Names the server's run, once connected."""
+    def runs(self) -> list[bytes]:
+        """Names each server's run, once connected."""
 
     @property
     def version(self) -> int:
@@ -61,11 +69,11 @@ class Backend(Protocol):
 
     def contribute(self, push: Push, deadline: Deadline) -> Accepted: ...
 
-    def push_pull(self, push: Push, target: Tensors, deadline: Deadline) -> None: ...
+    def push_pull(self, push: Push, target: Tensors, deadline: Deadline) -> Pulled: ...
 
-    def pull(self, target: Tensors, min_version: int | None, deadline: Deadline) -> None: ...
+    def pull(self, target: Tensors, min_version: int | None, deadline: Deadline) -> Pulled: ...
 
-    def snapshot(self, min_version: int | None, deadline: Deadline) -> list[Array]:
+    def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
         """Every tensor of one version, in arrays that nothing else will write."""
 
     def gradient_arrays(self, layout: Layout) -> list[Array]:

@@ -3,17 +3,18 @@
 import threading
 from time import monotonic
 from types import TracebackType
+from typing import Self
 
 from .._base import checks
 from .._base.wording import printable
 from .._transport import Cancelled, Deadline, Expired
 from .._transport.deadline import SLICE
-from ..errors import TimeoutError
+from ..errors import GradpoolError, TimeoutError
 from .backend import GRACE_SECONDS, WaitExpired
 
 
 class _CancelScope(threading.local):
-    """Calls made on a thread end early once its `current` deadline passes or is cancelled."""
+    """For the wrappers that do not use the core yet."""
 
     current: Deadline | None = None
 
@@ -22,29 +23,52 @@ cancel_scope = _CancelScope()
 
 
 class CallLock:
-    """Serialises calls, gives each its deadline, and words the ways in which one can end early."""
+    """Lets one thread at a time use a client, until it is closed."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         # Reentrant, or a thread would wait for itself: in a signal handler that uses the client,
         # and after a Ctrl-C that came just before the release.
-        self._lock = threading.RLock()
-        self._calls: list[Deadline] = []  # in progress
-        self._closed = False
+        self.lock = threading.RLock()
+        self.calls: list[Call] = []  # in progress
+        self.closed = False
 
-    def __enter__(self) -> Deadline:
-        scope, seconds = cancel_scope.current, self._timeout + GRACE_SECONDS
-        deadline = Deadline(seconds) if scope is None else scope.within(seconds)
-        if not self._lock.acquire(blocking=False):
-            while not self._lock.acquire(timeout=SLICE):
-                if monotonic() > deadline.at - GRACE_SECONDS:
+    def close(self) -> bool:
+        """Ends the call in progress and refuses later ones. Returns False if it was closed."""
+        was_closed, self.closed = self.closed, True
+        for call in self.calls.copy():
+            call.cancelled = True
+        with self.lock:
+            return not was_closed
+
+
+class Call(Deadline):
+    """One call's deadline. As a context manager, it holds the client's lock, and turns the ways in
+    which a call can end early into the errors that users see.
+
+    The call also ends when `scope` does, by its time or by cancellation.
+    """
+
+    __slots__ = ("_owner",)
+
+    def __init__(self, owner: CallLock, scope: Deadline | None) -> None:
+        seconds = owner.timeout + GRACE_SECONDS
+        super().__init__(seconds if scope is None else min(seconds, scope.at - monotonic()), scope)
+        self._owner = owner
+
+    def __enter__(self) -> Self:
+        owner = self._owner
+        if not owner.lock.acquire(blocking=False):
+            while not owner.lock.acquire(timeout=SLICE):
+                self.check_cancelled()
+                if monotonic() > self.at - GRACE_SECONDS:
                     raise self._timed_out("another thread's call on this client is in the way")
-        self._calls.append(deadline)
-        if self._closed:
-            self._calls.pop()
-            self._lock.release()
+        owner.calls.append(self)
+        if owner.closed:
+            owner.calls.pop()
+            owner.lock.release()
             raise checks.ClosedError("this client is closed")
-        return deadline
+        return self
 
     def __exit__(
         self,
@@ -52,24 +76,23 @@ class CallLock:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        del self._calls[-1]
-        self._lock.release()
-        if kind is WaitExpired or kind is Expired:
-            timed_out = self._timed_out(str(error) or "the server did not answer")
-            for note in getattr(error, "__notes__", ()):
-                timed_out.add_note(note)
-            raise timed_out from None
-        if kind is Cancelled and self._closed:
-            raise checks.ClosedError("this client was closed during the call") from None
-
-    def close(self) -> bool:
-        """Ends the call in progress and refuses later ones. Returns False if it was closed."""
-        was_closed, self._closed = self._closed, True
-        for deadline in self._calls.copy():
-            deadline.cancelled = True
-        with self._lock:
-            return not was_closed
+        owner = self._owner
+        del owner.calls[-1]
+        owner.lock.release()
+        if error is None:
+            return
+        worded: GradpoolError
+        if isinstance(error, WaitExpired | Expired):
+            worded = self._timed_out(str(error) or "the server did not answer")
+        elif isinstance(error, Cancelled) and owner.closed:
+            worded = checks.ClosedError("this client was closed during the call")
+        else:
+            return
+        for note in getattr(error, "__notes__", ()):
+            worded.add_note(note)
+        raise worded from None
 
     def _timed_out(self, reason: str) -> TimeoutError:
-        reason = printable(reason)
-        return TimeoutError(f"the call took more than its timeout of {self._timeout:g} s: {reason}")
+        return TimeoutError(
+            f"the call took more than its timeout of {self._owner.timeout:g} s: {printable(reason)}"
+        )

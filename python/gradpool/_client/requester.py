@@ -7,7 +7,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import msgspec
 
@@ -16,7 +16,7 @@ from .._protocol import messages as protocol
 from .._protocol.settings import Settings
 from .._tensors.compression import Encoding
 from .._tensors.layout import Layout
-from .._transport import Broken, Deadline, Expired
+from .._transport import Broken, Cancelled, Deadline, Expired
 from ..errors import GradpoolError, ProtocolError, ServerRestartedError, ServerUnavailableError
 from .backend import GRACE_SECONDS, WaitExpired
 from .channels.channel import Channel
@@ -32,34 +32,43 @@ _STABLE_SECONDS = 5.0  # a connection that lasted this long ends an outage
 
 @dataclasses.dataclass(frozen=True)
 class ClientOptions:
+    """A client's checked arguments, and the identity that it shows to every server."""
+
     node: int | None
     connect_timeout: float
-    push_encoding: Encoding | None
-    pull_encoding: Encoding | None
+    push_encoding: Encoding | None = None
+    pull_encoding: Encoding | None = None
     instance: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(16))
     created: int = dataclasses.field(default_factory=time.time_ns)
 
 
 class Requester(abc.ABC):
-    """Requests that change the server are numbered, so resending one is safe."""
+    """Sends requests to one server, and reconnects and resends until each is answered.
+
+    Requests that change the server are numbered, so resending one is safe. A signal handler may
+    make a call in the middle of another. It then takes a new connection, and to the interrupted
+    call that is one more broken connection.
+    """
 
     settings: Settings
 
     def __init__(self, channel: Channel, options: ClientOptions) -> None:
         self.channel = channel
-        self.sequence = 0
-        self.run: bytes | None = None
+        self.sequence = 0  # the last number given to a request
+        self.applied = 0  # the last number that the server is known to have applied
+        self.run = b""  # names the server's run, once connected
         self._options = options
-        self._connected = False  # and between calls, so one that is cut short leaves it False
-        self._attempts = 0
-        self._applied = 0
+        self._connected = False  # and between requests, so one that is cut short leaves it False
+        self._exchanging = False  # True at the start of a request only in a signal handler
+        self._closed = False
+        self._attempts = 0  # at connecting
         self._left: int | None = None  # after a leave, the last sequence number before it
         self._restart_unreported = False
 
     @property
     @abc.abstractmethod
     def layout(self) -> Layout:
-        """Of the contributions."""
+        """The server's model, once it is known."""
 
     @abc.abstractmethod
     def _forget_run(self) -> None:
@@ -90,66 +99,107 @@ class Requester(abc.ABC):
     ) -> _Reply:
         """Sends a request until it is answered. `take` reads the expected reply's tensors."""
         outage: Deadline | None = None
-        while True:
-            if not self._connected or self._restart_unreported:
-                outage = outage or deadline.within(self._options.connect_timeout)
-                self._ensure(outage, deadline)
-                if isinstance(request, protocol.Contribute):
-                    request, payload = self._resumed(request, payload, deadline)
-                elif isinstance(request, protocol.Pull):
-                    request.wait = min(request.wait, time_to_wait(deadline))
-            began = time.monotonic()
-            try:
+        interrupts = self._exchanging
+        try:
+            self._exchanging = True
+            if interrupts:
                 self._connected = False
-                reply = self.channel.call(request, payload, deadline)
-                if take is not None and isinstance(reply, expected):
-                    take(reply)
-                break
-            except Broken as error:
-                self._disconnect()
-                _log.info("the connection to %s broke: %s", self.channel.name, error)
-                if time.monotonic() - began > _STABLE_SECONDS:
-                    outage = None
-            except BaseException:
-                self._abandon()
-                raise
+            while True:
+                if not self._connected or self._restart_unreported:
+                    outage = outage or deadline.within(self._options.connect_timeout)
+                    self._ensure(outage, deadline)
+                    if isinstance(request, protocol.Contribute):
+                        request, payload = self._resumed(request, payload, deadline)
+                    elif isinstance(request, protocol.Pull):
+                        request.wait = min(request.wait, time_to_wait(deadline))
+                began, attempt = time.monotonic(), self._attempts
+                try:
+                    self._connected = False
+                    reply = self.channel.call(request, payload, deadline)
+                    if take is not None and isinstance(reply, expected):
+                        take(reply)
+                    if self._attempts == attempt:
+                        break
+                    self._connected = False  # a signal handler has replaced the connection
+                except Broken as error:
+                    self._disconnect()
+                    _log.info("the connection to %s broke: %s", self.channel.name, error)
+                    if time.monotonic() - began > _STABLE_SECONDS:
+                        outage = None
+                except BaseException as error:
+                    if self._attempts == attempt or not isinstance(error, ProtocolError):
+                        self.abandon()
+                        raise
+                    self._connected = False  # the reply's tensors went with its connection
 
-        if isinstance(reply, protocol.Failure):
-            self._learn_applied(reply.applied)
-        elif isinstance(request, protocol.Contribute):
-            self._learn_applied(request.sequence)
-        if isinstance(request, protocol.Contribute) and self._applied == request.sequence:
-            self._left = None
-        self._connected = True
-        return reply if isinstance(reply, expected) else self._unexpected(reply, expected)
+            if isinstance(reply, protocol.Failure):
+                self._learn_applied(reply.applied)
+            elif isinstance(request, protocol.Contribute):
+                self._learn_applied(request.sequence)
+            if (
+                self._left is not None
+                and isinstance(request, protocol.Contribute)
+                and self._left < request.sequence == self.applied
+            ):
+                self._left = None  # contributing is joining again
+            self._connected = True
+        finally:
+            self._exchanging = interrupts
+        if not isinstance(reply, expected):
+            self._unexpected(reply, expected)
+        return reply
+
+    def release_dropped(self) -> bool:
+        """Gives back the snapshots that were dropped. Returns whether any others are still held."""
+        if not self._connected:
+            return False
+        try:
+            return self.channel.release_dropped(Deadline(_GOODBYE_SECONDS))
+        except (Broken, Expired):
+            self._disconnect()
+            return False
 
     def note_refusal(self, deadline: Deadline) -> None:
-        if self._connected:
+        """Has the server count a refused push, if it can be told at once."""
+        if self._connected and not self._exchanging:
             try:
                 self._connected = False
                 self.channel.call(protocol.NoteRefusal(), None, deadline.within(1.0))
                 self._connected = True
             except BaseException as error:
-                self._abandon()
+                self.abandon()
                 if not isinstance(error, Exception):
                     raise
 
     def set_member(self, member: bool, deadline: Deadline) -> None:
         self._left = None if member else self.sequence
         self.exchange(protocol.Membership(member), protocol.Done, deadline)
+        if not member:  # a push that a signal handler's leave overtook will join again
+            self._left = self.applied
+
+    def abandon(self) -> None:
+        """Gives up on a request in flight by reconnecting at once.
+
+        That keeps the node from being lost, and settles whether the request took effect: the server
+        ignores the old connection from then on.
+        """
+        with contextlib.suppress(Broken, Cancelled, Expired, GradpoolError, ValueError):
+            self._connect(Deadline(_RETURN_SECONDS))
 
     def close(self, dropped: bool) -> None:
         try:
-            if not dropped and self.run is not None:
+            if not dropped and self.run:
                 with contextlib.suppress(Broken, Expired, GradpoolError, ValueError):
                     self._say_goodbye()
         finally:
+            self._closed = True
+            self._attempts += 1  # so that a call which this one interrupts goes no further
             self._disconnect()
 
     def _say_goodbye(self) -> None:
-        """Without it, the server would take this node for lost."""
+        """Tells the server that this client is closing, or it would take the node for lost."""
         deadline = Deadline(_GOODBYE_SECONDS)
-        if self._connected:
+        if self._connected and not self._exchanging:
             with contextlib.suppress(Broken):
                 self.channel.call(protocol.Goodbye(), None, deadline)
                 return
@@ -163,12 +213,13 @@ class Requester(abc.ABC):
         request = msgspec.structs.replace(request, arena=None, attach=False, checked=False)
         if request.pull is not None:
             request.pull.wait = min(request.pull.wait, time_to_wait(deadline))
-        if self._applied < request.sequence:
+        if self.applied < request.sequence:
             return request, payload
         request.indices, request.encoding = [], None
         return request, self.layout.native.empty([])
 
-    def _unexpected(self, reply: protocol.Reply, expected: type[_Reply]) -> _Reply:
+    def _unexpected(self, reply: protocol.Reply, expected: type[_Reply]) -> NoReturn:
+        """Raises the error that a reply of the wrong type stands for."""
         if isinstance(reply, protocol.Failure):
             raise reply.error()
         if isinstance(reply, protocol.NotYet):
@@ -179,6 +230,7 @@ class Requester(abc.ABC):
         )
 
     def _ensure(self, outage: Deadline, deadline: Deadline) -> None:
+        """Connects before `outage` ends, and raises once if the server is a new run."""
         while not self._connected:
             try:
                 self._connect(outage)
@@ -201,29 +253,31 @@ class Requester(abc.ABC):
             )
 
     def _connect(self, deadline: Deadline) -> None:
+        """Replaces the connection, and learns from the greeting what became of the last request."""
         self._disconnect()
+        if self._closed:  # by a signal handler, in the middle of this call
+            raise Cancelled
         deadline.slice()
-        self._attempts += 1
+        self._attempts = attempt = self._attempts + 1
         options = self._options
         hello = protocol.Hello(
-            options.instance, options.node, self._attempts, self.run, options.created, self._left
+            options.instance, options.node, attempt, self.run or None, options.created, self._left
         )
         try:
-            reply = self.channel.open(hello, deadline)
-            welcome = (
-                reply
-                if isinstance(reply, protocol.Welcome)
-                else self._unexpected(reply, protocol.Welcome)
-            )
+            welcome = self.channel.open(hello, deadline)
+            if self._attempts != attempt:
+                raise Broken("a signal handler has made a newer connection")
+            if not isinstance(welcome, protocol.Welcome):
+                self._unexpected(welcome, protocol.Welcome)
             if welcome.run != self.run:
                 self.settings = Settings.from_plain(welcome.settings)
         except BaseException:
             self._disconnect()
             raise
-        if self.run not in (None, welcome.run):
+        if self.run and self.run != welcome.run:
             self._restart_unreported = True
             self._forget_run()
-            self._applied = 0
+            self.applied = 0
         self.run = welcome.run
         self._learn_applied(welcome.applied)
         self._connected = True
@@ -232,17 +286,11 @@ class Requester(abc.ABC):
         self._connected = False
         self.channel.drop()
 
-    def _abandon(self) -> None:
-        """Leaves a call in mid-air. Coming straight back keeps the node from being lost, and
-        settles whether the call took effect: the server ignores the old connection from then on."""
-        with contextlib.suppress(Broken, Expired, GradpoolError, ValueError):
-            self._connect(Deadline(_RETURN_SECONDS))
-
     def _learn_applied(self, sequence: int) -> None:
-        """The server's word on the last request that took effect, which may come late."""
-        if sequence > self._applied:
+        """Notes the last request that took effect. Word of it may come with a later reply."""
+        if sequence > self.applied:
             self._took_effect(sequence)
-            self._applied = sequence
+            self.applied = sequence
 
     def _number(self) -> int:
         self.sequence += 1

@@ -1,4 +1,4 @@
-"""A client's view of one server: its model, and the versions that this client has seen."""
+"""A client's requests to one server."""
 
 import math
 
@@ -10,18 +10,18 @@ from .._tensors.compression import Compressor
 from .._tensors.layout import Layout
 from .._transport import Deadline
 from .._update.state import State, join_state, split_state, state_layout
-from .backend import Push
+from .backend import ACCEPTED_NOTE, Push
+from .base_versions import Pulled
 from .channels.channel import Channel
 from .requester import ClientOptions, Requester, time_to_wait
 
 
 class ServerProxy(Requester):
-    """A `Backend`."""
+    """One server as a client sees it: its model's layout, and what compression still owes it."""
 
     def __init__(self, channel: Channel, options: ClientOptions, *, is_shard: bool = False) -> None:
         super().__init__(channel, options)
         self.version = 0
-        self.base: int | None = None
         self.description: protocol.Description | None = None  # of this run, once it has a model
         self._is_shard = is_shard
         self._layout: Layout | None = None
@@ -31,6 +31,10 @@ class ServerProxy(Requester):
     @property
     def transport(self) -> str:
         return self.channel.transport
+
+    @property
+    def runs(self) -> list[bytes]:
+        return [self.run]
 
     @property
     def layout(self) -> Layout:
@@ -71,14 +75,12 @@ class ServerProxy(Requester):
             request = protocol.Initialize(self._number(), list(layout.specs), shard)
             created = self.exchange(request, protocol.Done, deadline, values).effective
             self.describe(deadline)
-        self.take_initial_base(created)
+        self.take_initial_version(created)
         return created
 
-    def take_initial_base(self, created: bool) -> None:
+    def take_initial_version(self, created: bool) -> None:
         assert self.description is not None
         self.version = 0 if created else self.description.version
-        if self.base is None:
-            self.base = self.version
 
     def gradient_arrays(self, layout: Layout) -> list[Array]:
         shared = self.channel.shared_gradients()
@@ -94,19 +96,20 @@ class ServerProxy(Requester):
 
     def vet(self, push: Push, deadline: Deadline) -> None:
         optimizer = None if push.groups is None else push.groups.encoded
-        request = protocol.Vet(push.parameters, push.tensors.indices, optimizer)
+        request = protocol.Vet(push.kind == "parameter", push.tensors.indices, optimizer)
         self.exchange(request, protocol.Done, deadline)
 
     def push_pull(
         self, push: Push, target: Tensors, deadline: Deadline, patience: float = math.inf
-    ) -> None:
-        pull = protocol.Pull(None, None, 0.0, self._options.pull_encoding)
+    ) -> Pulled:
+        """The server waits for the round for at most `patience` seconds."""
+        pull = protocol.Pull(target.indices, None, 0.0, self._options.pull_encoding)
         request, payload = self._contribution(push, pull, deadline)
         try:
-            self._fetch(request, pull, payload, target, deadline, patience)
+            return self._fetch(request, pull, payload, target, deadline, patience)
         except Exception as error:
-            if self._applied == request.sequence:
-                error.add_note("The push was accepted. Do not repeat it; resume with a pull.")
+            if self.applied == request.sequence and not self._is_shard:
+                error.add_note(ACCEPTED_NOTE)
             raise
 
     def pull(
@@ -115,47 +118,47 @@ class ServerProxy(Requester):
         min_version: int | None,
         deadline: Deadline,
         patience: float = math.inf,
-    ) -> None:
+    ) -> Pulled:
         pull = protocol.Pull(target.indices, min_version, 0.0, self._options.pull_encoding)
-        self._fetch(pull, pull, None, target, deadline, patience)
+        return self._fetch(pull, pull, None, target, deadline, patience)
 
-    def snapshot(self, min_version: int | None, deadline: Deadline) -> list[Array]:
+    def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
         if self._options.pull_encoding is not None:
             decoded = self.layout.native.empty(None)
-            self.pull(decoded, min_version, deadline)
-            return decoded.arrays()
+            return decoded.arrays(), self.pull(decoded, min_version, deadline)
         borrowed: list[Tensors] = []
-        reply = self.exchange(
+        self.version = self.exchange(
             protocol.Pull(None, min_version, time_to_wait(deadline), in_place=True),
             protocol.Parameters,
             deadline,
             take=lambda _: borrowed.append(self.channel.borrow(self.layout, None, deadline)),
-        )
-        self.version = self.base = reply.version
-        return borrowed[-1].arrays()
+        ).version
+        return borrowed[-1].arrays(), [(self.run, None, self.version)]
 
     def _contribution(
         self, push: Push, pull: protocol.Pull | None, deadline: Deadline
     ) -> tuple[protocol.Contribute, Tensors]:
-        staleness, payload = push.staleness, push.tensors
+        """A push's request and payload."""
+        assert self._layout is not None
+        staleness, payload, base = push.staleness, push.tensors, push.base
+        indices = payload.indices
         request = protocol.Contribute(
             self._number(),
-            push.parameters,
-            payload.indices,
+            push.kind == "parameter",
+            indices,
             push.weight,
-            self.base if push.base is None else push.base,
+            base if isinstance(base, int) else base.oldest(self.run, self._layout, indices),
             None if push.groups is None else push.groups.encoded,
             None if staleness is None else (staleness.limit, staleness.factor),
             None,
             pull,
+            checked=push.checked,
         )
-        if self._compressor is not None and not push.parameters:
+        if self._compressor is not None and push.kind == "gradient":
             if not self._connected:  # and so perhaps unsure whether the last push counted
                 self.connect(deadline)
-            request.encoding, payload = (
-                self._options.push_encoding,
-                self._compressor.encode(payload),
-            )
+            request.encoding = self._options.push_encoding
+            payload = self._compressor.encode(payload)
             self._compressed = request.sequence
         return request, payload
 
@@ -167,7 +170,9 @@ class ServerProxy(Requester):
         target: Tensors,
         deadline: Deadline,
         patience: float,
-    ) -> None:
+    ) -> Pulled:
+        """Sends `request`, which is or carries `pull`, and writes the reply's tensors."""
+
         def take(_: protocol.Parameters) -> None:
             if pull.encoding is None:
                 return self.channel.receive(self.layout, target, deadline)
@@ -178,8 +183,7 @@ class ServerProxy(Requester):
 
         pull.wait = min(patience, time_to_wait(deadline))
         self.version = self.exchange(request, protocol.Parameters, deadline, payload, take).version
-        if pull.indices is None:
-            self.base = self.version
+        return [(self.run, pull.indices, self.version)]
 
     # The rest
 
@@ -214,7 +218,7 @@ class ServerProxy(Requester):
             self.channel.share(None, False)
 
     def _forget_run(self) -> None:
-        self.description = self.base = None
+        self.description = None
 
     def _took_effect(self, sequence: int) -> None:
         if self._compressor is not None and sequence == self._compressed:

@@ -1,5 +1,6 @@
 """A model's names, shapes and dtypes, and the checks that tie users' arrays to them."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -57,6 +58,9 @@ class Output:
         for written, destination in self._detours:
             np.copyto(destination, written)
 
+    def abandon(self) -> None:
+        """Call it in place of `finish` after a failure, which may have written some tensors."""
+
     def arrays(self) -> list[Array]:
         """The caller's arrays."""
         arrays = self.tensors.arrays()
@@ -81,6 +85,7 @@ class Layout:
         self.index = {name: index for index, name in enumerate(self.names)}
         if len(self.index) != len(self.names):
             raise ValueError("two tensors have the same name")
+        self.buffers = frozenset(index for index, spec in enumerate(self.specs) if spec.buffer)
         self.native = _native.Layout(
             [(numpy_dtype(s.dtype), _CODES[s.dtype], s.shape, s.buffer) for s in self.specs]
         )
@@ -165,12 +170,35 @@ class Layout:
     def zeros(self) -> list[Array]:
         return [np.zeros(spec.shape, numpy_dtype(spec.dtype)) for spec in self.specs]
 
-    def select(self, names: Iterable[str] | None) -> Indices:
-        if names is None:
-            return None
+    def adopt(self, tensors: Tensors, source: "Layout") -> Tensors:
+        """Tensors of `source`, which has this layout's specs in another order, in this order."""
+        arrays = source.by_name(tensors.arrays(), tensors.indices)
+        values, indices = self._arrange(arrays, "tensor {}")
+        return self.native.bind(values, indices, unwrap, lambda _, array: array, tensors.writable)
+
+    def match_list(self, model: Any) -> Any:
+        """A user's model, ready for `read` or `write`, which take a list in this layout's order.
+
+        A user's list names its entries "0", "1" and so on. A layout can hold those names in another
+        order, as one read from a file does ("0", "1", "10", "2"); the list then becomes a mapping.
+        """
+        if isinstance(model, list | tuple) and self._renumbered and len(model) == len(self.specs):
+            return named(model)
+        return model
+
+    @functools.cached_property
+    def _renumbered(self) -> bool:
+        numbers = [str(index) for index in range(len(self))]
+        return self.names != numbers and self.index.keys() == set(numbers)
+
+    def select(self, names: Iterable[str]) -> tuple[list[str], Indices]:
+        """Some tensors' names, in the order given and without repeats, and their indices."""
         chosen = _names("names", names)
         self._check_known(chosen, "tensor {}")
-        return None if len(chosen) == len(self) else sorted(self.index[name] for name in chosen)
+        indices = sorted(self.index[name] for name in chosen)
+        if isinstance(names, set | frozenset):  # which have no order of their own
+            chosen = dict.fromkeys(self.names[index] for index in indices)
+        return list(chosen), None if len(indices) == len(self) else indices
 
     def by_name(self, arrays: list[Array], indices: Indices = None) -> dict[str, Array]:
         if indices is not None:

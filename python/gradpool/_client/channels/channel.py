@@ -8,12 +8,15 @@ from ..._protocol.messages import Reply, Request
 from ..._server.parameter_server import ParameterServer, coordinator_of
 from ..._server.session import Session
 from ..._tensors.layout import Indices, Layout
-from ..._transport import Deadline
+from ..._transport import Broken, Deadline
 from ..._transport.deadline import SLICE
 
 
 class Channel(Protocol):
-    """Opened again after each break. After any exception from it, `drop` it."""
+    """Carries one request at a time to a server, and brings back its reply.
+
+    It is opened again after each break. After any exception from it, `drop` it.
+    """
 
     @property
     def transport(self) -> str: ...
@@ -41,6 +44,9 @@ class Channel(Protocol):
     def shared_gradients(self) -> Tensors | None:
         """Memory that can be pushed from without a copy, where there is such a thing."""
 
+    def release_dropped(self, deadline: Deadline) -> bool:
+        """Gives back borrowed tensors that were dropped. Returns whether others are still held."""
+
     def drop(self) -> None:
         """Ends the connection without a goodbye. Harmless when there is none."""
 
@@ -66,19 +72,22 @@ class LocalChannel:
         return False
 
     def call(self, request: Request, payload: Tensors | None, deadline: Deadline) -> Reply:
-        assert self._session is not None
+        if (session := self._session) is None:
+            raise Broken("not connected")
         self._watch.deadline = deadline
-        reply, self._tensors = self._session.handle(request, payload)
+        reply, self._tensors = session.handle(request, payload)
         return reply
 
     def receive(self, layout: Layout, target: Tensors, deadline: Deadline) -> None:
-        assert self._session is not None
+        session = self._session
         self.borrow(layout, None, deadline).copy_to(target, False)
-        self._session.finish()
+        if session is not None:
+            session.finish()
 
     def borrow(self, layout: Layout, indices: Indices, deadline: Deadline) -> Tensors:
         tensors, self._tensors = self._tensors, None
-        assert tensors is not None
+        if tensors is None:
+            raise Broken("a signal handler has replaced the session")
         return tensors
 
     def share(self, layout: Layout | None, check_finite: bool) -> None:
@@ -86,6 +95,9 @@ class LocalChannel:
 
     def shared_gradients(self) -> Tensors | None:
         return None
+
+    def release_dropped(self, deadline: Deadline) -> bool:
+        return False
 
     def drop(self) -> None:
         session, self._session, self._tensors = self._session, None, None

@@ -4,7 +4,7 @@ import os
 
 from ... import _native
 from ..._base import forks
-from ..._base.drop_watch import DropWatch
+from ..._base.drop_watch import DropWatch, Token
 from ..._native import Region, Tensors
 from ..._protocol import messages as protocol
 from ..._tensors.layout import Indices, Layout
@@ -39,8 +39,9 @@ class Arenas:
             if staging is None:
                 return None
             # A refusal is left to the server, which words and counts it for every transport.
-            refused = tensors.copy_to(staging, self.check_finite)
-            request.checked = self.check_finite and refused is None
+            scans = self.check_finite and not request.checked
+            if tensors.copy_to(staging, scans) is None and scans:
+                request.checked = True
         request.arena = self._lent = arena
         request.attach = arena not in self._attached
         return [self._arenas[arena][0].fd] if request.attach else []
@@ -76,6 +77,12 @@ class Planes:
     def __init__(self) -> None:
         self._mapped: dict[int, Region] = {}
         self._loans = DropWatch[tuple[int, int]]()  # each lease, and the count of forks before it
+        self._held = 0
+
+    @property
+    def leased(self) -> bool:
+        """Whether any lease has yet to be released."""
+        return self._held > 0
 
     def attach(self, lease: protocol.Lease, connection: Connection) -> bool:
         """Maps a lease's new planes. Without a free descriptor, ends it and returns False."""
@@ -87,7 +94,7 @@ class Planes:
             fds = connection.take_fds(len(lease.attached))
         except OSError:
             self._mapped.clear()
-            self._loans.lend((lease.id, forks.children))
+            self._lend(lease)
             return False
         try:
             for plane, fd in zip(lease.attached, fds, strict=True):
@@ -103,7 +110,7 @@ class Planes:
         """An attached version. The lease ends when the result and its arrays are dropped."""
         try:
             planes = tuple([self._mapped[plane] for plane in lease.planes])
-            token = self._loans.lend((lease.id, forks.children))
+            token = self._lend(lease)
             return _native.in_planes(layout.native, planes, lease.table, indices, token)
         except (KeyError, ValueError) as error:
             raise _unusable(error) from None
@@ -112,10 +119,16 @@ class Planes:
         """The message for the leases that have ended since the last one."""
         if not (ended := self._loans.collect()):
             return None
+        self._held -= len(ended)
         message = protocol.Release([], [])
         for lease, children in ended:
             (message.leases if children == forks.children else message.retired).append(lease)
         return message
+
+    def _lend(self, lease: protocol.Lease) -> Token:
+        """The lease ends when the result is dropped."""
+        self._held += 1
+        return self._loans.lend((lease.id, forks.children))
 
 
 def _unusable(error: Exception) -> ProtocolError:

@@ -14,6 +14,8 @@ _SMALL_TENSOR_BYTES = 8 << 10  # tensors that average less are cheaper packed th
 
 
 class SocketChannel:
+    """The `Channel` to a server at an address."""
+
     def __init__(self, address: Address, credentials: Credentials, transport: str) -> None:
         self._connection: Connection | None = None
         self.name = f"the server at {address}"
@@ -50,7 +52,8 @@ class SocketChannel:
         self._lease = None
         if isinstance(reply, protocol.Parameters) and reply.lease is not None:
             if not self._planes.attach(reply.lease, connection):
-                indices = request.indices if isinstance(request, protocol.Pull) else None
+                pull = request.pull if isinstance(request, protocol.Contribute) else request
+                indices = pull.indices if isinstance(pull, protocol.Pull) else None
                 again = protocol.Pull(indices, reply.version, 0.0, inline=True)
                 return self.call(again, None, deadline)
             self._lease = reply.lease
@@ -79,6 +82,10 @@ class SocketChannel:
 
     def shared_gradients(self) -> Tensors | None:
         return self._arenas.gradients() if self._arenas and self.transport == "shm" else None
+
+    def release_dropped(self, deadline: Deadline) -> bool:
+        self._release(deadline)
+        return self._planes.leased
 
     def drop(self) -> None:
         connection, self._connection = self._connection, None

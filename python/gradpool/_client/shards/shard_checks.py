@@ -12,18 +12,18 @@ from .partition import Part, partition
 _log = logging.getLogger("gradpool.client")
 
 
-def check_settings(links: Sequence[ServerProxy]) -> None:
-    first, settings = links[0], links[0].settings
-    for position, link in enumerate(links):
-        if twin := next((other for other in links[:position] if other.run == link.run), None):
-            raise ValueError(f"{twin.channel.name} and {link.channel.name} are the same server")
-        for name, value in vars(link.settings).items():
-            if name == "expected_updates_per_round" and link.settings.quorum == settings.quorum:
+def check_settings(proxies: Sequence[ServerProxy]) -> None:
+    first, settings = proxies[0], proxies[0].settings
+    for position, proxy in enumerate(proxies):
+        if twin := next((other for other in proxies[:position] if other.run == proxy.run), None):
+            raise ValueError(f"{twin.channel.name} and {proxy.channel.name} are the same server")
+        for name, value in vars(proxy.settings).items():
+            if name == "expected_updates_per_round" and proxy.settings.quorum == settings.quorum:
                 continue
             if value != getattr(settings, name):
                 raise ValueError(
                     f"shards need equal settings, but {name} is {getattr(settings, name)!r} on "
-                    f"{first.channel.name} and {value!r} on {link.channel.name}"
+                    f"{first.channel.name} and {value!r} on {proxy.channel.name}"
                 )
     check_shardable(settings)
 
@@ -42,37 +42,38 @@ def check_shardable(settings: Settings) -> None:
     raise ValueError(f"shards cannot have {problem}")
 
 
-def check_places(links: Sequence[ServerProxy]) -> Shard | None:
+def check_places(proxies: Sequence[ServerProxy]) -> Shard | None:
     """Checks the initialised servers against their places in the list, and returns one's record."""
     found: tuple[ServerProxy, Shard] | None = None
-    for index, link in enumerate(links):
-        if link.description is None:
+    for index, proxy in enumerate(proxies):
+        if proxy.description is None:
             continue
-        shard = link.description.shard
+        shard = proxy.description.shard
         if shard is None:
-            raise ValueError(f"{link.channel.name} holds a whole model, not a shard of one")
-        if (shard.index, shard.count) != (index, len(links)):
+            raise ValueError(f"{proxy.channel.name} holds a whole model, not a shard of one")
+        if (shard.index, shard.count) != (index, len(proxies)):
             raise ValueError(
-                f"{link.channel.name} is shard {shard.index} of {shard.count}, but was given as "
-                f"shard {index} of {len(links)}; give every shard's address, in the original order"
+                f"{proxy.channel.name} is shard {shard.index} of {shard.count}, but was given as "
+                f"shard {index} of {len(proxies)}; give every shard's address, in the original "
+                "order"
             )
-        found = found or (link, shard)
+        found = found or (proxy, shard)
         if shard.model != found[1].model:
             raise ValueError(
-                f"{found[0].channel.name} and {link.channel.name} hold shards of different models"
+                f"{found[0].channel.name} and {proxy.channel.name} hold shards of different models"
             )
     return found[1] if found else None
 
 
-def check_parts(links: Sequence[ServerProxy], whole: Layout) -> list[Part]:
+def check_parts(proxies: Sequence[ServerProxy], whole: Layout) -> list[Part]:
     """Each initialised server's part of the model."""
-    parts = partition(whole, len(links))
-    for link, part in zip(links, parts, strict=True):
-        if link.layout.specs != part.layout.specs:
+    parts = partition(whole, len(proxies))
+    for proxy, part in zip(proxies, parts, strict=True):
+        if proxy.layout.specs != part.layout.specs:
             raise ValueError(
-                f"{link.channel.name} does not hold the tensors that its place calls for"
+                f"{proxy.channel.name} does not hold the tensors that its place calls for"
             )
-    known = [(link.channel.name, link.description) for link in links if link.description]
+    known = [(proxy.channel.name, proxy.description) for proxy in proxies if proxy.description]
     if len({d.first_version for _, d in known}) > 1 and len({d.version for _, d in known}) > 1:
         _log.warning(
             "the shards resumed at different versions, so parts of the model have missed steps: %s",

@@ -1,13 +1,12 @@
 """One model over several independent servers, driven at once."""
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import math
 import secrets
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
 
+from ..._base.wording import listed
 from ..._native import Tensors
 from ..._protocol import messages as protocol
 from ..._protocol.settings import Settings
@@ -15,17 +14,15 @@ from ..._protocol.stats import ParameterServerStats
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Indices, Layout
 from ..._transport import Deadline
-from ..._transport.deadline import SLICE
 from ..._update.state import State
-from ...errors import ServerRestartedError
-from ..backend import GRACE_SECONDS, Push, WaitExpired
+from ..backend import ACCEPTED_NOTE, GRACE_SECONDS, Push, WaitExpired
+from ..base_versions import Pulled
 from ..channels.channel import Channel
 from ..requester import ClientOptions
 from ..server_proxy import ServerProxy
 from . import shard_checks
+from .fan_out import FanOut
 from .partition import Part, partition
-
-_Result = TypeVar("_Result")
 
 _LOOK_SECONDS = 1.0  # how long a shard waits for its round before the others are looked at
 
@@ -34,106 +31,108 @@ class Shards:
     """A `Backend`. Each shard has its own versions and rounds; the lowest version is reported."""
 
     def __init__(self, channels: Sequence[Channel], options: ClientOptions) -> None:
-        self._links = [ServerProxy(channel, options, is_shard=True) for channel in channels]
+        self._proxies = [ServerProxy(channel, options, is_shard=True) for channel in channels]
         self._options = options
-        self._threads = concurrent.futures.ThreadPoolExecutor(len(channels), "gradpool-shard")
-        self._running: list[concurrent.futures.Future[Any]] = []
+        self._fan_out = FanOut(self._proxies)
+        self._each = self._fan_out.each
         self._layout: Layout | None = None
         self._parts: list[Part] = []  # empty until every shard is known to be in its place
         self._vetted: tuple[object, Indices] | None = None  # see _vet
 
     @property
     def transport(self) -> str:
-        transports = {link.transport for link in self._links}
+        transports = {proxy.transport for proxy in self._proxies}
         return next(name for name in ("tcp", "shm", "local") if name in transports)
 
     @property
     def settings(self) -> Settings:
-        return self._links[0].settings
+        return self._proxies[0].settings
 
     @property
-    def run(self) -> bytes | None:
-        return self._links[0].run
+    def runs(self) -> list[bytes]:
+        return [proxy.run for proxy in self._proxies]
 
     @property
     def version(self) -> int:
-        return min(link.version for link in self._links)
+        return min(proxy.version for proxy in self._proxies)
 
     def connect(self, deadline: Deadline) -> None:
-        self._each(lambda _, link: link.connect(deadline), deadline)
+        self._each(lambda _, proxy: proxy.connect(deadline), deadline)
         self._survey(deadline)
 
     def describe(self, deadline: Deadline, wait: bool = False) -> Layout | None:
-        if self._parts and all(link.description for link in self._links):
+        if self._parts and all(proxy.description for proxy in self._proxies):
             return self._layout
         self._parts, self._vetted = [], None
         if wait:
             self._survey(deadline)
-            self._links[0].describe(deadline, wait=True)
+            self._proxies[0].describe(deadline, wait=True)
         if self._survey(deadline) is None:
             return None
         self._await_initializer(deadline)
-        shard = shard_checks.check_places(self._links)
+        shard = shard_checks.check_places(self._proxies)
         assert shard is not None
         if self._layout is None or self._layout.specs != tuple(shard.specs):
             self._layout = Layout(shard.specs)
-        self._parts = shard_checks.check_parts(self._links, self._layout)
+        self._parts = shard_checks.check_parts(self._proxies, self._layout)
         return self._layout
 
     def initialize(self, layout: Layout, values: Tensors, deadline: Deadline) -> bool:
         """Whoever initialises the first shard does the others too, so the values never mix."""
-        for link in self._links:
-            link.description = None  # for the versions now
+        for proxy in self._proxies:
+            proxy.description = None  # for the versions now
         created = False
         if self.describe(deadline) is None:
-            count, model, arrays = len(self._links), secrets.token_hex(16), values.arrays()
+            count, model, arrays = len(self._proxies), secrets.token_hex(16), values.arrays()
             parts = partition(layout, count)
 
-            def initialize(index: int, link: ServerProxy) -> bool:
+            def initialize(index: int, proxy: ServerProxy) -> bool:
                 shard = protocol.Shard(index, count, model, list(layout.specs))
                 own = parts[index].select(None, arrays, False)
-                return link.initialize(parts[index].layout, own, deadline, shard)
+                return proxy.initialize(parts[index].layout, own, deadline, shard)
 
-            if created := initialize(0, self._links[0]):
+            if created := initialize(0, self._proxies[0]):
                 self._each(initialize, deadline, range(1, count))
             self.describe(deadline)
-        for link in self._links:
-            link.take_initial_base(created)
+        for proxy in self._proxies:
+            proxy.take_initial_version(created)
         return created
 
     def contribute(self, push: Push, deadline: Deadline) -> protocol.Accepted:
         pushes = self._split(push, deadline)
-        replies = self._each(lambda index, link: link.contribute(pushes[index], deadline), deadline)
+        with self._noting_acceptance():
+            replies = self._each(lambda i, proxy: proxy.contribute(pushes[i], deadline), deadline)
         holding = min(reply.holding for reply in replies)
         # Two last contributions can reach the shards in opposite orders; one of them must say so.
         return protocol.Accepted(holding, replies[0].closed, self.version)
 
-    def push_pull(self, push: Push, target: Tensors, deadline: Deadline) -> None:
-        self._gather(target, None, deadline, self._split(push, deadline))
+    def push_pull(self, push: Push, target: Tensors, deadline: Deadline) -> Pulled:
+        pushes = self._split(push, deadline)
+        with self._noting_acceptance():
+            return self._gather(target, None, deadline, pushes)
 
-    def pull(self, target: Tensors, min_version: int | None, deadline: Deadline) -> None:
-        self._gather(target, min_version, deadline, None)
+    def pull(self, target: Tensors, min_version: int | None, deadline: Deadline) -> Pulled:
+        return self._gather(target, min_version, deadline, None)
 
-    def snapshot(self, min_version: int | None, deadline: Deadline) -> list[Array]:
+    def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
         assert self._layout is not None
         target = self._layout.native.empty(None)
-        self.pull(target, min_version, deadline)
-        return target.arrays()
+        return target.arrays(), self.pull(target, min_version, deadline)
 
     def gradient_arrays(self, layout: Layout) -> list[Array]:
         return layout.zeros()
 
     def note_refusal(self, deadline: Deadline) -> None:
-        self._each(lambda _, link: link.note_refusal(deadline), deadline)
+        self._each(lambda _, proxy: proxy.note_refusal(deadline), deadline)
 
     def force(self, deadline: Deadline) -> None:
-        self._each(lambda _, link: link.force(deadline), deadline)
+        self._each(lambda _, proxy: proxy.force(deadline), deadline)
 
     def set_member(self, member: bool, deadline: Deadline) -> None:
-        self._each(lambda _, link: link.set_member(member, deadline), deadline)
+        self._each(lambda _, proxy: proxy.set_member(member, deadline), deadline)
 
     def stats(self, deadline: Deadline) -> ParameterServerStats:
-        each = self._each(lambda _, link: link.stats(deadline), deadline)
+        each = self._each(lambda _, proxy: proxy.stats(deadline), deadline)
         shard = self._survey(deadline) if any(s.num_parameters for s in each) else None
         norms = [s.last_gradient_norm for s in each if s.last_gradient_norm is not None]
         return dataclasses.replace(
@@ -152,7 +151,7 @@ class Shards:
     def get_state(self, deadline: Deadline) -> State:
         assert self._layout is not None
         state: State = {}
-        shares = self._each(lambda _, link: link.get_state(deadline), deadline)
+        shares = self._each(lambda _, proxy: proxy.get_state(deadline), deadline)
         for part, share in zip(self._parts, shares, strict=True):
             part.merge_state(share, self._layout, state)
         return state
@@ -160,39 +159,39 @@ class Shards:
     def set_state(self, values: Tensors, state: State, deadline: Deadline) -> bool:
         arrays, self._vetted = values.arrays(), None
 
-        def send(index: int, link: ServerProxy) -> bool:
+        def send(index: int, proxy: ServerProxy) -> bool:
             part = self._parts[index]
-            return link.set_state(
+            return proxy.set_state(
                 part.select(None, arrays, False), part.select_state(state), deadline
             )
 
         # The first shard decides, so that the others do not go back on their own.
-        return send(0, self._links[0]) and all(
-            self._each(send, deadline, range(1, len(self._links)))
+        return send(0, self._proxies[0]) and all(
+            self._each(send, deadline, range(1, len(self._proxies)))
         )
 
     def close(self, dropped: bool) -> None:
-        self._threads.shutdown()
-        for link in self._links:
-            link.close(dropped)
+        self._fan_out.stop()
+        for proxy in self._proxies:
+            proxy.close(dropped)
 
     def _survey(self, deadline: Deadline) -> protocol.Shard | None:
         """Looks at every server, and returns a shard's record if any is initialised."""
-        self._each(lambda _, link: link.describe(deadline), deadline)
-        shard_checks.check_settings(self._links)
-        return shard_checks.check_places(self._links)
+        self._each(lambda _, proxy: proxy.describe(deadline), deadline)
+        shard_checks.check_settings(self._proxies)
+        return shard_checks.check_places(self._proxies)
 
     def _await_initializer(self, deadline: Deadline) -> None:
         """Some shards have the model. Another client may be giving it to the rest right now."""
-        stepped = any(link.description and link.description.version for link in self._links)
+        stepped = any(proxy.description and proxy.description.version for proxy in self._proxies)
         limit = deadline.within(self._options.connect_timeout)
-        for index, link in enumerate(self._links):
-            if link.describe(deadline) is None and not stepped:
+        for index, proxy in enumerate(self._proxies):
+            if proxy.describe(deadline) is None and not stepped:
                 with contextlib.suppress(WaitExpired):
-                    link.describe(deadline.within(limit.remaining() + GRACE_SECONDS), wait=True)
-            if link.description is None:
+                    proxy.describe(deadline.within(limit.remaining() + GRACE_SECONDS), wait=True)
+            if proxy.description is None:
                 raise ValueError(
-                    f"{link.channel.name}, given as shard {index}, is empty while others hold the "
+                    f"{proxy.channel.name}, given as shard {index}, is empty while others hold the "
                     "model: it is the wrong server, or restarted without its checkpoint"
                 )
 
@@ -203,30 +202,47 @@ class Shards:
                 "shards cannot apply a staleness limit, since each would decide on its own; "
                 "use a limit of None"
             )
-        if any(link.needs_attention() for link in self._links):
-            self._each(lambda _, link: link.connect(deadline), deadline)
+        if any(proxy.needs_attention() for proxy in self._proxies):
+            self._each(lambda _, proxy: proxy.connect(deadline), deadline)
 
-        sequence = max(link.sequence for link in self._links)  # one number on every shard
+        sequence = max(proxy.sequence for proxy in self._proxies)  # one number on every shard
         indices, arrays, pushes = push.tensors.indices, push.tensors.arrays(), []
-        for link, part in zip(self._links, self._parts, strict=True):
-            link.sequence = sequence
+        for proxy, part in zip(self._proxies, self._parts, strict=True):
+            proxy.sequence = sequence
             groups = None if push.groups is None else push.groups.select(part.tensors)
             tensors = part.select(indices, arrays, False)
             pushes.append(dataclasses.replace(push, tensors=tensors, groups=groups))
         self._vet(push, pushes, deadline)
         return pushes
 
+    @contextlib.contextmanager
+    def _noting_acceptance(self) -> Iterator[None]:
+        """Adds to an error from the next push which shards have accepted it."""
+        sequence = self._proxies[0].sequence + 1
+        try:
+            yield
+        except Exception as error:
+            holders = [i for i, proxy in enumerate(self._proxies) if proxy.applied == sequence]
+            if len(holders) == len(self._proxies):
+                error.add_note(ACCEPTED_NOTE)
+            elif holders:
+                error.add_note(
+                    f"Shards {listed(holders)} have counted their parts of the push, and the "
+                    "others may not have. Do not repeat it; resume with a pull."
+                )
+            raise
+
     def _vet(self, push: Push, shares: list[Push], deadline: Deadline) -> None:
         """Only a shard knows its tensors' optimizer classes, and none may step if one refuses.
 
         That costs a round trip, so it is skipped for the classes and tensors that last passed.
         """
-        kind = push.parameters, None if push.groups is None else push.groups.classes
+        kind = push.kind, None if push.groups is None else push.groups.classes
         indices = push.tensors.indices
         if self._vetted in ((kind, None), (kind, indices)):
             return
         try:
-            self._each(lambda index, link: link.vet(shares[index], deadline), deadline)
+            self._each(lambda index, proxy: proxy.vet(shares[index], deadline), deadline)
         except ValueError:
             self.note_refusal(deadline)
             raise
@@ -238,37 +254,39 @@ class Shards:
         min_version: int | None,
         deadline: Deadline,
         pushes: list[Push] | None,
-    ) -> None:
+    ) -> Pulled:
         """Pulls from every shard, after pushing if there are `pushes`.
 
         Waits come in short spells, so that one shard's error is not held up by another's round.
         """
         indices, arrays = target.indices, target.arrays()
         targets = [part.select(indices, arrays, True) for part in self._parts]
-        bases = [link.base for link in self._links]
+        pulled: Pulled = []
 
-        def fetch(index: int, link: ServerProxy) -> WaitExpired | None:
+        def fetch(index: int, proxy: ServerProxy) -> WaitExpired | None:
             try:
                 if pushes is None:
-                    link.pull(targets[index], min_version, deadline, _LOOK_SECONDS)
+                    pulled.extend(proxy.pull(targets[index], min_version, deadline, _LOOK_SECONDS))
                 else:
-                    link.push_pull(pushes[index], targets[index], deadline, _LOOK_SECONDS)
+                    pulled.extend(
+                        proxy.push_pull(pushes[index], targets[index], deadline, _LOOK_SECONDS)
+                    )
             except WaitExpired as lacking:
                 return lacking
-            if indices is not None:  # all of this shard may still be only some of the model
-                link.base = bases[index]
             return None
 
-        waiting: Sequence[int] = range(len(self._links))
+        waiting: Sequence[int] = range(len(self._proxies))
         while True:
             outcomes = self._each(fetch, deadline, waiting)
             late = {index: why for index, why in zip(waiting, outcomes, strict=True) if why}
             if not late:
-                return
+                return pulled
             pushes, waiting = None, list(late)
             if deadline.remaining() <= GRACE_SECONDS:
-                raise WaitExpired(f"on {self._links[waiting[0]].channel.name}, {late[waiting[0]]}")
-            if min_version is None and len(late) < len(self._links):
+                raise WaitExpired(
+                    f"on {self._proxies[waiting[0]].channel.name}, {late[waiting[0]]}"
+                )
+            if min_version is None and len(late) < len(self._proxies):
                 self._realign(waiting, deadline)
 
     def _realign(self, late: Sequence[int], deadline: Deadline) -> None:
@@ -279,34 +297,10 @@ class Shards:
         on different shards. The sign is exact: this worker's round has closed on one shard, and a
         late one has already used the very contributions that closed it.
         """
-        ahead = next(link for index, link in enumerate(self._links) if index not in late)
+        ahead = next(proxy for index, proxy in enumerate(self._proxies) if index not in late)
         request = protocol.Realign(
             ahead.exchange(protocol.GetMarks(), protocol.Marks, deadline).marks
         )
-        self._each(lambda _, link: link.exchange(request, protocol.Done, deadline), deadline, late)
-
-    def _each(
-        self,
-        call: Callable[[int, ServerProxy], _Result],
-        deadline: Deadline,
-        indices: Iterable[int] | None = None,
-    ) -> list[_Result]:
-        """Calls every link, or those at `indices`, at once. Returns or raises when all are done."""
-        if self._running:  # a signal handler has interrupted a call, which still has the links
-            concurrent.futures.wait(self._running)
-        futures: list[concurrent.futures.Future[_Result]] = []
-        self._running = futures
-        try:
-            for index in range(len(self._links)) if indices is None else indices:
-                futures.append(self._threads.submit(call, index, self._links[index]))
-            while concurrent.futures.wait(futures, SLICE).not_done:
-                pass
-        except BaseException:
-            deadline.cancelled = True
-            concurrent.futures.wait(futures)  # they hold the caller's arrays
-            raise
-        self._running = []
-        for future in futures:
-            if isinstance(restarted := future.exception(), ServerRestartedError):
-                raise restarted  # ahead of any other error, since it is reported only once
-        return [future.result() for future in futures]
+        self._each(
+            lambda _, proxy: proxy.exchange(request, protocol.Done, deadline), deadline, late
+        )

@@ -1,0 +1,129 @@
+"""The server's model as a wrapper sees it."""
+
+from .._native import Tensors
+from .._protocol.messages import Accepted
+from .._protocol.settings import Staleness
+from .._tensors.layout import Layout, Output
+from .._transport import Deadline
+from .._update.optimizers import OptimizerMap
+from .._update.state import State
+from .backend import Push
+from .base_versions import BaseVersions
+from .call_lock import Call
+from .core import ClientCore
+
+
+class RemoteModel:
+    """Pushes and pulls tensors that a wrapper has bound to its own `layout`, all of them or some.
+
+    It keeps base versions of its own, so nothing else that the client is used for, such as a
+    snapshot for evaluation, makes the wrapper's gradients look fresh. A server that somebody else
+    initialised may hold the same tensors in another order; only then are they bound again.
+
+    Each method is one call, which ends early if `scope` passes or is cancelled.
+    """
+
+    def __init__(self, core: ClientCore, layout: Layout) -> None:
+        self.core = core
+        self.layout = layout
+        self._base = BaseVersions()
+        self._compared: Layout | None = None  # the server's layout, once it is known to match
+        self._same_order = False
+
+    def initialize(self, values: Tensors, scope: Deadline | None = None) -> bool:
+        """Sets the model unless the server has one, and returns whether it did."""
+        with self.core.call(scope) as call:
+            created = self.core.initialize(self.layout, values, self._base, call)
+            self._other_order(call)
+            return created
+
+    def check(self, scope: Deadline | None = None) -> None:
+        """Raises unless the server has these names, shapes, dtypes and buffers."""
+        with self.core.call(scope) as call:
+            self._other_order(call)
+
+    def push(
+        self,
+        tensors: Tensors,
+        scope: Deadline | None = None,
+        *,
+        weight: float | None = None,
+        groups: OptimizerMap | None = None,
+        staleness: Staleness | None = None,
+        checked: bool = False,
+    ) -> Accepted:
+        """Contributes gradients. If they are `checked` to be finite, they are not scanned again."""
+        push = Push(tensors, "gradient", weight, self._base, groups, staleness, checked)
+        with self.core.call(scope) as call:
+            if (theirs := self._other_order(call)) is not None:
+                self._reorder(push, theirs)
+            return self.core.contribute(push, call)
+
+    def push_pull(
+        self,
+        tensors: Tensors,
+        out: Output,
+        scope: Deadline | None = None,
+        *,
+        weight: float | None = None,
+        groups: OptimizerMap | None = None,
+        staleness: Staleness | None = None,
+        checked: bool = False,
+    ) -> None:
+        """`push`, then `pull`, in one round trip."""
+        push = Push(tensors, "gradient", weight, self._base, groups, staleness, checked)
+        with self.core.call(scope) as call:
+            if (theirs := self._other_order(call)) is not None:
+                self._reorder(push, theirs)
+                out = _ReorderedOutput(theirs.adopt(out.tensors, self.layout), out)
+            self.core.push_pull(push, out, self._base, call)
+
+    def pull(self, out: Output, scope: Deadline | None = None) -> None:
+        """Fills and finishes `out`, once the round with this node's last push has closed."""
+        with self.core.call(scope) as call:
+            if (theirs := self._other_order(call)) is not None:
+                out = _ReorderedOutput(theirs.adopt(out.tensors, self.layout), out)
+            self.core.pull(out, None, self._base, call)
+
+    def gradient_tensors(self, scope: Deadline | None = None) -> Tensors:
+        """Writable tensors, the same memory at each call, that are the cheapest to push from."""
+        with self.core.call(scope) as call:
+            theirs = self._other_order(call) or self.layout
+            arrays = theirs.by_name(self.core.gradient_arrays(call))
+            return self.layout.write(arrays, "gradient {}").tensors
+
+    def set_state(self, values: Tensors, state: State, scope: Deadline | None = None) -> bool:
+        """Replaces the server's parameters and state. Returns False if it has begun to step."""
+        with self.core.call(scope) as call:
+            if (theirs := self._other_order(call)) is not None:
+                values = theirs.adopt(values, self.layout)
+            return self.core.set_state(values, state, call)
+
+    def _other_order(self, call: Call) -> Layout | None:
+        """The server's layout if its order is not the wrapper's, and None if it is."""
+        theirs = self.core.describe(call)
+        if theirs is not self._compared:
+            theirs.check_same(self.layout, "the given model", "the server's", buffers=True)
+            self._same_order, self._compared = theirs.names == self.layout.names, theirs
+        return None if self._same_order else theirs
+
+    def _reorder(self, push: Push, theirs: Layout) -> None:
+        push.tensors = theirs.adopt(push.tensors, self.layout)
+        if push.groups is not None:
+            push.groups = push.groups.select([self.layout.index[name] for name in theirs.names])
+
+
+class _ReorderedOutput(Output):
+    """Another output's memory, in the server's order."""
+
+    __slots__ = ("_original",)
+
+    def __init__(self, tensors: Tensors, original: Output) -> None:
+        super().__init__(tensors)
+        self._original = original
+
+    def finish(self) -> None:
+        self._original.finish()
+
+    def abandon(self) -> None:
+        self._original.abandon()
