@@ -68,7 +68,7 @@ class Ranks:
             "OMP_NUM_THREADS": "1",
             **(env or {}),
         }
-        code = _by_value(function)
+        code = by_value(function)
         self.processes, self._pipes = [], []
         for rank in range(count):
             ours, theirs = CONTEXT.Pipe(duplex=False)
@@ -138,8 +138,8 @@ def _results(outcomes):
     return outcomes
 
 
-def _by_value(function):
-    """Test modules cannot be imported by name, so their code travels whole."""
+def by_value(function):
+    """Pickles a function with its code, since test modules cannot be imported by name."""
     for name, module in list(sys.modules.items()):
         if name.rpartition(".")[2].startswith("test_") or name == function.__module__:
             cloudpickle.register_pickle_by_value(module)
