@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 ARGS ?=
+RELEASED_COMMIT := babf05b75b2059e09042d02b502fec0b405674c5
+export GRADPOOL_RELEASED ?= $(abspath $(BUILD)/released)
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -10,14 +12,36 @@ SOURCES := CMakeLists.txt $(shell find cpp python -type f ! -name '*.pyc')
 CPP_FILES = $(shell find cpp tests benchmarks -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: chaos fuzz
+# With a base directory, ccache hashes relative paths, so that other checkouts share its results.
+ifneq ($(shell command -v ccache),)
+export CMAKE_C_COMPILER_LAUNCHER ?= ccache
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_NOHASHDIR ?= 1
+endif
+
+.PHONY: chaos fuzz released
 .PHONY: demo test lint format test-native test-emulated wheel bench bench-python bench-native clean
 
 demo: $(VENV)/has-gradpool
 	$(BIN)/gradpool demo $(ARGS)
 
-test: $(VENV)/has-gradpool $(VENV)/group-test
-	$(BIN)/python -m pytest $(ARGS)
+test: $(VENV)/has-gradpool $(VENV)/group-test released
+	$(BIN)/python -m pytest --durations=20 $(ARGS)
+
+# The released commit, for tests/released. Without git's history, those tests are skipped.
+ifeq ($(shell git cat-file -t $(RELEASED_COMMIT) 2> /dev/null),commit)
+released: $(GRADPOOL_RELEASED)/surface.txt
+endif
+
+# The copy of surface.txt comes last, and so also records that the build finished.
+$(GRADPOOL_RELEASED)/surface.txt: | $(VENV)/has-tools
+	rm -rf $(BUILD)/released-source
+	mkdir -p $(BUILD)/released-source
+	git archive $(RELEASED_COMMIT) | tar -x -C $(BUILD)/released-source
+	SKBUILD_CMAKE_DEFINE=GRADPOOL_WERROR=OFF $(PIP) --no-deps --no-build-isolation --upgrade \
+		--config-settings build-dir=build/module --target $(@D) $(abspath $(BUILD)/released-source)
+	cp $(BUILD)/released-source/tests/surface.txt $@
 
 chaos: $(VENV)/has-gradpool
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
@@ -27,12 +51,15 @@ fuzz: $(VENV)/has-gradpool $(VENV)/group-fuzz
 	PYTHONPATH=tests $(BIN)/python tests/faults/fuzz.py $(BUILD)/fuzz/corpus \
 		-artifact_prefix=$(BUILD)/fuzz/ -max_len=8192 -max_total_time=600 $(ARGS)
 
-lint: $(VENV)/has-gradpool $(VENV)/group-test $(VENV)/group-lint
+# The quick checks come first, since they need nothing built.
+lint: $(VENV)/group-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	PYTHONPATH=python $(BIN)/lint-imports
+	$(BIN)/python .ci/check_structure.py
+	$(MAKE) --no-print-directory $(VENV)/has-gradpool $(VENV)/group-test
+	$(BIN)/mypy
 
 format: $(VENV)/group-lint
 	$(BIN)/ruff check --fix-only

@@ -16,7 +16,6 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-STRATEGIES = ("all_reduce", "parameter_server", "hierarchical", "asynchronous")
 SDIST_ENTRIES = {"CMakeLists.txt", "PKG-INFO", "README.md", "cpp", "pyproject.toml", "python"}
 AVERAGE = """
 import numpy as np, gradpool as gp
@@ -86,13 +85,12 @@ class Installation:
     def run(self, *command: object) -> str:
         return run(*command, **self._options)
 
-    def check_demo(self) -> None:
+    def check_demo(self, strategy: str) -> None:
         found = self.run("python", "-c", "import importlib.util as u; print(u.find_spec('torch'))")
         require(found.strip() == "None", "PyTorch was installed")
-        for strategy in STRATEGIES:
-            line = self.run("gradpool", "demo", "--strategy", strategy, "--json").splitlines()[-1]
-            print(line)
-            require(json.loads(line)["test_accuracy"] >= 0.95, f"{strategy} did not reach 95%")
+        line = self.run("gradpool", "demo", "--strategy", strategy, "--json").splitlines()[-1]
+        print(line)
+        require(json.loads(line)["test_accuracy"] >= 0.95, f"{strategy} did not reach 95%")
 
     def check_without_avx(self) -> None:
         qemu = shutil.which("qemu-x86_64")
@@ -103,6 +101,9 @@ class Installation:
 
 
 def main(directory: Path) -> None:
+    # Both builds unpack the source into a temporary folder. Compiling two folders below it, as the
+    # checkout's builds do, gives ccache the same relative paths.
+    os.environ.update(CCACHE_BASEDIR=tempfile.gettempdir(), SKBUILD_BUILD_DIR="build/wheel")
     with tempfile.TemporaryDirectory(prefix="gradpool-wheel-") as name:
         scratch = Path(name)
         sdist, wheel = build(directory, scratch)
@@ -112,12 +113,12 @@ def main(directory: Path) -> None:
         from_wheel.install(f"{wheel}[demo]", compiler=False)
         if platform.machine() == "x86_64":
             from_wheel.check_without_avx()
-        from_wheel.check_demo()
+        from_wheel.check_demo("parameter_server")
 
         from_git = Installation(scratch / "from-git")
         url = ROOT.as_uri().replace("file://", "file://localhost")  # older pips need a host
         from_git.install(f"gradpool[demo] @ git+{url}", compiler=True)
-        from_git.check_demo()
+        from_git.check_demo("all_reduce")
     print(f"{wheel.name} passed")
 
 

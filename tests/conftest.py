@@ -2,10 +2,12 @@ import signal
 
 import pytest
 
+from support import no_skips
 from support.servers import TRANSPORTS, Rig
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.pluginmanager.register(no_skips)
     # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -16,8 +16,14 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0 # the tests build the released commit
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-          cache: pip
-      - run: .ci/run
+      - uses: actions/cache@v4
+        with:
+          path: ${{ runner.temp }}/ccache
+          key: ccache-${{ github.sha }}
+          restore-keys: ccache-
+      # As root, since the tests make network namespaces.
+      - run: sudo --preserve-env env "PATH=$PATH" "CCACHE_DIR=$RUNNER_TEMP/ccache" .ci/run

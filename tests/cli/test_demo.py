@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -54,7 +55,6 @@ def test_the_networks_gradients_are_autograds_and_no_image_is_in_two_sets():
     ("flags", "strategy", "workers"),
     [
         ([], "parameter_server", 4),
-        (["--strategy", "auto", "--workers", 1], "all_reduce", 1),
         (["--strategy", "Hierarchical", "--workers", 3], "hierarchical", 3),
         (["--strategy", "asynchronous"], "asynchronous", 4),
     ],
@@ -69,10 +69,11 @@ def test_every_strategy_learns_the_digits(flags, strategy, workers):
 
 
 def test_it_plots_in_any_folder_without_torch(tmp_path):
-    flags = "--strategy", "all-reduce", "--workers", "2", "--plot", "curves.png"
+    flags = "--strategy", "auto", "--workers", "1", "--plot", "curves.png"
     done = without("torch", *flags, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "held-out images: 9" in done.stdout
+    assert "all_reduce, 1 worker\n" in done.stderr
+    assert float(re.search(r"held-out images: (9.*?)%", done.stdout)[1]) >= 95
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
