@@ -23,6 +23,8 @@ from typing import Any, Self
 
 import psutil
 
+from gradpool._native import num_threads
+
 ROOT = Path(__file__).parent.parent
 CORES = len(os.sched_getaffinity(0))
 _PATIENCE = 300  # seconds for one report
@@ -70,16 +72,20 @@ def mpi_ranks(count: int) -> list[str]:
 class Job:
     """Calls `function(*args)` in new processes. Leaving `with` ends them and all they started.
 
-    `launcher` is a command that takes `-m MODULE` as Python does.
+    `launcher` is a command that takes `-m MODULE` as Python does. Without one, the job is one
+    plain process.
     """
 
     def __init__(
         self,
         function: Callable[..., Any],
         *args: Any,
-        launcher: Sequence[str] = (sys.executable,),
+        launcher: Sequence[str] | None = None,
         env: Mapping[str, str] = os.environ,
     ) -> None:
+        if launcher is None:
+            # $OMP_NUM_THREADS is set for torch's sake, so give gradpool its default back.
+            launcher, env = [sys.executable], {"GRADPOOL_NUM_THREADS": str(num_threads()), **env}
         self._name = function.__name__
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._scratch = tempfile.TemporaryDirectory(prefix="bench")

@@ -7,6 +7,7 @@ import pytest
 
 import gradpool as gp
 from gradpool import _native
+from gradpool._base import cgroups, runtime
 
 # Large enough for the pool, and prints a digest of the bits.
 AVERAGE = """
@@ -95,3 +96,74 @@ def test_set_num_threads_takes_only_positive_integers():
         assert _native.num_threads() == 3
     finally:
         gp.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("variables", "quotas", "expected"),
+    [
+        ({}, [], 8),
+        ({"OMP_NUM_THREADS": "3"}, [], 3),
+        ({"OMP_NUM_THREADS": " 4,2"}, [], 4),
+        ({"OMP_NUM_THREADS": "64"}, [], 8),
+        ({"OMP_NUM_THREADS": "0"}, [], 8),
+        ({"OMP_NUM_THREADS": "many"}, [], 8),
+        ({"OMP_NUM_THREADS": "3"}, [5, 2], 2),
+        ({"OMP_NUM_THREADS": "1", "GRADPOOL_NUM_THREADS": "6"}, [2], 6),
+    ],
+)
+def test_threads_keep_within_openmps_limit_and_the_quota(monkeypatch, variables, quotas, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(cgroups, "cpu_quotas", lambda: quotas)
+    before = _native.num_threads()
+    try:
+        gp.set_num_threads(8)
+        runtime.read_environment()
+        assert _native.num_threads() == expected
+    finally:
+        gp.set_num_threads(before)
+
+
+def test_openmps_limit_is_read_at_import():
+    code = "import gradpool; print(gradpool._native.num_threads())"
+    assert python(code, OMP_NUM_THREADS="1").stdout == "1\n"
+
+
+V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw,nsdelegate"
+
+
+def v1_files(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": f"{quota}\n", f"{folder}/cpu.cfs_period_us": "50000\n"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "root", "filesystem", "files", "expected"),
+    [
+        ("0::/", "/", V2, {"cpu.max": "150000 100000\n"}, [2]),
+        ("0::/", "/", V2, {"cpu.max": "max 100000\n"}, []),
+        ("0::/a/b/c", "/", V2, {"a/b/cpu.max": "max 10", "a/cpu.max": "1 10"}, [1]),
+        ("0::/a/b", "/", V2, {"a/b/cpu.max": "40 10", "cpu.max": "30 10"}, [4, 3]),
+        ("0::/../other", "/", V2, {"cpu.max": "30 10"}, []),
+        ("4:cpu,cpuacct:/job\n3:cpuset:/\n0::/", "/", V1, v1_files("job", 150000), [3]),
+        ("4:cpu,cpuacct:/docker/id", "/docker/id", V1, v1_files(".", 100000), [2]),
+        ("4:cpu,cpuacct:/", "/", V1, v1_files(".", -1), []),
+        ("4:cpu,cpuacct:/", "/", "cgroup cgroup rw,cpuset", v1_files(".", 100000), []),
+        ("", "/", V2, {"cpu.max": "30 10"}, []),
+    ],
+)
+def test_quotas_of_both_cgroup_versions(
+    tmp_path, membership, root, filesystem, files, expected
+):
+    (tmp_path / "cgroup").write_text(f"{membership}\n")
+    (tmp_path / "mountinfo").write_text(
+        "21 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
+        f"30 21 0:26 {root} {tmp_path}/the\\040mount rw shared:9 - {filesystem}\n"
+    )
+    for name, text in files.items():
+        file = tmp_path / "the mount" / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    assert list(cgroups.cpu_quotas(tmp_path)) == expected
+
+
+def test_there_is_no_quota_without_proc(tmp_path):
+    assert list(cgroups.cpu_quotas(tmp_path / "absent")) == []

@@ -3,7 +3,7 @@
 import os
 
 from .. import _native
-from . import checks
+from . import cgroups, checks
 
 
 def simd_level() -> str:
@@ -17,7 +17,12 @@ def set_num_threads(n: int) -> None:
 
 
 def read_environment() -> None:
-    """Applies $GRADPOOL_SIMD and $GRADPOOL_NUM_THREADS."""
+    """Fits the number of threads to this process's share of the machine.
+
+    Then applies $GRADPOOL_SIMD and $GRADPOOL_NUM_THREADS, which overrides that number.
+    """
+    limits = [_native.num_threads(), *_openmp_limit(), *cgroups.cpu_quotas()]
+    _native.set_num_threads(min(limits))
     for variable, apply in (
         ("GRADPOOL_SIMD", lambda text: _native.select_simd(text.lower())),
         ("GRADPOOL_NUM_THREADS", lambda text: set_num_threads(_parsed(text))),
@@ -27,6 +32,13 @@ def read_environment() -> None:
                 apply(value)  # type: ignore[no-untyped-call]
             except ValueError as error:
                 raise ValueError(f"${variable} is {value!r}, but {error}") from None
+
+
+def _openmp_limit() -> list[int]:
+    """The number of threads in $OMP_NUM_THREADS, which launchers set for each rank, if any."""
+    # It may list a number for each level of nesting. A bad value is for OpenMP to complain of.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return [int(outermost)] if outermost.isdecimal() and int(outermost) > 0 else []
 
 
 def _parsed(count: str) -> int:
