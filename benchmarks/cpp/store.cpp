@@ -42,6 +42,16 @@ void commit_into_model(benchmark::State& state) {
   for (auto _ : state) commit_one_tensor(*store);
 }
 
+void commit_beside_held_versions(benchmark::State& state) {
+  const auto store = make_store(1);
+  std::vector<Store::Pin> held;
+  for (int i = 0; i < state.range(0); ++i) {
+    held.push_back(store->pin());
+    commit_one_tensor(*store);
+  }
+  for (auto _ : state) commit_one_tensor(*store);
+}
+
 void with_rivals(benchmark::internal::Benchmark* each) {
   each->ArgName("rivals")->Arg(0)->Arg(1)->Arg(3)->UseRealTime();
 }
@@ -50,6 +60,7 @@ BENCHMARK_CAPTURE(contend, pin_against_readers, pin_once, pin_once)->Apply(with_
 BENCHMARK_CAPTURE(contend, pin_against_writers, pin_once, commit_one_tensor)->Apply(with_rivals);
 BENCHMARK_CAPTURE(contend, commit_against_readers, commit_one_tensor, pin_once)->Apply(with_rivals);
 BENCHMARK(commit_into_model)->ArgName("tensors")->Arg(1)->Arg(100)->Arg(10'000);
+BENCHMARK(commit_beside_held_versions)->ArgName("held")->Arg(0)->Arg(10'000);
 
 }  // namespace
 }  // namespace gradpool

@@ -14,7 +14,7 @@
 namespace gradpool::python {
 namespace {
 
-std::atomic<uint64_t> forks{0};
+std::atomic<uint64_t> forks{0};  // how many times this process has forked
 
 // Tensors of one version, pinned for as long as they or their arrays are referenced.
 struct Pinned : Tensors {
@@ -33,21 +33,15 @@ struct Pinned : Tensors {
   uint64_t forks_before = forks;
 };
 
-// The planes of a version as (id, descriptor), and which of them holds each tensor; no table is
-// needed for a single plane.
+// Tells another process where a version lies: its planes as (id, descriptor), and which of them
+// holds each tensor. The table is None if there is one plane.
 std::pair<std::vector<std::pair<uint64_t, int>>, Indices> placement(const Pinned& pinned) {
   const Version& version = pinned.pin.version();
   std::vector<std::pair<uint64_t, int>> planes;
-  std::vector<uint32_t> position(version.planes.size());
-  for (size_t index = 0; index < version.planes.size(); ++index) {
-    if (const Plane* plane = version.planes[index]) {
-      position[index] = static_cast<uint32_t>(planes.size());
-      planes.emplace_back(plane->id, plane->region->fd());
-    }
-  }
+  for (const Plane* plane : version.planes) planes.emplace_back(plane->id, plane->region->fd());
   if (planes.size() == 1) return {planes, std::nullopt};
   std::vector<uint32_t> table;
-  for (uint32_t index : pinned.views.indices) table.push_back(position[version.table[index]]);
+  for (uint32_t index : pinned.views.indices) table.push_back(version.table[index]);
   return {planes, table};
 }
 

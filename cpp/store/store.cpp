@@ -1,6 +1,7 @@
 #include "store/store.h"
 
 #include <algorithm>
+#include <bit>
 #include <new>
 #include <stdexcept>
 #include <system_error>
@@ -12,8 +13,7 @@ Store::Pin::Pin(Pin&& other) noexcept
     : store_(other.store_), version_(std::exchange(other.version_, nullptr)) {}
 
 Store::Pin::~Pin() {
-  // Release, paired with the acquire in reclaim(): this pin's reads precede any rewrite.
-  if (version_) version_->pins_dropped.fetch_add(kOnePin, std::memory_order_release);
+  if (version_) store_->settle(*version_, kOnePin);
 }
 
 Views Store::Pin::views(const std::vector<uint32_t>& indices) const {
@@ -21,9 +21,7 @@ Views Store::Pin::views(const std::vector<uint32_t>& indices) const {
 }
 
 void Store::Pin::retire() const {
-  for (Plane* plane : version_->planes) {
-    if (plane) plane->retired = true;
-  }
+  for (Plane* plane : version_->planes) plane->retired = true;
 }
 
 Store::Store(const Views& initial, uint64_t number, bool shared)
@@ -31,15 +29,16 @@ Store::Store(const Views& initial, uint64_t number, bool shared)
   if (initial.size() != layout_->size()) throw std::invalid_argument("a tensor is missing");
   Version* first = spare_version();
   first->number = number;
-  first->table.resize(layout_->size());
-  place(*first, layout_->all());
+  place(*first, nullptr, layout_->all());
   const Views target = views(*first, layout_->all());
   scan(initial, &target, false);
   spare_.pop_back();
-  live_.push_back(first);
+  hold(*first);
+  latest_ = first;
   current_ = first->slot;
 }
 
+// The version that a value of current_ names.
 Version* Store::at(uint64_t word) const {
   const size_t slot = word % kOnePin;
   return (*pages_[slot / kPageSlots])[slot % kPageSlots].get();
@@ -60,25 +59,40 @@ Views Store::views(const Version& version, const std::vector<uint32_t>& indices)
   return result;
 }
 
+// Adds to a version's balance. Each dropped pin adds kOnePin, and the commit that replaces the
+// version adds kReplaced less the pins taken. So exactly one call leaves kReplaced, when the last
+// use has ended, and that call hands the version to reclaim().
+void Store::settle(Version& version, uint64_t amount) const {
+  // Acquire and release, paired with the other calls: every pin's reads precede the last call.
+  if (version.balance.fetch_add(amount, std::memory_order_acq_rel) + amount != kReplaced) return;
+  version.next_unused = unused_.load();
+  while (!unused_.compare_exchange_weak(version.next_unused, &version)) {
+  }
+}
+
 uint64_t Store::commit(const std::vector<uint32_t>& touched, const Writer& write,
                        uint64_t advance) {
   std::lock_guard lock(writer_);
   reclaim();
-  live_.reserve(live_.size() + 1);
-  Version* const previous = live_.back();
+  Version* const previous = latest_;
   Version* const next = spare_version();
   next->number = previous->number + advance;
-  next->table = previous->table;
-  next->pins_dropped = 0;
-  place(*next, touched);
+  next->balance = 0;
+  place(*next, previous, touched);
 
-  write(views(*previous, touched), views(*next, touched));
+  hold(*next);
+  try {
+    write(views(*previous, touched), views(*next, touched));
+  } catch (...) {
+    release(*next);
+    throw;
+  }
 
   spare_.pop_back();
-  live_.push_back(next);
+  latest_ = next;
   // Release, paired with the acquire in pin().
-  previous->pins_taken =
-      current_.exchange(next->slot, std::memory_order_release) / kOnePin * kOnePin;
+  const uint64_t word = current_.exchange(next->slot, std::memory_order_release);
+  settle(*previous, kReplaced - word / kOnePin * kOnePin);
   return next->number;
 }
 
@@ -87,7 +101,9 @@ void Store::share() {
     std::lock_guard lock(writer_);
     if (std::exchange(shared_, true)) return;
     for (const auto& plane : planes_) {
-      if (plane) plane->retired = true;
+      if (!plane) continue;
+      plane->retired = true;
+      if (plane->versions == 0) drop_plane(*plane);
     }
   }
   commit(layout_->all(), [](const Views& from, const Views& to) { scan(from, &to, false); }, 0);
@@ -109,8 +125,52 @@ Version* Store::spare_version() {
   return spare_.back();
 }
 
-uint32_t Store::add_plane() {
-  const size_t index = std::find(planes_.begin(), planes_.end(), nullptr) - planes_.begin();
+// Fills in where `next` has each tensor: an untouched one where `previous` has it, and a touched
+// one in the first plane that is open for it. Full updates so land in one plane, and there are
+// never many more planes than live versions.
+void Store::place(Version& next, const Version* previous, const std::vector<uint32_t>& touched) {
+  next.table.resize(layout_->size());
+  next.planes.clear();
+  const auto now = std::chrono::steady_clock::now();
+  auto next_touched = touched.begin();
+  Plane* added = nullptr;
+  for (uint32_t tensor : layout_->all()) {
+    Plane* plane;
+    if (next_touched != touched.end() && *next_touched == tensor) {
+      ++next_touched;
+      plane = first_open_plane(tensor);
+      if (!plane) plane = added ? added : (added = add_plane());
+      if (!plane->resident[tensor]) {
+        resident_bytes_ += (*layout_)[tensor].bytes;
+        plane->resident[tensor] = true;
+      }
+      plane->written = now;
+    } else {
+      plane = previous->planes[previous->table[tensor]];
+    }
+    if (plane->position >= next.planes.size() || next.planes[plane->position] != plane) {
+      plane->position = static_cast<uint32_t>(next.planes.size());
+      next.planes.push_back(plane);
+    }
+    next.table[tensor] = plane->position;
+  }
+}
+
+// Null if every plane is retired or holds this tensor for a live version.
+Plane* Store::first_open_plane(uint32_t tensor) {
+  for (size_t word = 0; word < open_.size(); ++word) {
+    while (const uint64_t bits = open_[word][tensor]) {
+      Plane* const plane = planes_[64 * word + std::countr_zero(bits)].get();
+      if (!plane->retired) return plane;
+      set_open(*plane, tensor, false);  // a reader retired it, and readers cannot touch open_
+    }
+  }
+  return nullptr;
+}
+
+Plane* Store::add_plane() {
+  first_gap_ = std::find(planes_.begin() + first_gap_, planes_.end(), nullptr) - planes_.begin();
+  const size_t index = first_gap_;
   auto plane = std::make_unique<Plane>();
   if (shared_ && index < kMostSharedPlanes) {
     try {
@@ -121,89 +181,79 @@ uint32_t Store::add_plane() {
   }
   if (!plane->region) plane->region = Region::allocate(layout_->bytes());
   plane->id = next_plane_id_++;
+  plane->index = static_cast<uint32_t>(index);
+  plane->holders.resize(layout_->size());
   plane->resident.resize(layout_->size());
+  if (index / 64 == open_.size()) open_.emplace_back(layout_->size());
   if (index == planes_.size()) planes_.emplace_back();
-  planes_[index] = std::move(plane);
-  return static_cast<uint32_t>(index);
+  for (uint32_t tensor : layout_->all()) set_open(*plane, tensor, true);
+  return (planes_[index] = std::move(plane)).get();
 }
 
-// Gives each touched tensor the first plane in which no live version holds it. Full updates so
-// land in one plane, and there are never many more planes than live versions.
-void Store::place(Version& next, const std::vector<uint32_t>& touched) {
-  std::vector<size_t> held_for(planes_.size(), SIZE_MAX);
-  std::optional<uint32_t> added;
-  for (uint32_t index : touched) {
-    for (const Version* version : live_) held_for[version->table[index]] = index;
-    uint32_t chosen = 0;
-    while (chosen < held_for.size() &&
-           (held_for[chosen] == index || !planes_[chosen] || planes_[chosen]->retired)) {
-      ++chosen;
-    }
-    if (chosen == held_for.size()) chosen = added ? *added : added.emplace(add_plane());
-    next.table[index] = chosen;
-    Plane& plane = *planes_[chosen];
-    if (!plane.resident[index]) resident_bytes_ += (*layout_)[index].bytes;
-    plane.resident[index] = true;
-  }
-
-  next.planes.assign(planes_.size(), nullptr);
-  for (uint32_t plane : next.table) next.planes[plane] = planes_[plane].get();
-  const auto now = std::chrono::steady_clock::now();
-  for (uint32_t index : touched) planes_[next.table[index]]->written = now;
+void Store::set_open(const Plane& plane, uint32_t tensor, bool open) {
+  const uint64_t bit = uint64_t{1} << plane.index % 64;
+  uint64_t& word = open_[plane.index / 64][tensor];
+  word = open ? word | bit : word & ~bit;
 }
 
-void Store::reclaim() {
-  const Version* const current = live_.back();
-  std::erase_if(live_, [&](Version* version) {
-    // Acquire, paired with the release in ~Pin().
-    const bool unused = version != current && version->pins_dropped.load(
-                                                  std::memory_order_acquire) == version->pins_taken;
-    if (unused) spare_.push_back(version);
-    return unused;
-  });
-  for (size_t index = 0; index < planes_.size(); ++index) {
-    if (!planes_[index] || !planes_[index]->retired) continue;
-    const auto uses = [&](const Version* version) {
-      return index < version->planes.size() && version->planes[index];
-    };
-    if (std::none_of(live_.begin(), live_.end(), uses)) drop_plane(index);
-  }
-}
-
-void Store::drop_plane(size_t index) {
+// Counts a version as live, so that no commit writes where it has its tensors.
+void Store::hold(const Version& version) {
   for (uint32_t tensor : layout_->all()) {
-    if (planes_[index]->resident[tensor]) resident_bytes_ -= (*layout_)[tensor].bytes;
+    Plane& plane = *version.planes[version.table[tensor]];
+    if (plane.holders[tensor]++ == 0) set_open(plane, tensor, false);
   }
-  planes_[index].reset();
-  ++planes_dropped_;
+  for (Plane* plane : version.planes) ++plane->versions;
 }
 
-std::vector<bool> Store::held_in(size_t plane) const {
-  std::vector<bool> held(layout_->size());
-  for (const Version* version : live_) {
-    if (plane >= version->planes.size() || !version->planes[plane]) continue;
-    for (uint32_t tensor : layout_->all()) {
-      if (version->table[tensor] == plane) held[tensor] = true;
-    }
+// Undoes hold(), and drops the retired planes that only this version used.
+void Store::release(const Version& version) {
+  for (uint32_t tensor : layout_->all()) {
+    Plane& plane = *version.planes[version.table[tensor]];
+    if (--plane.holders[tensor] == 0) set_open(plane, tensor, true);
   }
-  return held;
+  for (Plane* plane : version.planes) {
+    if (--plane->versions == 0 && plane->retired) drop_plane(*plane);
+  }
+}
+
+// Frees for reuse the versions that settle() has found unused.
+void Store::reclaim() {
+  for (Version* version = unused_.exchange(nullptr); version; version = version->next_unused) {
+    release(*version);
+    spare_.push_back(version);
+  }
+}
+
+// Destroys a plane that no live version uses.
+void Store::drop_plane(const Plane& plane) {
+  for (uint32_t tensor : layout_->all()) {
+    if (plane.resident[tensor]) resident_bytes_ -= (*layout_)[tensor].bytes;
+    set_open(plane, tensor, false);
+  }
+  first_gap_ = std::min<size_t>(first_gap_, plane.index);
+  planes_[plane.index].reset();
+  ++planes_dropped_;
 }
 
 void Store::trim(std::chrono::steady_clock::duration idle) {
   std::lock_guard lock(writer_);
   reclaim();
+  // A spare version's table is as long as the model, and commits need only the last few spares.
+  for (size_t i = 0; i + 2 < spare_.size(); ++i) spare_[i]->table = std::vector<uint32_t>();
   if (planes_.size() <= 2) return;  // the current version and its spare
   const auto cutoff = std::chrono::steady_clock::now() - idle;
   std::vector<bool> has_spare(layout_->size());
-  for (size_t index = 0; index < planes_.size(); ++index) {
-    Plane* const plane = planes_[index].get();
-    if (!plane || plane->retired) continue;
-    const std::vector<bool> held = held_in(index);
+  for (const auto& plane : planes_) {
+    if (!plane) continue;
+    if (plane->retired) {
+      if (plane->versions == 0) drop_plane(*plane);  // added by a commit that then failed
+      continue;
+    }
     size_t unused_from = 0;  // the start of the run of tensors that are not resident
     bool freed = false, empty = true;
     for (uint32_t i : layout_->all()) {
       const Tensor& tensor = (*layout_)[i];
-      if (plane->resident[i] && !held[i]) {
+      if (plane->resident[i] && plane->holders[i] == 0) {
         if (has_spare[i] && plane->written <= cutoff) {
           plane->resident[i] = false;
           resident_bytes_ -= tensor.bytes;
@@ -218,9 +268,10 @@ void Store::trim(std::chrono::steady_clock::duration idle) {
       empty = false;
     }
     if (freed) plane->region->discard(unused_from, layout_->bytes() - unused_from);
-    if (empty) drop_plane(index);
+    if (empty) drop_plane(*plane);
   }
   while (!planes_.empty() && !planes_.back()) planes_.pop_back();
+  open_.resize((planes_.size() + 63) / 64);
 }
 
 }  // namespace gradpool

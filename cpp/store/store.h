@@ -4,10 +4,11 @@
 // table of which plane holds each tensor. A commit writes the tensors it touches to planes where no
 // live version holds them, then publishes its table with one atomic exchange.
 //
-// Pinning and unpinning are wait-free, one atomic addition each. The word that names the current
-// version also counts the pins taken on it, so a reader cannot learn of a version without having
-// been counted. The exchange that replaces a version returns its final count, and the version is
-// reclaimed once as many pins have been dropped.
+// A reader pins a version to keep it live. Pinning is one atomic addition: the word that names the
+// current version also counts the pins taken on it, so a reader cannot learn of a version without
+// having been counted. The exchange that replaces a version returns its final count. Whoever drops
+// the last of those pins puts the version on a lock-free list, from which the next commit reclaims
+// it. So a commit never visits the versions that readers still hold.
 #pragma once
 
 #include <array>
@@ -25,28 +26,34 @@
 
 namespace gradpool {
 
+// A block of memory with room for one copy of every tensor.
 struct Plane {
   uint64_t id;  // never reused within a store
   std::shared_ptr<Region> region;
   std::atomic<bool> retired{false};  // takes no more writes, and is dropped once unused
 
-  // The writer's alone.
-  std::vector<bool> resident;  // by tensor: has been written and not given back
+  // Only writers use the rest.
+  uint32_t index = 0;             // in Store::planes_
+  uint32_t position = 0;          // in Version::planes, while a version is being built
+  size_t versions = 0;            // how many live versions have a tensor here
+  std::vector<uint32_t> holders;  // by tensor: how many live versions have it here
+  std::vector<bool> resident;     // by tensor: has been written and not given back
   std::chrono::steady_clock::time_point written;
 };
 
-// Unchanged from its publication until it is reclaimed, but for the two counts.
+// Where each tensor of one version lies. Its first three fields do not change while it is live.
 struct Version {
   uint64_t number = 0;
   std::vector<uint32_t> table;  // by tensor: an index into `planes`
-  std::vector<Plane*> planes;   // null where the table has no entry
+  std::vector<Plane*> planes;   // those that hold its tensors
 
-  uint32_t slot = 0;
-  uint64_t pins_taken = 0;  // the writer's alone; known once the version is replaced
-  alignas(64) std::atomic<uint64_t> pins_dropped{0};
+  uint32_t slot = 0;               // its place in the store, by which Store::current_ names it
+  Version* next_unused = nullptr;  // its link in Store::unused_
+  alignas(64) std::atomic<uint64_t> balance{0};  // see Store::settle
 };
 
-// Thread-safe. Writers (commit, share, trim) take turns on a mutex that no reader touches.
+// A model's versions. Thread-safe: writers (commit, share, trim) take turns on a mutex that no
+// reader touches.
 class Store {
  public:
   // Keeps one version alive and unchanged. Must not outlive its store.
@@ -70,7 +77,8 @@ class Store {
     Version* version_;
   };
 
-  // Gets the touched tensors as they are, and where to write every byte of their next values.
+  // Computes a commit. It is given the touched tensors' current values, and must write every byte
+  // of their next ones.
   using Writer = std::function<void(const Views& current, const Views& next)>;
 
   // Copies `initial`, which holds every tensor, as version `number`. With `shared`, planes are
@@ -100,28 +108,38 @@ class Store {
   static constexpr uint64_t kOnePin = uint64_t{1} << kSlotBits;
   static constexpr size_t kPageSlots = 1024;
   static constexpr size_t kMostSharedPlanes = 64;  // each costs a descriptor
+  static constexpr uint64_t kReplaced = 1;         // in Version::balance, below the count of pins
   using Page = std::array<std::unique_ptr<Version>, kPageSlots>;
 
   Version* at(uint64_t word) const;
   Views views(const Version& version, const std::vector<uint32_t>& indices) const;
+  void settle(Version& version, uint64_t amount) const;
   Version* spare_version();
-  uint32_t add_plane();
-  void place(Version& next, const std::vector<uint32_t>& touched);
+  void place(Version& next, const Version* previous, const std::vector<uint32_t>& touched);
+  Plane* first_open_plane(uint32_t tensor);
+  Plane* add_plane();
+  void set_open(const Plane& plane, uint32_t tensor, bool open);
+  void hold(const Version& version);
+  void release(const Version& version);
   void reclaim();
-  void drop_plane(size_t index);
-  std::vector<bool> held_in(size_t plane) const;
+  void drop_plane(const Plane& plane);
 
   const std::shared_ptr<const Layout> layout_;
-  alignas(64) mutable std::atomic<uint64_t> current_{0};  // pins taken << kSlotBits | slot
-  alignas(64) std::array<std::unique_ptr<Page>, kOnePin / kPageSlots> pages_;
+  alignas(64) mutable std::atomic<uint64_t> current_{0};       // pins taken << kSlotBits | slot
+  alignas(64) mutable std::atomic<Version*> unused_{nullptr};  // replaced, and no longer pinned
+  alignas(64) std::array<std::unique_ptr<Page>, kOnePin / kPageSlots> pages_;  // versions by slot
   std::atomic<size_t> resident_bytes_{0};
   std::atomic<uint64_t> planes_dropped_{0};
 
   std::mutex writer_;  // guards everything below
   bool shared_;
   std::vector<std::unique_ptr<Plane>> planes_;  // null where one was dropped
-  std::vector<Version*> live_;                  // the current version is last
-  std::vector<Version*> spare_;
+  size_t first_gap_ = 0;                        // planes_ has no null before this
+  // Bit b of open_[w][tensor] says that plane 64 * w + b exists and no live version has the tensor
+  // there.
+  std::vector<std::vector<uint64_t>> open_;
+  Version* latest_ = nullptr;    // the current version
+  std::vector<Version*> spare_;  // reclaimed, for reuse
   uint32_t slots_ = 0;
   uint64_t next_plane_id_ = 0;
 };

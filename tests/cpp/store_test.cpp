@@ -114,6 +114,25 @@ TEST_P(Stores, HoldMoreVersionsThanOnePageOfSlots) {
   for (size_t i = 0; i < pins.size(); ++i) ASSERT_EQ(pins[i].version().number, i);
 }
 
+TEST_P(Stores, ListOnlyAVersionsOwnPlanesAndReuseWhicheverIsFreed) {
+  std::list<Store::Pin> pins;
+  for (int i = 0; i < 300; ++i) {
+    pins.push_back(store.pin());
+    commit();
+  }
+  EXPECT_EQ(store.pin().version().planes.size(), 1u);
+  for (int place : {250, 3, 64}) {
+    const auto dropped = std::next(pins.begin(), place);
+    const auto freed = region_of(*dropped);
+    pins.erase(dropped);
+    pins.push_back(store.pin());
+    commit();
+    EXPECT_EQ(region_of(store.pin()), freed);
+  }
+  EXPECT_EQ(store.resident_bytes(), 301 * kModelBytes);
+  for (const Store::Pin& pin : pins) EXPECT_EQ(read(pin), Values(3, pin.version().number));
+}
+
 TEST_P(Stores, NeverRewriteARetiredVersionAndThenDropIt) {
   commit();
   const auto region = region_of(store.pin());
