@@ -147,3 +147,10 @@ def test_bad_weights_are_refused_and_out_is_untouched(weights, error, message):
 def test_bad_collections_of_models_are_refused(models, error, message):
     with pytest.raises(error, match=message):
         gp.average(models)
+
+
+def test_a_list_goes_by_position_beside_a_mapping_whose_numbers_are_out_of_order():
+    first = {"1": np.full(2, 10.0), "0": np.zeros(2)}
+    out = [np.empty(2), np.empty(2)]
+    result = gp.average([first, [np.full(2, 2.0), np.full(2, 20.0)]], out=out)
+    assert (result["0"][0], result["1"][0]) == (out[0][0], out[1][0]) == (1, 15)

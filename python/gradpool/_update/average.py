@@ -37,8 +37,14 @@ def average(
         raise ValueError("the weights sum to 0")
 
     layout, first = Layout.of(models[0])
-    rest = [layout.read(m, f"tensor {{}} of model {k}") for k, m in enumerate(models) if k]
-    output = Output(layout.native.empty(None)) if out is None else layout.write(out, "output {}")
+    rest = [
+        layout.read(layout.match_list(model), f"tensor {{}} of model {k}")
+        for k, model in enumerate(models[1:], start=1)
+    ]
+    if out is None:
+        output = Output(layout.native.empty(None))
+    else:
+        output = layout.write(layout.match_list(out), "output {}")
     terms = tuple((tensors, w, 1.0) for tensors, w in zip([first, *rest], shares, strict=True))
     # Tied tensors, averaged in place one after the other, would read each other's results.
     tied = out is not None and any(output.tensors.crosses(tensors) for tensors, _, _ in terms)
