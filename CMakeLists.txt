@@ -37,6 +37,7 @@ add_library(
   cpp/kernels/scratch.cpp
   cpp/step/combination.cpp
   cpp/step/optimizer.cpp
+  cpp/step/passes.cpp
   cpp/step/step.cpp
   cpp/store/layout.cpp
   cpp/store/region.cpp

@@ -9,7 +9,8 @@ import torch
 
 import gradpool as gp
 from gradpool._tensors.layout import Layout
-from gradpool._update.optimizers import OptimizerMap
+from gradpool._update.optimizers import CLASSES, OptimizerMap
+from gradpool._update.state import SLOTS
 from gradpool._update.stepper import Stepper
 
 NAMES = ["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"]
@@ -175,7 +176,7 @@ def test_defaults_are_torchs_and_only_lr_is_positional(name):
         assert (ours.kind is ours.KEYWORD_ONLY) == (argument != "lr")
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "Yogi"])
 def test_optimizers_are_frozen_values(name):
     optimizer = getattr(gp.optim, name)(0.5)
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -184,12 +185,16 @@ def test_optimizers_are_frozen_values(name):
     assert {pickle.loads(pickle.dumps(optimizer))} == {optimizer}
 
 
+def test_the_core_and_python_know_the_same_optimizers():
+    assert set(CLASSES) == set(gp.optim.__all__) == set(SLOTS) - {None}
+
+
 def test_scalars_of_any_library_become_plain_floats():
     optimizer = gp.optim.Adam(torch.tensor(0.5), betas=np.array([0.5, 0.25]), eps=np.float32(1))
     assert repr(optimizer) == "Adam(lr=0.5, betas=(0.5, 0.25), eps=1.0, weight_decay=0.0)"
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "Yogi"])
 def test_every_number_must_be_finite_and_not_negative(name):
     cls = getattr(gp.optim, name)
     for argument in (key for key, value in vars(cls()).items() if type(value) is float):
@@ -211,6 +216,7 @@ def test_every_number_must_be_finite_and_not_negative(name):
         ("Adam", {"betas": (-0.1, 0.9)}, ValueError, "betas"),
         ("AdamW", {"betas": 0.9}, ValueError, "two numbers"),
         ("AdamW", {"betas": (0.9, 0.9, 0.9)}, ValueError, "two numbers"),
+        ("Yogi", {"betas": (0.9, 1)}, ValueError, "below 1"),
         ("RMSprop", {"alpha": 1.5}, ValueError, "at most 1"),
     ],
 )

@@ -79,12 +79,14 @@ void maximum(benchmark::State& state, const Kernels* build) {
           [&] { build->fold(Fold::kMax, DType::kInt64, terms.data(), 2, output, 0, bytes / 8); });
 }
 
+// A fused pass to measure.
 struct Fused {
   const char* name;
   DType dtype;
   size_t term_count;
   Optimizer optimizer = Optimizer::kNone;
   bool in_place = false;
+  uint32_t dropped = 0;  // at each end, which makes it a trimmed mean
 };
 
 constexpr Fused kFused[] = {
@@ -94,19 +96,25 @@ constexpr Fused kFused[] = {
     {"mean_of_8_float64", DType::kFloat64, 8},
     {"mean_of_8_float16", DType::kFloat16, 8},
     {"mean_of_8_bfloat16", DType::kBFloat16, 8},
+    {"median_of_8", DType::kFloat32, 8, Optimizer::kNone, false, 3},
+    {"median_of_20", DType::kFloat32, 20, Optimizer::kNone, false, 9},
+    {"median_of_8_float64", DType::kFloat64, 8, Optimizer::kNone, false, 3},
+    {"median_of_8_bfloat16", DType::kBFloat16, 8, Optimizer::kNone, false, 3},
+    {"trimmed_mean_of_8", DType::kFloat32, 8, Optimizer::kNone, false, 1},
     {"momentum_sgd", DType::kFloat32, 1, Optimizer::kSgd},
     {"adam_in_place", DType::kFloat32, 1, Optimizer::kAdam, true},
     {"adam_of_4_in_place", DType::kFloat32, 4, Optimizer::kAdam, true},
     {"adamw_bfloat16", DType::kBFloat16, 1, Optimizer::kAdamW},
     {"adagrad", DType::kFloat32, 1, Optimizer::kAdagrad},
     {"rmsprop", DType::kFloat32, 1, Optimizer::kRmsProp},
+    {"yogi", DType::kFloat32, 1, Optimizer::kYogi},
 };
 
 void fused(benchmark::State& state, const Kernels* build, const Fused& work) {
   const size_t bytes = state.range(0), count = bytes / item_size(work.dtype);
   const size_t wide_bytes = count * wide_size(work.dtype);
   Arrays arrays;
-  const std::vector<Term> terms = terms_of(arrays, work.term_count, bytes);
+  std::vector<Term> terms = terms_of(arrays, work.term_count, bytes);
   void* const output = arrays.add(bytes);
   size_t moved = (terms.size() + 1) * bytes;
   Pass pass{.dtype = work.dtype,
@@ -114,6 +122,12 @@ void fused(benchmark::State& state, const Kernels* build, const Fused& work) {
             .term_count = terms.size(),
             .outputs = &output,
             .output_count = 1};
+  if (work.dropped) {
+    for (Term& term : terms) term.coefficient = 1;
+    pass.trims = true;
+    pass.dropped = work.dropped;
+    pass.workspace = arrays.add(terms.size() * kTrimRowBytes);
+  }
 
   const Rule rule{.optimizer = work.optimizer,
                   .lr = 1e-6,

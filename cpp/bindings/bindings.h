@@ -24,12 +24,13 @@ namespace py = pybind11;
 
 using Indices = std::optional<std::vector<uint32_t>>;  // None is every tensor
 
-// A layout with what NumPy needs to make arrays of it.
+// Python's Layout: a layout with what NumPy needs to make arrays of it.
 struct Schema : std::enable_shared_from_this<Schema> {
   std::shared_ptr<const Layout> layout;
   std::vector<py::dtype> dtypes;
   std::vector<std::vector<Py_intptr_t>> shapes;
 
+  // The indices, checked, with None spelled out.
   std::vector<uint32_t> resolve(Indices indices) const;
 };
 
@@ -46,7 +47,7 @@ struct Tensors {
   const Views& for_writing() const;
 };
 
-// A store as Python holds it.
+// Python's Store: the store, with the schema for making arrays of its versions.
 struct BoundStore {
   std::shared_ptr<Schema> schema;
   std::shared_ptr<Store> store;
@@ -57,7 +58,7 @@ py::object make_array(const py::dtype& dtype, const std::vector<Py_intptr_t>& sh
                       py::handle base, bool writable);
 
 // At exit, CPython ends a daemon thread that asks for the GIL by unwinding its stack, which would
-// drop Python references without the GIL. Such a thread stops at this guard instead.
+// drop Python references without the GIL. This guard's destructor blocks such a thread for good.
 struct StopIfUnwound {
   bool armed = true;
   ~StopIfUnwound() {
@@ -83,8 +84,8 @@ void without_gil(Work&& work) {
   if (error) std::rethrow_exception(error);
 }
 
-// The same if the work covers many bytes. Short work keeps the GIL: winning it back from a busy
-// thread takes milliseconds.
+// Calls `work`, releasing the GIL only if it covers many bytes. For short work that would be a
+// loss, since winning the GIL back from a busy thread takes milliseconds.
 template <class Work>
 void run_pass(size_t bytes, Work&& work) {
   constexpr size_t kLong = 128 << 10;

@@ -39,8 +39,8 @@ class PythonNetwork : public Network {
     return py::memoryview::from_memory(data, static_cast<py::ssize_t>(bytes));
   }
 
-  // Entering Python also runs the signal handlers that are due. Plain references, because the
-  // stack may be unwound without the GIL on its way to the guard.
+  // Calls a method with the GIL, which also runs any pending signal handlers. It uses PyObject*,
+  // not py::object, because at exit the stack may be unwound without the GIL (see StopIfUnwound).
   void call(const char* method, auto make_argument) {
     std::exception_ptr error;
     StopIfUnwound guard;
@@ -61,6 +61,7 @@ class PythonNetwork : public Network {
   py::handle network_;
 };
 
+// Runs a collective without the GIL, with a Python object as its Network.
 template <class Collective>
 auto run(Exchange& exchange, py::handle object, uint64_t signature, Collective collective) {
   PythonNetwork network(object);
@@ -70,6 +71,7 @@ auto run(Exchange& exchange, py::handle object, uint64_t signature, Collective c
   return result;
 }
 
+// The indices of the tensors that share memory with another, as tied weights do.
 std::vector<uint32_t> overlapping(const Tensors& tensors) {
   std::vector<std::pair<uintptr_t, size_t>> starts;  // with each tensor's position
   for (size_t i = 0; i < tensors.views.size(); ++i) {
@@ -93,6 +95,9 @@ std::vector<uint32_t> overlapping(const Tensors& tensors) {
 }  // namespace
 
 void bind_collective(py::module_& module) {
+  const auto op = [](const char* name, Op code) { return py::arg(name) = static_cast<int>(code); };
+  module.attr("OPS") = py::dict(op("mean", Op::kMean), op("sum", Op::kSum), op("max", Op::kMax),
+                                op("min", Op::kMin));
   module.def("overlapping", overlapping);
 
   py::class_<Reduced>(module, "Reduced")

@@ -1,3 +1,4 @@
+// The extension module gradpool._native. python/gradpool/_native.pyi describes it.
 #include <cerrno>
 #include <system_error>
 
@@ -8,7 +9,8 @@
 namespace gradpool::python {
 namespace {
 
-// pybind11 would hand a method uninitialised memory for an instance made by __new__ alone.
+// Makes it a TypeError to use an instance that was made by __new__ alone. pybind11 would otherwise
+// call its methods on uninitialised memory.
 void refuse_unconstructed(const py::module_& module) {
   for (const auto& [name, value] : py::dict(module.attr("__dict__"))) {
     if (!PyType_Check(value.ptr())) continue;

@@ -1,4 +1,4 @@
-// Optimizers, their state, and the combine-and-step.
+// Python's view of cpp/step: optimizers, their state, and applying contributions to a model.
 #include "step/step.h"
 
 #include <stdexcept>
@@ -6,11 +6,13 @@
 #include <utility>
 
 #include "bindings/bindings.h"
+#include "kernels/float_mode.h"
 
 namespace gradpool::python {
 namespace {
 
-// A tuple rather than a list: no other thread can take a contribution out of it during a pass.
+// Reads (tensors, weight, damping) triples, and adds their size to `bytes`. They come in a tuple,
+// not a list, so that no other thread can free one while the GIL is released.
 std::vector<Contribution> contributions_of(const py::tuple& triples, size_t& bytes) {
   std::vector<Contribution> contributions;
   contributions.reserve(triples.size());
@@ -24,15 +26,20 @@ std::vector<Contribution> contributions_of(const py::tuple& triples, size_t& byt
   return contributions;
 }
 
+// Closes a round: publishes the store's next version, and returns the gradient's norm.
 double commit(BoundStore& bound, const py::tuple& triples, const Accumulator* accumulator,
               const Rules* rules, OptimizerState& state, bool parameters,
-              std::optional<double> clip_norm) {
+              std::optional<double> clip_norm, std::optional<double> trim) {
+  if (trim && accumulator) throw std::invalid_argument("a running sum cannot be trimmed");
   size_t bytes = accumulator ? accumulator->resident_bytes() : 0;
   const std::vector<Contribution> contributions = contributions_of(triples, bytes);
   double norm = 0;
   run_pass(bytes, [&] {
-    const Combination combination(bound.store->layout(), contributions, accumulator,
-                                  Combination::Mode::kMean);
+    const DefaultFloatMode float_mode;
+    const auto& layout = bound.store->layout();
+    const Combination combination =
+        trim ? Combination(layout, contributions, {*trim, parameters})
+             : Combination(layout, contributions, accumulator, Combination::Mode::kMean);
     bound.store->commit(combination.indices(), [&](const Views& current, const Views& next) {
       norm = apply(combination, {rules, &state, parameters, clip_norm}, &current, {&next});
     });
@@ -40,6 +47,7 @@ double commit(BoundStore& bound, const py::tuple& triples, const Accumulator* ac
   return norm;
 }
 
+// Combines and steps in the caller's own tensors, from outputs[0] into every output.
 double apply_to(const Schema& schema, const py::tuple& triples, bool mean, const py::tuple& outputs,
                 const Rules* rules, OptimizerState* state, std::optional<double> clip_norm) {
   size_t bytes = 0;
@@ -87,17 +95,28 @@ py::object state_array(const py::object& self, uint32_t index, int slot) {
 void set_record(OptimizerState& state, uint32_t index, uint8_t optimizer, uint64_t steps,
                 uint8_t slots) {
   if (index >= state.layout()->size() || (*state.layout())[index].buffer ||
-      static_cast<Optimizer>(optimizer) > Optimizer::kRmsProp || slots >> kSlots) {
+      (optimizer && !name_of(static_cast<Optimizer>(optimizer))) || slots >> kSlots) {
     throw std::invalid_argument("impossible optimizer state");
   }
   state.reserve(slots);
   state.set_record(index, {static_cast<Optimizer>(optimizer), steps, slots});
 }
 
+// The code of each optimizer, by its name.
+py::dict optimizer_codes() {
+  py::dict codes;
+  for (uint8_t code = 1; const char* name = name_of(static_cast<Optimizer>(code)); ++code) {
+    codes[name] = code;
+  }
+  return codes;
+}
+
 }  // namespace
 
 void bind_step(py::module_& module) {
   using py::arg;
+  module.attr("OPTIMIZERS") = optimizer_codes();
+  module.attr("MASTER_SLOT") = kMasterSlot;
   py::class_<Rule>(module, "Rule")
       .def(py::init(&make_rule), arg("optimizer"), arg("lr"), arg("momentum") = 0.0,
            arg("dampening") = 0.0, arg("weight_decay") = 0.0, arg("betas") = std::pair(0.0, 0.0),

@@ -1,4 +1,4 @@
-// Layouts, and tensors in NumPy arrays or flat buffers.
+// Python's Layout and Tensors: turns NumPy arrays and flat buffers into Views, and back.
 #include <algorithm>
 #include <stdexcept>
 #include <tuple>
@@ -10,7 +10,14 @@ namespace gradpool::python {
 namespace {
 
 using NumPy = py::detail::npy_api;
-using Spec = std::tuple<py::dtype, uint8_t, std::vector<Py_intptr_t>, bool>;
+using Spec =
+    std::tuple<py::dtype, uint8_t, std::vector<Py_intptr_t>, bool>;  // dtype, code, shape, buffer
+
+// NumPy's name for each DType.
+constexpr const char* kDTypeNames[] = {"float32", "float64", "float16", "bfloat16", "bool",
+                                       "int8",    "uint8",   "int16",   "uint16",   "int32",
+                                       "uint32",  "int64",   "uint64"};
+static_assert(std::size(kDTypeNames) == static_cast<size_t>(DType::kUInt64) + 1);
 
 std::shared_ptr<Schema> make_schema(std::vector<Spec> specs) {
   auto schema = std::make_shared<Schema>();
@@ -54,6 +61,7 @@ void append(Tensors& tensors, uint32_t index, const py::object& array) {
   if (PyList_Append(tensors.owner.ptr(), array.ptr()) != 0) throw py::error_already_set();
 }
 
+// A Tensors with nothing in it yet, for append().
 Tensors no_arrays(Schema& schema, size_t capacity, bool writable) {
   Tensors tensors{schema.shared_from_this(), {schema.layout, {}, {}}, py::list(), writable, true};
   tensors.views.indices.reserve(capacity);
@@ -61,7 +69,8 @@ Tensors no_arrays(Schema& schema, size_t capacity, bool writable) {
   return tensors;
 }
 
-// Thousands of arrays, and the shapes that they point to, lie scattered beyond the cache.
+// Prefetches the array objects a few places on. With thousands of tensors, cache misses on these
+// and on their shapes are most of the cost of binding.
 void prefetch_after(const py::list& objects, size_t position) {
   constexpr size_t kAhead = 6;
   if (position + 2 * kAhead >= objects.size()) return;
@@ -72,6 +81,8 @@ void prefetch_after(const py::list& objects, size_t position) {
   }
 }
 
+// Points a Tensors at a user's arrays. `unwrap` makes an array of another object, such as a torch
+// tensor, and `convert` copies or refuses an array that cannot be used as it is.
 Tensors bind_arrays(Schema& schema, const py::list& objects, Indices chosen,
                     const py::object& unwrap, const py::object& convert, bool writable) {
   const std::vector<uint32_t> indices = schema.resolve(std::move(chosen));
@@ -101,6 +112,7 @@ Tensors empty_arrays(Schema& schema, Indices chosen) {
   return tensors;
 }
 
+// The tensors that lie in a buffer in the packed form: end to end, each padded to the alignment.
 Tensors packed_in(Schema& schema, const py::buffer& buffer, Indices chosen) {
   std::vector<uint32_t> indices = schema.resolve(std::move(chosen));
   py::memoryview view(buffer);  // stops the buffer from being resized or freed
@@ -127,8 +139,8 @@ py::list arrays(const py::object& self) {
   return result;
 }
 
-// The packed form as few byte arrays as possible: neighbours in memory merge, and padding that the
-// tensors' own memory lacks comes from a scratch array.
+// The packed form as a list of byte arrays over the tensors' own memory, for a socket or a file.
+// Tensors that adjoin share one array, and padding that their memory lacks gets an array of zeros.
 py::list segments(const py::object& self) {
   const Tensors& tensors = self.cast<const Tensors&>();
   const py::dtype byte = py::dtype::of<uint8_t>();
@@ -155,6 +167,7 @@ py::list segments(const py::object& self) {
   return result;
 }
 
+// Whether each of `tensors` is at the same address as the same tensor of `others`.
 bool lies_in(const Tensors& tensors, const Tensors& others) {
   Cursor cursor(others.views);
   for (size_t i = 0; i < tensors.views.size(); ++i) {
@@ -205,6 +218,10 @@ py::object make_array(const py::dtype& dtype, const std::vector<Py_intptr_t>& sh
 }
 
 void bind_tensors(py::module_& module) {
+  py::dict codes;
+  for (uint8_t code = 0; code < std::size(kDTypeNames); ++code) codes[kDTypeNames[code]] = code;
+  module.attr("DTYPES") = codes;
+
   py::class_<Tensors>(module, "Tensors")
       .def_readonly("writable", &Tensors::writable)
       .def_property_readonly("nbytes", [](const Tensors& self) { return self.bytes(); })

@@ -1,7 +1,7 @@
-// A large reduction or broadcast is cut into chunks, and each chunk into one slice for each owner.
-// Owners are sent their slices, and share what they make of them in the round that brings the next
-// chunk's. So a chunk is still in the cache when its result comes back, and no rank sends more than
-// twice the tensors' size.
+// A large reduction or broadcast is cut into chunks, and each chunk into one slice for each rank,
+// the slice's owner. In one round an owner receives its slice. It reduces that, and shares the
+// result in the next round, which also brings its slice of the next chunk. So a chunk is still in
+// the cache when its result comes back, and no rank sends more than twice the tensors' size.
 #include "collective/collectives.h"
 
 #include <algorithm>
@@ -13,9 +13,11 @@
 namespace gradpool {
 namespace {
 
-// Up to this many bytes sent by a rank, a second hop costs more than sending everyone everything.
+// A small collective skips the owners: each rank sends everything to everyone in one round. That is
+// faster than two rounds while a rank sends no more than this.
 constexpr size_t kOneHopBytes = 64 << 10;
 
+// Whether every rank sent the same signature in the last round.
 bool agreed(const Call& call) {
   return std::ranges::all_of(call.exchange.world(), [&](uint32_t rank) {
     return call.exchange.from(rank).header.signature == call.signature;
@@ -49,7 +51,8 @@ class Slices {
   size_t owners_, chunks_;
 };
 
-// Reads ranges of a rank's tensors, with the finite check riding on the copy.
+// This rank's input tensors. Copies ranges of them for sending, doing the finite check as it
+// copies.
 class Source {
  public:
   Source(const Views& views, bool check)
@@ -62,12 +65,15 @@ class Source {
     return data_[piece.index] ? data_[piece.index] + piece.start : nullptr;
   }
 
+  // The first tensor to have failed the check so far.
   uint32_t refused() const { return refused_; }
 
+  // Checks a range that is not copied.
   void inspect(Range range) {
     if (check_) pack(range, nullptr);
   }
 
+  // Copies a range into a slot, and returns the bytes to send.
   Bytes pack(Range range, std::byte* slot) {
     if (empty_) return {};
     for_pieces(layout_, range, [&](const Piece& piece) {
@@ -82,7 +88,8 @@ class Source {
     return slot ? Bytes(slot, range.size()) : Bytes();
   }
 
-  // Makes a range the next round's part for a peer. A socket can read a single piece where it is.
+  // Makes a range the next round's part for a peer. Over a socket, a range that lies within one
+  // tensor is sent without a copy.
   void send(Exchange& exchange, uint32_t peer, Range range) {
     if (!exchange.mapped(peer) && range.size() > 0) {
       const uint32_t index = tensor_at(layout_, range.begin);
@@ -102,6 +109,7 @@ class Source {
   uint32_t refused_ = Header::kNoTensor;
 };
 
+// One call of reduce(), on one rank.
 class Reducer {
  public:
   Reducer(const Call& call, const Views& source, const Views& target, const ReduceOptions& options)
@@ -126,27 +134,28 @@ class Reducer {
         inputs_(exchange_.world().size()) {}
 
   std::optional<Reduced> run() {
-    // In the usual case the opening round brings the first chunk as well.
+    // The opening round carries the first chunk too. That is wasted only if some rank turns out to
+    // hold just part of the tensors.
     const bool eager = !tiered_ && !holds_some(held_.size());
     if (eager) offer(0);
     round(exchange_.world());
     if (!agreed(call_)) return std::nullopt;
 
     Reduced result;
-    std::vector<Holding> holdings;
+    std::vector<RankInput> ranks;
     bool partial = false;
     for (uint32_t rank : exchange_.world()) {
       const Header& header = exchange_.from(rank).header;
       result.weights.push_back(header.weight);
-      holdings.push_back({header.weight, header.count ? layout_.all() : std::vector<uint32_t>()});
+      ranks.push_back({header.weight, header.count ? layout_.all() : std::vector<uint32_t>()});
       partial |= holds_some(header.count);
     }
-    if (partial) gather_indices(holdings);
+    if (partial) gather_indices(ranks);
     if (partial || tiered_) {
       offer(0);
       round(team_);
     }
-    reduction_.emplace(target_.layout, options_.op, std::move(holdings));
+    reduction_.emplace(target_.layout, options_.op, std::move(ranks));
     result.indices = reduction_->indices();
 
     if (one_hop_) {
@@ -159,10 +168,11 @@ class Reducer {
   }
 
  private:
+  // Whether a rank with this many tensors has some, but not all.
   bool holds_some(size_t count) const { return count != 0 && count != layout_.size(); }
   std::byte* target(const Piece& piece) const { return target_.data[piece.index] + piece.start; }
 
-  // Whether results go back in the memory that the parts came in. Both ranks of a pair agree.
+  // Whether results go to and from a peer through Exchange::answer_to. Both of the pair agree.
   bool answered(uint32_t peer) const { return !tiered_ && exchange_.mapped(peer); }
 
   // Writing past the cache pays where the target's lines have not just been read.
@@ -178,6 +188,7 @@ class Reducer {
     exchange_.round(team, header, call_.network);
   }
 
+  // for_pieces, over the tensors that have a result.
   template <class Body>
   void for_produced(Range range, Body&& body) const {
     for_pieces(layout_, range, [&](const Piece& piece) {
@@ -185,12 +196,13 @@ class Reducer {
     });
   }
 
-  void gather_indices(std::vector<Holding>& holdings) {
+  // Finds out which tensors each rank holds.
+  void gather_indices(std::vector<RankInput>& ranks) {
     std::vector<uint8_t> bits((layout_.size() + 7) / 8);
     for (uint32_t index : held_) bits[index / 8] |= 1 << index % 8;
     const auto all = all_gather(call_, std::as_bytes(std::span(bits)), bits.size()).value();
-    for (size_t rank = 0; rank < holdings.size(); ++rank) {
-      std::erase_if(holdings[rank].indices,
+    for (size_t rank = 0; rank < ranks.size(); ++rank) {
+      std::erase_if(ranks[rank].indices,
                     [&](uint32_t index) { return !(all[rank].at(index / 8) >> index % 8 & 1); });
     }
   }
@@ -243,7 +255,8 @@ class Reducer {
     }
   }
 
-  // Leaves the result in the target, in the answers, and for other peers in this rank's slot.
+  // Reduces this rank's slice. The result goes to the target, to the mapped peers' answers, and to
+  // this rank's slot if there are other peers.
   void reduce_slice(Range slice) {
     results_.clear();
     for (uint32_t peer : team_) {
@@ -261,7 +274,8 @@ class Reducer {
     });
   }
 
-  // The same from this host's parts: their sums are reduced among the slice's owners on every host.
+  // reduce_slice for a hierarchical reduction. Sums the slice over this host's ranks, and then
+  // all-reduces that sum among the slice's owners on every host, each of which takes a part of it.
   void reduce_slice_across_hosts(Range slice) {
     std::byte* const sums = exchange_.scratch();
     std::byte* const results = exchange_.slot(rank_);
@@ -310,6 +324,7 @@ class Reducer {
     deliver(slice, results);
   }
 
+  // Copies results into the target.
   void deliver(const Piece& piece, const std::byte* result) const {
     kernels().scan(DType::kUInt8, Check::kNothing, result, target(piece), piece.bytes,
                    streams(piece));
@@ -336,7 +351,8 @@ class Reducer {
   Source source_;
   const Views& target_;
   const ReduceOptions options_;
-  const bool tiered_, one_hop_;
+  const bool tiered_;   // within each host, then across hosts
+  const bool one_hop_;  // see kOneHopBytes
   const Team& team_;    // whose values this rank's slices are made from
   const size_t place_;  // of this rank in the team
   const Slices slices_;

@@ -1,5 +1,6 @@
-// The collectives. Each opens with a round among all ranks that carries the call's signature. If
-// the signatures differ, every rank returns empty-handed with nothing written, and stays in step.
+// All-reduce, broadcast and all-gather. Each opens with a round among all ranks that carries the
+// call's signature, a hash of its arguments. If the signatures differ, every rank returns nullopt
+// or false with nothing written, and the Exchange can be used again.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +15,7 @@
 
 namespace gradpool {
 
+// What every collective needs.
 struct Call {
   Exchange& exchange;
   Network& network;
@@ -23,25 +25,26 @@ struct Call {
 struct ReduceOptions {
   Op op = Op::kMean;
   double weight = 1;
-  bool hierarchical = false;
-  bool check = false;  // for non-finite values, as scan() does
+  bool hierarchical = false;  // reduce within each host first, so that less crosses the network
+  bool check = false;         // for non-finite values, as scan() does
 };
 
+// What a reduction found out. It is the same on every rank.
 struct Reduced {
   std::vector<double> weights;                           // by rank
   std::vector<uint32_t> indices;                         // of the tensors written
-  std::optional<std::pair<uint32_t, uint32_t>> refused;  // the lowest rank, and its first tensor
+  std::optional<std::pair<uint32_t, uint32_t>> refused;  // the first (rank, tensor) not finite
 };
 
-// `source` holds any of a layout's tensors and `target` all of them, each either in the same
-// memory or apart.
+// Reduces every rank's `source` into every rank's `target`. `source` may lack tensors; `target` has
+// them all. A tensor's source and target are either the same memory or do not overlap.
 std::optional<Reduced> reduce(const Call& call, const Views& source, const Views& target,
                               const ReduceOptions& options);
 
-// `tensors` holds all of a layout's. The root only reads them.
+// Copies the root's tensors over every other rank's. `tensors` must be the whole layout.
 bool broadcast(const Call& call, const Views& tensors, uint32_t root);
 
-// Every rank's message. They may differ in length; with none, this is a barrier. Throws
+// Returns every rank's message. They may differ in length; with none, this is a barrier. Throws
 // std::length_error for one that is longer than `limit`.
 std::optional<std::vector<std::string>> all_gather(const Call& call, Bytes message, size_t limit);
 

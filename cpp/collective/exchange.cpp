@@ -144,6 +144,7 @@ std::byte* Exchange::slot_in(const Region& mailbox, size_t side, uint32_t index)
   return mailbox.data() + kControlBytes + (side * peers_.size() + index) * slot_bytes_;
 }
 
+// Tells the neighbours that this round's side of the mailbox is complete.
 void Exchange::publish(const Header& header) {
   Control& own = control(*peers_[rank_].mailbox);
   own.sides[side()].header = header;
@@ -152,11 +153,12 @@ void Exchange::publish(const Header& header) {
   if (std::ranges::any_of(neighbours_, sleeps)) wake_all(own.published);
 }
 
-// A neighbour is at most one round behind or ahead.
+// Whether a neighbour has published the current round. It is at most one round behind or ahead.
 bool Exchange::arrived(uint32_t peer) const {
   return control(*peers_[peer].mailbox).published != published_ - 1;
 }
 
+// Waits for a neighbour's round: first by polling, then asleep on its counter as a futex.
 void Exchange::await(uint32_t peer, Network& network) {
   if (arrived(peer) || spinner_.until([&] { return arrived(peer); })) return;
   Control& own = control(*peers_[rank_].mailbox);

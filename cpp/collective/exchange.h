@@ -2,7 +2,10 @@
 // here, and through the Network with the rest.
 //
 // In a round each member of a team sends every other a header, a part meant for it alone, and a
-// part that all share, then waits for theirs. A mailbox has two sides, which rounds use in turn: a
+// part that all share, then waits for theirs.
+//
+// A mailbox is the shared memory in which a rank leaves its outgoing parts, in a slot for each
+// rank. It has two sides, which rounds use in turn: a
 // rank rewrites a side only after each peer has published the next round, and so is done with it.
 #pragma once
 
@@ -20,13 +23,14 @@ namespace gradpool {
 
 using Bytes = std::span<const std::byte>;
 
-// The ranks of a round, this one included. It holds every mapped peer or none.
+// The ranks of a round, this one included. It holds either all of the mapped peers or none.
 using Team = std::vector<uint32_t>;
 
+// What starts each message of a round.
 struct Header {
   static constexpr uint32_t kNoTensor = UINT32_MAX;
 
-  uint32_t following = 0;  // the bytes of both parts; comes first, for the Network's sake
+  uint32_t following = 0;  // the bytes of both parts; the Network reads this first
   uint32_t part_bytes = 0;
   uint64_t signature = 0;  // of the call, on which all ranks must agree
   double weight = 0;
@@ -34,7 +38,8 @@ struct Header {
   uint64_t refused = kNoTensor;  // the first tensor to fail the finite check so far
 };
 
-// Sockets and policy. Either method may throw, after which the Exchange must not be used.
+// The sockets, timeouts and failure detection, which Python provides. Either method may throw,
+// after which the Exchange must not be used.
 class Network {
  public:
   struct Transfer {
@@ -48,19 +53,22 @@ class Network {
   // Sends and receives one message for each transfer.
   virtual void carry(std::span<const Transfer> transfers) = 0;
 
-  // Called every few hundredths of a second, with the mapped peers that are overdue.
+  // A chance to give up by throwing. Called every 50 ms or so, with the mapped peers that are
+  // overdue.
   virtual void check(const std::vector<uint32_t>& awaited) = 0;
 };
 
-// Used by one thread at a time.
+// One rank's end of the rounds. Used by one thread at a time.
 class Exchange {
  public:
+  // What a peer sent in the last round.
   struct Message {
     Header header;
     const std::byte *part = nullptr, *shared = nullptr;
   };
 
-  // Parts shrink as a team grows, so that a rank touches under 30 MB however many peers it has.
+  // The most bytes that a part should have. It shrinks as a team grows, so that a rank touches
+  // under 30 MB however many peers it has.
   static size_t largest_part(size_t team);
   static size_t mailbox_bytes(size_t ranks, size_t slot_bytes);
 
@@ -86,16 +94,17 @@ class Exchange {
   void send(uint32_t peer, Bytes part) { peers_[peer].part = part; }
   void share(Bytes shared, uint32_t except = UINT32_MAX) { shared_ = shared, except_ = except; }
 
-  // Another place for the shared part, which a mapped peer finds in `answer` after the next round:
-  // over the part that it has just sent. Those cache lines are at this core already, whereas this
-  // rank's own slot would have to be taken back from the cores that last read it.
+  // Where to write a reply to a mapped peer: over the part that it has just sent, in its mailbox.
+  // That is faster than sharing from this rank's own slot, because those cache lines are at this
+  // core already. The peer finds the reply in answer() after the next round.
   std::byte* answer_to(uint32_t peer) const {
     return slot_in(*peers_[peer].mailbox, published_ % 2, rank_);
   }
 
-  // Valid until this rank writes its next round's part for that peer.
+  // A peer's reply. Valid until this rank writes its next round's part for that peer.
   const std::byte* answer(uint32_t peer) const { return slot(peer); }
 
+  // Sends the header and the parts that were set to the team, and waits for every member's.
   void round(const Team& team, const Header& header, Network& network);
 
   // Valid until the next round with that peer. Reading slot_bytes() of a part is always safe.
@@ -126,13 +135,14 @@ class Exchange {
   uint32_t rank_;
   size_t slot_bytes_;
   std::vector<Peer> peers_;
-  Team world_, neighbours_;  // the mapped peers
+  Team world_;
+  Team neighbours_;  // the mapped peers, without this rank
   std::vector<Team> hosts_;
   std::shared_ptr<Region> scratch_;
   std::vector<Network::Transfer> transfers_;
   Bytes shared_;
   uint32_t except_ = UINT32_MAX;
-  uint32_t published_ = 0;
+  uint32_t published_ = 0;  // how many rounds this rank has had with its neighbours
   Clock::time_point next_check_;
   Spinner spinner_;
 };

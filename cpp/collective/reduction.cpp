@@ -13,21 +13,21 @@ size_t widened(const Layout& layout, size_t offset) {
   return tensor.wide_offset + (offset - tensor.offset) * (is_half(tensor.dtype) ? 2 : 1);
 }
 
-Reduction::Reduction(std::shared_ptr<const Layout> layout, Op op, std::vector<Holding> holdings)
-    : layout_(std::move(layout)), op_(op), marks_(holdings.size()), items_(layout_->size()) {
+Reduction::Reduction(std::shared_ptr<const Layout> layout, Op op, std::vector<RankInput> ranks)
+    : layout_(std::move(layout)), op_(op), marks_(ranks.size()), items_(layout_->size()) {
   std::vector<Views> views;
   std::vector<Contribution> contributions;
-  views.reserve(holdings.size());
-  contributions.reserve(holdings.size());
-  for (size_t rank = 0; rank < holdings.size(); ++rank) {
-    std::vector<std::byte*> data(holdings[rank].indices.size(), &marks_[rank]);
-    views.push_back({layout_, std::move(holdings[rank].indices), std::move(data)});
-    contributions.push_back({&views.back(), holdings[rank].weight});
+  views.reserve(ranks.size());
+  contributions.reserve(ranks.size());
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    std::vector<std::byte*> data(ranks[rank].indices.size(), &marks_[rank]);
+    views.push_back({layout_, std::move(ranks[rank].indices), std::move(data)});
+    contributions.push_back({&views.back(), ranks[rank].weight});
   }
   combination_.emplace(layout_, contributions, nullptr,
                        op == Op::kMean ? Combination::Mode::kMean : Combination::Mode::kSum);
   for (const Combination::Item& item : combination_->items()) items_[item.index] = &item;
-  terms_.reserve(holdings.size());
+  terms_.reserve(ranks.size());
 }
 
 void Reduction::apply(Stage stage, const Piece& piece, std::span<const std::byte* const> inputs,
@@ -42,7 +42,8 @@ void Reduction::apply(Stage stage, const Piece& piece, std::span<const std::byte
       terms_.push_back({input, 1, true});
     }
   }
-  if (stage == Stage::kWithinHost && terms_.empty()) return;  // nor will this host be read
+  if (stage == Stage::kWithinHost && terms_.empty())
+    return;  // no later stage reads this host's sum
 
   const size_t count = piece.bytes / item_size(pass.dtype);
   if (is_float(pass.dtype) && (op_ == Op::kMean || op_ == Op::kSum)) {

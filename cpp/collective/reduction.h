@@ -17,7 +17,7 @@ namespace gradpool {
 // A mean takes the maximum of integers and booleans, as it does of such buffers in a round.
 enum class Op : uint8_t { kMean, kSum, kMax, kMin };
 
-// Aligned offsets into a layout's flat block.
+// A span of bytes in a layout's packed form, with both ends aligned.
 struct Range {
   size_t begin = 0, end = 0;
 
@@ -30,22 +30,23 @@ struct Range {
   }
 };
 
-// What a range holds of one tensor.
+// The part of one tensor that lies in a Range.
 struct Piece {
   uint32_t index;
   size_t start, bytes;  // within the tensor
   size_t at;            // within the range
 };
 
-// The tensor in which an offset short of the layout's end lies.
+// The tensor that holds the byte at `offset`, which is less than layout.bytes().
 inline uint32_t tensor_at(const Layout& layout, size_t offset) {
   const auto starts_by = [&](uint32_t index) { return layout[index].offset <= offset; };
   return *(std::ranges::partition_point(layout.all(), starts_by) - 1);
 }
 
-// Where an aligned offset falls once half types are widened.
+// Converts an aligned offset to the same place in a block where half types are float32.
 size_t widened(const Layout& layout, size_t offset);
 
+// Calls `body` with each Piece of a range, in order.
 template <class Body>
 void for_pieces(const Layout& layout, Range range, Body&& body) {
   if (range.size() == 0) return;
@@ -58,13 +59,13 @@ void for_pieces(const Layout& layout, Range range, Body&& body) {
   }
 }
 
-// What one rank brings.
-struct Holding {
+// A rank's weight in a reduction, and which tensors it has.
+struct RankInput {
   double weight = 1;
   std::vector<uint32_t> indices;
 };
 
-// Not thread-safe.
+// The plan of one reduction, which every rank makes alike from all ranks' inputs. Not thread-safe.
 class Reduction {
  public:
   enum class Stage {
@@ -74,22 +75,23 @@ class Reduction {
   };
 
   // Throws std::invalid_argument for a weight that is negative or not finite.
-  Reduction(std::shared_ptr<const Layout> layout, Op op, std::vector<Holding> holdings);
+  Reduction(std::shared_ptr<const Layout> layout, Op op, std::vector<RankInput> ranks);
 
   // The tensors that have a result.
   const std::vector<uint32_t>& indices() const { return combination_->indices(); }
   bool produces(uint32_t index) const { return items_[index] != nullptr; }
 
-  // Computes a piece that is produced. `inputs` has, for each rank, where that piece of its values
-  // lies: null within a host for the ranks of other hosts, and across hosts the sum of its host.
-  // Outputs may be the very memory of an input.
+  // Reduces a piece of a tensor that has a result. inputs[r] points to rank r's values of it. In
+  // kWithinHost that is null for the ranks of other hosts; in kAcrossHosts it is the sum of r's
+  // host. Outputs may be the very memory of an input.
   void apply(Stage stage, const Piece& piece, std::span<const std::byte* const> inputs,
              std::span<void* const> outputs);
 
  private:
   std::shared_ptr<const Layout> layout_;
   Op op_;
-  // Combination sees rank r's tensors all at &marks_[r], which is how a term tells its rank.
+  // The Combination is made before any values have arrived, with &marks_[r] in place of every
+  // tensor of rank r. apply() reads a term's rank from that address and puts the real one in.
   std::vector<std::byte> marks_;
   std::optional<Combination> combination_;
   std::vector<const Combination::Item*> items_;  // by tensor

@@ -1,5 +1,6 @@
-// Several vectors that go through a loop together. A fused pass tests its options at run time, and
-// a vector at a time those branches cost more than the arithmetic. Only for kernels.cpp.
+// A Batch is a few vectors that are computed on as one. The fused pass tests its options inside its
+// loop, and with a single vector for each turn those branches would cost more than the arithmetic.
+// Only for kernels.cpp.
 #pragma once
 
 #include "kernels/simd.h"
@@ -23,10 +24,11 @@ GRADPOOL_INLINE auto batch_of(Make make) {
   return batch;
 }
 
+// The batch whose part i is `expression`, which may use `i`.
 #define GRADPOOL_EACH(expression) \
   batch_of([&](size_t i) GRADPOOL_INLINE_LAMBDA { return expression; })
 
-// A scalar stands for every part.
+// Part i of an operand. A scalar is the same in every part.
 template <class V>
 GRADPOOL_INLINE V part(const Batch<V>& batch, size_t i) {
   return batch.parts[i];
@@ -82,7 +84,16 @@ GRADPOOL_INLINE double sum_of_lanes(const Batch<V>& batch) {
   return total;
 }
 
-// A format whose vectors are batches of another's.
+// The bitwise or of a batch's vectors.
+template <class V>
+GRADPOOL_INLINE U64 union_of_bits(const Batch<V>& batch) {
+  U64 bits{};
+#pragma GCC unroll 4
+  for (const V& each : batch.parts) bits |= bits_as<U64>(each);
+  return bits;
+}
+
+// The same format (see simd.h), but moving a Batch at a time.
 template <class Format>
 struct Batched {
   using Stored = typename Format::Stored;

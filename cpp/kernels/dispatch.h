@@ -21,7 +21,7 @@ void select_kernels(std::string_view name);
 // each line before it is overwritten, and loses when the next reader would have found it cached.
 inline bool worth_streaming(size_t bytes) { return bytes >= (size_t{32} << 20); }
 
-// Whether one tensor of such a pass should: each ends in a fence, which costs a small one dearly.
+// Whether one tensor of such a pass is large enough to pay for the fence that ends its streaming.
 inline bool long_enough_to_stream(size_t bytes) { return bytes >= (size_t{16} << 10); }
 
 }  // namespace gradpool

@@ -15,6 +15,7 @@ struct IntegerVector {
 template <class T>
 using Integer = Plain<T, typename IntegerVector<T>::Type>;
 
+// output = op(... op(terms[0], terms[1]) ..., terms[n - 1]), element by element.
 template <class Format, class Op>
 void fold_with(const Term* terms, size_t term_count, void* output, size_t begin, size_t end,
                Op op) {

@@ -1,11 +1,13 @@
-// The fused pass: weighted sum, optimizer step and writes, with each byte crossing memory once.
-// Only for kernels.cpp.
+// The fused pass: one loop that combines the terms, takes the optimizer's step and writes the
+// outputs, so that each byte crosses memory once. Only for kernels.cpp.
 #pragma once
 
 #include "kernels/batch.h"
 #include "kernels/kernels.h"
 #include "kernels/optimizers.h"
+#include "kernels/parameter.h"
 #include "kernels/simd.h"
+#include "kernels/trimmed_mean.h"
 
 namespace gradpool {
 namespace {
@@ -39,7 +41,7 @@ struct TermGroup {
   }
 
   size_t count;
-  size_t ahead;  // many terms share the distance, or their lines would crowd the first-level cache
+  size_t ahead;  // bytes to prefetch; fewer with many terms, to fit the first-level cache
   const void* data[kGroup];
   S coefficient[kGroup];
   bool wide[kGroup];
@@ -51,38 +53,37 @@ GRADPOOL_INLINE void combine(const Pass& pass, bool with_parameter, size_t begin
                              Body&& body) {
   using S = typename Format::Scalar;
   using V = typename Format::Vector;
-  const size_t early = pass.term_count > kGroup ? (pass.term_count - 1) / kGroup * kGroup : 0;
+  // The first `early` terms are combined into `partial`, a block at a time. The rest are added in
+  // the loop that calls `body`.
+  const size_t early = pass.trims                 ? pass.term_count
+                       : pass.term_count > kGroup ? (pass.term_count - 1) / kGroup * kGroup
+                                                  : 0;
   const TermGroup<Format> last(pass.terms + early, pass.term_count - early);
   const S keep = S(pass.keep), divisor = S(pass.divisor);
   const bool keeps = keep != 0, divides = divisor != 1;
   const void* const parameter = with_parameter || keeps ? pass.parameter : nullptr;
-  [[maybe_unused]] const void* const master = pass.master;
+  const void* const master = pass.master;
   const V zero = V{} * S(pass.term_count ? -1 : 1);  // -0 + x is x, signed zeros included
   V partial[kBlock * sizeof(S) / sizeof(V)];
 
   while (begin < end) {
     const size_t stop = early ? smaller(begin + kBlock, end) : end;
-    for (size_t first = 0; first < early; first += kGroup) {
-      const TermGroup<Format> group(pass.terms + first, kGroup);
-      V* sum = partial;
-      for_lanes<Format>(begin, stop, [&](auto at) GRADPOOL_INLINE_LAMBDA {
-        *sum = group.add(at, first ? *sum : zero);
-        ++sum;
-      });
+    if (pass.trims) {
+      trimmed_means<Format>(pass, begin, stop, partial);
+    } else {
+      for (size_t first = 0; first < early; first += kGroup) {
+        const TermGroup<Format> group(pass.terms + first, kGroup);
+        V* sum = partial;
+        for_lanes<Format>(begin, stop, [&](auto at) GRADPOOL_INLINE_LAMBDA {
+          *sum = group.add(at, first ? *sum : zero);
+          ++sum;
+        });
+      }
     }
     const V* sum = partial;
     for_lanes<Format>(begin, stop, [&](auto at) GRADPOOL_INLINE_LAMBDA {
       V p{};
-      if (parameter) p = at.read(parameter);
-      if constexpr (TermGroup<Format>::kHalf) {
-        if (parameter && master) {
-          const V exact = at.read_wide(master);
-          const V rounded = Format::widen(Format::narrow(exact));
-          p = GRADPOOL_EACH(bits_as<I32>(rounded.parts[i]) == bits_as<I32>(p.parts[i])
-                                ? exact.parts[i]
-                                : p.parts[i]);
-        }
-      }
+      if (parameter) p = read_parameter<Format>(at, parameter, master);
       V c = last.add(at, early ? *sum++ : zero);
       if (keeps) c += keep * p;
       if (divides) c /= divisor;
@@ -97,6 +98,7 @@ struct NoOptimizer {
   explicit NoOptimizer(const Pass&) {}
 };
 
+// Kernels::run for one format and one optimizer.
 template <class Format, class Step>
 __attribute__((noinline)) double run_range(const Pass& pass, size_t begin, size_t end) {
   using S = typename Format::Scalar;
@@ -104,23 +106,26 @@ __attribute__((noinline)) double run_range(const Pass& pass, size_t begin, size_
   constexpr bool kSteps = !__is_same(Step, NoOptimizer);
   constexpr bool kHalf = TermGroup<Format>::kHalf;
   [[maybe_unused]] const Step step(pass);
-  const S clip = S(pass.clip);
+  const S clip = S(pass.clip), clip_again = S(pass.clip_again);
+  const bool clips = clip != 1 || clip_again != 1;
   const bool towards = pass.towards, wide = pass.wide_outputs, stream = pass.stream;
   void* const master = pass.master;
   void* const* const outputs = pass.outputs;
   const size_t output_count = pass.output_count;
   const void* const parameter = pass.parameter;
   V squares{};
+  U64 gradient_bits{};  // of every g, or-ed together
 
   combine<Format>(pass, kSteps, begin, end, [&](auto at, V p, V c) GRADPOOL_INLINE_LAMBDA {
     if constexpr (kSteps) {
       const V g = towards ? p - c : c;
       squares += g * g;
-      c = step(at, p, g * clip);
+      gradient_bits |= union_of_bits(g);
+      c = step(at, p, clips ? g * clip * clip_again : g);
     }
     if (kHalf && master) at.write_wide(master, c);
     for (size_t k = 0; k < output_count; ++k) {
-      // A line that was just read is in the cache already.
+      // The parameter was just read, so its lines are cached and streaming would save nothing.
       const bool past_cache = stream && outputs[k] != parameter;
       if (kHalf && wide) {
         at.write_wide(outputs[k], c, past_cache);
@@ -129,9 +134,15 @@ __attribute__((noinline)) double run_range(const Pass& pass, size_t begin, size_
       }
     }
   });
-  return kSteps ? sum_of_lanes(squares) : 0;
+  if (!kSteps) return 0;
+  const double total = sum_of_lanes(squares);
+  if (total != 0) return total;
+  // Tell squares that vanished from a gradient of zeros, whose norm needs no second look.
+  constexpr uint64_t kSigns = sizeof(S) == 8 ? 0x8000000000000000 : 0x8000000080000000;
+  return (union_of_lanes(gradient_bits) & ~kSigns) ? __DBL_MIN__ : 0;
 }
 
+// Kernels::run for one format.
 template <class Format>
 double run_format(const Pass& pass, size_t begin, size_t end) {
   double (*range)(const Pass&, size_t, size_t) = run_range<Format, NoOptimizer>;
@@ -151,6 +162,9 @@ double run_format(const Pass& pass, size_t begin, size_t end) {
     case Optimizer::kRmsProp:
       range = run_range<Format, RmsProp<Format>>;
       break;
+    case Optimizer::kYogi:
+      range = run_range<Format, Yogi<Format>>;
+      break;
   }
   if (!pass.stream || !pass.output_count) return range(pass, begin, end);
 
@@ -165,6 +179,7 @@ double run_format(const Pass& pass, size_t begin, size_t end) {
   return squares;
 }
 
+// Kernels::sum_squares for one format.
 template <class Format>
 double sum_squares_format(const Pass& pass, size_t begin, size_t end) {
   using S = typename Format::Scalar;
@@ -172,15 +187,19 @@ double sum_squares_format(const Pass& pass, size_t begin, size_t end) {
   constexpr size_t kSums = 16;  // element i goes to sum i % kSums, whatever the vector width
   double sums[kSums] = {};
   S values[kBlock + kSums];
+  const bool towards = pass.rule && pass.towards;
+  const double scale = pass.norm_scale;
   for (; begin < end; begin += kBlock) {
     const size_t count = smaller(kBlock, end - begin);
-    combine<Format>(pass, false, begin, begin + count, [&](auto at, V, V c) GRADPOOL_INLINE_LAMBDA {
-      store(values + (at.index - begin), c);
-    });
+    combine<Format>(pass, towards, begin, begin + count,
+                    [&](auto at, V p, V c) GRADPOOL_INLINE_LAMBDA {
+                      store(values + (at.index - begin), towards ? p - c : c);
+                    });
     for (size_t i = 0; i < kSums; ++i) values[count + i] = 0;
     for (size_t i = 0; i < count; i += kSums) {
       for (size_t lane = 0; lane < kSums; ++lane) {
-        sums[lane] += double(values[i + lane]) * double(values[i + lane]);
+        const double value = values[i + lane] * scale;
+        sums[lane] += value * value;
       }
     }
   }

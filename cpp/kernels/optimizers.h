@@ -1,7 +1,9 @@
-// One optimizer step on a vector of elements, operation for operation as torch.optim orders it.
-// Only for kernels.cpp.
+// The optimizers. Each is called with a position, the parameters p and the gradients g there,
+// updates its state, and returns the new parameters. The operations come in torch.optim's order, so
+// that the results round alike. Only for kernels.cpp.
 #pragma once
 
+#include "kernels/batch.h"
 #include "kernels/kernels.h"
 #include "kernels/simd.h"
 
@@ -38,7 +40,7 @@ struct Sgd {
   void* velocity;
 };
 
-// torch.lerp, which works from the nearer end.
+// start + w * (end - start), computed from the nearer end as torch.lerp does.
 template <class S>
 struct Lerp {
   explicit Lerp(double w) : from_start(w < 0.5), weight(from_start ? S(w) : S(w) - 1) {}
@@ -153,6 +155,39 @@ struct RmsProp {
   S lr, alpha, rest, eps, momentum, decay;
   bool decays;
   void *square, *velocity, *mean;
+};
+
+// Yogi as Flower's FedYogi computes it, with no bias correction.
+template <class Format>
+struct Yogi {
+  using S = typename Format::Scalar;
+  using V = typename Format::Vector;
+
+  explicit Yogi(const Pass& pass)
+      : lr(pass.rule->lr),
+        beta1(pass.rule->beta1),
+        rest1(1 - pass.rule->beta1),
+        rest2(1 - pass.rule->beta2),
+        eps(pass.rule->eps),
+        mean(pass.state[0]),
+        square(pass.state[1]) {}
+
+  GRADPOOL_INLINE V operator()(auto at, V p, V g) const {
+    const V m = beta1 * at.read_wide(mean) + rest1 * g;
+    const V before = at.read_wide(square), target = g * g, change = rest2 * target;
+    const V v = GRADPOOL_EACH(approach(before.parts[i], target.parts[i], change.parts[i]));
+    at.write_wide(mean, m);
+    at.write_wide(square, v);
+    return p - lr * m / (root(v) + eps);
+  }
+
+  // v - change * sign(v - target)
+  static GRADPOOL_INLINE auto approach(auto v, auto target, auto change) {
+    return v == target ? v : v + (v > target ? -change : change);
+  }
+
+  S lr, beta1, rest1, rest2, eps;
+  void *mean, *square;
 };
 
 }  // namespace

@@ -36,9 +36,9 @@ size_t current_core() {
 #endif
 }
 
-// The indices are cut into stripes. A thread begins with its core's stripe and then helps with the
-// others, so that from pass to pass, and from a client's copy to its server's step, a part of a
-// tensor tends to stay in one core's cache.
+// One call of parallel_for. Its indices are cut into stripes. A thread begins with its core's
+// stripe and then helps with the others, so that from pass to pass, and from a client's copy to its
+// server's step, a part of a tensor tends to stay in one core's cache.
 class Job {
  public:
   Job(const std::function<void(size_t)>& body, size_t count, size_t threads)
@@ -61,7 +61,8 @@ class Job {
   std::atomic<size_t> taken_[kMostStripes] = {};
 };
 
-// Never destroyed: its threads are detached, and sleep through the process's exit.
+// The helper threads, which serve one Job at a time. Never destroyed: the threads are detached, and
+// sleep through the process's exit.
 class Pool {
  public:
   void run(Job& job, size_t helpers) {
@@ -72,15 +73,15 @@ class Pool {
       grow(helpers);
       job_ = &job;
       std::fegetenv(&environment_);
-      seats_ = helpers;
+      helpers_wanted_ = helpers;
     }
     posted_.notify_all();
     job.work();
     {
       std::lock_guard lock(mutex_);
-      seats_ = 0;  // a helper that has not woken yet is not waited for
+      helpers_wanted_ = 0;  // a helper that has not woken yet is not waited for
     }
-    // Helpers are at most one piece from done, which is sooner than a sleeper would wake.
+    // Spin rather than sleep: each helper has at most one piece left.
     while (working_ > 0) std::this_thread::yield();
   }
 
@@ -101,8 +102,8 @@ class Pool {
   void help() {
     for (;;) {
       std::unique_lock lock(mutex_);
-      posted_.wait(lock, [this] { return seats_ > 0; });
-      --seats_;
+      posted_.wait(lock, [this] { return helpers_wanted_ > 0; });
+      --helpers_wanted_;
       ++working_;
       Job& job = *job_;
       std::fesetenv(&environment_);
@@ -115,8 +116,8 @@ class Pool {
   std::mutex turn_;   // held by the caller being served
   std::mutex mutex_;  // guards the four fields below
   Job* job_ = nullptr;
-  std::fenv_t environment_;  // the caller's, who may flush subnormals: all threads must round alike
-  size_t seats_ = 0, threads_ = 0;
+  std::fenv_t environment_;  // the caller's floating-point mode, which helpers adopt
+  size_t helpers_wanted_ = 0, threads_ = 0;
   std::atomic<size_t> working_{0};
   std::condition_variable posted_;
 };

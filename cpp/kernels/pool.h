@@ -19,8 +19,9 @@ void set_num_threads(size_t count);
 // works too, and works alone while the pool serves another. `body` must not throw.
 void parallel_for(size_t count, const std::function<void(size_t)>& body);
 
-// Many tensors' work, cut into pieces of similar cost: large tensors are split and small ones
-// batched. The cuts do not depend on the number of threads, so neither does any result.
+// A loop over many tensors ("items"), cut into pieces of similar cost for the threads: large
+// tensors are split and small ones batched. The cuts do not depend on the number of threads, so
+// neither does any result.
 class Work {
  public:
   explicit Work(size_t expected_items = 0) { ranges_.reserve(expected_items); }

@@ -1,4 +1,4 @@
-// The finite check, alone or riding on a copy. Only for kernels.cpp.
+// Checks values for NaNs and infinities, and can copy them in the same loop. Only for kernels.cpp.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -7,8 +7,8 @@
 namespace gradpool {
 namespace {
 
-// Tests the elements packed in 64-bit words without unpacking them: adding `bias` to an element's
-// magnitude carries into its sign bit exactly when the magnitude is refused.
+// The masks that check floats of any size as 64-bit words, without unpacking them: adding `bias` to
+// an element's magnitude carries into its sign bit exactly when the magnitude is refused.
 struct Sieve {
   uint64_t signs = 0, bias = 0;
 
@@ -41,17 +41,14 @@ bool scan(DType dtype, Check check, const void* source, void* target, size_t byt
       if (target) at.write(target, words, stream);
     });
   };
-  // A head that aligns the target for streaming must not end inside an element.
+  // Streaming needs an aligned target, so a short head goes first. It must end between elements.
   const size_t size = dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
   const size_t gap = -reinterpret_cast<uintptr_t>(target) % kCacheLine;
   const size_t head = stream ? smaller(gap - gap % size, bytes) : 0;
   range(0, head);
   range(head, bytes);
   if (stream) fence_streaming();
-
-  uint64_t any = 0;
-  for (size_t lane = 0; lane < sizeof(U64) / 8; ++lane) any |= carries[lane];
-  return (any & sieve.signs) == 0;
+  return (union_of_lanes(carries) & sieve.signs) == 0;
 }
 
 }  // namespace

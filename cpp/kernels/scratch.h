@@ -1,4 +1,4 @@
-// Vectors for what a step works out about each tensor.
+// Scratch<T> is a std::vector for the per-tensor lists that a step builds and then throws away.
 #pragma once
 
 #include <cstddef>
@@ -6,8 +6,9 @@
 
 namespace gradpool {
 
-// Keeps a few large freed blocks for the next step. With thousands of tensors, malloc would hand
-// them back to the system after each step, and the next would fault them in again. Lock-free.
+// Allocation that keeps a few large freed blocks for the next step. With thousands of tensors,
+// malloc would hand them back to the system after each step, and the next would fault them in
+// again. Lock-free.
 void* allocate_scratch(size_t bytes);
 void free_scratch(void* block, size_t bytes) noexcept;
 

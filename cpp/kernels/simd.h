@@ -1,4 +1,5 @@
-// Vectors as wide as the instruction set being compiled, and how each dtype moves through them.
+// Vector types as wide as the instruction set being compiled, and how each dtype is loaded into
+// them and stored from them.
 // Only for kernels.cpp: everything here has internal linkage.
 #pragma once
 
@@ -56,6 +57,13 @@ GRADPOOL_INLINE To bits_as(From from) {
 
 GRADPOOL_INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
+// The bitwise or of a vector's lanes.
+GRADPOOL_INLINE uint64_t union_of_lanes(U64 words) {
+  uint64_t bits = 0;
+  for (size_t lane = 0; lane < sizeof(U64) / 8; ++lane) bits |= words[lane];
+  return bits;
+}
+
 // Reads the first `bytes` bytes of a vector; the other lanes are zero.
 template <class V>
 GRADPOOL_INLINE V load(const void* from, size_t bytes = sizeof(V)) {
@@ -92,14 +100,15 @@ GRADPOOL_INLINE void store_streaming(void* to, V value) {
 #endif
 }
 
-// Orders streamed writes before whatever publishes them.
+// Makes streamed writes visible before any later write, such as the one that publishes them.
 GRADPOOL_INLINE void fence_streaming() {
 #if defined(__x86_64__)
   _mm_sfence();
 #endif
 }
 
-// Correctly rounded on every instruction set; the compiler makes one instruction of the loop.
+// The square root, correctly rounded on every instruction set. The loop compiles to one
+// instruction.
 GRADPOOL_INLINE F32 root(F32 x) {
 #if defined(GRADPOOL_AVX512)
   return _mm512_sqrt_ps(x);
@@ -126,6 +135,7 @@ GRADPOOL_INLINE F64 root(F64 x) {
 #endif
 }
 
+// Zero-extends each lane.
 GRADPOOL_INLINE U32 extend(U16 x) {
 #if defined(GRADPOOL_AVX512)
   return bits_as<U32>(_mm512_cvtepu16_epi32(bits_as<__m256i>(x)));
@@ -136,8 +146,10 @@ GRADPOOL_INLINE U32 extend(U16 x) {
 #endif
 }
 
-// A format names a dtype's element in memory (Stored, a vector of them Packed) and in arithmetic
-// (Scalar, Vector). Narrowing rounds to the nearest value, ties to even.
+// A format describes a dtype to the kernels. Stored is an element in memory and Packed a vector of
+// them; Scalar and Vector are the same in arithmetic. widen() converts Packed to Vector, and
+// narrow() converts back, rounding to nearest with ties to even. Plain is for dtypes that need no
+// conversion.
 template <class S, class V>
 struct Plain {
   using Stored = S;
@@ -150,6 +162,7 @@ struct Plain {
 using Float32 = Plain<float, F32>;
 using Float64 = Plain<double, F64>;
 
+// What the 16-bit formats share: they are computed on as float32.
 struct Half {
   using Stored = uint16_t;
   using Packed = U16;
@@ -205,8 +218,9 @@ struct Float16 : Half {
 #endif
 };
 
-// A vector's worth of elements at one position of any array: all lanes, or the first `count` at
-// the edge of a range. Edges so share their arithmetic with the body.
+// A position in a loop over arrays, which reads and writes one vector there. With kWhole it covers
+// every lane, and otherwise only the `count` elements that end a range, so that a loop's tail needs
+// no scalar version of its arithmetic. The `_wide` methods are for arrays of Scalar.
 template <class Format, bool kWhole>
 struct Lanes {
   using Vector = typename Format::Vector;

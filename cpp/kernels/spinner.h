@@ -1,4 +1,4 @@
-// A brief wait that does not sleep, for an answer that is due sooner than a sleeper would wake.
+// Polls briefly instead of sleeping, for an answer that is due sooner than a thread could be woken.
 #pragma once
 
 #include <sched.h>
@@ -9,14 +9,14 @@
 
 namespace gradpool {
 
-// Yields between looks, so that with more processes than cores the one that is awaited gets to
-// run. But a yield to a busy stranger costs a whole time slice, where a sleeper would be woken at
-// once, so spinning then rests for several times what was lost. Used by one thread at a time.
+// Yields the core between polls, so that with more processes than cores the awaited one can run. A
+// yield to an unrelated busy process loses a whole time slice, which is worse than sleeping, so
+// after one the Spinner does not poll for several times as long. Used by one thread at a time.
 class Spinner {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // Returns whether `ready` held before it was time to sleep instead.
+  // Returns true as soon as `ready()` does, or false when the caller should sleep instead.
   template <class Ready>
   bool until(Ready ready) {
     const auto start = Clock::now();

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <iterator>
 #include <limits>
 #include <stdexcept>
 #include <utility>
 
-#include "kernels/dispatch.h"
-#include "kernels/pool.h"
+#include "kernels/float_mode.h"
+#include "step/passes.h"
 
 namespace gradpool {
 namespace {
@@ -21,19 +20,28 @@ Weight scale_for(Weight weight) {
   return std::ldexp(Weight{1}, fraction == 0.5 ? 1 - exponent : -exponent);
 }
 
-// A share as a term's coefficient. A buffer's never rounds to 0, which times an infinity is NaN.
+// A contribution's scaled weight as its term's coefficient. For a buffer it is kept from rounding
+// to 0, because a buffer may hold infinities, and 0 * infinity is NaN.
 double coefficient(Weight share, const Tensor& tensor) {
   const double least = tensor.dtype == DType::kFloat64 ? std::numeric_limits<double>::denorm_min()
                                                        : std::numeric_limits<float>::denorm_min();
   return std::max(static_cast<double>(share), tensor.buffer ? least : 0);
 }
 
+// Adds `more` to `held`. Both are sorted sets of tensor indices.
 void unite(std::vector<uint32_t>& held, const std::vector<uint32_t>& more) {
   if (held == more) return;
   std::vector<uint32_t> both;
   both.reserve(std::max(held.size(), more.size()));
   std::set_union(held.begin(), held.end(), more.begin(), more.end(), std::back_inserter(both));
   held = std::move(both);
+}
+
+void check(const Contribution& c, const Layout& layout) {
+  if (!c.tensors->layout->matches(layout)) throw std::invalid_argument("tensors of another model");
+  if (!(c.weight >= 0 && std::isfinite(c.weight) && c.damping >= 0 && c.damping <= 1)) {
+    throw std::invalid_argument("a weight or its damping is out of range");
+  }
 }
 
 }  // namespace
@@ -53,11 +61,7 @@ Combination::Combination(std::shared_ptr<const Layout> layout,
   std::vector<Cursor> cursors;
   cursors.reserve(contributions.size());
   for (const Contribution& c : contributions) {
-    if (!c.tensors->layout->matches(*layout_))
-      throw std::invalid_argument("tensors of another model");
-    if (!(c.weight >= 0 && std::isfinite(c.weight) && c.damping >= 0 && c.damping <= 1)) {
-      throw std::invalid_argument("a weight or its damping is out of range");
-    }
+    check(c, *layout_);
     unite(held, c.tensors->indices);
     cursors.emplace_back(*c.tensors);
     weight_ += c.weight;
@@ -115,45 +119,55 @@ Combination::Combination(std::shared_ptr<const Layout> layout,
   }
 }
 
+Combination::Combination(std::shared_ptr<const Layout> layout,
+                         const std::vector<Contribution>& contributions, Trimming trimming)
+    : layout_(std::move(layout)), trimming_(trimming) {
+  if (!(trimming.fraction >= 0 && trimming.fraction <= 0.5)) {
+    throw std::invalid_argument("the fraction to trim is out of range");
+  }
+  std::vector<Cursor> cursors;
+  cursors.reserve(contributions.size());
+  for (const Contribution& c : contributions) {
+    check(c, *layout_);
+    unite(indices_, c.tensors->indices);
+    cursors.emplace_back(*c.tensors);
+  }
+  items_.reserve(indices_.size());
+  terms_.reserve(indices_.size() * contributions.size());
+  for (uint32_t index : indices_) {
+    const bool buffer = (*layout_)[index].buffer;
+    const size_t first = terms_.size();
+    for (size_t k = 0; k < contributions.size(); ++k) {
+      if (std::byte* const* found = cursors[k].find(index)) {
+        terms_.push_back({*found, buffer ? 1 : contributions[k].damping});
+      } else if (!buffer && !trimming.parameters) {
+        terms_.push_back({});  // a missing gradient counts as zeros
+      }
+    }
+    items_.push_back({index, first, terms_.size() - first, 1, 0, 0, 1});
+  }
+}
+
 Pass Combination::pass(const Item& item) const {
   Pass pass;
   pass.dtype = (*layout_)[item.index].dtype;
   pass.terms = terms_.data() + item.first_term;
   pass.term_count = item.term_count;
   pass.divisor = item.divisor;
+  if (trimming_ && is_float(pass.dtype)) {
+    const size_t count = item.term_count;
+    pass.trims = true;
+    pass.blends = trimming_->parameters && !(*layout_)[item.index].buffer;
+    pass.dropped = std::min(static_cast<size_t>(trimming_->fraction * count), (count - 1) / 2);
+  }
   return pass;
-}
-
-double run_passes(const Layout& layout, const std::vector<uint32_t>& indices,
-                  Scratch<Pass>& passes) {
-  Work work(passes.size());
-  for (size_t i = 0; i < passes.size(); ++i) {
-    const Pass& pass = passes[i];
-    size_t streams = pass.term_count + pass.output_count + (pass.parameter != nullptr);
-    for (const void* state : pass.state) streams += state ? 2 : 0;
-    work.add(layout[indices[i]].count, std::max<size_t>(streams, 1) * item_size(pass.dtype));
-  }
-  if (worth_streaming(work.bytes())) {
-    for (size_t i = 0; i < passes.size(); ++i) {
-      // A running sum is read again.
-      passes[i].stream = !passes[i].wide_outputs && long_enough_to_stream(layout[indices[i]].bytes);
-    }
-  }
-  const Kernels& build = kernels();
-  return work.run([&](size_t i, size_t begin, size_t end) {
-    const Pass& pass = passes[i];
-    if (is_float(pass.dtype)) return build.run(pass, begin, end);
-    for (size_t k = 0; k < pass.output_count; ++k) {
-      build.fold(Fold::kMax, pass.dtype, pass.terms, pass.term_count, pass.outputs[k], begin, end);
-    }
-    return 0.0;
-  });
 }
 
 Accumulator::Accumulator(std::shared_ptr<const Layout> layout)
     : layout_(std::move(layout)), sums_(layout_->size()) {}
 
 void Accumulator::add(const Contribution& contribution) {
+  const DefaultFloatMode float_mode;
   if (!memory_) memory_ = Region::allocate(layout_->wide_bytes());
   const Combination combination(layout_, {contribution}, this, Combination::Mode::kAccumulate);
   std::vector<uint32_t> held = held_;

@@ -10,29 +10,64 @@ Rules::Rules(std::vector<Rule> rules, std::vector<uint32_t> groups)
     : rules_(std::move(rules)), groups_(std::move(groups)) {
   if (rules_.empty()) throw std::invalid_argument("no rule");
   for (const Rule& rule : rules_) {
-    if (rule.optimizer == Optimizer::kNone || rule.optimizer > Optimizer::kRmsProp) {
-      throw std::invalid_argument("unknown optimizer");
-    }
+    if (!name_of(rule.optimizer)) throw std::invalid_argument("unknown optimizer");
   }
   for (uint32_t group : groups_) {
     if (group >= rules_.size()) throw std::invalid_argument("unknown parameter group");
   }
 }
 
+const char* name_of(Optimizer optimizer) {
+  switch (optimizer) {
+    case Optimizer::kNone:
+      break;
+    case Optimizer::kSgd:
+      return "SGD";
+    case Optimizer::kAdam:
+      return "Adam";
+    case Optimizer::kAdamW:
+      return "AdamW";
+    case Optimizer::kAdagrad:
+      return "Adagrad";
+    case Optimizer::kRmsProp:
+      return "RMSprop";
+    case Optimizer::kYogi:
+      return "Yogi";
+  }
+  return nullptr;
+}
+
+bool corrects_bias(Optimizer optimizer) {
+  switch (optimizer) {
+    case Optimizer::kAdam:
+    case Optimizer::kAdamW:
+      return true;
+    case Optimizer::kNone:
+    case Optimizer::kSgd:
+    case Optimizer::kAdagrad:
+    case Optimizer::kRmsProp:
+    case Optimizer::kYogi:
+      break;
+  }
+  return false;
+}
+
 uint8_t slots_of(const Rule& rule) {
   switch (rule.optimizer) {
+    case Optimizer::kNone:
+      break;
     case Optimizer::kSgd:
       return rule.momentum != 0 ? 0b001 : 0;
     case Optimizer::kAdam:
     case Optimizer::kAdamW:
+    case Optimizer::kYogi:
       return 0b011;
     case Optimizer::kAdagrad:
       return 0b001;
     case Optimizer::kRmsProp:
       return 0b001 | (rule.momentum != 0 ? 0b010 : 0) | (rule.centered ? 0b100 : 0);
-    default:
-      return 0;
   }
+  return 0;
 }
 
 OptimizerState::OptimizerState(std::shared_ptr<const Layout> layout)

@@ -13,7 +13,13 @@
 
 namespace gradpool {
 
-// Parameter groups. Immutable.
+// The optimizer's class in gradpool.optim. Null for kNone, and for a number that is no optimizer.
+const char* name_of(Optimizer optimizer);
+
+// Whether its passes need Pass::correction1 and correction2.
+bool corrects_bias(Optimizer optimizer);
+
+// The rule of each tensor, as torch's parameter groups give it. Immutable.
 class Rules {
  public:
   // `groups` gives each tensor's index into `rules`; left empty, all tensors take the first rule.
@@ -29,16 +35,18 @@ class Rules {
   std::vector<uint32_t> groups_;
 };
 
-// A tensor's arrays are numbered: Pass::state's slots, then a half type's master.
+// A slot is the number of one of a tensor's state arrays: those of Pass::state, then Pass::master.
 inline constexpr int kMasterSlot = kStateSlots;
 inline constexpr int kSlots = kStateSlots + 1;
 
 // The slots a rule uses, as a bit mask.
 uint8_t slots_of(const Rule& rule);
 
-// Updated in place by each step. Not thread-safe.
+// The optimizer state of every tensor of a model, which each step updates in place. Not
+// thread-safe.
 class OptimizerState {
  public:
+  // What is known of one tensor, apart from its arrays.
   struct Record {
     Optimizer optimizer = Optimizer::kNone;  // fixed by the tensor's first step
     uint64_t steps = 0;
@@ -61,7 +69,7 @@ class OptimizerState {
     return memory_[slot]->data() + (*layout_)[index].wide_offset;
   }
 
-  // The first of these tensors whose optimizer is fixed as another class than its rule's.
+  // The first of these tensors that has been stepped by another optimizer than `rules` gives it.
   std::optional<uint32_t> conflict(const Rules& rules, const std::vector<uint32_t>& indices) const;
 
   size_t resident_bytes() const { return resident_bytes_; }

@@ -1,25 +1,44 @@
 #include "step/step.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
+#include <new>
 #include <stdexcept>
 
-#include "kernels/dispatch.h"
-#include "kernels/pool.h"
+#include "step/passes.h"
 
 namespace gradpool {
 namespace {
 
-double gradient_norm(const Combination& combination, const Scratch<Pass>& passes) {
-  Work work(passes.size());
-  for (size_t i = 0; i < passes.size(); ++i) {
-    const Tensor& tensor = (*combination.layout())[combination.indices()[i]];
-    // The same cost for any number of terms, so that the cuts depend on the model alone.
-    work.add(tensor.buffer ? 0 : tensor.count, 2 * item_size(tensor.dtype));
+// Has the passes scale the gradient down to a norm of `limit`, as torch's clip_grad_norm_ does.
+void clip(Scratch<Pass>& passes, Norm norm, double limit) {
+  const double factor = std::min(limit / (norm.value() + 1e-6), 1.0);
+  // A factor that the dtype would round to few digits, or to 0, is applied as its root, twice.
+  const double root =
+      std::sqrt(limit) / std::sqrt(norm.scaled + 1e-6 / norm.unit) / std::sqrt(norm.unit);
+  for (Pass& pass : passes) {
+    if (factor < (pass.dtype == DType::kFloat64 ? DBL_MIN : FLT_MIN)) {
+      pass.clip = pass.clip_again = root;
+    } else {
+      pass.clip = factor;
+    }
   }
-  const auto sum_squares = kernels().sum_squares;
-  return std::sqrt(work.run(
-      [&](size_t i, size_t begin, size_t end) { return sum_squares(passes[i], begin, end); }));
+}
+
+// Whether the sum of squares that the passes added in float32 neither overflowed nor lost digits.
+bool is_reliable(double squares) {
+  return squares == 0 || (squares >= 0x1p-80 && !std::isinf(squares));
+}
+
+// The gradient's norm after the passes have run, or NaN if there is no memory to measure it: the
+// step has been taken, so it is too late to throw.
+double measure_again(const Layout& layout, const std::vector<uint32_t>& indices,
+                     Scratch<Pass>& passes) try {
+  for (Pass& pass : passes) pass.master = nullptr;  // the masters hold the next values by now
+  return gradient_norm(layout, indices, passes).value();
+} catch (const std::bad_alloc&) {
+  return NAN;
 }
 
 // Adam's bias corrections, remembered from one tensor to the next: pow costs more than a small
@@ -27,7 +46,7 @@ double gradient_norm(const Combination& combination, const Scratch<Pass>& passes
 class Corrections {
  public:
   void set(Pass& pass, const Rule& rule, uint64_t steps) {
-    if (rule.optimizer != Optimizer::kAdam && rule.optimizer != Optimizer::kAdamW) return;
+    if (!corrects_bias(rule.optimizer)) return;
     if (&rule != rule_ || steps != steps_) {
       rule_ = &rule;
       steps_ = steps;
@@ -111,19 +130,20 @@ double apply(const Combination& combination, const Step& step, const Views* curr
     for (Cursor& cursor : cursors) outputs.push_back(cursor.at(item.index));
     if (layout[item.index].buffer || !step.state) continue;
     if (step.parameters) pass.keep = item.keep;
-    if (step.rules || pass.keep != 0) pass.parameter = parameters->at(item.index);
+    if (step.rules || pass.keep != 0 || pass.blends) pass.parameter = parameters->at(item.index);
     records.emplace_back(item.index, attach_state(pass, item.index, step, corrections));
   }
 
-  std::optional<double> norm;
-  if (step.clip_norm && step.rules && !step.parameters) {
-    norm = gradient_norm(combination, passes);
-    const double clip = std::min(*step.clip_norm / (*norm + 1e-6), 1.0);  // as clip_grad_norm_
-    for (Pass& pass : passes) pass.clip = clip;
+  const std::vector<uint32_t>& indices = combination.indices();
+  std::optional<Norm> norm;
+  if (step.clip_norm && step.rules) {
+    norm = gradient_norm(layout, indices, passes);
+    clip(passes, *norm, *step.clip_norm);
   }
-  const double squares = run_passes(layout, combination.indices(), passes);
+  const double squares = run_passes(layout, indices, passes);
   for (const auto& [index, record] : records) step.state->set_record(index, record);
-  return norm.value_or(std::sqrt(squares));
+  if (norm) return norm->value();
+  return is_reliable(squares) ? std::sqrt(squares) : measure_again(layout, indices, passes);
 }
 
 }  // namespace gradpool

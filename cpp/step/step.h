@@ -1,4 +1,5 @@
-// The one combine-and-step, behind every server, strategy and average.
+// Applies a Combination to a model, with or without an optimizer. Every server round, optimizer
+// step and gradpool.average goes through here.
 #pragma once
 
 #include <optional>
@@ -10,6 +11,7 @@
 
 namespace gradpool {
 
+// What to do with the combined contributions.
 struct Step {
   // Without rules, tensors take the combined value. Buffers always do.
   const Rules* rules = nullptr;
@@ -17,12 +19,13 @@ struct Step {
   // The contributions are parameters: damping blends in the current ones, and the gradient is the
   // current value less the combined one.
   bool parameters = false;
-  std::optional<double> clip_norm;  // for gradients
+  std::optional<double> clip_norm;  // the most that the rules' gradient may measure
 };
 
 // Reads the combination's tensors from `current` and writes their next values to every target,
 // which may be `current` itself. Whatever can throw does so before anything is written. Returns
-// the norm of the gradient before clipping, or 0 without rules.
+// the norm of the gradient before clipping, or 0 without rules. An extreme norm is measured again
+// afterwards, so it is right only if no target is what the gradient was computed from.
 double apply(const Combination& combination, const Step& step, const Views* current,
              const std::vector<const Views*>& targets);
 

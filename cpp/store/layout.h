@@ -22,6 +22,7 @@ constexpr size_t item_size(DType dtype) {
 }
 constexpr size_t wide_size(DType dtype) { return is_half(dtype) ? 4 : item_size(dtype); }
 
+// A tensor's type, size and place; not its values.
 struct Tensor {
   DType dtype = DType::kFloat32;
   size_t count = 0;
@@ -35,6 +36,7 @@ struct Tensor {
   bool operator==(const Tensor&) const = default;
 };
 
+// A model's tensors, laid end to end with each on a 64-byte boundary.
 class Layout {
  public:
   // Throws std::invalid_argument for an unknown dtype or a size no machine could address.
@@ -45,7 +47,7 @@ class Layout {
   size_t bytes() const { return bytes_; }
   size_t wide_bytes() const { return wide_bytes_; }
 
-  // Whether tensors of one layout can stand for the other's.
+  // Whether both layouts describe the same tensors.
   bool matches(const Layout& other) const { return this == &other || tensors_ == other.tensors_; }
 
   // 0, 1, ..., size() - 1.

@@ -1,5 +1,5 @@
-// Some or all of a model's tensors, wherever they lie: a caller's arrays, a staged upload, a
-// version.
+// Pointers to some or all of a model's tensors, which may be a caller's arrays, an upload or a
+// version in the store.
 #pragma once
 
 #include <cstddef>
@@ -25,7 +25,7 @@ struct Views {
   size_t size() const { return indices.size(); }
   const Tensor& tensor(size_t position) const { return (*layout)[indices[position]]; }
 
-  // Throws std::invalid_argument unless every wanted tensor is here.
+  // Just these tensors. Throws std::invalid_argument unless every wanted tensor is here.
   Views select(const std::vector<uint32_t>& wanted) const;
 };
 
@@ -45,7 +45,7 @@ class Cursor {
   size_t position_ = 0;
 };
 
-// Buffers may hold infinities.
+// What the finite check refuses in a tensor. Buffers, such as attention masks, may hold infinities.
 inline Check check_for(const Tensor& tensor) {
   return tensor.buffer ? Check::kNan : Check::kNonFinite;
 }

@@ -10,6 +10,11 @@ from numpy.typing import NDArray
 _Indices = Sequence[int] | None
 _Contribution = tuple[Tensors, float, float]  # with its weight and damping
 
+DTYPES: dict[str, int]  # the code of each dtype, by NumPy's name
+OPS: dict[str, int]  # the code of each operation of `Exchange.reduce`
+OPTIMIZERS: dict[str, int]  # the code of each class in gradpool.optim; 0 is no optimizer
+MASTER_SLOT: int  # the number of a half type's float32 copy among a tensor's state arrays
+
 def simd_level() -> str: ...
 def select_simd(name: str, /) -> None: ...
 def num_threads() -> int: ...
@@ -41,7 +46,7 @@ class Region:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Tensors:
-    """Some or all of a layout's tensors, wherever they lie. Keeps that memory alive."""
+    """Pointers to some or all of a layout's tensors. Keeps their memory alive."""
 
     @property
     def writable(self) -> bool: ...
@@ -52,7 +57,7 @@ class Tensors:
     def indices(self) -> list[int] | None: ...
     def __len__(self) -> int: ...
     def lies_in(self, others: Tensors, /) -> bool:
-        """Whether each tensor here is the very memory of its counterpart."""
+        """Whether each tensor here is at the same address as the same tensor of `others`."""
     def packed_copy(self) -> Tensors: ...
     def arrays(self) -> list[NDArray[Any]]: ...
     def crosses(self, other: Tensors, /) -> bool:
@@ -65,6 +70,8 @@ class Tensors:
         """The first tensor with a NaN, or with an infinity unless it is a buffer."""
 
 class Layout:
+    """A model's tensors, each as (dtype, its code, shape, whether it is a buffer)."""
+
     def __init__(
         self, specs: Sequence[tuple[np.dtype[Any], int, Sequence[int], bool]], /
     ) -> None: ...
@@ -78,7 +85,11 @@ class Layout:
         writable: bool,
         /,
     ) -> Tensors:
-        """Skips None. Non-arrays go through `unwrap`, then what is unusable through `convert`."""
+        """Points at a user's arrays, one for each index, skipping None.
+
+        `unwrap` makes an array of another object. `convert` copies or refuses an array that has
+        the wrong dtype, shape or memory order.
+        """
     def empty(self, indices: _Indices, /) -> Tensors: ...
     def packed(self, buffer: ReadableBuffer, indices: _Indices, /) -> Tensors: ...
 
@@ -93,10 +104,14 @@ class Codec:
     def decode(self, payload: Tensors, target: Tensors, /) -> bool: ...
 
 class Pinned(Tensors):
+    """Tensors of one version of a store, which stay unchanged while they are referenced."""
+
     @property
     def version(self) -> int: ...
-    def placement(self) -> tuple[list[tuple[int, int]], list[int] | None]: ...
-    def retire(self) -> None: ...
+    def placement(self) -> tuple[list[tuple[int, int]], list[int] | None]:
+        """The version's planes as (id, descriptor), and each tensor's plane if they are several."""
+    def retire(self) -> None:
+        """Ensures that this memory is never written again, even once it is unpinned."""
 
 def in_planes(
     layout: Layout,
@@ -105,10 +120,11 @@ def in_planes(
     indices: _Indices,
     lease: object,
     /,
-) -> Tensors: ...
+) -> Tensors:
+    """The tensors that another process's `Pinned.placement()` describes. Keeps `lease` alive."""
 
 class Store:
-    """See cpp/store/store.h."""
+    """A model's immutable versions. See cpp/store/store.h."""
 
     def __init__(self, initial: Tensors, version: int, shared: bool, /) -> None: ...
     def pin(self, indices: _Indices, /) -> Pinned: ...
@@ -123,6 +139,8 @@ class Store:
     def planes_dropped(self) -> int: ...
 
 class Reduced:
+    """What a reduction found out. It is the same on every rank."""
+
     @property
     def weights(self) -> list[float]:
         """Each rank's."""
@@ -134,7 +152,9 @@ class Reduced:
         """The lowest rank that failed the finite check, and its first such tensor."""
 
 class Exchange:
-    """See cpp/collective. A collective returns None or False if the signatures differ.
+    """One rank's end of a group, with its collectives. See cpp/collective.
+
+    A collective returns None or False if the ranks passed different signatures.
 
     `network` has `carry(transfers)` and `check(awaited)`, which are called back.
     """
@@ -173,6 +193,8 @@ def overlapping(tensors: Tensors, /) -> list[int]:
     """The indices of the tensors that share memory with another."""
 
 class Rule:
+    """An optimizer, by its code, and its hyperparameters."""
+
     def __init__(
         self,
         optimizer: int,
@@ -188,9 +210,13 @@ class Rule:
     ) -> None: ...
 
 class Rules:
+    """The rule of each tensor: `groups` indexes `rules`, or is empty if all take the first."""
+
     def __init__(self, rules: Sequence[Rule], groups: Sequence[int], /) -> None: ...
 
 class OptimizerState:
+    """The step counts and state arrays of a model's tensors. See cpp/step/optimizer.h."""
+
     def __init__(self, layout: Layout, /) -> None: ...
     def record(self, index: int, /) -> tuple[int, int, int]:
         """A tensor's optimizer class, step count and mask of arrays in use."""
@@ -201,6 +227,8 @@ class OptimizerState:
     def resident_bytes(self) -> int: ...
 
 class Accumulator:
+    """A running weighted sum of contributions."""
+
     def __init__(self, layout: Layout, /) -> None: ...
     def add(self, tensors: Tensors, weight: float, damping: float, /) -> None: ...
     def clear(self) -> None: ...
@@ -217,6 +245,7 @@ def commit(
     state: OptimizerState,
     parameters: bool,
     clip_norm: float | None,
+    trim: float | None,
     /,
 ) -> float:
     """Combines, steps and publishes the next version. Returns the gradient's norm."""

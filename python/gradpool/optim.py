@@ -1,4 +1,4 @@
-"""Optimizers, with the argument names, defaults and arithmetic of `torch.optim`.
+"""Optimizers. All but `Yogi` have the argument names, defaults and arithmetic of `torch.optim`.
 
 They hold hyperparameters only. Whoever takes the steps keeps the state, for each tensor.
 """
@@ -8,13 +8,15 @@ import dataclasses as _dataclasses
 from ._base import checks as _checks
 from ._base.wording import quoted as _quoted
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "Yogi"]
 
 
 @_dataclasses.dataclass(frozen=True)
 class _Optimizer:
+    """Checks a subclass's hyperparameters."""
+
     def __post_init__(self) -> None:
-        # Plain floats and bools, whatever came in: a scheduler may give NumPy or torch scalars.
+        # Store plain floats and bools: a scheduler may give NumPy or torch scalars.
         for name, value in vars(self).items():
             label = f"{type(self).__name__}'s {name}"
             checked: object
@@ -102,3 +104,20 @@ class RMSprop(_Optimizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         _checks.number("RMSprop's alpha", self.alpha, at_most=1)  # or the variance turns negative
+
+
+@_dataclasses.dataclass(frozen=True)
+class Yogi(_Optimizer):
+    """Yogi (Zaheer et al., 2018) as Flower's FedYogi computes it, with no bias correction.
+
+    From m = v = 0, a step on the gradient g is:
+
+        m = beta1 * m + (1 - beta1) * g
+        v = v - (1 - beta2) * g**2 * sign(v - g**2)
+        x = x - lr * m / (sqrt(v) + eps)
+    """
+
+    lr: float = 1e-2
+    _: _dataclasses.KW_ONLY
+    betas: tuple[float, float] = (0.9, 0.99)
+    eps: float = 1e-3

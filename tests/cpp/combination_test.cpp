@@ -128,6 +128,23 @@ TEST(Combination, SumsParametersButStillAveragesBuffers) {
   EXPECT_EQ(sum[1], Values{3});
 }
 
+TEST(Combination, TrimsAmongThoseWhoHoldATensorUnlessItIsAGradient) {
+  const auto layout =
+      layout_of({{DType::kFloat32, 1}, {DType::kFloat32, 1, true}, {DType::kInt64, 1}});
+  const Model a(layout, {{2}, {2}, {2}}), b(layout, {{6}, {6}, {6}}), neither(layout, {});
+  for (bool parameters : {false, true}) {
+    const Model result(layout, {{10}, {10}, {10}});
+    OptimizerState state(layout);
+    apply(Combination(layout, {{&a.views, 0}, {&b.views, 9, 0.5}, {&neither.views}},
+                      {0.5, parameters}),
+          {nullptr, &state, parameters, {}}, &result.views, {&result.views});
+    EXPECT_EQ(result[0], Values{parameters ? 5. : 2.});  // of 2 and 8; of 2, 3 and 0
+    EXPECT_EQ(result[1], Values{4});
+    EXPECT_EQ(result[2], Values{6});
+  }
+  EXPECT_THROW(Combination(layout, {{&a.views}}, {0.6}), std::invalid_argument);
+}
+
 TEST(Accumulator, DoesNotGrowAndIsUnchangedByARefusal) {
   const auto layout = layout_of({{DType::kBFloat16, 100}});
   const Model ones(layout, {Values(100, 1)}), mean(layout);

@@ -1,6 +1,9 @@
 // The fused pass of every instruction set, against the scalar reference.
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <limits>
+#include <optional>
 #include <stdexcept>
 
 #include "reference.h"
@@ -13,11 +16,12 @@ namespace {
 // A pass over random arrays, with every option that is not given drawn from the seed.
 class Problem {
  public:
-  Problem(DType dtype, size_t count, size_t term_count, const Rule* rule, unsigned seed)
+  Problem(DType dtype, size_t count, size_t term_count, const Rule* rule, unsigned seed,
+          bool trims = false)
       : count_(count), generator_(seed) {
     aligned_ = coin();
     for (size_t k = 0; k < term_count; ++k) {
-      const bool is_wide = k == 0 && coin();
+      const bool is_wide = k == 0 && !trims && coin();
       terms_.push_back({array(is_wide ? wide(dtype) : dtype, -2, 2), uniform(0, 1), is_wide});
     }
     pass.dtype = dtype;
@@ -26,6 +30,7 @@ class Problem {
     pass.keep = coin() ? 0 : 0.3;
     pass.divisor = coin() ? 1 : 0.7;
     pass.clip = coin() ? 1 : 0.4;
+    pass.clip_again = coin() ? 1 : 0.6;
     pass.towards = coin();
     pass.first_momentum = coin();
     pass.correction1 = 0.19;
@@ -34,7 +39,8 @@ class Problem {
     pass.wide_outputs = !rule && coin();
 
     void* const parameter = array(dtype, -2, 2);
-    if (rule || pass.keep != 0) pass.parameter = parameter;
+    if (trims) make_trimmed();
+    if (rule || pass.keep != 0 || pass.blends) pass.parameter = parameter;
     if (is_half(dtype) && coin()) pass.master = master_of(parameter);
     pass.rule = rule;
     for (int slot = 0; rule && slot < kStateSlots; ++slot) {
@@ -45,7 +51,7 @@ class Problem {
 
     const DType written = pass.wide_outputs ? wide(dtype) : dtype;
     if (written == dtype && coin()) outputs_.push_back(parameter);
-    if (term_count && terms_[0].wide == pass.wide_outputs && coin()) {
+    if (term_count && terms_[0].data && terms_[0].wide == pass.wide_outputs && coin()) {
       outputs_.push_back(const_cast<void*>(terms_[0].data));
     }
     while (outputs_.empty() || coin()) outputs_.push_back(array(written, 0, 1));
@@ -68,6 +74,19 @@ class Problem {
     return data;
   }
 
+  // Leaves some terms undamped, and some missing.
+  void make_trimmed() {
+    for (Term& term : terms_) {
+      if (coin()) term.coefficient = 1;
+      if (generator_() % 8 == 0) term.data = nullptr;
+    }
+    pass.trims = true;
+    pass.blends = coin();
+    const size_t most = (terms_.size() - 1) / 2;
+    pass.dropped = coin() ? most : generator_() % (most + 1);
+    pass.workspace = workspace_.emplace(terms_.size() * kTrimRowBytes, 0).data();
+  }
+
   // Half of its elements round to the parameter's, and the others are out of date.
   void* master_of(const void* parameter) {
     void* master = array(DType::kFloat32, -2, 2);
@@ -82,6 +101,7 @@ class Problem {
   bool aligned_;
   std::vector<Term> terms_;
   std::vector<void*> outputs_;
+  std::optional<Guarded> workspace_;
 };
 
 std::vector<Rule> rules_of(Optimizer optimizer) {
@@ -100,12 +120,12 @@ std::vector<Rule> rules_of(Optimizer optimizer) {
 
 class FusedPass : public EachBuild {
  protected:
-  void expect_reference(size_t count, size_t term_count, const Rule* rule) {
+  void expect_reference(size_t count, size_t term_count, const Rule* rule, bool trims = false) {
     for (DType dtype : kFloats) {
       const unsigned seed = ++seed_;
       const size_t begin = seed % 5 == 0 ? count / 3 : 0;
-      const Problem actual(dtype, count, term_count, rule, seed);
-      const Problem expected(dtype, count, term_count, rule, seed);
+      const Problem actual(dtype, count, term_count, rule, seed, trims);
+      const Problem expected(dtype, count, term_count, rule, seed, trims);
       const double squares = build().run(actual.pass, begin, count);
       const double expected_squares = reference_run(expected.pass, begin, count);
       ASSERT_TRUE(actual.arrays == expected.arrays)
@@ -135,6 +155,28 @@ class FusedPass : public EachBuild {
                 0, count);
   }
 
+  // The trimmed mean of some tensors, which are given by their values.
+  Values trimmed(DType dtype, const std::vector<Values>& tensors, uint32_t dropped) {
+    const auto layout = layout_of({{dtype, tensors[0].size()}});
+    std::vector<Model> models;
+    std::vector<Term> terms;
+    for (const Values& values : tensors)
+      terms.push_back({models.emplace_back(layout, std::vector(1, values)).views.data[0]});
+    const Model result(layout);
+    void* const output = result.views.data[0];
+    const Guarded workspace(terms.size() * kTrimRowBytes, 0);
+    build().run({.dtype = dtype,
+                 .terms = terms.data(),
+                 .term_count = terms.size(),
+                 .trims = true,
+                 .dropped = dropped,
+                 .workspace = workspace.data(),
+                 .outputs = &output,
+                 .output_count = 1},
+                0, tensors[0].size());
+    return result[0];
+  }
+
  private:
   unsigned seed_ = 0;
 };
@@ -154,6 +196,69 @@ TEST_P(FusedPass, StepsAdam) { expect_optimizer(Optimizer::kAdam); }
 TEST_P(FusedPass, StepsAdamW) { expect_optimizer(Optimizer::kAdamW); }
 TEST_P(FusedPass, StepsAdagrad) { expect_optimizer(Optimizer::kAdagrad); }
 TEST_P(FusedPass, StepsRmsProp) { expect_optimizer(Optimizer::kRmsProp); }
+TEST_P(FusedPass, StepsYogi) { expect_optimizer(Optimizer::kYogi); }
+
+TEST_P(FusedPass, TrimsAnyNumberOfTerms) {
+  for (size_t count : lengths())
+    ASSERT_NO_FATAL_FAILURE(expect_reference(count, 1 + count % 9, nullptr, true));
+  for (size_t terms = 10; terms < 70; ++terms)
+    ASSERT_NO_FATAL_FAILURE(expect_reference(67, terms, nullptr, true));
+  expect_reference(67, 1025, nullptr, true);
+}
+
+TEST_P(FusedPass, StepsOnATrimmedMean) {
+  for (const Rule& rule : rules_of(Optimizer::kAdam))
+    ASSERT_NO_FATAL_FAILURE(expect_reference(2100, 5, &rule, true));
+}
+
+// A network that sorts every sequence of zeros and ones sorts everything.
+TEST_P(FusedPass, TrimsEverySequenceOfZerosAndOnes) {
+  for (int terms = 1; terms <= 12; ++terms) {
+    std::vector<Values> bits(terms, Values(1 << terms));
+    for (int k = 0; k < terms; ++k) {
+      for (int i = 0; i < 1 << terms; ++i) bits[k][i] = i >> k & 1;
+    }
+    for (int dropped = 0; 2 * dropped < terms; ++dropped) {
+      const Values means = trimmed(DType::kFloat64, bits, dropped);
+      const int kept = terms - 2 * dropped;
+      for (int i = 0; i < 1 << terms; ++i) {
+        const double ones = std::clamp(__builtin_popcount(i) - dropped, 0, kept);
+        ASSERT_EQ(means[i], ones / kept) << terms << " terms, sequence " << i;
+      }
+    }
+  }
+}
+
+TEST_P(FusedPass, SortsSignedZerosInfinitiesAndNans) {
+  const Values ascending = {-INFINITY, -1, -0.0, 0.0, 1, INFINITY, -NAN};
+  std::vector<Values> tensors(3);
+  Values medians;
+  for (size_t i = 0; i < 7 * 7 * 7; ++i) {
+    size_t places[] = {i % 7, i / 7 % 7, i / 49};
+    for (size_t k = 0; k < 3; ++k) tensors[k].push_back(ascending[places[k]]);
+    std::ranges::sort(places);
+    medians.push_back(ascending[places[1]]);
+  }
+  for (DType dtype : kFloats) {
+    const Values actual = trimmed(dtype, tensors, 1);
+    for (size_t i = 0; i < medians.size(); ++i) ASSERT_PRED2(same, actual[i], medians[i]) << i;
+    const Values means =
+        trimmed(dtype, {{-0.0, -0.0, -INFINITY, -INFINITY}, {-0.0, 0.0, 1, INFINITY}}, 0);
+    const Values expected = {-0.0, 0.0, -INFINITY, NAN};
+    for (size_t i = 0; i < expected.size(); ++i) ASSERT_PRED2(same, means[i], expected[i]) << i;
+  }
+}
+
+TEST_P(FusedPass, TrimsEqualValuesToThatValueHoweverLargeOrSmall) {
+  const auto expect = [&]<class T>(DType dtype, T ordinary) {
+    using Limits = std::numeric_limits<T>;
+    const Values values = {ordinary, Limits::max(), Limits::lowest(), Limits::denorm_min()};
+    for (size_t terms : {2, 3, 7}) EXPECT_EQ(trimmed(dtype, std::vector(terms, values), 0), values);
+  };
+  expect(DType::kFloat32, 0.1f);
+  expect(DType::kFloat64, 0.1);
+  EXPECT_EQ(trimmed(DType::kFloat32, {{0x1p127}, {0x1.8p127}}, 0), Values{0x1.4p127});
+}
 
 TEST_P(FusedPass, SumsSquaresToTheBaselinesBits) {
   unsigned seed = 0;

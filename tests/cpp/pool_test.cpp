@@ -9,6 +9,7 @@
 #include <latch>
 #include <thread>
 
+#include "kernels/float_mode.h"
 #include "support.h"
 
 namespace gradpool {
@@ -56,6 +57,16 @@ TEST(Pool, RoundsAsItsCallerDoes) {
       EXPECT_EQ(std::fegetround(), mode);
     });
   }
+}
+
+TEST(DefaultFloatMode, LastsForItsScope) {
+  std::fesetround(FE_UPWARD);
+  {
+    const DefaultFloatMode mode;
+    EXPECT_EQ(std::fegetround(), FE_TONEAREST);
+  }
+  EXPECT_EQ(std::fegetround(), FE_UPWARD);
+  std::fesetround(FE_TONEAREST);
 }
 
 TEST(Pool, ServesConcurrentCallers) {

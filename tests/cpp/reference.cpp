@@ -1,6 +1,10 @@
 #include "reference.h"
 
+#include <algorithm>
 #include <cmath>
+#include <span>
+#include <tuple>
+#include <vector>
 
 #include "support.h"
 
@@ -17,7 +21,7 @@ S step(const Pass& pass, S p, S g, S (&state)[kStateSlots]) {
   const Rule& rule = *pass.rule;
   if (rule.optimizer == Optimizer::kAdamW) {
     p *= S(1 - rule.lr * rule.weight_decay);
-  } else if (rule.weight_decay != 0) {
+  } else if (rule.weight_decay != 0 && rule.optimizer != Optimizer::kYogi) {
     g += S(rule.weight_decay) * p;
   }
   switch (rule.optimizer) {
@@ -38,6 +42,12 @@ S step(const Pass& pass, S p, S g, S (&state)[kStateSlots]) {
       if (rule.momentum == 0) return p - S(rule.lr) * g / scale;
       velocity = S(rule.momentum) * velocity + g / scale;
       return p - S(rule.lr) * velocity;
+    }
+    case Optimizer::kYogi: {
+      auto& [mean, square, unused] = state;
+      mean = S(rule.beta1) * mean + S(1 - rule.beta1) * g;
+      square -= S(1 - rule.beta2) * (g * g) * S((square > g * g) - (square < g * g));
+      return p - S(rule.lr) * mean / (std::sqrt(square) + S(rule.eps));
     }
     default: {
       auto& [mean, square, unused] = state;
@@ -60,7 +70,23 @@ S parameter(const Pass& pass, size_t i) {
 }
 
 template <class S>
-double run_element(const Pass& pass, size_t i) {
+S trimmed_mean(const Pass& pass, size_t i) {
+  std::vector<S> values;
+  for (const Term& term : std::span(pass.terms, pass.term_count)) {
+    S& value = values.emplace_back(term.data ? get(pass.dtype, term.data, i) : 0);
+    value *= S(term.coefficient);
+    if (pass.blends && term.coefficient != 1)
+      value += S(1 - term.coefficient) * parameter<S>(pass, i);
+  }
+  std::ranges::sort(values, {}, [](S x) { return std::tuple(x, !std::signbit(x)); });
+  const std::span kept(values.begin() + pass.dropped, values.end() - pass.dropped);
+  S sum = kept[0];
+  for (S value : kept.subspan(1)) sum += value;
+  return std::clamp(sum / S(kept.size()), kept.front(), kept.back());
+}
+
+template <class S>
+S weighted_sum(const Pass& pass, size_t i) {
   S value = 0;
   for (size_t k = 0; k < pass.term_count; ++k) {
     const Term& term = pass.terms[k];
@@ -68,6 +94,12 @@ double run_element(const Pass& pass, size_t i) {
         S(term.coefficient) * S(get(term.wide ? wide(pass.dtype) : pass.dtype, term.data, i));
     value = k ? value + product : product;
   }
+  return value;
+}
+
+template <class S>
+double run_element(const Pass& pass, size_t i) {
+  S value = pass.trims ? trimmed_mean<S>(pass, i) : weighted_sum<S>(pass, i);
   if (pass.keep != 0) value += S(pass.keep) * parameter<S>(pass, i);
   value /= S(pass.divisor);
 
@@ -79,7 +111,7 @@ double run_element(const Pass& pass, size_t i) {
     for (int slot = 0; slot < kStateSlots; ++slot) {
       if (pass.state[slot]) state[slot] = element<S>(pass.state[slot], i);
     }
-    value = step(pass, p, gradient * S(pass.clip), state);
+    value = step(pass, p, gradient * S(pass.clip) * S(pass.clip_again), state);
     for (int slot = 0; slot < kStateSlots; ++slot) {
       if (pass.state[slot]) set_element(pass.state[slot], i, state[slot]);
     }

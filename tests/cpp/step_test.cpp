@@ -68,8 +68,22 @@ TEST_F(Apply, GivesEachGroupItsRule) {
 }
 
 TEST_F(Apply, StepsTowardsContributedParameters) {
-  step(sgd(0.25), {{8}}, 0.1, true);  // which are never clipped
+  step(sgd(0.25), {{8}}, {}, true);
   EXPECT_EQ(model[0][0], 2);
+}
+
+TEST_F(Apply, ClipsTheWayToContributedParameters) {
+  step(sgd(1), {{10}, {10}}, {}, true);
+  EXPECT_EQ(step(sgd(1), {{13}, {14}}, 1.0, true), 5);
+  EXPECT_FLOAT_EQ(model[0][0], 10 + 3 / 5.000001);
+}
+
+TEST_F(Apply, MeasuresGradientsWhoseSquaresLeaveTheirType) {
+  for (const std::optional<double> clip : {std::optional<double>(), std::optional(1.0)}) {
+    for (double size : {0x1p120, 0x1p-140})
+      EXPECT_EQ(step(sgd(0), {{3 * size}, {4 * size}}, clip), 5 * size);
+    for (double size : {0x1p1000, 0x1p-1070}) EXPECT_EQ(step(sgd(0), {{0}, {-size}}, clip), size);
+  }
 }
 
 TEST_F(Apply, AddsUpStepsTooSmallForAHalfType) {
@@ -129,6 +143,32 @@ TEST(LargeStep, GivesTheSameBitsOnEveryBuildAndThreadCount) {
     if (std::abs(gradient) < 1e-5) continue;
     ASSERT_NEAR(after[i], before[i] - std::copysign(0.1, gradient), 2e-4) << i;
   }
+}
+
+TEST(LargeStep, TrimsToTheSameBitsOnEveryBuildAndThreadCount) {
+  const auto layout = layout_of(
+      {{DType::kFloat32, 300'003}, {DType::kFloat16, 33}, {DType::kFloat64, 10'001, true}});
+  std::vector<Model> models;
+  std::vector<Contribution> contributions;
+  for (unsigned seed = 0; seed < 5; ++seed) models.push_back(Model::random(layout, seed));
+  for (const Model& model : models) contributions.push_back({&model.views, 0, 0.9});
+  const Combination trimmed(layout, contributions, {.fraction = 0.2, .parameters = true});
+  const Rules rules(
+      {{.optimizer = Optimizer::kYogi, .lr = 0.1, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-3}}, {});
+
+  const Model start = Model::random(layout, 9), first(layout), other(layout);
+  const Model* result = &first;
+  for (const Kernels* build : available_kernels()) {
+    select_kernels(build->name);
+    for (size_t count : {1, 3}) {
+      const Threads threads(count);
+      OptimizerState state(layout);
+      apply(trimmed, {&rules, &state, true, 1.0}, &start.views, {&result->views});
+      EXPECT_TRUE(result->same_bits(first)) << build->name << " on " << count;
+      result = &other;
+    }
+  }
+  EXPECT_NE(first[0], start[0]);
 }
 
 TEST(LargeScan, CopiesEverythingAndNamesTheFirstTensorRefused) {

@@ -1,4 +1,4 @@
-"""Parameter groups: which optimizer steps each tensor, for the kernels and as plain data."""
+"""Which optimizer steps each tensor, in the forms that the kernels and the wire need."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,18 +11,16 @@ from .._base.wording import listed, quoted
 from .._tensors.layout import Layout
 from ..errors import TensorMismatchError
 
-Optimizer: TypeAlias = optim.SGD | optim.Adam | optim.AdamW | optim.Adagrad | optim.RMSprop
-Optimizers: TypeAlias = Optimizer | Mapping[str, Optimizer]
+Optimizer: TypeAlias = (
+    optim.SGD | optim.Adam | optim.AdamW | optim.Adagrad | optim.RMSprop | optim.Yogi
+)
+Optimizers: TypeAlias = Optimizer | Mapping[str, Optimizer]  # one for all, or one by tensor name
 
-# In the order of Optimizer in cpp/kernels/kernels.h, which counts from 1.
-CLASSES: dict[str, type[Optimizer]] = {
-    cls.__name__: cls for cls in (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
-}
-CODES = {name: code for code, name in enumerate(CLASSES, start=1)}
+CLASSES: dict[str, type[Optimizer]] = {name: getattr(optim, name) for name in _native.OPTIMIZERS}
 
 
 class PlainOptimizer(msgspec.Struct, array_like=True):
-    """An optimizer in a message or a checkpoint."""
+    """An optimizer as plain data, for a message or a checkpoint."""
 
     name: str
     arguments: dict[str, bool | float | tuple[float, float]]
@@ -45,12 +43,14 @@ class OptimizerMap:
         """`assignment` indexes `optimizers` by tensor; left empty, all take the first."""
         self._optimizers = optimizers
         self._assignment = assignment
-        rules = [_native.Rule(CODES[class_name(each)], **vars(each)) for each in optimizers]
+        rules = [
+            _native.Rule(_native.OPTIMIZERS[class_name(each)], **vars(each)) for each in optimizers
+        ]
         self.native = _native.Rules(rules, assignment)
 
     @staticmethod
     def of(optimizer: Any, layout: Layout) -> "OptimizerMap":
-        """The groups that an `optimizer` argument means for a layout."""
+        """The map that a user's `optimizer` argument means for a layout."""
         if isinstance(optimizer, Optimizer):
             return _single(optimizer)
         optimizer = checked(optimizer)
@@ -79,18 +79,18 @@ class OptimizerMap:
 
     @property
     def classes(self) -> tuple[list[str], Sequence[int]]:
-        """Equal for groups that differ only in their hyperparameters, as on a schedule."""
+        """Each tensor's optimizer class. A schedule changes a map, but not this."""
         names = [class_name(optimizer) for optimizer in self._optimizers]
         return (names, self._assignment) if len(set(names)) > 1 else (names[:1], ())
 
     def argument(self, layout: Layout) -> Optimizers:
-        """The inverse of `of`."""
+        """The `optimizer` argument that means this map: the inverse of `of`."""
         if not self._assignment:
             return self._optimizers[0]
         return {name: self[index] for index, name in enumerate(layout.names)}
 
     def select(self, indices: Sequence[int]) -> "OptimizerMap":
-        """The groups of a layout made of these tensors."""
+        """The map for a layout made of just these tensors, such as a shard's."""
         if not self._assignment:
             return self
         return OptimizerMap(self._optimizers, [self._assignment[index] for index in indices])
@@ -100,7 +100,7 @@ class OptimizerMap:
 
 
 def checked(optimizer: Any) -> Optimizers:
-    """An `optimizer` argument, with a mapping copied."""
+    """Checks the type of a user's `optimizer` argument, and returns it with a mapping copied."""
     if isinstance(optimizer, Optimizer):
         return optimizer
     for each in optimizer.values() if isinstance(optimizer, Mapping) else [optimizer]:

@@ -6,13 +6,14 @@ from typing import Annotated, TypeAlias
 
 import msgspec
 
+from .. import _native
 from .._base import checks
 from .._base.wording import listed, quoted
 from .._tensors.arrays import Array
 from .._tensors.layout import Layout, Spec
 from ..errors import TensorMismatchError
 
-MASTER = "master"  # a half type's float32 copy
+MASTER = "master"  # the float32 copy that is kept of a float16 or bfloat16 parameter
 # Each class's state arrays under torch.optim's names, in the order of Pass::state.
 _ARRAYS: dict[str | None, tuple[str, ...]] = {
     None: (),
@@ -21,15 +22,21 @@ _ARRAYS: dict[str | None, tuple[str, ...]] = {
     "AdamW": ("exp_avg", "exp_avg_sq"),
     "Adagrad": ("sum",),
     "RMSprop": ("square_avg", "momentum_buffer", "grad_avg"),
+    "Yogi": ("exp_avg", "exp_avg_sq"),
 }
+# For each class, the number by which the C++ core knows each array.
 SLOTS = {
-    name: {key: i for i, key in enumerate(keys)} | {MASTER: 3} for name, keys in _ARRAYS.items()
+    name: {key: i for i, key in enumerate(keys)} | {MASTER: _native.MASTER_SLOT}
+    for name, keys in _ARRAYS.items()
 }
 
 
 @dataclasses.dataclass
 class TensorState:
-    """What an optimizer remembers of one tensor. The arrays have its shape and its wide dtype."""
+    """What an optimizer remembers of one tensor.
+
+    The arrays have the tensor's shape and dtype, or float32 if that is float16 or bfloat16.
+    """
 
     optimizer: str | None  # None for a half tensor that has been averaged but never stepped
     steps: int
@@ -66,16 +73,20 @@ def join_state(records: Iterable[StateRecord], arrays: Iterable[Array]) -> State
 def state_layout(
     layout: Layout, records: Iterable[StateRecord], *, after_model: bool = False
 ) -> Layout:
-    """The arrays that go with some records, after the model's own if wanted, named by position."""
+    """The layout of the records' arrays, each named by its position.
+
+    With `after_model`, the model's own tensors come first.
+    """
     arrays = [(spec.dtype, spec.shape) for spec in layout.specs if after_model]
     for record in records:
         spec = checked_spec(layout, record.tensor, record.optimizer, record.arrays)
         arrays += [(spec.wide_dtype, spec.shape)] * len(record.arrays)
     specs = (Spec(str(i), dtype, shape, buffer=True) for i, (dtype, shape) in enumerate(arrays))
-    return Layout(specs, room=len(SLOTS["RMSprop"]) + 1)
+    return Layout(specs, room=max(map(len, SLOTS.values())) + 1)
 
 
 def checked_spec(layout: Layout, name: str, optimizer: str | None, keys: Iterable[str]) -> Spec:
+    """The spec of the parameter `name`. Raises unless `optimizer` keeps arrays named `keys`."""
     if name not in layout.index or layout.specs[layout.index[name]].buffer:
         raise TensorMismatchError(f"optimizer state for {quoted(name)}, which is not a parameter")
     if optimizer not in SLOTS or not SLOTS[optimizer].keys() >= set(keys):

@@ -12,12 +12,12 @@ from .._native import Tensors
 from .._tensors.arrays import Array, numpy_dtype
 from .._tensors.layout import Indices, Layout, Output, Spec
 from ..errors import TensorMismatchError
-from .optimizers import CLASSES, CODES, OptimizerMap, class_name
+from .optimizers import OptimizerMap, class_name
 from .state import SLOTS, State, TensorState, checked_spec
 
 Term: TypeAlias = tuple[Tensors, float, float]  # a contribution, its weight and its damping
 
-_CLASS_NAMES = [None, *CLASSES]
+_CLASS_NAMES = {0: None} | {code: name for name, code in _native.OPTIMIZERS.items()}
 
 
 class Stepper:
@@ -32,20 +32,20 @@ class Stepper:
     def nbytes(self) -> int:
         return self._state.resident_bytes
 
-    def check(self, groups: OptimizerMap, indices: Indices) -> None:
+    def check(self, optimizers: OptimizerMap, indices: Indices) -> None:
         """Raises if stepping these tensors would change an optimizer's class."""
-        index = self._state.conflict(groups.native, indices)
+        index = self._state.conflict(optimizers.native, indices)
         if index is not None:
             raise ValueError(
                 f"tensor {quoted(self.layout.names[index])} took its first step with "
                 f"{_CLASS_NAMES[self._state.record(index)[0]]}, "
-                f"so it cannot take one with {class_name(groups[index])}"
+                f"so it cannot take one with {class_name(optimizers[index])}"
             )
 
     def step(
         self,
         terms: Sequence[Term],
-        groups: OptimizerMap,
+        optimizers: OptimizerMap,
         outputs: Sequence[Output],
         *,
         mean: bool = True,
@@ -57,7 +57,13 @@ class Stepper:
         """
         targets = tuple(output.tensors for output in outputs)
         norm = _native.apply(
-            self.layout.native, tuple(terms), mean, targets, groups.native, self._state, self._clip
+            self.layout.native,
+            tuple(terms),
+            mean,
+            targets,
+            optimizers.native,
+            self._state,
+            self._clip,
         )
         for output in outputs:
             output.finish()
@@ -68,15 +74,32 @@ class Stepper:
         store: _native.Store,
         terms: tuple[Term, ...],
         accumulator: _native.Accumulator | None,
-        groups: OptimizerMap | None,
+        optimizers: OptimizerMap | None,
         parameters: bool,
+        *,
+        clip: bool = True,
+        trim: float | None = None,
     ) -> float:
-        """The same into a store's next version, for gradients or for `parameters`."""
-        rules = None if groups is None else groups.native
-        return _native.commit(store, terms, accumulator, rules, self._state, parameters, self._clip)
+        """Closes a round: combines, steps, and publishes the store's next version, in one pass.
+
+        The terms, and the accumulator's running sum if there is one, are gradients or else
+        `parameters`. For parameters, the optimizers' gradient is the current model less the
+        combined one, and without optimizers the combined one is published as it is.
+
+        `clip` says whether `clip_grad_norm` applies. `trim` replaces the weighted mean with a
+        trimmed mean, which ignores weights and takes no accumulator: of an element's n values, the
+        int(trim * n) lowest and as many highest are dropped, and 0.5 gives the median.
+
+        Returns the gradient's norm before clipping. Changes nothing if it raises.
+        """
+        rules = None if optimizers is None else optimizers.native
+        limit = self._clip if clip else None
+        return _native.commit(
+            store, terms, accumulator, rules, self._state, parameters, limit, trim
+        )
 
     def export(self, *, copy: bool = True) -> State:
-        """The state. Without `copy`, its arrays are views that the next step overwrites."""
+        """The optimizer state. Without `copy`, the next step overwrites its arrays."""
         state = {}
         for index, spec in enumerate(self.layout.specs):
             code, steps, slots = self._state.record(index)
@@ -104,7 +127,7 @@ class Stepper:
             index, slots = self.layout.index[name], SLOTS[saved.optimizer]
             steps = checks.integer(f"the step count of {quoted(name)}", saved.steps)
             mask = sum(1 << slots[key] for key in saved.arrays)
-            fresh.set_record(index, CODES.get(saved.optimizer or "", 0), steps, mask)
+            fresh.set_record(index, _native.OPTIMIZERS.get(saved.optimizer or "", 0), steps, mask)
             for key, array in saved.arrays.items():
                 if array.shape != spec.shape:
                     raise TensorMismatchError(
