@@ -53,6 +53,7 @@ def test_metrics_follow_the_server_in_a_fixed_set_of_series_at_the_given_address
         ("pulls_total",): 4,
         ("rejected_updates_total",): 1,
         ("gradient_norm",): 5,
+        ("refused_workers",): 1,
         ("workers", "connected"): 1,
         ("workers", "disconnected"): 4,
         ("staleness_bucket", "0.0"): 1,
@@ -72,6 +73,14 @@ def test_without_the_extra_one_line_says_what_to_install():
     )
     [line] = run.stderr.splitlines()
     assert run.returncode == 1 and "gradpool[metrics]" in line
+
+
+def test_a_lost_worker_is_counted_though_no_round_waits_for_it():
+    server = gp.ParameterServer(lost_after=0)
+    with pytest.raises(KeyError), gp.ParameterServerClient(server, 3):
+        raise KeyError
+    with metrics.exported(server.stats, Address("127.0.0.1", 0)) as address:
+        assert scrape(urllib.parse.urlsplit(f"http://{address}/metrics"))["workers", "lost"] == 1
 
 
 def test_idle_connections_are_capped_and_cut_while_scrapes_go_on(monkeypatch):

@@ -113,6 +113,7 @@ class _Collector(registry.Collector):
 
     def collect(self) -> Iterator[core.Metric]:
         stats = self._stats()
+        refused = sum(w.last_refusal is not None and w.state != "left" for w in stats.workers)
         norm = math.nan if stats.last_gradient_norm is None else stats.last_gradient_norm
         for name, text, value in (
             ("version", "Rounds closed.", stats.current_version),
@@ -120,6 +121,7 @@ class _Collector(registry.Collector):
             ("active_workers", "Worker ids connected now.", stats.active_workers),
             ("pending_updates", "Contributions in the open round.", stats.pending_updates),
             ("awaited_workers", "Workers that the open round lacks.", len(stats.waiting_for)),
+            ("refused_workers", "Workers whose latest contribution was refused.", refused),
             ("memory_bytes", "Versions, state and staging.", stats.memory_usage_mb * 2**20),
             ("gradient_norm", "Of the last step, before clipping.", norm),
         ):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import logging
 import os
 import resource
@@ -15,7 +16,7 @@ import click
 from .._server import endpoint as endpoints
 from .._server.parameter_server import ParameterServer, coordinator_of, resume
 from .._transport import Address
-from . import access, initial, settings
+from . import access, initial, round_log, settings
 from .failures import TerseCommand
 
 _log = logging.getLogger("gradpool.server")
@@ -27,6 +28,8 @@ _WORDING = {
     "min_updates_per_round": "--min-updates",
     "round_timeout": "--round-timeout",
     "lost_after": "--lost-after",
+    "deterministic=True": "--deterministic",
+    "repeats": "--repeats",
     "clip_grad_norm": "--clip-grad-norm",
     "optimizer=": "--optimizer",
     "token=": "--token-file",
@@ -83,6 +86,12 @@ _WORDING = {
     help="Serve Prometheus metrics here, without authentication.",
 )
 @click.option(
+    "--round-log",
+    "round_log_path",
+    type=click.Path(dir_okay=False),
+    help="Append a line of JSON to this file for each round: its contributions, refused ones too.",
+)
+@click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
@@ -101,6 +110,7 @@ def serve(
     tls_key: str | None,
     tls_client_ca: str | None,
     metrics: Address | None,
+    round_log_path: str | None,
     log_level: str,
     **flags: Any,
 ) -> None:
@@ -112,6 +122,10 @@ def serve(
     stop = _Stop()
     if checkpoint_every is not None and checkpoint is None:
         raise click.UsageError("--checkpoint-every needs --checkpoint")
+    if round_log_path is not None and os.path.realpath(round_log_path) in (
+        os.path.realpath(path) for path in (checkpoint, init, token_file) if path
+    ):
+        raise click.UsageError("--round-log needs a file of its own")
     if buffers and init is None:
         raise click.UsageError("--buffer needs --init")
     _raise_descriptor_limit()
@@ -133,6 +147,8 @@ def serve(
             from .metrics import exported
 
             metrics = stack.enter_context(exported(server.stats, metrics))
+        if round_log_path is not None:
+            stack.enter_context(round_log.appended(server, round_log_path))
         # Only now, so that the line about a mistake stands alone.
         logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
         stop.defer()
@@ -148,6 +164,7 @@ def serve(
         stack.enter_context(endpoint)
         if saved is not None:
             _log.info("resumed from %r at version %d", saved, server.current_round())
+        _log.info("settings: %s", json.dumps(coordinator_of(server).settings.summary()))
         click.echo(f"listening on {endpoint.address}")
         if metrics is not None:
             click.echo(f"metrics on http://{metrics}/metrics")
