@@ -20,6 +20,8 @@ from ._client.shards.shard_checks import check_shardable
 from ._server.endpoint import Endpoint
 from ._server.parameter_server import ParameterServer, checkpointer_of, coordinator_of
 from ._server.storage import checkpoint
+from ._server.storage.claim import InUseError
+from ._server.storage.schedule import Schedule
 from ._transport import Address, Credentials
 
 with needs("ray", "gradpool.ray"):
@@ -32,7 +34,10 @@ _log = logging.getLogger("gradpool.ray")
 
 _CHECKPOINT_EVERY = 100
 _ANSWER_SECONDS = 600.0  # for a shard to be scheduled and load its checkpoint, or to save it
-_REBIND_SECONDS = 30.0  # for a shard's dying process to let go of its port
+# How long a shard waits for a dying process to let go of its port and its checkpoint. After a
+# restart, that is long enough for an NFS server to give up on the locks of a host that has died.
+_FIRST_START_SECONDS = 5.0
+_RESTART_SECONDS = 300.0
 # Above the ports of Ray's workers and below those that the kernel hands out, so that nothing
 # takes a shard's port by chance while it restarts.
 _PORTS = range(20_000, 30_000)
@@ -191,7 +196,7 @@ class _Shard:
     def __init__(self, plan: _Plan) -> None:
         self._endpoint: Endpoint | Exception
         try:
-            self._endpoint = _listen(plan, *_load(plan))
+            self._endpoint = _start(plan)
         except Exception as error:  # kept for the caller, whom Ray would only tell that it died
             _log.error("shard %d cannot start: %s", plan.index, error)
             self._endpoint = error
@@ -208,7 +213,8 @@ class _Shard:
         return self._endpoint
 
 
-def _load(plan: _Plan) -> tuple[ParameterServer, checkpoint.Schedule | None]:
+def _load(plan: _Plan) -> tuple[ParameterServer, Schedule | None]:
+    """The shard's server, resumed if it has saved before, and the schedule of its saves."""
     if plan.directory is None:
         return ParameterServer(**plan.settings), None
     os.makedirs(plan.directory, exist_ok=True)
@@ -224,20 +230,23 @@ def _load(plan: _Plan) -> tuple[ParameterServer, checkpoint.Schedule | None]:
             )
     else:
         server = ParameterServer(**plan.settings)
-    return server, checkpoint.Schedule(
+    return server, Schedule(
         coordinator_of(server), checkpointer_of(server), path, plan.every, first=0
     )
 
 
-def _listen(plan: _Plan, server: ParameterServer, schedule: checkpoint.Schedule | None) -> Endpoint:
+def _start(plan: _Plan) -> Endpoint:
     node_ip = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     address = Address(node_ip if plan.public else "127.0.0.1", plan.port)
     credentials = Credentials.of(plan.token or "", None)  # not this node's $GRADPOOL_TOKEN
-    end = time.monotonic() + _REBIND_SECONDS
+    restarted = ray.get_runtime_context().was_current_actor_reconstructed
+    end = time.monotonic() + (_RESTART_SECONDS if restarted else _FIRST_START_SECONDS)
     while True:
+        server, schedule = _load(plan)  # each time, since the dying process may yet have saved
         try:
             return Endpoint(server, address, credentials, False, schedule)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE or time.monotonic() > end:
+        except (OSError, InUseError) as error:
+            busy = not isinstance(error, OSError) or error.errno == errno.EADDRINUSE
+            if not busy or time.monotonic() > end:
                 raise
-        time.sleep(0.1)
+        time.sleep(0.5)

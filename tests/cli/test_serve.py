@@ -1,7 +1,9 @@
+import json
 import os
 import pathlib
 import pickle
 import resource
+import shutil
 import signal
 import socket
 import zipfile
@@ -15,7 +17,7 @@ from click.testing import CliRunner
 
 import gradpool as gp
 from gradpool._cli import main
-from support.processes import Process, ServerProcess
+from support.processes import Process, ServerProcess, gradpool
 from support.ranks import run_ranks
 from support.servers import assert_same_bits, eventually, f32
 
@@ -65,6 +67,7 @@ def test_a_signal_saves_and_a_restart_resumes_bit_for_bit_ahead_of_init(number):
             assert_same_bits(client.push_pull(MODEL), local.push_pull(MODEL))
             assert client.get_local_version() == 2
         assert "resumed from 'saved' at version 1" in server.log
+        assert server.log.count('"optimizer": "Adam(lr=0.1, ') == 2
 
 
 def test_a_kill_costs_only_the_versions_since_the_last_periodic_save():
@@ -94,7 +97,7 @@ def test_a_last_save_that_fails_is_a_failure():
     with ServerProcess("--checkpoint", "gone/saved") as server:
         with gp.ParameterServerClient(server.address) as client:
             client.initialize_parameters(MODEL)
-        os.rmdir("gone")
+        shutil.rmtree("gone")
         assert server.stop() == 1
         assert server.log.splitlines()[-1].startswith("Error: cannot write checkpoint")
 
@@ -196,6 +199,47 @@ def test_init_takes_only_the_parameters_of_a_checkpoint():
     settings, model = served("--init saved --optimizer sgd")
     assert settings["optimizer"] == gp.optim.SGD()
     assert_same_bits(model, server.snapshot())
+
+
+def test_a_second_server_on_the_checkpoint_is_refused_and_the_first_saves():
+    with ServerProcess("--checkpoint", "saved", "--optimizer", "sgd") as server:
+        second = gradpool("serve", "--checkpoint", "saved")
+        assert second.returncode == 1 and "in use by another server" in second.stderr
+        with gp.ParameterServerClient(server.address, 0) as client:
+            client.initialize_parameters(MODEL)
+            client.push_gradients(MODEL)
+        assert server.stop() == 0
+    assert gp.ParameterServer.load("saved").current_round() == 1
+
+
+def test_the_round_log_gets_a_line_for_each_round_after_what_a_kill_left():
+    pathlib.Path("rounds").write_text('{"time": 17')
+    flags = "--round-log rounds --optimizer sgd --staleness-limit 1"
+    with ServerProcess(*flags.split()) as server:
+        with gp.ParameterServerClient(server.address, 3) as client:
+            client.initialize_parameters(MODEL)
+            for weight in 1, 2:
+                client.push_gradients(MODEL, weight=weight, base_version=0)
+            eventually(lambda: pathlib.Path("rounds").read_text().count("\n") == 3)
+            with pytest.raises(gp.StaleUpdateError):
+                client.push_gradients(MODEL, weight=5, base_version=0)
+        assert server.stop() == 0
+    torn, *lines = pathlib.Path("rounds").read_text().splitlines()
+    assert torn == '{"time": 17'
+    assert [
+        (line["version"], each["node_id"], each["weight"], each["staleness"], bool(each["refused"]))
+        for line in map(json.loads, lines)
+        for each in line["contributions"]
+    ] == [(1, 3, 1, 0, False), (2, 3, 2, 1, False), (None, 3, 5, 2, True)]
+
+
+def test_a_round_log_on_a_full_disk_is_reported_once_and_training_goes_on():
+    with ServerProcess("--round-log", "/dev/full", "--optimizer", "sgd") as server:
+        with gp.ParameterServerClient(server.address, 0) as client:
+            client.initialize_parameters(MODEL)
+            assert [client.push_gradients(MODEL) for _ in range(3)] == [1, 2, 3]
+        assert server.stop() == 0
+        assert server.log.count("No space left") == 1
 
 
 def test_the_descriptor_limit_is_raised():
@@ -300,6 +344,9 @@ MISTAKES = {
     "--init half.npz": "bfloat16",
     "--init good.npz --buffer x*": "matches no tensor",
     "--buffer w": "needs --init",
+    "--round-log absent/rounds": "cannot write the round log",
+    "--round-log saved --checkpoint ./saved": "a file of its own",
+    "--strategy median --workers 3 --no-deterministic": "needs --deterministic",
     "--token-file empty": "is empty",
     "--token-file absent": "does not exist",
     "--tls-cert empty": "cannot read a certificate",

@@ -33,6 +33,11 @@ def started(model=None, **settings):
     return server
 
 
+def format_of(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return file.metadata()["gradpool.format"], file.metadata().get("gradpool.requires")
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -44,6 +49,8 @@ def started(model=None, **settings):
         {"strategy": gp.AveragingStrategy.momentum(0.9)},
         {"strategy": gp.AveragingStrategy.ema(0.9)},
         {"strategy": gp.AveragingStrategy.weighted()},
+        {"strategy": gp.AveragingStrategy.median(), "staleness": gp.Staleness(exponent=0.5)},
+        {"strategy": gp.AveragingStrategy.trimmed_mean(0.2)},
     ],
     ids=lambda settings: str(next(iter(settings.values()))).split("(")[0],
 )
@@ -82,6 +89,73 @@ def test_only_closed_rounds_are_saved_and_given_settings_override(tmp_path):
     assert resumed.stats().waiting_for == [0, 1, 2]
     with pytest.raises(TypeError, match="num_workers"):
         gp.ParameterServer.load(tmp_path / "model", num_workers=3)
+
+
+def test_every_counter_resumes(tmp_path):
+    server = started(optimizer=gp.optim.SGD(1.0))
+    with gp.ParameterServerClient(server, 4) as client:
+        for _ in range(3):
+            client.push_pull([f32(2)], base_version=0)
+        with pytest.raises(gp.NonFiniteError):
+            client.push_pull([f32(np.nan)])
+    server.save(tmp_path / "model")
+    before, after = server.stats(), gp.ParameterServer.load(tmp_path / "model").stats()
+    assert (after.total_pushes, after.total_pulls, after.rejected_updates) == (3, 3, 1)
+    assert (after.staleness_histogram, after.last_gradient_norm) == ({0: 1, 1: 1, 2: 1}, 2)
+    assert (after.bytes_received, after.bytes_sent) == (before.bytes_received, before.bytes_sent)
+    assert [(w.worker_id, w.updates, w.refused) for w in after.workers] == [(4, 3, 1)]
+
+
+def test_ids_that_only_ever_connected_are_not_saved(tmp_path):
+    server = started()
+    for node in range(20):
+        gp.ParameterServerClient(server, node).close()
+    server.submit_update(7, [f32(1)])
+    server.save(tmp_path / "model")
+    workers = gp.ParameterServer.load(tmp_path / "model").stats().workers
+    assert [worker.worker_id for worker in workers] == [7]
+
+
+def first_one(contributions):
+    return contributions[0].tensors
+
+
+@pytest.mark.parametrize(
+    ("settings", "feature"),
+    [
+        ({"strategy": gp.AveragingStrategy.ema(0.5), "staleness": gp.Staleness(3, 0.5)}, None),
+        ({"strategy": gp.AveragingStrategy.median()}, "median"),
+        ({"strategy": gp.AveragingStrategy.trimmed_mean(0.25)}, "trimmed_mean"),
+        ({"strategy": gp.AveragingStrategy.custom(first_one)}, "custom"),
+        ({"staleness": gp.Staleness(exponent=0.5)}, "staleness_exponent"),
+        ({"repeats": True}, "repeats"),
+    ],
+)
+def test_a_file_is_of_format_2_only_if_it_needs_a_feature(settings, feature, tmp_path):
+    server = started(num_nodes=2, **settings)
+    server.save(tmp_path / "model")
+    assert format_of(tmp_path / "model") == ("2" if feature else "1", feature)
+    rule = settings if feature == "custom" else {}
+    resumed = gp.ParameterServer.load(tmp_path / "model", **rule)
+    assert resumed.stats().settings == server.stats().settings
+
+
+def test_a_custom_rule_must_be_given_again(tmp_path):
+    started(strategy=gp.AveragingStrategy.custom(first_one), num_nodes=2).save(tmp_path / "model")
+    with pytest.raises(gp.CheckpointError, match=r"custom rule.*strategy="):
+        gp.ParameterServer.load(tmp_path / "model")
+
+
+def test_names_too_long_for_a_header_are_saved_and_opened(tmp_path):
+    model = {f"{n:4096}": f32(n) for n in range(4200)} | random_model(0)  # 17 MB, written 6 times
+    server = started(model, optimizer=gp.optim.RMSprop(momentum=0.5, centered=True))
+    server.submit_update(0, model | random_model(1))
+    server.save(tmp_path / "model")
+    assert format_of(tmp_path / "model") == ("2", "packed")
+    resumed = gp.ParameterServer.load(tmp_path / "model")
+    for each in server, resumed:
+        each.submit_update(0, model)
+    assert_same_bits(resumed.snapshot(), server.snapshot())
 
 
 def test_plain_safetensors_opens_it(tmp_path):
@@ -168,7 +242,8 @@ INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uin
 
 def test_a_format_1_file_keeps_its_values_settings_and_state():
     """Each parameter began as [4, 8] and took one step on the gradient [2, 2], from worker 1."""
-    server = gp.ParameterServer.load(FIXTURES / "whole.safetensors")
+    with pytest.warns(UserWarning, match="round_timeout has no effect"):
+        server = gp.ParameterServer.load(FIXTURES / "whole.safetensors")
     expected = {
         "sgd": np.array([3, 7], np.float32),  # SGD(0.5, momentum=0.5)
         "adam": np.array([3, 7], np.float64),  # Adam(1, betas=(0.5, 0), eps=0)

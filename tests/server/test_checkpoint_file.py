@@ -79,6 +79,31 @@ def test_a_wrong_manifest_under_a_right_checksum_is_refused(path, old, new):
     assert_refused(path)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"version"', '"position":3,"version"'),
+        ('"num_nodes"', '"dropout":0.5,"num_nodes"'),
+        ("[1],false]", '[1],false,"sparse"]'),
+        ("[0,1.0,1]", "[0,1.0,1,1]"),
+        ('"momentum"', '"krum"'),
+    ],
+)
+def test_a_manifest_with_something_unknown_is_refused(path, old, new):
+    arrays, manifest, _ = checkpoint_file.read(str(path))
+    assert old in manifest
+    checkpoint_file.write(str(path), arrays, manifest.replace(old, new))
+    assert_refused(path, "needs a newer gradpool")
+
+
+def test_an_unknown_array_is_refused_but_an_unknown_counter_is_not(path):
+    arrays, manifest, _ = checkpoint_file.read(str(path))
+    checkpoint_file.write(str(path), arrays | {"extra": f32(0)}, manifest)
+    assert_refused(path, "does not list")
+    checkpoint_file.write(str(path), arrays, manifest.replace('"pulls"', '"sighs":3,"pulls"'))
+    assert gp.ParameterServer.load(path).current_round() == 1
+
+
 def test_the_file_is_synced_before_it_replaces_the_last_and_the_directory_after(path, monkeypatch):
     server, previous, synced = gp.ParameterServer.load(path), path.stat().st_ino, []
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd), path.stat())))

@@ -38,6 +38,7 @@ class Coordinator:
     Attributes:
         state: Only its `model` and `rounds.version` may be looked at outside `read`.
         read: Calls a function while the state is held still.
+        is_interrupted: Whether the caller is a signal handler whose thread holds the lock.
         run: A random id, by which clients tell that the server has restarted.
     """
 
@@ -49,6 +50,7 @@ class Coordinator:
         self.staging = Staging()
         self._lock = StateLock(state)
         self.read = self._lock.read
+        self.is_interrupted = self._lock.is_held_here
         self.closer = RoundCloser(state, self._lock, self.staging)
         self.members = Members(state, self._lock, self.closer)
         self._rule = self.closer.rule

@@ -1,5 +1,6 @@
 """A server on the network."""
 
+import contextlib
 import logging
 import os
 import ssl
@@ -13,7 +14,8 @@ from .._protocol import messages
 from .._transport import Address, Connection, Credentials, Deadline, Expired, Listener
 from .parameter_server import ParameterServer, checkpointer_of, coordinator_of
 from .socket_session import SocketSession
-from .storage import checkpoint as checkpoints
+from .storage.checkpoint import resolve
+from .storage.schedule import Schedule
 from .uploads import Uploads
 
 _log = logging.getLogger("gradpool.server")
@@ -33,7 +35,7 @@ class Endpoint(ProcessBound, Closing):
         address: Address,
         credentials: Credentials,
         insecure: bool,
-        schedule: checkpoints.Schedule | None,
+        schedule: Schedule | None,
     ) -> None:
         super().__init__()
         self._coordinator = coordinator = coordinator_of(server)
@@ -45,20 +47,20 @@ class Endpoint(ProcessBound, Closing):
         self._closed = threading.Event()
         self._closer = threading.RLock()
         self._keeper = threading.Thread(target=self._keep_house, name="gradpool-tick", daemon=True)
-        self._listener = Listener(
-            address, messages.SERVICE, credentials, self._serve, insecure=insecure
-        )
-        try:
+        with contextlib.ExitStack() as on_failure:
+            if schedule is not None:
+                on_failure.callback(schedule.abort)
+                schedule.start()
+            self._listener = Listener(
+                address, messages.SERVICE, credentials, self._serve, insecure=insecure
+            )
+            on_failure.callback(self._listener.close)
+            on_failure.callback(self._closing.set)
             if sys.platform == "linux":
                 coordinator.share()
             self._keeper.start()
-            if schedule is not None:
-                coordinator.closer.set_recorder(schedule, True)
             self._listener.start()
-        except BaseException:
-            self._closing.set()
-            self._listener.close()
-            raise
+            on_failure.pop_all()
         _log.info("listening on %s", self.address)
 
     @property
@@ -88,7 +90,7 @@ class Endpoint(ProcessBound, Closing):
             try:
                 self._stop()
                 if self._schedule is not None:
-                    self._schedule.save_now()
+                    self._schedule.close()
             finally:
                 self._closed.set()
 
@@ -105,8 +107,6 @@ class Endpoint(ProcessBound, Closing):
         # Nothing is accepted once the handlers have returned, so the last save misses no round.
         self._listener.join(_JOIN_SECONDS)
         self._keeper.join()
-        if self._schedule is not None:
-            coordinator.closer.set_recorder(self._schedule, False)
 
     def _serve(self, connection: Connection) -> None:
         with self._lock:
@@ -147,6 +147,7 @@ def serve(
         tls: A server-side context, to encrypt connections.
         insecure: Allow an address beyond loopback without a token.
         checkpoint: A file to save on close. If it exists, `server` must have loaded or written it.
+            No other server may use it meanwhile.
         checkpoint_every: Also save it at each multiple of this many versions.
     """
     if not isinstance(server, ParameterServer):
@@ -158,8 +159,6 @@ def serve(
             raise ValueError("checkpoint_every needs checkpoint=, the file to save")
     schedule = None
     if checkpoint is not None:
-        path = checkpoints.resolve(checkpoint)
-        schedule = checkpoints.Schedule(
-            coordinator_of(server), checkpointer_of(server), path, checkpoint_every
-        )
+        path = resolve(checkpoint)
+        schedule = Schedule(coordinator_of(server), checkpointer_of(server), path, checkpoint_every)
     return Endpoint(server, parsed, credentials, checks.flag("insecure", insecure), schedule)

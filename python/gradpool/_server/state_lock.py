@@ -73,6 +73,15 @@ class StateLock:
             finally:
                 self._busy = nested
 
+    def is_held_here(self) -> bool:
+        """Whether the caller is a signal handler that has interrupted a change or a look."""
+        if not self._busy or not self._lock.acquire(blocking=False):
+            return False
+        try:
+            return self._busy
+        finally:
+            self._lock.release()
+
     def released(self, call: Callable[[], _Result]) -> _Result:
         """Lets others in during a slow call. For use inside `change`, with no record in flight."""
         try:

@@ -53,18 +53,36 @@ class Contents(NamedTuple):
 
 
 def write(
-    path: str,
-    arrays: dict[str, Array],
-    manifest: str,
-    requires: Collection[str] = (),
-    *,
-    on_copied: Callable[[], object] = lambda: None,
+    path: str, arrays: dict[str, Array], manifest: str, requires: Collection[str] = ()
 ) -> str:
-    """Writes contiguous arrays without copying them in memory, and returns the file's checksum.
+    """Replaces the file at `path`, and returns the new one's checksum."""
+    with drafted(path, arrays, manifest, requires) as publish:
+        return publish()
 
-    After a failure or a kill, the previous file is still whole. `on_copied` is called as soon as
-    the arrays may change again, which is before the slow work of checksumming and syncing.
+
+@contextlib.contextmanager
+def drafted(
+    path: str, arrays: dict[str, Array], manifest: str, requires: Collection[str]
+) -> Iterator[Callable[[], str]]:
+    """Streams contiguous arrays to a draft beside `path`, after which they are free to change.
+
+    It gives the function that does the slow rest: checksumming and syncing the draft, and renaming
+    it. That returns the checksum. After a failure or a kill, the previous file is still whole.
     """
+
+    def publish() -> str:
+        with open(draft, "r+b") as file:
+            stored = _stored_checksum(_header(file))
+            checksum = _computed_checksum(file, stored)
+            file.seek(stored.start(1))
+            file.write(checksum)
+            file.flush()
+            os.fchmod(file.fileno(), os.stat(path).st_mode if os.path.exists(path) else mode)
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+        sync_directory(path)
+        return checksum.decode()
+
     try:
         with scratch_beside(path) as scratch:
             draft = os.path.join(scratch, "draft")
@@ -75,26 +93,18 @@ def write(
                 safetensors.numpy.save_file(arrays, draft, metadata)
             else:
                 _save_packed(draft, arrays, manifest, _metadata([*requires, "packed"]))
-            on_copied()
-            with open(draft, "r+b") as file:
-                header = _header(file)
-                stored = _stored_checksum(header)
-                checksum = _computed_checksum(file, stored)
-                file.seek(stored.start(1))
-                file.write(checksum)
-                file.flush()
-                os.fchmod(file.fileno(), os.stat(path).st_mode if os.path.exists(path) else mode)
-                os.fsync(file.fileno())
-            os.replace(draft, path)
-        sync_directory(path)
+            yield publish
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise unwritable(path, error) from error
-    return checksum.decode()
 
 
 def read(path: str) -> Contents:
     """Reads a whole checkpoint. Nothing is parsed before the checksum has held."""
-    with _opened(path, verify=True) as (opened, manifest, checksum):
+    with (
+        _opened(path, verify=True) as (file, manifest, checksum),
+        # By descriptor, since a save may replace the path meanwhile.
+        safetensors.safe_open(f"/dev/fd/{file.fileno()}", "numpy", backend="pread") as opened,
+    ):
         packed = _MANIFEST_KEY not in opened.metadata()
         return Contents(_unpacked(opened) if packed else tensors_of(opened), manifest, checksum)
 
@@ -161,6 +171,16 @@ def _directory(path: str) -> Iterator[int]:
 # The header
 
 
+class _Header(msgspec.Struct):
+    """The part of a safetensors header that leads to the manifest.
+
+    The library would map the whole file to read it, for which a server may have no room.
+    """
+
+    metadata: dict[str, str] = msgspec.field(name="__metadata__")
+    manifest: dict[str, Any] = {}  # in a packed file, the entry of the array that holds it
+
+
 def _metadata(requires: Collection[str]) -> dict[str, str]:
     metadata = {FORMAT_KEY: "1", _CHECKSUM_KEY: _BLANK.decode()}
     if requires:
@@ -169,8 +189,8 @@ def _metadata(requires: Collection[str]) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _opened(path: str, *, verify: bool) -> Iterator[tuple[Any, str, str]]:
-    """The open safetensors file, its manifest and its checksum, if this gradpool can use it."""
+def _opened(path: str, *, verify: bool) -> Iterator[tuple[BinaryIO, str, str]]:
+    """The open file, its manifest and its checksum, if this gradpool can use it."""
     try:
         with open(path, "rb") as file:
             header = _header(file)
@@ -185,15 +205,14 @@ def _opened(path: str, *, verify: bool) -> Iterator[tuple[Any, str, str]]:
             stored = _stored_checksum(header)
             if verify and stored[1] != _computed_checksum(file, stored):
                 raise ValueError("it is truncated or altered: the checksum does not match")
-            # By descriptor, since a save may replace the path meanwhile.
-            same_file = f"/dev/fd/{file.fileno()}"
-            with safetensors.safe_open(same_file, "numpy", backend="pread") as opened:
-                metadata = opened.metadata()
-                if "packed" in _required_features(metadata):
-                    manifest = opened.get_tensor("manifest").tobytes().decode()
-                else:
-                    manifest = metadata[_MANIFEST_KEY]
-                yield opened, manifest, stored[1].decode()
+            parsed = msgspec.json.decode(header[8:], type=_Header)
+            if "packed" in _required_features(parsed.metadata):
+                start, end = parsed.manifest["data_offsets"]
+                file.seek(len(header) + start)
+                manifest = file.read(min(end - start, os.fstat(file.fileno()).st_size)).decode()
+            else:
+                manifest = parsed.metadata[_MANIFEST_KEY]
+            yield file, manifest, stored[1].decode()
     except (
         OSError,
         ValueError,
@@ -201,6 +220,7 @@ def _opened(path: str, *, verify: bool) -> Iterator[tuple[Any, str, str]]:
         AttributeError,
         LookupError,
         OverflowError,
+        RecursionError,
         msgspec.DecodeError,
         safetensors.SafetensorError,
     ) as error:
