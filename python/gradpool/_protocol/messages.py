@@ -31,6 +31,10 @@ PushId: TypeAlias = tuple[
     Identity, Count
 ]  # a contribution: its client instance and sequence number
 Kind: TypeAlias = Literal["gradient", "parameter"]  # what a contribution holds
+# Whether every shard has got the model, or else whether the client that sends it is still there.
+Setup: TypeAlias = Literal["complete", "underway", "abandoned"]
+# A contribution's weight, and the total weight of the round that it closed in.
+Weights: TypeAlias = tuple[float, float]
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -72,6 +76,11 @@ class Initialize(Message):
     sequence: Sequence
     specs: list[Spec]
     shard: Shard | None = None
+    replaces: str | None = None  # the `Shard.model` of an unfinished initialisation
+
+
+class CompleteSetup(Message):
+    """Every shard has the model, so nothing may replace it any more."""
 
 
 class Pull(Message):
@@ -81,6 +90,7 @@ class Pull(Message):
     encoding: Encoding | None = None
     in_place: bool = False  # a snapshot: worth sharing however small
     inline: bool = False  # not to be leased: the client could not take the last planes
+    waited: float = 0.0  # seconds that the same call has waited in earlier requests
 
 
 class Contribute(Message):
@@ -133,6 +143,14 @@ class GetChanges(Message):
     since: Count
 
 
+class GetWeights(Message):
+    """Asks how much this node's last contribution counted, which error feedback needs to know."""
+
+
+class Excuse(Message):
+    """Lets the open round close without this node, whose push reached only other shards."""
+
+
 class GetMarks(Message):
     pass
 
@@ -177,6 +195,9 @@ Request: TypeAlias = (
     | Membership
     | GetStats
     | GetChanges
+    | GetWeights
+    | CompleteSetup
+    | Excuse
     | GetMarks
     | Realign
     | GetState
@@ -193,6 +214,8 @@ class Welcome(Message):
     settings: PlainSettings
     applied: Count  # the last sequence number of this client that took effect
     revision: Count = 0  # the server's `REVISION`
+    # If the node's last push was compressed and from another client, how many that one made.
+    earlier_pushes: Count = 0
 
 
 class Description(Message):
@@ -200,6 +223,7 @@ class Description(Message):
     version: Count = 0
     first_version: Count = 0  # where this run began: above 0 if it resumed
     shard: Shard | None = None
+    setup: Setup = "complete"  # of a shard
 
 
 class Done(Message):
@@ -227,6 +251,7 @@ class Parameters(Message):
 
     version: Count
     lease: Lease | None = None
+    weights: Weights | None = None  # as in `Weighed`
 
 
 class NotYet(Message):
@@ -241,6 +266,10 @@ class Stats(Message):
 
 class Changes(Message):
     indices: list[Index] | None  # None is every tensor, or that the server cannot tell
+
+
+class Weighed(Message):
+    weights: Weights | None  # None unless the last contribution was compressed, and has closed
 
 
 class Marks(Message):
@@ -283,6 +312,7 @@ Reply: TypeAlias = (
     | NotYet
     | Stats
     | Changes
+    | Weighed
     | Marks
     | SavedState
     | Failure

@@ -22,6 +22,7 @@ class Contribution:
     optimizers: OptimizerMap | None = None  # for this step alone
     policy: Staleness | None = None  # for this contribution alone
     push_id: PushId | None = None
+    compressed: bool = False  # on its way here
 
     # `borrowed` tensors lie in their sender's memory, which it may reuse once its call returns. A
     # contribution that is still pending then is copied into `staged`, memory of the server's own.

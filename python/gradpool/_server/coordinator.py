@@ -23,6 +23,7 @@ from .model import ServedModel
 from .records import Receipt, receipt_for
 from .round_closer import RoundCloser
 from .round_watch import ContributionRecord
+from .shard_setup import ShardSetup
 from .staging import Staging
 from .state import ServerState
 from .state_lock import StateLock
@@ -53,6 +54,7 @@ class Coordinator:
         self.is_interrupted = self._lock.is_held_here
         self.closer = RoundCloser(state, self._lock, self.staging)
         self.members = Members(state, self._lock, self.closer)
+        self.setup = ShardSetup(state)
         self._rule = self.closer.rule
         self._quorum = state.settings.quorum or 0
         self._kinds_seen: set[Kind] = set()
@@ -66,12 +68,21 @@ class Coordinator:
         values: Tensors,
         shard: Shard | None = None,
         request: Numbered | None = None,
+        replaces: str | None = None,
     ) -> bool:
-        """Returns whether this call set the model."""
+        """Returns whether this call set the model, or replaced the unfinished shard so named."""
 
-        def record() -> records.Initialized | None:
-            if self.state.model is not None:
+        def record() -> records.Initialized | records.Restored | None:
+            held = self.state.model
+            if held is not None and not (
+                self.setup.may_replace(replaces, shard) and held.layout.specs == layout.specs
+            ):
                 return None
+            self.setup.initializer = None if request is None else request[0]
+            if held is not None:
+                _log.warning("replacing the model of an initialisation that was never finished")
+                stepper = held.stepper.restored({})
+                return records.Restored(values, stepper, receipt_for(request, Done()), shard)
             model = ServedModel(layout, values, self.settings, shard=shard, shared=self._shared)
             _log.info("initialised with %d tensors, %d bytes", len(layout), layout.nbytes)
             return records.Initialized(model, receipt_for(request, Done()))

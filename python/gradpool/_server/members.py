@@ -70,13 +70,28 @@ class Members:
         self._lock.change_soon(decide)
         self._closer.flush()
 
+    def excuse(self, connection: ClientConnection) -> None:
+        """Lets a round that has begun close without this node."""
+
+        def decide() -> None:
+            node, rounds = connection.node, self._state.rounds
+            owns = connection.client.connection is connection and self._state.clients.owns_node(
+                connection
+            )
+            if node is not None and owns and rounds.pending and node not in rounds.contributors:
+                _log.warning("worker %d's push reached only other shards; going on without", node)
+                self._change_member(node, "excused")
+
+        self._lock.change_soon(decide)
+        self._closer.flush()
+
     def _change_member(
-        self, node: int, change: Literal["joined", "left", "closed", "dropped"]
+        self, node: int, change: Literal["joined", "left", "closed", "dropped", "excused"]
     ) -> None:
-        if change in ("left", "dropped"):
+        if change in ("left", "dropped", "excused"):
             self._closer.look_again()
         self._state.apply(records.MemberChanged(node, change, monotonic()))
-        if change == "left":
+        if change in ("left", "excused"):
             self._closer.settle()
 
     def make_room(self) -> None:

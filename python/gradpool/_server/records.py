@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from .._native import Tensors
-from .._protocol.messages import Accepted, Done
+from .._protocol.messages import Accepted, Done, Shard
 from .._update.stepper import Stepper
 from .clients import KnownClient, Numbered
 from .contribution import Contribution
@@ -41,6 +41,7 @@ class Restored(msgspec.Struct):
     values: Tensors
     stepper: Stepper
     receipt: Receipt | None
+    shard: Shard | None = None  # the new one, if this replaces an unfinished initialisation
 
 
 class Contributed(msgspec.Struct):
@@ -85,10 +86,13 @@ class Refused(msgspec.Struct):
 
 
 class MemberChanged(msgspec.Struct):
-    """A node came or went. "closed" is a clean disconnection, after which rounds still wait."""
+    """A node came or went. "closed" is a clean disconnection, after which rounds still wait.
+
+    "excused" lets the open round, and no other, close without it.
+    """
 
     node: int
-    change: Literal["joined", "left", "closed", "dropped", "lost"]
+    change: Literal["joined", "left", "closed", "dropped", "lost", "excused"]
     at: float
 
 

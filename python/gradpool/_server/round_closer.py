@@ -131,11 +131,12 @@ class RoundCloser:
             recorder.flush()
 
     def wait_for(
-        self, version: int, seconds: float, check_caller: Callable[[], float]
+        self, version: int, seconds: float, check_caller: Callable[[], float], waited: float = 0.0
     ) -> str | None:
         """Waits until the model exists at that version. Returns what is lacking if time runs out.
 
-        `check_caller` raises if the caller has gone, and says how soon to ask again.
+        `check_caller` raises if the caller has gone, and says how soon to ask again. The time that
+        it has `waited` already counts towards `round_timeout`.
         """
         state, rounds = self._state, self._state.rounds
         self.tick(may_run_rule=False)
@@ -143,7 +144,7 @@ class RoundCloser:
         while state.model is None or rounds.version < version:
             pause = check_caller()
             self.tick()
-            gate = self._lock.read(self._enlist, version, began)
+            gate = self._lock.read(self._enlist, version, began - waited)
             if gate is None:
                 break
             now = monotonic()

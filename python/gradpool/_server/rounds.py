@@ -24,6 +24,7 @@ class Rounds(Generic[_Contribution]):
         # The open round's contributions, by node and then by that node's count of contributions.
         self.pending: dict[tuple[int, int], _Contribution] = {}
         self.contributors: set[int] = set()
+        self.excused: set[int] = set()  # members that the open round does not wait for
         self._num_nodes = settings.num_nodes
         self._quorum = settings.quorum
         self._minimum = settings.min_updates_per_round
@@ -84,12 +85,15 @@ class Rounds(Generic[_Contribution]):
         if not self.pending:
             self._expires = now + self.timeout
         self.join(node)
+        self.excused.discard(node)
         self.contributors.add(node)
         self.pending[node, number] = contribution
 
     def complete(self, now: float, newcomer: int | None = None) -> bool:
         """Whether the round should close, or would once `newcomer` contributed."""
         count = len(self.pending) + (newcomer is not None)
+        if self.excused:
+            count += len(self.excused - {newcomer})
         if count == self._quorum:
             return True
         if count < (self._minimum or 1):
@@ -103,7 +107,7 @@ class Rounds(Generic[_Contribution]):
     def close(self, version: int) -> None:
         """The open round has become `version`."""
         self.version = version
-        self.pending, self.contributors = {}, set()
+        self.pending, self.contributors, self.excused = {}, set(), set()
         self._expires = math.inf
         if self._elastic:
             self.lost.clear()  # the round went on without them
@@ -140,7 +144,8 @@ class Rounds(Generic[_Contribution]):
 
     def _outstanding(self) -> Iterator[int]:
         ids = self._listed if self._num_nodes is None else range(self._num_nodes)
-        return (node for node in ids if node not in self.contributors and self.is_member(node))
+        done = self.contributors | self.excused if self.excused else self.contributors
+        return (node for node in ids if node not in done and self.is_member(node))
 
     def _members(self) -> int:
         if self._num_nodes is None:

@@ -39,11 +39,14 @@ class Session:
         self._connection = coordinator.members.connect(hello)
         self._encoded: Staged | None = None  # the payload of the last compressed pull
         self.traffic = self._connection.traffic
+        worker = None if hello.node is None else coordinator.state.workers.by_id.get(hello.node)
+        succeeds = worker and worker.last_push and worker.last_push[0] != hello.instance
         self.welcome = protocol.Welcome(
             coordinator.run,
             coordinator.settings.for_clients(),
             self._connection.client.applied,
             protocol.REVISION,
+            worker.compressed_pushes if worker and succeeds else 0,
         )
 
     def close(self, dropped: bool) -> None:
@@ -173,29 +176,33 @@ class Session:
             if request.staleness is None
             else Staleness(*request.staleness, exponent=request.staleness_exponent),
             (self._connection.client.instance, request.sequence),
+            request.encoding is not None,
             borrowed=staged is None,
             staged=staged,
         )
 
     def _pull(self, request: protocol.Pull) -> Answer:
-        coordinator, version = self._coordinator, request.min_version
+        coordinator, version, node = self._coordinator, request.min_version, self._connection.node
+        worker = None if node is None else coordinator.state.workers.by_id.get(node)
         if version is None:
             coordinator.initialized()
-            node, workers = self._connection.node, coordinator.state.workers.by_id
-            waits = node in workers and not coordinator.settings.repeats
-            version = workers[node].target_version if waits and node is not None else 0
-        if lacking := coordinator.closer.wait_for(version, request.wait, self._check_caller):
+            version = 0 if worker is None or coordinator.settings.repeats else worker.target_version
+        if lacking := coordinator.closer.wait_for(
+            version, request.wait, self._check_caller, request.waited
+        ):
             return protocol.NotYet(lacking), None
+        coordinator.setup.complete = True  # a released client says so in no other way
         model = coordinator.initialized()
         pinned = model.store.pin(request.indices)
         self.traffic.pulls += 1
+        reply = protocol.Parameters(pinned.version, None, worker.last_weights if worker else None)
         if request.encoding is None:
-            return protocol.Parameters(pinned.version), pinned
+            return reply, pinned
         layout = request.encoding.payload_layout(model.layout, request.indices)
         self._encoded = None
         self._encoded = encoded = coordinator.staging.take(layout, None)
         request.encoding.encode(pinned, encoded.tensors)
-        return protocol.Parameters(pinned.version), encoded.tensors
+        return reply, encoded.tensors
 
     def finish(self) -> None:
         """The last answer's payload has been delivered."""
@@ -212,12 +219,20 @@ class Session:
                 coordinator.closer.tick(may_run_rule=False)
                 if (model := coordinator.state.model) is None:
                     return protocol.Description(None), None
-                specs, version = list(model.layout.specs), model.store.version
-                return protocol.Description(specs, version, model.first_version, model.shard), None
-            case protocol.Initialize(sequence, specs, shard):
+                return protocol.Description(
+                    list(model.layout.specs),
+                    model.store.version,
+                    model.first_version,
+                    model.shard,
+                    coordinator.setup.progress(),
+                ), None
+            case protocol.CompleteSetup():
+                coordinator.setup.complete = coordinator.state.model is not None
+            case protocol.Initialize(sequence, specs, shard, replaces):
                 layout, values = _rebound(specs, tensors)
                 _check_place(layout, shard)
-                created = coordinator.initialize(layout, values, shard, (connection, sequence))
+                numbered = connection, sequence
+                created = coordinator.initialize(layout, values, shard, numbered, replaces)
                 return protocol.Done(created), None
             case protocol.Vet(parameters, indices, optimizer):
                 kind: protocol.Kind = "parameter" if parameters else "gradient"
@@ -240,6 +255,13 @@ class Session:
             case protocol.GetChanges(since):
                 written = coordinator.read(coordinator.initialized().written_since, since)
                 return protocol.Changes(written), None
+            case protocol.Excuse():
+                coordinator.members.excuse(connection)
+            case protocol.GetWeights():
+                coordinator.closer.tick(may_run_rule=False)
+                node = connection.node
+                worker = None if node is None else coordinator.state.workers.by_id.get(node)
+                return protocol.Weighed(worker.last_weights if worker else None), None
             case protocol.GetMarks():
                 return protocol.Marks(coordinator.read(coordinator.state.workers.last_pushes)), None
             case protocol.GetState():

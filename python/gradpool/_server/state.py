@@ -88,6 +88,8 @@ class ServerState:
                 if last is not None:
                     self.rounds.join(last.contribution.node)
                     self.workers.count(last.contribution, last.number, version, last.at)
+                if self.workers.any_compressed and self.rounds.version < version:
+                    self.workers.note_weights(self.round_with(last))
                 self.initialized().pending.clear()
                 self.rounds.close(version)
             case records.Contributed(new, number, target_version, _, at, receipt):
@@ -96,7 +98,10 @@ class ServerState:
                 self.workers.count(new, number, target_version, at)
             case records.Initialized(model, receipt):
                 self.model = model
-            case records.Restored(_, _, receipt) | records.Answered(receipt):
+            case records.Restored(_, _, receipt, shard):
+                if shard is not None:
+                    self.initialized().shard = shard
+            case records.Answered(receipt):
                 pass
             case records.Refused(node, total, reason, at, push):
                 self.workers.count_refusal(node, total, reason, at)
@@ -130,6 +135,8 @@ class ServerState:
                 self.rounds.drop(node, record.at)
             case "lost":
                 self.rounds.lose(node)
+            case "excused":
+                self.rounds.excused.add(node)
 
     # Images
 

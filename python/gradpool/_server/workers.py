@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable
 
-from .._protocol.messages import PushId
+from .._protocol.messages import PushId, Weights
 from .contribution import Contribution
 
 # Jobs whose workers take a new id each time would otherwise grow the table for ever. It keeps this
@@ -22,6 +22,8 @@ class Worker:
     last_refusal: str | None = None  # why its latest contribution was refused, if it was
     target_version: int = 0  # the version that holds or will hold its last contribution
     last_push: PushId | None = None
+    last_weights: Weights | None = None  # of that push, if it was compressed, once it has closed
+    compressed_pushes: int = 0  # in a row, from the client that made that push
     last_update: float | None = None
     last_staleness: int | None = None
     last_seen: float = 0.0
@@ -37,6 +39,7 @@ class WorkerTable:
         self.accepted = 0
         self.rejected = 0
         self.staleness: dict[int, int] = collections.defaultdict(int)  # a histogram
+        self.any_compressed = False  # until then, no client needs `last_weights`
         self.crowded_at = 2 * _KEPT[False]  # the size at which to look for nodes to forget
 
     def entry(self, node: int) -> Worker:
@@ -47,12 +50,24 @@ class WorkerTable:
         """Counts a node's `number`th accepted contribution."""
         worker = self.entry(new.node)
         if worker.updates < number:  # no calls below, so no signal handler can run among them
+            same_client = worker.last_push and new.push_id and worker.last_push[0] == new.push_id[0]
+            earlier = worker.compressed_pushes if same_client else 0
+            worker.compressed_pushes = earlier + 1 if new.compressed else 0
+            worker.last_weights = None
+            self.any_compressed |= new.compressed
             worker.updates, worker.target_version = number, target_version
             worker.last_push, worker.last_staleness = new.push_id, new.staleness
             worker.last_update = worker.last_seen = now
             worker.left, worker.dropped_at, worker.last_refusal = False, None, None
             self.accepted += 1
             self.staleness[new.staleness] += 1
+
+    def note_weights(self, closed: list[Contribution]) -> None:
+        """Remembers how much each compressed contribution to a round counted."""
+        total = sum(each.weight or 0.0 for each in closed)
+        for each in closed:
+            if each.compressed:
+                self.entry(each.node).last_weights = each.weight or 0.0, total
 
     def count_refusal(self, node: int | None, total: int, reason: str, now: float) -> None:
         """Counts the server's `total`th refusal."""
