@@ -110,7 +110,9 @@ class Averaging:
         self.kind = kind = strategy._kind
         self.rate = rate = strategy._rate
         self.rule = strategy._rule
-        self.sorts = kind in ("median", "trimmed_mean")
+        # The fraction of each element's values that is dropped at either end, for those that sort.
+        self.trim = {"median": 0.5, "trimmed_mean": rate}.get(kind)
+        self.sorts = self.trim is not None
         self.replaces_mean = self.sorts or kind == "custom"
         self.optimizer: optim.SGD | None = None  # the one that this strategy is shorthand for
         if kind == "momentum":

@@ -51,8 +51,9 @@ class CustomRule:
         except Exception as error:
             message = f"the custom rule raised {type(error).__name__}: {printable(str(error))}"
             raise ValueError(message) from error
+        partial = contributions[0].kind == "gradient"
         try:
-            combined = layout.read(result, _RESULT, partial=contributions[0].kind == "gradient")
+            combined = layout.read(layout.match_list(result), _RESULT, partial=partial)
         except TypeError as error:
             raise ValueError(f"the custom rule must return a model: {error}") from None
         if self._check_finite and (index := combined.first_refused()) is not None:

@@ -128,7 +128,13 @@ class ServedModel:
             self._written_at[indices] = version
         optimizers = self._optimizers(kind, contributions)
         norm = self.stepper.commit(
-            self.store, tuple(terms), self.pending.accumulator, optimizers, kind == "parameter"
+            self.store,
+            tuple(terms),
+            self.pending.accumulator,
+            optimizers,
+            kind == "parameter",
+            clip=kind == "gradient" or self._averaging.optimizer is None,
+            trim=self._averaging.trim,
         )
         if optimizers is not None:
             self.gradient_norm = norm if math.isfinite(norm) else None

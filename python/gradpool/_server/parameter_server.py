@@ -124,10 +124,11 @@ class ParameterServer(ProcessBound):
             node = coordinator.settings.check_node(node_id)
             share = None if weight is None else checks.number("weight", weight)
             base = None if base_version is None else checks.integer("base_version", base_version)
+            layout = coordinator.initialized().layout
             contribution = Contribution(
                 node,
                 "parameter",
-                coordinator.initialized().layout.read(parameters, tensor_label("parameter", node)),
+                layout.read(layout.match_list(parameters), tensor_label("parameter", node)),
                 share,
                 base,
             )
