@@ -3,6 +3,7 @@
 Usage: fuzz.py CORPUS_DIRECTORY [libFuzzer's flags]. Given files instead, it runs each once.
 """
 
+import collections
 import gc
 import logging
 import pathlib
@@ -22,6 +23,10 @@ def instrument():
             atheris.instrument_func(each)
 
 
+def run(data):
+    fuzzing.run(data)
+
+
 def mutate(data, max_size, seed):
     def mutate_bytes(piece):
         return atheris.Mutate(piece, len(piece) + 16)
@@ -36,6 +41,11 @@ if __name__ == "__main__":
         for number, seed in enumerate(fuzzing.seeds()):
             (corpus / f"seed-{number}").write_bytes(seed)
     logging.getLogger("gradpool").setLevel(logging.ERROR)
+    outcomes = collections.defaultdict(list)
+    for seed in fuzzing.seeds():
+        outcomes[fuzzing.TARGETS[seed[0]]].append(fuzzing.run(seed))
+    outcomes[fuzzing.checkpoint_parts].append(fuzzing.checkpoint_parts(0, []))
+    fuzzing.check_reach(outcomes)  # or ten minutes would be spent on the parsers' first lines
     instrument()
-    atheris.Setup(sys.argv, fuzzing.run, custom_mutator=mutate)
+    atheris.Setup(sys.argv, run, custom_mutator=mutate)
     atheris.Fuzz()

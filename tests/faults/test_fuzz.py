@@ -22,11 +22,13 @@ def test_mutated_input_is_accepted_or_cleanly_refused(target):
         return data[:start] + generator.randbytes(added) + data[start + removed :]
 
     seeds = [seed for seed in fuzzing.seeds() if fuzzing.TARGETS[seed[0]] is target]
+    outcomes = []
     for _ in range(MUTATIONS.get(target.__name__, 100)):
         data = generator.choice(seeds)
         for _ in range(generator.randint(1, 3)):
             data = fuzzing.mutate(data, generator, mutate_bytes)
-        fuzzing.run(data)
+        outcomes.append(fuzzing.run(data))
+    fuzzing.check_reach({target: outcomes})
 
 
 @pytest.mark.parametrize("variant", range(len(fuzzing.SETTINGS)))

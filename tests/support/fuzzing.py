@@ -41,6 +41,8 @@ SETTINGS = [
     {"num_nodes": 2, "deterministic": False, "check_finite": False},
     {"expected_updates_per_round": "all", "staleness": gp.Staleness(1, 0.5)},
     {"strategy": gp.AveragingStrategy.momentum(0.5)},
+    {"strategy": gp.AveragingStrategy.median(), "num_nodes": 2, "optimizer": gp.optim.Yogi()},
+    {"expected_updates_per_round": 3, "repeats": True, "staleness": gp.Staleness(exponent=0.5)},
     None,  # no model yet
 ]
 HELLO = protocol.Hello(b"fuzz", 0)
@@ -49,9 +51,21 @@ _MOST_PAYLOAD = 4096
 
 
 def run(data):
+    """Returns the server's replies, or whether a file was loaded."""
     if len(data) >= 2:
         with _no_logged_errors():
-            TARGETS[data[0] % len(TARGETS)](data[1], _split(data[2:]))
+            return TARGETS[data[0] % len(TARGETS)](data[1], _split(data[2:]))
+
+
+def check_reach(outcomes):
+    """Fails unless some inputs got past the parsers, given what `run` returned for each target."""
+    for target, returned in outcomes.items():
+        if target in (stream, requests):
+            kinds = {type(reply) for replies in returned for reply in replies or ()}
+            missing = {protocol.Accepted, protocol.Parameters, protocol.Failure} - kinds
+            assert not missing, f"no input to {target.__name__} was answered with {missing}"
+        elif target is checkpoint_parts:
+            assert {True, False} <= set(returned), "no checkpoint was loaded, or none refused"
 
 
 # Targets
@@ -69,7 +83,7 @@ def stranger(variant, pieces):
 
 def stream(variant, pieces):
     """Bytes after authentication."""
-    _serve(_server(variant), b"".join(pieces)[:2048])
+    return _serve(_server(variant), b"".join(pieces)[:2048])
 
 
 def requests(variant, pieces):
@@ -78,16 +92,20 @@ def requests(variant, pieces):
     sizer = Session(_server(0)._coordinator, HELLO, None)
     for message, pattern in list(zip(pieces[::2], pieces[1::2], strict=False))[:_MOST_REQUESTS]:
         size = 0
-        with contextlib.suppress(gp.GradpoolError, ValueError, TypeError):
+        try:
             if expected := sizer.payload_layout(protocol.decode_request(message)):
                 size = min(expected[0].native.packed_bytes(expected[1]), _MOST_PAYLOAD)
+        except (gp.GradpoolError, ValueError):
+            pass
+        except TypeError as error:  # the one refusal of this class; any other is a fault
+            assert "has dtype" in str(error)
         data += _frame(message, bytes(itertools.islice(itertools.cycle(pattern or b"\0"), size)))
-    _serve(_server(variant), data)
+    return _serve(_server(variant), data)
 
 
 def checkpoint_bytes(variant, pieces):
     """A file as it is."""
-    _load(b"".join(pieces))
+    return _load(b"".join(pieces))
 
 
 def checkpoint_parts(variant, pieces):
@@ -101,7 +119,7 @@ def checkpoint_parts(variant, pieces):
     }
     header = b'{"__metadata__":' + json.dumps(metadata).encode() + b"," + header[1:]
     content = len(header).to_bytes(8, "little") + header + data
-    _load(content.replace(blank.encode(), hashlib.sha256(content).hexdigest().encode(), 1))
+    return _load(content.replace(blank.encode(), hashlib.sha256(content).hexdigest().encode(), 1))
 
 
 TARGETS = [stranger, stream, requests, checkpoint_bytes, checkpoint_parts]
@@ -116,7 +134,11 @@ def _server(variant):
 
 
 def _serve(server, data):
-    """Whatever came, every reply is well formed and the server is as usable as before."""
+    """Whatever came, every reply is well formed and the server is as usable as before.
+
+    Returns the replies.
+    """
+    answers = []
     was_empty = not server.stats().num_parameters
     with _receiving(data) as (connection, far):
         connection.trust()
@@ -125,7 +147,7 @@ def _serve(server, data):
         replies.trust()
         with contextlib.suppress(Broken):
             while True:
-                protocol.decode_reply(replies.receive(None))
+                answers.append(protocol.decode_reply(replies.receive(None)))
                 replies.skip_payload(None)
     stats = server.stats()
     assert stats.current_version + stats.pending_updates <= stats.total_pushes
@@ -135,6 +157,7 @@ def _serve(server, data):
         with _scratch_file() as path:
             server.save(path)
             assert list(gp.ParameterServer.load(path).snapshot()) == list(server.snapshot())
+    return answers
 
 
 def _load(content):
@@ -145,14 +168,15 @@ def _load(content):
         try:
             server = gp.ParameterServer.load(path)
         except gp.CheckpointError:
-            return
+            return False
     version = server.current_round()
     try:
         server.submit_update(0, server.get_global_parameters(), base_version=version)
     except ValueError:  # values that are not finite, or state of another optimizer's class
-        return
+        return True
     server.force_aggregation()
     assert server.stats().current_version == version + 1
+    return True
 
 
 @contextlib.contextmanager
@@ -250,6 +274,7 @@ def _scripts(initialized):
         protocol.Pull(None, 0, 0.0, in_place=True),
         protocol.Release([1], [2]),
         protocol.Membership(False),
+        protocol.GetChanges(0),
         protocol.GetMarks(),
         protocol.Realign({1: (b"other", 1)}),
         protocol.Goodbye(),
@@ -271,7 +296,19 @@ _VALUES = [
     *(-1, 0, 1, 2, 3, 255, 2**31, 2**32 - 1, 2**32, 2**40, 2**63 - 1, 2**63, 2**64 - 1),
     *(-1.0, 0.5, 1e-320, 1e308, float("inf"), float("nan")),
     *("w", "half", "count", "float16", "float64", "uint8", "bool", "F16", "I64", "F8_E4M3"),
-    *("SGD", "RMSprop", "master", "momentum_buffer", "all", "ema", "int8", "topk", "fp16"),
+    *(
+        "SGD",
+        "RMSprop",
+        "master",
+        "momentum_buffer",
+        "all",
+        "ema",
+        "median",
+        "Yogi",
+        "int8",
+        "topk",
+        "fp16",
+    ),
 ]
 
 
