@@ -16,16 +16,21 @@ from support.servers import eventually, f32
 SGD = gp.optim.SGD(1.0)
 
 
-def interrupted(point, call):
-    """Raises KeyboardInterrupt at the nth place where Python could. Returns whether it came."""
-    points = itertools.count()
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+def interrupted(point, call, handler=ctrl_c):
+    """Runs a signal handler at the nth place where Python could. Returns whether it came."""
+    points, came = itertools.count(), []
 
     def profile(frame, event, _):
         # The threading module cannot survive this everywhere, and generators are also resumed to
         # be closed, where no signal is looked for.
         ours = "gradpool" in frame.f_globals["__name__"] and not frame.f_code.co_flags & 0x20
         if ours and event in ("call", "c_return") and next(points) == point:
-            raise KeyboardInterrupt
+            handler()
+            came.append(True)
 
     sys.setprofile(profile)
     try:
@@ -34,8 +39,8 @@ def interrupted(point, call):
         return True
     finally:
         sys.setprofile(None)
-    assert next(points) <= point, "the interrupt was swallowed"
-    return False
+    assert came or next(points) <= point, "the interrupt was swallowed"
+    return bool(came)
 
 
 @contextlib.contextmanager
@@ -100,6 +105,46 @@ def test_a_submission_interrupted_anywhere_counts_once_or_not_at_all(determinist
     assert point > 30
 
 
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("nodes", [2, 3])
+@pytest.mark.parametrize("action", ["leave", "force", "submit", "save"])
+def test_a_handler_that_uses_the_server_anywhere_in_a_submission_makes_nothing_count_twice(
+    deterministic, nodes, action, tmp_path
+):
+    """Each node has an element of its own, so the model shows who was in the last round."""
+    for point in itertools.count():
+        server = gp.ParameterServer(num_nodes=nodes, deterministic=deterministic)
+        server.initialize([f32(0, 0, 0)])
+        other, rounds = gp.ParameterServerClient(server, nodes - 1), []
+
+        def handler(server=server, other=other):
+            if action == "save":
+                server.save(tmp_path / "saved")
+                saved = gp.ParameterServer.load(tmp_path / "saved")
+                assert saved.stats().total_pushes == 2 * saved.current_round()
+            elif action == "submit":
+                with contextlib.suppress(RuntimeError, ValueError, gp.DuplicateUpdateError):
+                    server.submit_update(nodes - 1, [np.eye(3, dtype="f")[nodes - 1]])
+            else:
+                other.leave() if action == "leave" else server.force_aggregation()
+
+        with other, server.watch_rounds(rounds.append):
+            server.submit_update(1, [f32(0, 1, 0)])
+            came = interrupted(point, lambda s=server: s.submit_update(0, [f32(1, 0, 0)]), handler)
+            server.force_aggregation()
+        members = [
+            [c.node_id for c in r.contributions if not c.refused] for r in rounds if r.version
+        ]
+        assert sum(each.count(0) for each in members) == 1, point
+        assert len(members) == server.current_round()
+        assert sum(map(len, members)) == server.stats().total_pushes
+        expected = np.eye(3)[members[-1]].mean(axis=0)
+        np.testing.assert_allclose(server.snapshot()["0"], expected, rtol=1e-6, err_msg=str(point))
+        if not came:
+            break
+    assert point > 30
+
+
 @pytest.mark.parametrize("shards", [1, 2])
 def test_ctrl_c_ends_a_wait_within_a_second_and_the_client_works_on(rig, shards):
     servers = [rig.start(num_nodes=2, optimizer=SGD) for _ in range(shards)]
@@ -124,9 +169,6 @@ def test_ctrl_c_ends_a_wait_within_a_second_and_the_client_works_on(rig, shards)
 
 @pytest.mark.parametrize("wait", ["connect", "endpoint"])
 def test_ctrl_c_ends_the_other_waits(wait):
-    def ctrl_c():
-        raise KeyboardInterrupt
-
     with gp.serve(gp.ParameterServer()) as endpoint:
         if wait == "connect":
             endpoint.close()
