@@ -1,4 +1,4 @@
-"""Several processes' output on one stream, without one's line breaking into another's."""
+"""Merges several processes' output into this one's stdout, without mixing their lines."""
 
 import contextlib
 import os
@@ -12,6 +12,8 @@ _MOST_BYTES = 1 << 20  # all that a pipe can hold, and the longest line that is 
 
 
 class WholeLines:
+    """Gives each process a pipe, and a thread that copies from it a whole line at a time."""
+
     def __init__(self) -> None:
         self._writing = threading.Lock()
         self._threads: list[threading.Thread] = []
@@ -36,7 +38,10 @@ class WholeLines:
             thread.join(seconds)
 
     def _forward(self, source: int) -> None:
-        """If our reader goes, the pipe closes, so the process finds out as it would without us."""
+        """Copies one pipe to stdout.
+
+        If stdout's reader goes away, this closes the pipe, so that the process finds out too.
+        """
         poller, held, last = select.poll(), b"", False
         poller.register(source, select.POLLIN)
         with open(source, "rb", buffering=0) as pipe, contextlib.suppress(OSError):

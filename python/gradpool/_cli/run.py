@@ -1,4 +1,4 @@
-"""`gradpool run`: the ranks of one job on this machine."""
+"""`gradpool run`: starts the ranks of one job on this machine, and stops all if one fails."""
 
 import contextlib
 import os
@@ -17,7 +17,8 @@ from .lines import WholeLines
 _GRACE_SECONDS = 3.0  # between asking the ranks to stop and killing them
 _REPORT_SECONDS = 0.5  # after a failure, for the other ranks to raise their own errors
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# Leads the ranks' process group and kills it once its input ends, however this process ended.
+# A shell script that leads the ranks' process group. It waits on a pipe from this process, and
+# kills the group when that closes, so no rank outlives this process even if it gets SIGKILL.
 _GUARD = "trap '' INT TERM HUP; echo; read _; kill -s KILL 0"
 
 
@@ -34,7 +35,7 @@ def run(ranks: int, module: bool, script: str, args: tuple[str, ...]) -> None:
     if not module and not os.path.exists(script):
         raise click.BadParameter(f"{script!r} does not exist", param_hint="SCRIPT")
     command = [sys.executable, "-m" if module else "--", script, *args]
-    if os.isatty(1):  # to which Python writes a line at a time
+    if os.isatty(1):  # Python writes to a terminal a line at a time anyway
         sys.exit(launch(ranks, command))
     lines = WholeLines()
     status = launch(ranks, [command[0], "-u", *command[1:]], lines=lines)
@@ -99,7 +100,7 @@ def launch(
 
 
 def _environment(ranks: int, port: int, torch_port: int) -> dict[str, str]:
-    """torchrun's variables, so that torch.distributed works in the same job, and our address."""
+    """What all ranks get: torchrun's variables, the group's address and a share of the CPU."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     threads = max(cores // ranks, 1)
     return {
@@ -116,7 +117,11 @@ def _environment(ranks: int, port: int, torch_port: int) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _port() -> Iterator[int]:
-    """A free port. On Linux it stays reserved: bound but not listening, which lets rank 0 in."""
+    """A free port.
+
+    On Linux it stays bound here without listening. The kernel then gives it to nobody else, but
+    rank 0 can still listen on it.
+    """
     with socket.socket() as sock:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.bind(("127.0.0.1", 0))
@@ -128,7 +133,7 @@ def _port() -> Iterator[int]:
 
 @contextlib.contextmanager
 def _guarded_group() -> Iterator[int]:
-    """A process group that is killed, the ranks' children included, on leaving or on our death."""
+    """The id of a new process group, which is killed when the block ends or this process dies."""
     pipe = subprocess.PIPE
     with subprocess.Popen(
         ["/bin/sh", "-c", _GUARD], stdin=pipe, stdout=pipe, process_group=0
@@ -159,7 +164,10 @@ def _caught_signals() -> Iterator[queue.SimpleQueue[int]]:
 
 
 def _next(signals: queue.SimpleQueue[int]) -> int:
-    """Wakes regularly: a signal that lands on a library's thread does not interrupt this one."""
+    """The next signal, or SIGCHLD after a short while so that the caller looks at the ranks.
+
+    It cannot wait for ever: a signal that lands on a library's thread would not wake this one.
+    """
     try:
         return signals.get(timeout=0.1)
     except queue.Empty:
@@ -177,6 +185,7 @@ def _await_all(
 
 
 def _fate(code: int) -> str:
+    """How a process ended, in words, from its `returncode`."""
     if code > 0:
         return f"exited with status {code}"
     return f"was killed by signal {-code} ({signal.strsignal(-code)})"
