@@ -150,9 +150,7 @@ def v1_files(folder, quota):
         ("", "/", V2, {"cpu.max": "30 10"}, []),
     ],
 )
-def test_quotas_of_both_cgroup_versions(
-    tmp_path, membership, root, filesystem, files, expected
-):
+def test_quotas_of_both_cgroup_versions(tmp_path, membership, root, filesystem, files, expected):
     (tmp_path / "cgroup").write_text(f"{membership}\n")
     (tmp_path / "mountinfo").write_text(
         "21 1 8:1 / / rw - ext4 /dev/sda1 rw\n"

@@ -123,3 +123,35 @@ def test_a_signal_to_the_launcher_ends_every_process(tmp_path, number):
     with job(tmp_path) as launcher:
         launcher.send_signal(number)
         assert launcher.wait(PATIENCE) == (-number if number == signal.SIGKILL else 128 + number)
+
+
+@pytest.mark.parametrize(
+    ("quota", "variables", "shares"),
+    [
+        ([], {}, ("4", "4")),
+        ([6], {}, ("3", "3")),
+        ([1], {}, ("1", "1")),
+        ([], {"OMP_NUM_THREADS": "2"}, ("2", "2")),
+        ([], {"OMP_NUM_THREADS": "16"}, ("16", "4")),
+        ([2], {"GRADPOOL_NUM_THREADS": "5"}, ("1", "5")),
+    ],
+)
+def test_two_ranks_share_eight_cores_or_a_quota(tmp_path, quota, variables, shares):
+    launcher = f"""
+import os
+for name in ("OMP_NUM_THREADS", "GRADPOOL_NUM_THREADS"):
+    os.environ.pop(name, None)
+import gradpool as gp
+from gradpool._base import cgroups, runtime
+from gradpool._cli import main
+os.sched_getaffinity, cgroups.cpu_quotas = lambda _: range(8), lambda: {quota}
+os.environ.update({variables})
+gp.set_num_threads(8)
+runtime.read_environment()
+main()
+"""
+    rank = "import os; print(os.environ['OMP_NUM_THREADS'], os.environ['GRADPOOL_NUM_THREADS'])"
+    (script := tmp_path / "rank.py").write_text(rank)
+    command = [sys.executable, "-c", launcher, "run", "-n", "2", script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.stdout.splitlines() == [" ".join(shares)] * 2, done.stderr

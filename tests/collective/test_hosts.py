@@ -125,6 +125,22 @@ def test_rank_zero_may_be_on_any_node_of_a_slurm_allocation(hosts, as_debian, la
     assert results == [[-1.0] * 3] * 3
 
 
+def test_a_silent_node_does_not_use_up_the_search_for_rank_zero(hosts):
+    def work(rank):
+        del os.environ["GRADPOOL_ADDRESS"], os.environ["RANK"], os.environ["WORLD_SIZE"]
+        os.environ["SLURM_PROCID"] = str(rank)
+        with gp.Group(connect_timeout=9) as group:  # less than one attempt at a lone address
+            return group.rank
+
+    variables = {
+        "SLURM_NTASKS": "2",
+        "SLURM_JOB_ID": "9",
+        "SLURM_STEP_NODELIST": "10.77.0.[77,2-3]",
+    }
+    hosts[2].send_into_the_void("10.77.0.77")
+    assert run_ranks(2, work, env=variables | TOKEN, hosts=hosts[1:]) == [0, 1]
+
+
 def test_rank_zero_is_reached_at_an_address_that_is_not_on_its_interfaces(hosts):
     """As behind NAT. Here the address is given to its host only once it is listening."""
 

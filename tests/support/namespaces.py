@@ -45,6 +45,10 @@ class Host:
     def add_address(self, ip):
         _run(f"ip -n {self.name} address add {ip}/24 dev {INTERFACE}")
 
+    def send_into_the_void(self, ip):
+        """Makes what this host sends to `ip` vanish without an error, as at a firewall."""
+        _run(f"ip -n {self.name} neighbour add {ip} lladdr 02:00:00:00:00:01 dev {INTERFACE}")
+
     def unplug(self):
         """Drops every packet from now on, without a word to either side."""
         _run(f"ip -n {self.name} link set {INTERFACE} down")

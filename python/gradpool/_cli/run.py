@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from .. import _native
+from .._base import cgroups
 from .lines import WholeLines
 
 _GRACE_SECONDS = 3.0  # between asking the ranks to stop and killing them
@@ -102,10 +104,11 @@ def launch(
 def _environment(ranks: int, port: int, torch_port: int) -> dict[str, str]:
     """What all ranks get: torchrun's variables, the group's address and a share of the CPU."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = max(cores // ranks, 1)
+    threads = max(min([cores, *cgroups.cpu_quotas()]) // ranks, 1)
     return {
         "OMP_NUM_THREADS": str(threads),
-        "GRADPOOL_NUM_THREADS": str(min(threads, 8)),
+        # No more than this process would use, which respects an $OMP_NUM_THREADS of the user's.
+        "GRADPOOL_NUM_THREADS": str(min(threads, _native.num_threads())),
         **os.environ,
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),

@@ -21,7 +21,7 @@ from .._base import limits
 from .._base.checks import ClosedError
 from .._base.forks import ProcessBound
 from .._base.wording import printable
-from .._native import Exchange, Reduced, Tensors
+from .._native import OPS, Exchange, Reduced, Tensors
 from .._tensors.layout import Layout, Spec
 from .._transport import too_long
 from . import messages
@@ -29,8 +29,6 @@ from .launchers import Placement
 from .network import Network
 from .rendezvous import GroupSettings
 from .roles import form
-
-OPS = {"mean": 0, "sum": 1, "max": 2, "min": 3}  # as Op in cpp/collective/reduction.h
 
 _T = TypeVar("_T")
 

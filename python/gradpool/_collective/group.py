@@ -11,7 +11,7 @@ from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._base.wording import printable, quoted
 from .._transport import Credentials, check_transport
-from .communicator import OPS, Communicator
+from .communicator import Communicator
 from .launchers import detect_host, locate
 from .layouts import LayoutCache
 from .rendezvous import GroupSettings
@@ -92,7 +92,7 @@ class Group(ProcessBound, Closing):
         """
         self._check_process()
         try:
-            if not isinstance(op, str) or op not in OPS:
+            if not isinstance(op, str) or op not in _native.OPS:
                 raise ValueError(f"op must be 'mean', 'sum', 'max' or 'min', not {quoted(op)}")
             hierarchical = checks.flag("hierarchical", hierarchical)
             layout, output = self._layouts.write(tensors, read_first=True)
