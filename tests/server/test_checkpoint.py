@@ -51,6 +51,7 @@ def format_of(path):
         {"strategy": gp.AveragingStrategy.weighted()},
         {"strategy": gp.AveragingStrategy.median(), "staleness": gp.Staleness(exponent=0.5)},
         {"strategy": gp.AveragingStrategy.trimmed_mean(0.2)},
+        {"optimizer": gp.optim.Yogi()},
     ],
     ids=lambda settings: str(next(iter(settings.values()))).split("(")[0],
 )
@@ -129,6 +130,7 @@ def first_one(contributions):
         ({"strategy": gp.AveragingStrategy.custom(first_one)}, "custom"),
         ({"staleness": gp.Staleness(exponent=0.5)}, "staleness_exponent"),
         ({"repeats": True}, "repeats"),
+        ({"optimizer": {"w": gp.optim.Yogi()}}, "Yogi"),
     ],
 )
 def test_a_file_is_of_format_2_only_if_it_needs_a_feature(settings, feature, tmp_path):
@@ -138,6 +140,14 @@ def test_a_file_is_of_format_2_only_if_it_needs_a_feature(settings, feature, tmp
     rule = settings if feature == "custom" else {}
     resumed = gp.ParameterServer.load(tmp_path / "model", **rule)
     assert resumed.stats().settings == server.stats().settings
+
+
+def test_the_state_of_an_optimizer_that_a_push_brought_is_a_feature_too(tmp_path):
+    server = started()
+    with gp.ParameterServerClient(server, 0) as client:
+        client.push_gradients([f32(1)], optimizer=gp.optim.Yogi())
+    server.save(tmp_path / "model")
+    assert format_of(tmp_path / "model") == ("2", "Yogi")
 
 
 def test_a_custom_rule_must_be_given_again(tmp_path):
@@ -286,3 +296,20 @@ def test_a_format_1_pair_of_shards_still_fits_together():
     assert_same_bits(after, expected)
     with pytest.raises(ValueError, match="shard 1 of 2"):
         gp.ParameterServerClient(shards[::-1])
+
+
+# Files of format 2. Never regenerate them either.
+
+
+@pytest.mark.parametrize("name", ["rules", "packed"])
+def test_a_format_2_file_keeps_its_rules_state_and_counters(name):
+    """Yogi(1, betas=(0.5, 0.75), eps=0) took "w" from [4, 8] to [3, 7], on the gradient [2, 2]."""
+    server = gp.ParameterServer.load(FIXTURES.with_name("format2") / f"{name}.safetensors")
+    assert_same_bits(server.snapshot(), {"w": f32(3, 7), "count": np.array([5], np.int8)})
+    stats = server.stats()
+    assert (stats.current_version, stats.total_pushes, stats.rejected_updates) == (1, 4, 1)
+    with gp.ParameterServerClient(server, 0) as client:
+        for value in -100, 2, 6, 100:  # trimmed to a mean of 4, and halved for being late
+            client.push_gradients({"w": f32(value, value)}, base_version=0)
+    step = (0.5 * 1 + 0.5 * 2) / np.sqrt(1 + 0.25 * 2**2)
+    np.testing.assert_allclose(server.snapshot()["w"], f32(3, 7) - step, rtol=1e-6)
