@@ -10,7 +10,7 @@ from .server import push_pull, serving, synchronous_rounds
 from .timing import time_steps
 from .work import GB, KB, MB, Work, verify_sgd
 
-_Call: TypeAlias = tuple[Any, ...]  # a `Contestant` but for its name
+_Call: TypeAlias = tuple[Any, ...]  # a `Contestant`'s fields after its name
 
 
 def _partial_push(work: Work) -> list[float]:

@@ -22,14 +22,14 @@ def _average(work: Work, into_out: bool) -> list[float]:
 
 
 def _flower(work: Work) -> list[float]:
-    """Its weighted mean of arrays. `aggregate_inplace` would add deserialising each model."""
+    """Flower's weighted mean of arrays. `aggregate_inplace` would add deserialising each model."""
     from flwr.server.strategy.aggregate import aggregate
 
     return _time_mean(work, lambda models: aggregate([(model, 1) for model in models]))
 
 
 def _numpy(work: Work) -> list[float]:
-    """Its best case: equal weights, so it adds in place, scales once and allocates nothing."""
+    """NumPy's best case: with equal weights it adds in place, scales once, allocates nothing."""
     out = work.parameters()
 
     def mean(models: list[list[Array]]) -> list[Array]:
@@ -83,7 +83,11 @@ def _torch_adam(work: Work, count: int) -> list[float]:
 
 
 def _adam_inputs(work: Work, count: int) -> tuple[list[Array], list[Array]]:
-    """Gradients of both signs: Adam hides a sum's magnitude, so only signs show one left out."""
+    """Parameters and gradients.
+
+    The gradients have both signs: Adam's step hides a sum's size, so only its sign would show that
+    one was left out.
+    """
     return work.parameters(), [work.gradients(index)[0] - 0.5 for index in range(count)]
 
 

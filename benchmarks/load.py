@@ -21,7 +21,7 @@ def _throughput(work: Work, workers: int) -> list[float]:
 
 
 def _push_in_bursts(work: Work, address: str) -> list[float]:
-    """Pushes a second in each burst: `work.steps` pushes among all, until the last has ended."""
+    """The pushes a second of each burst, in which the workers share `work.steps` pushes."""
     gradients = work.gradients()
     with gp.Group() as group, gp.ParameterServerClient(address, rank()) as client:
         share = max(1, work.steps // group.world_size)
@@ -62,8 +62,8 @@ def _pull(work: Work, address: str) -> list[float]:
     with gp.ParameterServerClient(address) as client:
         seconds = time_steps(lambda: client.pull_parameters(out=parameters), work)
         version = client.get_local_version()
-        client.pull_parameters(min_version=version + 1)  # so the writers were at it throughout
-    # Their steps are many, so these are repeated in float32, with its rounding.
+        client.pull_parameters(min_version=version + 1)  # shows that the writers are still pushing
+    # Rounding adds up over so many steps, so the reference takes them in float32 too.
     [expected], [gradient] = work.parameters(), work.gradients()
     change = np.float32(LR) * gradient
     for _ in range(version):

@@ -39,8 +39,9 @@ def _peak(job: Job, processes: list[psutil.Process]) -> int:
     return max(samples)
 
 
-def _server(work: Work, nodes: int) -> list[float]:
-    settings = {"num_nodes": nodes, "deterministic": False} if nodes > 1 else {}
+def _server(work: Work, nodes: int, *options: tuple[str, object]) -> list[float]:
+    """The server's peak while `nodes` workers push in turn. `options` are its settings."""
+    settings = dict(options, num_nodes=nodes) if nodes > 1 else {}
     with (
         serving(work, **settings) as (server, address),
         Job(_nodes_in_turn, work, address, nodes) as worker,
@@ -64,7 +65,7 @@ def _nodes_in_turn(work: Work, address: str, nodes: int) -> None:
 
 
 def _all_reduce(work: Work) -> list[float]:
-    """For each of two ranks, from before the group is made."""
+    """How much each of two ranks grows, counted from before the group is made."""
     with Job(_all_reduce_rank, work, launcher=ranks(2)) as job:
         job.receive()
         processes = job.processes()
@@ -144,7 +145,7 @@ def _idle_worker(work: Work, address: str) -> None:
 
 
 def _busy_seconds(processes: list[psutil.Process]) -> float:
-    """From the clock that `clock_getcpuclockid` would name: /proc counts only in 10 ms ticks."""
+    """Their CPU time. /proc counts in 10 ms ticks, so this reads `clock_getcpuclockid`'s clocks."""
     return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
 
@@ -156,6 +157,8 @@ def _pause_all(group: gp.Group) -> None:
 
 _M = 100 * MB
 _NODES = Work.of(20 * MB, steps=3)
+_SUMMED = ("deterministic", False)
+_MEDIAN = ("strategy", gp.AveragingStrategy.median())
 _RECONNECTS = Contestant(GRADPOOL, _reconnects, Work.of(4 * MB, steps=1000))
 
 ROWS = [
@@ -170,9 +173,18 @@ ROWS = [
     Row(
         "memory/64-nodes",
         "Server's peak memory: 20 MB model, `deterministic=False`, 64 nodes in turn",
-        Contestant(GRADPOOL, _server, _NODES, (64,)),
-        (Contestant(f"{GRADPOOL}, 4 nodes", _server, _NODES, (4,)),),
+        Contestant(GRADPOOL, _server, _NODES, (64, _SUMMED)),
+        (Contestant(f"{GRADPOOL}, 4 nodes", _server, _NODES, (4, _SUMMED)),),
         target=1.1,
+        kind="cost",
+        unit="B",
+    ),
+    Row(
+        "memory/median",
+        "Server's peak memory: 20 MB model, median of 8 nodes",
+        Contestant(GRADPOOL, _server, _NODES, (8, _MEDIAN)),
+        (Contestant(f"{GRADPOOL}, their mean", _server, _NODES, (8,)),),
+        target=1.05,
         kind="cost",
         unit="B",
     ),

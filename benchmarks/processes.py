@@ -54,7 +54,13 @@ def require(*packages: str) -> None:
 
 def ranks(count: int) -> list[str]:
     """A launcher that sets the variables of both gradpool and torch."""
-    return [sys.executable, "-m", "gradpool", "run", "-n", str(count)]
+    return [*_python(processes=count), "-m", "gradpool", "run", "-n", str(count)]
+
+
+def _python(processes: int) -> list[str]:
+    """Python, with gradpool's default share of the cores: $OMP_NUM_THREADS is meant for torch."""
+    threads = min(max(CORES // processes, 1), num_threads())
+    return ["env", f"GRADPOOL_NUM_THREADS={threads}", sys.executable]
 
 
 def mpi_ranks(count: int) -> list[str]:
@@ -80,18 +86,15 @@ class Job:
         self,
         function: Callable[..., Any],
         *args: Any,
-        launcher: Sequence[str] | None = None,
+        launcher: Sequence[str] = (),
         env: Mapping[str, str] = os.environ,
     ) -> None:
-        if launcher is None:
-            # $OMP_NUM_THREADS is set for torch's sake, so give gradpool its default back.
-            launcher, env = [sys.executable], {"GRADPOOL_NUM_THREADS": str(num_threads()), **env}
         self._name = function.__name__
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._scratch = tempfile.TemporaryDirectory(prefix="bench")
         call = base64.b64encode(pickle.dumps((function, args))).decode()
         self._process = subprocess.Popen(
-            [*launcher, "-m", f"{__package__}.child", call],
+            [*(launcher or _python(processes=1)), "-m", f"{__package__}.child", call],
             cwd=ROOT,
             env={**env, **_ENVIRONMENT, "TMPDIR": self._scratch.name},
             stdin=subprocess.PIPE,

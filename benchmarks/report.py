@@ -23,9 +23,9 @@ METHOD = (
     "gradpool, at its defaults, and its peers run in turn on the same work, each in fresh "
     "processes that have ended before the next starts. A time is the median of steps taken back to "
     "back after a warm-up. Every element of every result is checked against one reference for the "
-    "row. torch has one thread a process, as gradpool has in the kernel rows. Where a row has two "
-    "peers, the ratio is against the faster. Memory counts shared pages once. "
-    "1 MB is 10^6 bytes."
+    "row. torch has one thread a process, as gradpool has in the rows of averaging, Adam and "
+    "server rules. Where a row has two peers, the ratio is against the faster. Memory counts "
+    "shared pages once. 1 MB is 10^6 bytes."
 )
 _PACKAGES = ("gradpool", "numpy", "torch", "ray", "flwr", "mpi4py")
 _PREFIXES = {-2: "µ", -1: "m", 0: "", 1: "K", 2: "M", 3: "G"}
@@ -34,6 +34,8 @@ _COLOURS = {"met": "#1b7f5c", "missed": "#d9822b", "no target": "#5b7fa6", "not 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+    """Every row's result, with where and how they were measured."""
+
     date: str
     hardware: dict[str, str]
     versions: dict[str, str]
@@ -140,7 +142,7 @@ def _times(ratio: float) -> str:
 
 
 def chart(run: Run, path: Path) -> None:
-    """A bar for each row with an outside peer, from equal speed: a loss points left."""
+    """Draws a bar for each row whose peer is not gradpool. Bars start at 1x; a loss points left."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch

@@ -13,7 +13,10 @@ GRADPOOL = "gradpool"
 
 @dataclasses.dataclass(frozen=True)
 class Contestant:
-    """`measure(work, *options)` starts jobs, which check their own results, and ends them."""
+    """gradpool or a peer, on some work.
+
+    `measure(work, *options)` starts its jobs, which check their own results, and ends them.
+    """
 
     name: str
     measure: Callable[..., Any]
@@ -27,7 +30,9 @@ class Contestant:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """Of several peers the best counts. A peer may be gradpool itself, on other work.
+    """One line of the table: gradpool beside its peers, of which the best counts.
+
+    A peer may be gradpool itself, on other work.
 
     `kind` says what `target` bounds: "gain" is at least peer / gradpool, "cost" at most
     gradpool / peer, and "limit" at most gradpool's own figure.
@@ -45,6 +50,8 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
+    """One contestant's figure for a row, or why it has none."""
+
     name: str
     value: float | None = None
     raw: Any = None
@@ -54,6 +61,8 @@ class Measurement:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """A row once it is measured and judged."""
+
     name: str
     title: str
     unit: str
@@ -66,7 +75,7 @@ class Result:
 
 
 def run_rows(rows: Iterable[Row], *, scale: float, peers: bool) -> Iterator[Result]:
-    """One contestant at a time. Rows that have a contestant in common share its measurement."""
+    """Measures the rows, one contestant at a time. One that several rows share is run once."""
     done: dict[Contestant, Measurement] = {}
 
     def measured(contestant: Contestant, row: Row) -> Measurement:

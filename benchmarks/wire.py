@@ -24,7 +24,7 @@ def _gradient(work: Work) -> Array:
 
 
 def _verify(decoded: Array, gradient: Array, compression: Compression) -> None:
-    """For a first push, which owes nothing."""
+    """Checks a first push, to which error feedback has added nothing yet."""
     if isinstance(compression, gp.TopK):
         magnitudes = np.abs(gradient)
         least = np.sort(magnitudes)[-math.ceil(compression.fraction * gradient.size)]

@@ -22,6 +22,8 @@ class Disagreement(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Work:
+    """A model's tensors, and how many steps to take on them."""
+
     shapes: tuple[Shape, ...]
     steps: int  # that are timed
     dtype: str = "float32"

@@ -1,8 +1,10 @@
-"""The arithmetic of closing a round: trimmed means, Yogi, clipping and the gradient's norm."""
+"""Closing a round: trimmed means, Yogi, clipping, the gradient's norm and held versions."""
 
 import json
 import math
 import pathlib
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -201,3 +203,23 @@ def test_a_round_keeps_subnormals_though_the_closing_thread_flushes_them(summed)
     finally:
         torch.set_flush_denormal(False)
     np.testing.assert_array_equal(rounds.store.pin(None).arrays()[0].view(np.int32), bits * 3)
+
+
+HOLD_VERSIONS = """
+import numpy as np, psutil, gradpool as gp
+server, model = gp.ParameterServer(), [np.zeros(10, np.float32)]
+server.initialize(model)
+held, sizes = [], []
+for _ in range(3):
+    sizes.append(psutil.Process().memory_info().rss)
+    for _ in range(2000):
+        held.append(server.snapshot())
+        server.submit_update(0, model)
+print(psutil.Process().memory_info().rss - sizes[2], sizes[1] - sizes[0])
+"""
+
+
+def test_later_snapshots_cost_no_more_memory_to_hold_than_the_first():
+    output = subprocess.check_output([sys.executable, "-c", HOLD_VERSIONS], timeout=100)
+    last, first = map(int, output.split())
+    assert last < 1.5 * first
