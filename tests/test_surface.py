@@ -1,4 +1,7 @@
-"""Pins what is public. Programs are written against it: lines may be added, but never changed."""
+"""Pins what is public. Programs are written against it: lines may be added, but never changed.
+
+After an addition, run this file to rewrite surface.txt.
+"""
 
 import dataclasses
 import enum
@@ -82,3 +85,7 @@ def test_a_submodule_used_without_its_import_says_so():
     check = "import gradpool; gradpool.torch"
     result = subprocess.run([sys.executable, "-c", check], capture_output=True, timeout=60)
     assert b"add `import gradpool.torch`" in result.stderr
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in surface()))

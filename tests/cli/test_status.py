@@ -148,3 +148,32 @@ def test_a_token_and_mutual_tls_admit_only_who_has_both(tmp_path, monkeypatch):
         assert rows(ask("--tls-ca ca --tls-cert client"))
         for lacking in ("", "--tls-ca ca", "--tls --tls-cert client"):
             assert "TLS" in failure(ask(lacking))
+
+
+def test_the_table_shows_the_settings_and_why_a_worker_is_refused(rig):
+    rig.start({"\x1b[2J": f32(0)}, optimizer=gp.optim.SGD(0.25), staleness=gp.Staleness(3))
+    worker = rig.client(7)
+    worker.pull_parameters()
+    with pytest.raises(gp.NonFiniteError):
+        worker.push_gradients([f32(np.nan)])
+    result = status(rig.target())
+    text = " ".join(rows(result))
+    assert "7 connected 0 (1 refused)" in text and "worker 7 was last refused: gradient" in text
+    assert "SGD(lr=0.25" in text and "staleness.limit=3" in text
+    assert "\x1b" not in result.stdout
+
+
+def test_a_checkpoint_shows_what_a_server_that_loads_it_would(tmp_path):
+    path = tmp_path / "model.safetensors"
+    server = gp.ParameterServer(gp.AveragingStrategy.median(), 2, optimizer=gp.optim.Adam())
+    server.initialize([f32(0, 0)])
+    for node in 1, 0, 1:
+        server.submit_update(node, [f32(3, 4)])
+    server.save(path)
+    [line] = rows(status(path, "--json"))
+    loaded = json.loads(json.dumps(dataclasses.asdict(gp.ParameterServer.load(path).stats())))
+    assert json.loads(line) == loaded | {"memory_usage_mb": 0, "waiting_for": []}
+    assert "contributions 2 accepted, 0 refused" in rows(status(path))
+    assert "nor a file" in failure(status(tmp_path / "missing"))
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    assert "checksum does not match" in failure(status(path))

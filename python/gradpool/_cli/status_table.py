@@ -1,6 +1,7 @@
 """A server's stats, drawn for a terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from rich import box, filesize
 from rich.console import Console, Group
@@ -13,7 +14,8 @@ from .._protocol.stats import ParameterServerStats, WorkerStats
 
 _STYLES = {"connected": "green", "disconnected": "yellow", "left": "dim", "lost": "bold red"}
 _MOST_ROWS = 32
-_OTHER_LINES = 15  # what a screen shows besides the workers' rows
+_MOST_REASONS = 3
+_OTHER_LINES = 20  # what a screen shows besides the workers' rows
 
 
 def show(address: str, readings: Iterable[ParameterServerStats | str], *, live: bool) -> None:
@@ -34,7 +36,7 @@ def _page(address: str, reading: ParameterServerStats | str, rows: int) -> Group
     if isinstance(reading, str):
         return Group(title, Text(reading, "red"))
     workers = [_workers(reading, rows)] if reading.workers else []
-    return Group(title, _summary(reading), *workers)
+    return Group(title, _summary(reading), *workers, *_refusals(reading.workers))
 
 
 def _summary(stats: ParameterServerStats) -> Table:
@@ -52,9 +54,32 @@ def _summary(stats: ParameterServerStats) -> Table:
         ("traffic", f"{received} in, {sent} out, {stats.total_pulls:,} pulled"),
         ("memory", filesize.decimal(round(stats.memory_usage_mb * 2**20))),
         ("gradient norm", "-" if norm is None else f"{norm:.4g}"),
+        ("settings", _settings(stats.settings) or "-"),
     ):
         table.add_row(*row)
     return table
+
+
+def _settings(settings: Mapping[str, Any]) -> str:
+    """Those that are set, with nested ones spelt as `staleness.limit`."""
+    shown = []
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            shown += [f"{name}.{key}={each}" for key, each in value.items() if each is not None]
+        elif value is not None:
+            shown.append(f"{name}={value}")
+    return printable(" ".join(shown))
+
+
+def _refusals(workers: Sequence[WorkerStats]) -> list[Text]:
+    """Why some workers' latest contributions were refused."""
+    failing = sorted((each for each in workers if each.last_refusal), key=lambda w: -w.refused)
+    return [
+        Text(
+            f"worker {each.worker_id} was last refused: {printable(str(each.last_refusal))}", "red"
+        )
+        for each in failing[:_MOST_REASONS]
+    ]
 
 
 def _workers(stats: ParameterServerStats, rows: int) -> Table:
@@ -67,7 +92,7 @@ def _workers(stats: ParameterServerStats, rows: int) -> Table:
         table.add_row(
             str(worker.worker_id),
             Text(worker.state, _STYLES[worker.state]),
-            f"{worker.updates:,}",
+            f"{worker.updates:,}" + (f" ({worker.refused:,} refused)" if worker.refused else ""),
             _ago(worker.seconds_since_update),
             "-" if worker.last_staleness is None else str(worker.last_staleness),
             "awaited" if worker.worker_id in awaited else "",
@@ -78,10 +103,15 @@ def _workers(stats: ParameterServerStats, rows: int) -> Table:
 
 
 def _most_telling(workers: Sequence[WorkerStats], awaited: set[int], n: int) -> list[WorkerStats]:
-    """When not all fit, the lost and the awaited come first. They are shown in order of id."""
+    """When not all fit, the lost, the refused and the awaited are kept, in order of id."""
 
     def urgency(worker: WorkerStats) -> tuple[bool, ...]:
-        return worker.state != "lost", worker.worker_id not in awaited, worker.state != "connected"
+        return (
+            worker.state != "lost",
+            worker.last_refusal is None,
+            worker.worker_id not in awaited,
+            worker.state != "connected",
+        )
 
     return sorted(sorted(workers, key=urgency)[:n], key=lambda worker: worker.worker_id)
 

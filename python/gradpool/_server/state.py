@@ -175,11 +175,6 @@ class ServerState:
     def from_image(cls, image: ServerImage) -> Self:
         """Raises ValueError if the image's parts do not fit each other."""
         settings, layout, counters = image.settings, image.layout, image.counters
-        if settings.averaging.kind == "custom" and settings.averaging.rule is None:
-            raise ValueError(
-                "the server had a custom rule, which is not saved; give it again, as "
-                "strategy=gp.AveragingStrategy.custom(rule), or choose another strategy"
-            )
         past = Traffic(counters.bytes_received, counters.bytes_sent, counters.pulls)
         state = cls(settings, image.version, past)
         values = layout.read(image.parameters, "parameter {}")

@@ -247,10 +247,10 @@ def resolve(path: str | os.PathLike[str]) -> str:
     return os.path.realpath(os.fsdecode(path))
 
 
-def read_manifest(path: str | os.PathLike[str]) -> Manifest:
-    """What a checkpoint says of itself, without reading its arrays or verifying its checksum."""
+def read_manifest(path: str | os.PathLike[str], *, verify: bool = False) -> Manifest:
+    """What a checkpoint says of itself, without its arrays. `verify` checks its checksum."""
     path = resolve(path)
-    manifest = _decoded(path, checkpoint_file.peek(path).manifest)
+    manifest = _decoded(path, checkpoint_file.peek(path, verify=verify).manifest)
     with _damage_refused(path):
         manifest.settings.build()
     return manifest

@@ -109,9 +109,9 @@ def read(path: str) -> Contents:
         return Contents(_unpacked(opened) if packed else tensors_of(opened), manifest, checksum)
 
 
-def peek(path: str) -> Contents:
-    """Reads only the manifest and the stored checksum, which is quick but verifies nothing."""
-    with _opened(path, verify=False) as (_, manifest, checksum):
+def peek(path: str, *, verify: bool = False) -> Contents:
+    """Reads only the manifest and the stored checksum. That is quick, unless it must `verify`."""
+    with _opened(path, verify=verify) as (_, manifest, checksum):
         return Contents({}, manifest, checksum)
 
 

@@ -204,10 +204,20 @@ class Manifest(Saved):
         records = [state.build() for state in self.state]
         everything = state_layout(layout, records, after_model=True)
         arrays = everything.read([stored[name] for name in names], "array {}").arrays()
-        saved = self.counters or SavedCounters(sum(node.updates for node in self.nodes))
-        counters = msgspec.structs.asdict(saved)
-        refused = counters.pop("refused_by_node")
-        workers = [
+        return ServerImage(
+            self.settings.build(),
+            layout,
+            None if self.shard is None else self.shard.build(),
+            self.version,
+            arrays[: len(layout)],
+            join_state(records, arrays[len(layout) :]),
+            self.build_workers(),
+            self.build_counters(),
+        )
+
+    def build_workers(self) -> list[WorkerImage]:
+        refused = {} if self.counters is None else self.counters.refused_by_node
+        return [
             WorkerImage(
                 node.id,
                 checks.number("a node's weight", node.weight),
@@ -216,13 +226,9 @@ class Manifest(Saved):
             )
             for node in self.nodes
         ]
-        return ServerImage(
-            self.settings.build(),
-            layout,
-            None if self.shard is None else self.shard.build(),
-            self.version,
-            arrays[: len(layout)],
-            join_state(records, arrays[len(layout) :]),
-            workers,
-            Counters(**counters),
-        )
+
+    def build_counters(self) -> Counters:
+        saved = self.counters or SavedCounters(sum(node.updates for node in self.nodes))
+        counters = msgspec.structs.asdict(saved)
+        del counters["refused_by_node"]
+        return Counters(**counters)
