@@ -83,6 +83,7 @@ if(SKBUILD)
     cpp/bindings/collective.cpp
     cpp/bindings/module.cpp
     cpp/bindings/compression.cpp
+    cpp/bindings/dlpack.cpp
     cpp/bindings/sockets.cpp
     cpp/bindings/step.cpp
     cpp/bindings/store.cpp

@@ -93,6 +93,7 @@ void run_pass(size_t bytes, Work&& work) {
 }
 
 void bind_tensors(py::module_& module);
+void bind_dlpack(py::module_& module);
 void bind_compression(py::module_& module);
 void bind_sockets(py::module_& module);
 void bind_store(py::module_& module);

@@ -16,10 +16,10 @@ std::byte* bytes_of(const Views& payload, const Codec& codec, const Views& tenso
 }
 
 void encode(const Codec& codec, const Tensors& source, const Tensors& payload,
-            const Tensors* before, const Tensors* after) {
+            const Tensors* before, const Tensors* after, double spike) {
   std::byte* const to = bytes_of(payload.for_writing(), codec, source.views);
   std::optional<Codec::Residual> residual;
-  if (before && after) residual = {&before->views, &after->for_writing()};
+  if (before && after) residual = {&before->views, &after->for_writing(), spike};
   run_pass(source.bytes(),
            [&] { codec.encode(source.views, residual ? &*residual : nullptr, to); });
 }

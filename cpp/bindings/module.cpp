@@ -39,6 +39,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_num_threads", set_num_threads);
   python::bind_sockets(module);
   python::bind_tensors(module);
+  python::bind_dlpack(module);
   python::bind_compression(module);
   python::bind_store(module);
   python::bind_step(module);

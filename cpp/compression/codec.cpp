@@ -68,6 +68,19 @@ float saturate(S value, float limit) {
   return static_cast<float>(std::min<S>(std::max<S>(value, -limit), limit));
 }
 
+// Bounds what is still owed: see Codec::Residual. `limit` is the most that one push can carry.
+template <class S>
+void bound(std::byte* residual, size_t count, double spike, float limit) {
+  const bool forgets = std::isfinite(spike);
+  const S most =
+      forgets ? static_cast<S>(std::min<double>(spike, limit)) : std::numeric_limits<S>::max();
+  const S instead = forgets ? 0 : most;
+  for (size_t i = 0; i < count; ++i) {
+    const S owed = read<S>(residual, i);
+    write<S>(residual, i, std::abs(owed) > most ? std::copysign(instead, owed) : owed);
+  }
+}
+
 // Rounds decoded values as the receiver's tensor will.
 void round_to(DType dtype, float* values, size_t count) {
   if (!is_half(dtype)) return;
@@ -269,15 +282,18 @@ void Codec::encode(const Views& source, const Residual* residual, std::byte* pay
     if (kind_ != Kind::kTopK) {
       (doubles ? encode_dense<double> : encode_dense<float>)(kind_, dtype, given, owed,
                                                              payload + at, count);
-      return 0.0;
+    } else {
+      try {
+        (doubles ? encode_sparse<double> : encode_sparse<float>)(dtype, owed, payload + at, count,
+                                                                 kept(count));
+      } catch (const std::bad_alloc&) {
+        return 1.0;  // the pool's threads must not throw
+      }
     }
-    try {
-      (doubles ? encode_sparse<double> : encode_sparse<float>)(dtype, owed, payload + at, count,
-                                                               kept(count));
-      return 0.0;
-    } catch (const std::bad_alloc&) {
-      return 1.0;  // the pool's threads must not throw
+    if (residual) {
+      (doubles ? bound<double> : bound<float>)(owed, count, residual->spike, largest(kind_, dtype));
     }
+    return 0.0;
   });
   if (failures > 0) throw std::bad_alloc();
 }

@@ -12,6 +12,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "store/layout.h"
@@ -19,16 +20,19 @@
 
 namespace gradpool {
 
-// Immutable.
+// One of the encodings above. Immutable, so any thread may use it.
 class Codec {
  public:
   enum class Kind : uint8_t { kFloat16, kBFloat16, kInt8, kTopK };
 
   // Error feedback, in a layout of the tensors' wide types. What the receiver will decode, plus
-  // `after`, equals what was given plus `before`.
+  // `after`, equals what was given plus `before`, with two exceptions. `after` stays finite. And
+  // if `spike` is finite, an element of it that is larger than that, or than one push can carry,
+  // becomes 0.
   struct Residual {
     const Views* before;
     const Views* after;
+    double spike = std::numeric_limits<double>::infinity();
   };
 
   // `fraction`, in (0, 1], is for top-k.
@@ -43,8 +47,8 @@ class Codec {
   bool decode(const std::byte* payload, const Views& target) const;
 
  private:
-  bool is_raw(const Tensor& tensor) const;
-  size_t kept(size_t count) const;
+  bool is_raw(const Tensor& tensor) const;  // whether it travels as it is
+  size_t kept(size_t count) const;          // by top-k
   size_t bytes(const Tensor& tensor, size_t count) const;
 
   template <class Body>

@@ -64,6 +64,25 @@ TEST(Codec, WhatIsDecodedPlusTheResidualIsWhatWasGivenAndOwed) {
   }
 }
 
+TEST(Codec, TheResidualStaysFiniteAndForgetsSpikesOnlyIfAsked) {
+  const auto layout = layout_of(3);
+  const auto owed = [&](Kind kind, std::vector<float> values, double spike) {
+    const Codec codec(kind, 0.3);
+    Flat given(layout, values), before(layout, values), after(layout, values);
+    std::vector<std::byte> payload(codec.bytes(*layout, {0}));
+    const Codec::Residual residual{&before.views, &after.views, spike};
+    codec.encode(given.views, &residual, payload.data());
+    return after.values;
+  };
+  constexpr float kMost = std::numeric_limits<float>::max();
+  for (Kind kind : {Kind::kFloat16, Kind::kBFloat16, Kind::kInt8, Kind::kTopK}) {
+    EXPECT_EQ(owed(kind, {3e38f, -3e38f, 0}, INFINITY), (std::vector<float>{kMost, -kMost, 0}));
+  }
+  EXPECT_EQ(owed(Kind::kFloat16, {1e5, 4e4, 0}, INFINITY), (std::vector<float>{134496, 14496, 0}));
+  EXPECT_EQ(owed(Kind::kFloat16, {1e5, 4e4, 0}, 1e9), (std::vector<float>{0, 14496, 0}));
+  EXPECT_EQ(owed(Kind::kTopK, {900, -800, 7}, 1000), (std::vector<float>{0, 0, 14}));
+}
+
 TEST(Codec, RefusesPositionsOutOfOrderOrOutOfRange) {
   const Codec codec(Kind::kTopK, 0.5);
   Flat target(layout_of(4), std::vector<float>(4));

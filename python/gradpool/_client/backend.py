@@ -8,11 +8,11 @@ from .._protocol.messages import Accepted, Kind
 from .._protocol.settings import Settings, Staleness
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array
-from .._tensors.layout import Layout
+from .._tensors.layout import Indices, Layout
 from .._transport import Deadline
 from .._update.optimizers import OptimizerMap
 from .._update.state import State
-from .base_versions import BaseVersions, Pulled
+from .base_versions import BaseVersions, Mark, Pulled
 
 # A server stops waiting this long before the client's deadline, so that its account of what is
 # missing arrives in time.
@@ -59,6 +59,10 @@ class Backend(Protocol):
     def version(self) -> int:
         """The server's, in the last reply to an initialise, a contribution or a pull."""
 
+    @property
+    def earlier_pushes(self) -> int:
+        """How many compressed pushes the last client with this worker id made."""
+
     def connect(self, deadline: Deadline) -> None: ...
 
     def describe(self, deadline: Deadline, wait: bool = False) -> Layout | None:
@@ -75,6 +79,9 @@ class Backend(Protocol):
 
     def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
         """Every tensor of one version, in arrays that nothing else will write."""
+
+    def changed_since(self, mark: Mark, deadline: Deadline) -> Indices:
+        """The tensors that rounds may have written after `mark`."""
 
     def gradient_arrays(self, layout: Layout) -> list[Array]:
         """Zeroed arrays, where they are cheapest to push from."""

@@ -7,6 +7,8 @@ from .._tensors.layout import Indices, Layout
 
 # What a pull delivered: for each server its run, which of its tensors, and their version.
 Pulled: TypeAlias = list[tuple[bytes, Indices, int]]
+# A moment in a model's history: a version for each server's run.
+Mark: TypeAlias = dict[bytes, int]
 
 
 class BaseVersions:
@@ -49,6 +51,19 @@ class BaseVersions:
             return max(named.values())
         oldest = min(map(named.get, pushed, repeat(-1 if whole is None else whole)))
         return None if oldest < 0 else oldest
+
+
+class WholeVersions(BaseVersions):
+    """For a wrapper, whose every pull counts as the whole model: it skips only frozen tensors."""
+
+    __slots__ = ()
+
+    def record(self, pulled: Pulled) -> None:
+        for run, _, version in pulled:
+            self._runs[run] = version, {}
+
+    def mark(self) -> Mark:
+        return {run: whole for run, (whole, _) in self._runs.items() if whole is not None}
 
 
 class ProvisionalVersions(BaseVersions):

@@ -3,7 +3,6 @@
 import dataclasses
 import secrets
 import ssl
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -16,12 +15,12 @@ from .._protocol.stats import ParameterServerStats
 from .._server.parameter_server import ParameterServer
 from .._tensors.arrays import Array
 from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
-from .._tensors.layout import Layout, Output
+from .._tensors.layout import Indices, Layout, Output
 from .._transport import Address, Credentials, Deadline, Expired, check_transport
 from .._update.state import State
 from ..errors import NotInitializedError, ServerUnavailableError
 from .backend import GRACE_SECONDS, Backend, Push
-from .base_versions import BaseVersions
+from .base_versions import BaseVersions, Mark
 from .call_lock import Call, CallLock
 from .channels.channel import Channel, LocalChannel
 from .channels.socket_channel import SocketChannel
@@ -29,10 +28,13 @@ from .lease_sweeper import LeaseSweeper
 from .requester import ClientOptions
 from .server_proxy import ServerProxy
 from .shards.shards import Shards
+from .user_warnings import users_level, warn
 
 Server: TypeAlias = ParameterServer | str | Sequence[str | ParameterServer]
 
 _Result = TypeVar("_Result")
+
+_FEW_PUSHES = 10  # in one client's life
 
 
 class ClientCore(ProcessBound):
@@ -81,13 +83,13 @@ class ClientCore(ProcessBound):
         self._warned_kind: Kind | None = None
 
         if compression is not None and worker_id is None:
-            _warn("compression has no effect without a worker_id; for pulls, use pull_compression")
+            warn("compression has no effect without a worker_id; for pulls, use pull_compression")
         if any(isinstance(each, Address) for each in self._servers):
-            self._credentials.warn_if_unverified(stacklevel=3)
+            self._credentials.warn_if_unverified(stacklevel=users_level())
         else:
             given = {"token": token, "tls": tls, "transport": transport != "auto" or None}
             for name in (name for name, value in given.items() if value is not None):
-                _warn(
+                warn(
                     f"{name} has no effect on a server in this process; leave it out, or connect "
                     "to gp.serve(server).address"
                 )
@@ -238,6 +240,10 @@ class ClientCore(ProcessBound):
             self._gradients = layout, self._backend.gradient_arrays(layout)
         return self._gradients[1]
 
+    def changed_since(self, mark: Mark, call: Call) -> Indices:
+        """The tensors that rounds may have written after `mark`."""
+        return self._backend.changed_since(mark, call)
+
     def note_refusal(self, call: Call) -> None:
         """Has the server count a contribution that was refused before it was sent."""
         self._backend.note_refusal(call)
@@ -247,12 +253,7 @@ class ClientCore(ProcessBound):
         settings = self._backend.settings
         compresses = self.options.push_encoding is not None
         if settings is not self._warned_settings or push.kind != self._warned_kind:
-            if compresses and push.kind == "parameter":
-                _warn(
-                    "compression has no effect on submit_update(), which sends its parameters "
-                    "whole; leave it out, or push the difference from the pulled model with "
-                    "push_gradients() and gp.optim.SGD(1)"
-                )
+            self._warn_of_unused(settings, push.kind)
             self._warned_settings, self._warned_kind = settings, push.kind
         # A NaN would spoil the residual, or be refused by one shard while the others step.
         if not push.checked and (
@@ -264,6 +265,25 @@ class ClientCore(ProcessBound):
                 self.note_refusal(call)
                 raise error
             push.checked = True
+
+    def _warn_of_unused(self, settings: Settings, kind: Kind) -> None:
+        if unused := settings.unused_by(kind):
+            warn(unused)
+        if (encoding := self.options.push_encoding) is None:
+            return
+        if kind == "parameter":
+            warn(
+                "compression has no effect on submit_update(), which sends its parameters whole; "
+                "leave it out, or push the difference from the pulled model with push_gradients() "
+                "and gp.optim.SGD(1)"
+            )
+        # Top-k takes about 1 / fraction pushes to get round to every element.
+        elif 0 < (pushes := self._backend.earlier_pushes) < _FEW_PUSHES + 1 / encoding.fraction:
+            warn(
+                f"compression's error feedback has little effect: worker {self.options.node}'s "
+                f"last client ended after push {pushes}, and what it had held back was lost with "
+                "it; keep one client for the whole job"
+            )
 
     def _once(self, change: Callable[..., _Result], *arguments: object) -> _Result:
         """Makes a change that must take effect once.
@@ -306,7 +326,3 @@ def _parsed(server: object) -> list[Address | ParameterServer]:
             )
         parsed.append(Address.parse(each) if isinstance(each, str) else each)
     return parsed
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)

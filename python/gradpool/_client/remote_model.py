@@ -3,12 +3,12 @@
 from .._native import Tensors
 from .._protocol.messages import Accepted
 from .._protocol.settings import Staleness
-from .._tensors.layout import Layout, Output
+from .._tensors.layout import Indices, Layout, Output
 from .._transport import Deadline
 from .._update.optimizers import OptimizerMap
 from .._update.state import State
 from .backend import Push
-from .base_versions import BaseVersions
+from .base_versions import Mark, WholeVersions
 from .call_lock import Call
 from .core import ClientCore
 
@@ -16,9 +16,10 @@ from .core import ClientCore
 class RemoteModel:
     """Pushes and pulls tensors that a wrapper has bound to its own `layout`, all of them or some.
 
-    It keeps base versions of its own, so nothing else that the client is used for, such as a
-    snapshot for evaluation, makes the wrapper's gradients look fresh. A server that somebody else
-    initialised may hold the same tensors in another order; only then are they bound again.
+    It keeps a base version of its own, that of its last pull, so nothing else that the client is
+    used for, such as a snapshot for evaluation, makes the wrapper's gradients look fresh. A server
+    that somebody else initialised may hold the tensors in another order; only then are they bound
+    again.
 
     Each method is one call, which ends early if `scope` passes or is cancelled.
     """
@@ -26,7 +27,7 @@ class RemoteModel:
     def __init__(self, core: ClientCore, layout: Layout) -> None:
         self.core = core
         self.layout = layout
-        self._base = BaseVersions()
+        self._base = WholeVersions()
         self._compared: Layout | None = None  # the server's layout, once it is known to match
         self._same_order = False
 
@@ -84,6 +85,19 @@ class RemoteModel:
             if (theirs := self._other_order(call)) is not None:
                 out = _ReorderedOutput(theirs.adopt(out.tensors, self.layout), out)
             self.core.pull(out, None, self._base, call)
+
+    def mark(self) -> Mark:
+        """The moment of the last pull, for `changed_since`."""
+        return self._base.mark()
+
+    def changed_since(self, mark: Mark, scope: Deadline | None = None) -> Indices:
+        """The tensors that rounds may have written after `mark`. None is all of them."""
+        with self.core.call(scope) as call:
+            theirs = self._other_order(call)
+            indices = self.core.changed_since(mark, call)
+            if theirs is None or indices is None:
+                return indices
+            return sorted(self.layout.index[theirs.names[index]] for index in indices)
 
     def gradient_tensors(self, scope: Deadline | None = None) -> Tensors:
         """Writable tensors, the same memory at each call, that are the cheapest to push from."""

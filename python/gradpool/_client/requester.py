@@ -57,6 +57,8 @@ class Requester(abc.ABC):
         self.sequence = 0  # the last number given to a request
         self.applied = 0  # the last number that the server is known to have applied
         self.run = b""  # names the server's run, once connected
+        self.revision = 0  # of the protocol that the server speaks
+        self.earlier_pushes = 0  # as in the first `Welcome`
         self._options = options
         self._connected = False  # and between requests, so one that is cut short leaves it False
         self._exchanging = False  # True at the start of a request only in a signal handler
@@ -278,7 +280,9 @@ class Requester(abc.ABC):
             self._restart_unreported = True
             self._forget_run()
             self.applied = 0
-        self.run = welcome.run
+        if not self.run:
+            self.earlier_pushes = welcome.earlier_pushes
+        self.run, self.revision = welcome.run, welcome.revision
         self._learn_applied(welcome.applied)
         self._connected = True
 

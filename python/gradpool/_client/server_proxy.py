@@ -6,12 +6,12 @@ from .._native import Tensors
 from .._protocol import messages as protocol
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array
-from .._tensors.compression import Compressor
-from .._tensors.layout import Layout
+from .._tensors.error_feedback import Compressor
+from .._tensors.layout import Indices, Layout
 from .._transport import Deadline
 from .._update.state import State, join_state, split_state, state_layout
 from .backend import ACCEPTED_NOTE, Push
-from .base_versions import Pulled
+from .base_versions import Mark, Pulled
 from .channels.channel import Channel
 from .requester import ClientOptions, Requester, time_to_wait
 
@@ -27,6 +27,7 @@ class ServerProxy(Requester):
         self._layout: Layout | None = None
         self._compressor: Compressor | None = None
         self._compressed = 0  # the sequence number of the push that the compressor last encoded
+        self._weights: protocol.Weights | None = None  # of the last push, once its round has closed
 
     @property
     def transport(self) -> str:
@@ -49,6 +50,8 @@ class ServerProxy(Requester):
             description = self.exchange(request, protocol.Description, deadline)
             if description.specs is None:
                 return None
+            if not self.revision and not description.version:
+                description.setup = "underway"  # a released server cannot tell, or replace a model
             if description.shard is not None and not self._is_shard:
                 raise ValueError(
                     f"{self.channel.name} is shard {description.shard.index} of "
@@ -62,21 +65,26 @@ class ServerProxy(Requester):
             self.description = description
         return self._layout
 
-    def initialize(
+    def initialize(self, layout: Layout, values: Tensors, deadline: Deadline) -> bool:
+        self.description = None  # so that the version is asked for again
+        created = self.describe(deadline) is None and self.offer(layout, values, deadline)
+        self.take_initial_version(created)
+        return created
+
+    def offer(
         self,
         layout: Layout,
         values: Tensors,
         deadline: Deadline,
         shard: protocol.Shard | None = None,
+        replaces: str | None = None,
     ) -> bool:
-        created = False
-        self.description = None  # for the version now
-        if self.describe(deadline) is None:
-            request = protocol.Initialize(self._number(), list(layout.specs), shard)
-            created = self.exchange(request, protocol.Done, deadline, values).effective
-            self.describe(deadline)
-        self.take_initial_version(created)
-        return created
+        """Sends a first model, and returns whether the server took it."""
+        request = protocol.Initialize(self._number(), list(layout.specs), shard, replaces)
+        taken = self.exchange(request, protocol.Done, deadline, values).effective
+        self.description = None
+        self.describe(deadline)
+        return taken
 
     def take_initial_version(self, created: bool) -> None:
         assert self.description is not None
@@ -118,8 +126,11 @@ class ServerProxy(Requester):
         min_version: int | None,
         deadline: Deadline,
         patience: float = math.inf,
+        waited: float = 0.0,
     ) -> Pulled:
+        """A caller that waits in spells of `patience` seconds says how long it has `waited`."""
         pull = protocol.Pull(target.indices, min_version, 0.0, self._options.pull_encoding)
+        pull.waited = waited
         return self._fetch(pull, pull, None, target, deadline, patience)
 
     def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
@@ -127,40 +138,62 @@ class ServerProxy(Requester):
             decoded = self.layout.native.empty(None)
             return decoded.arrays(), self.pull(decoded, min_version, deadline)
         borrowed: list[Tensors] = []
-        self.version = self.exchange(
+        reply = self.exchange(
             protocol.Pull(None, min_version, time_to_wait(deadline), in_place=True),
             protocol.Parameters,
             deadline,
             take=lambda _: borrowed.append(self.channel.borrow(self.layout, None, deadline)),
-        ).version
+        )
+        self.version, self._weights = reply.version, reply.weights or self._weights
         return borrowed[-1].arrays(), [(self.run, None, self.version)]
 
     def _contribution(
         self, push: Push, pull: protocol.Pull | None, deadline: Deadline
     ) -> tuple[protocol.Contribute, Tensors]:
         """A push's request and payload."""
-        assert self._layout is not None
         staleness, payload, base = push.staleness, push.tensors, push.base
-        indices = payload.indices
+        indices, layout = payload.indices, self._layout
+        assert layout is not None
         request = protocol.Contribute(
             self._number(),
             push.kind == "parameter",
             indices,
             push.weight,
-            base if isinstance(base, int) else base.oldest(self.run, self._layout, indices),
+            base if isinstance(base, int) else base.oldest(self.run, layout, indices),
             None if push.groups is None else push.groups.encoded,
             None if staleness is None else (staleness.limit, staleness.factor),
             None,
             pull,
             checked=push.checked,
         )
-        if self._compressor is not None and push.kind == "gradient":
+        if staleness is not None and staleness.exponent:
+            if not self.revision:
+                raise ValueError(
+                    f"{self.channel.name} is of a release that has no staleness exponent"
+                )
+            request.staleness_exponent = staleness.exponent
+        if self._compressor is not None:
             if not self._connected:  # and so perhaps unsure whether the last push counted
                 self.connect(deadline)
-            request.encoding = self._options.push_encoding
-            payload = self._compressor.encode(payload)
-            self._compressed = request.sequence
+            if push.kind == "gradient":
+                request.encoding = self._options.push_encoding
+                payload = self._compress(self._compressor, push, deadline)
+                self._compressed = request.sequence
         return request, payload
+
+    def _compress(self, compressor: Compressor, push: Push, deadline: Deadline) -> Tensors:
+        settings, weights = self.settings, self._weights
+        if settings.averaging.replaces_mean:  # weights do not give a push its share
+            return compressor.encode(push.tensors, None, None, settings.clip_grad_norm)
+        # A pull after the last push has brought its weights. Without one, they must be asked for.
+        asks = self.revision and settings.quorum != 1 and not settings.repeats
+        if weights is None and compressor.unsettled and asks:
+            weights = self.exchange(protocol.GetWeights(), protocol.Weighed, deadline).weights
+        payload = compressor.encode(push.tensors, push.weight, weights, settings.clip_grad_norm)
+        # Alone in its round, a push counts in full unless it weighs nothing.
+        weight = 1.0 if push.weight is None else push.weight
+        self._weights = (weight, weight) if settings.quorum == 1 else None
+        return payload
 
     def _fetch(
         self,
@@ -182,10 +215,17 @@ class ServerProxy(Requester):
             pull.encoding.decode(received, target)
 
         pull.wait = min(patience, time_to_wait(deadline))
-        self.version = self.exchange(request, protocol.Parameters, deadline, payload, take).version
+        reply = self.exchange(request, protocol.Parameters, deadline, payload, take)
+        self.version, self._weights = reply.version, reply.weights or self._weights
         return [(self.run, pull.indices, self.version)]
 
-    # The rest
+    # Other requests
+
+    def changed_since(self, mark: Mark, deadline: Deadline) -> Indices:
+        if not self.revision or self.run not in mark:
+            return None
+        request = protocol.GetChanges(mark[self.run])
+        return self.exchange(request, protocol.Changes, deadline).indices
 
     def force(self, deadline: Deadline) -> None:
         self.exchange(protocol.Force(self._number()), protocol.Done, deadline)
@@ -218,7 +258,7 @@ class ServerProxy(Requester):
             self.channel.share(None, False)
 
     def _forget_run(self) -> None:
-        self.description = None
+        self.description = self._weights = None
 
     def _took_effect(self, sequence: int) -> None:
         if self._compressor is not None and sequence == self._compressed:

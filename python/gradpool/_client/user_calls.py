@@ -4,7 +4,6 @@ Each is one whole call. `base` holds the versions that the caller has been hande
 early if `scope` passes or is cancelled.
 """
 
-import warnings
 from collections.abc import Iterable
 
 from .._base import checks
@@ -20,6 +19,7 @@ from .backend import Push
 from .base_versions import BaseVersions
 from .call_lock import Call
 from .core import ClientCore
+from .user_warnings import warn
 
 _OUTPUT = "output {}"  # how errors name an entry of `out`
 
@@ -37,10 +37,9 @@ def initialize(
         theirs = core.describe(call)
     names = [layout.names[index] for index in sorted(layout.buffers)]
     if ignored := [name for name in names if theirs.index[name] not in theirs.buffers]:
-        warnings.warn(
+        warn(
             f"buffers has no effect, since the server already holds {listed(ignored)} as trained "
-            "parameters; name the buffers where the server is first initialised",
-            stacklevel=3,
+            "parameters; name the buffers where the server is first initialised"
         )
     return created
 

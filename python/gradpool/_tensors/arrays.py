@@ -2,12 +2,13 @@
 
 import functools
 import sys
-from collections.abc import Mapping
-from typing import Any, TypeAlias, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _native
 from .._base.wording import quoted
 
 Array: TypeAlias = NDArray[Any]
@@ -15,7 +16,7 @@ ModelLike: TypeAlias = Mapping[str, Any] | list[Any] | tuple[Any, ...]
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 _INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
-DTYPES = FLOATS + _INTEGERS  # in the order of DType in cpp/kernels/kernels.h
+DTYPES = FLOATS + _INTEGERS
 
 
 @functools.cache
@@ -52,7 +53,7 @@ def as_array(value: Any, label: str) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if _is_torch(value):
-        return _from_torch(value.resolve_neg(), label)  # a lazily negated view is copied
+        return _from_torch(value.resolve_conj().resolve_neg(), label)  # lazy views are copied
     try:
         if hasattr(value, "__array__"):
             return np.asarray(value)
@@ -93,10 +94,28 @@ def _from_dlpack(value: Any, label: str) -> Array:
 
 def unwrap(value: Any) -> Any:
     """The quick way to an ordinary torch tensor's array. Anything else comes back as it is."""
-    try:
-        return _from_torch(value, "") if _is_torch(value) else value
-    except TypeError:
-        return value  # `as_array` will say why, and of which tensor
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        try:
+            return _from_torch(value, "")
+        except TypeError:
+            pass  # `as_array` will say why, and of which tensor
+    return value
+
+
+def mark_written(tensors: Sequence[Any]) -> None:
+    """Tells autograd that these torch tensors were written through their memory.
+
+    It then refuses a backward pass that needs their old values, as after any in-place operation.
+    """
+    if tensors:
+        increment = sys.modules["torch"].autograd.graph.increment_version
+        try:
+            increment(tensors)
+        except (RuntimeError, TypeError):  # torch 2.4 takes one at a time, if it has a counter
+            for tensor in tensors:
+                if not tensor.is_inference():
+                    increment(tensor)
 
 
 def _is_torch(value: Any) -> bool:
@@ -105,16 +124,29 @@ def _is_torch(value: Any) -> bool:
 
 
 def _from_torch(tensor: Any, label: str) -> Array:
+    """An array over a tensor's memory, valid until the tensor is resized."""
     torch = sys.modules["torch"]
     if not tensor.is_cpu:
         raise TypeError(f"{label} is on {tensor.device}; move it with .cpu()")
-    if tensor.layout is not torch.strided:
-        raise TypeError(f"{label} is sparse ({tensor.layout}); convert it with .to_dense()")
-    if tensor.requires_grad:
-        tensor = tensor.detach()
+    dtype = _numpy_dtype_of(tensor.dtype)
+    if tensor.is_neg() or (dtype is not None and dtype.kind == "c" and tensor.is_conj()):
+        raise TypeError(
+            f"{label} is a lazily negated or conjugated view, which cannot be written in place; "
+            "use .resolve_neg() or .resolve_conj()"
+        )
     try:
-        if tensor.dtype is torch.bfloat16:  # crosses neither the buffer protocol nor DLPack
-            return cast(Array, tensor.view(torch.int16).numpy().view(numpy_dtype("bfloat16")))
-        return cast(Array, tensor.numpy())
-    except (RuntimeError, TypeError) as error:
+        if dtype is None:
+            raise TypeError(f"NumPy has no {tensor.dtype}")
+        return _native.array_over(torch.to_dlpack(tensor), dtype)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        if tensor.layout is not torch.strided:
+            raise TypeError(
+                f"{label} is sparse ({tensor.layout}); convert it with .to_dense()"
+            ) from None
         raise TypeError(f"{label} cannot be read as an array: {quoted(str(error))}") from error
+
+
+@functools.cache
+def _numpy_dtype_of(torch_dtype: object) -> np.dtype[Any] | None:
+    name = str(torch_dtype).removeprefix("torch.")
+    return numpy_dtype(name) if name in (*DTYPES, "complex64", "complex128") else None

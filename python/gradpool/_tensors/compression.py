@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -32,16 +33,25 @@ PullCompression: TypeAlias = Literal["fp16", "bf16"] | None
 
 
 class Encoding(msgspec.Struct, frozen=True, array_like=True):
+    """How a payload is compressed, as it is named in a message."""
+
     kind: str
-    fraction: float = 1.0
+    fraction: float = 1.0  # for top-k
 
     def payload_layout(self, layout: Layout, indices: Indices) -> Layout:
         """The layout of these tensors once encoded: one array of bytes."""
         return _bytes_layout(_codec(self).payload_bytes(layout.native, indices))
 
-    def encode(self, source: Tensors, payload: Tensors) -> None:
-        """Without error feedback, so for the half encodings only."""
-        _codec(self).encode(source, payload, None, None)
+    def encode(
+        self,
+        source: Tensors,
+        payload: Tensors,
+        before: Tensors | None = None,
+        after: Tensors | None = None,
+        spike: float = math.inf,
+    ) -> None:
+        """The last three are a `Codec::Residual`, which only the half encodings can do without."""
+        _codec(self).encode(source, payload, before, after, spike)
 
     def decode(self, payload: Tensors, target: Tensors) -> None:
         if not _codec(self).decode(payload, target):
@@ -58,42 +68,6 @@ def push_encoding(compression: object) -> Encoding | None:
 def pull_encoding(compression: object) -> Encoding | None:
     """What a `pull_compression` argument means."""
     return _named("pull_compression", compression, _KINDS[:2], "'fp16' or 'bf16'")
-
-
-class Compressor:
-    """Encodes one worker's gradients, and adds what each push left out to the next.
-
-    `encode` writes the new residual beside the old one, and `accept` makes it current, so a refused
-    push leaves no trace.
-    """
-
-    def __init__(self, layout: Layout, encoding: Encoding) -> None:
-        self._layout = layout
-        self._encoding = encoding
-        self._wide = Layout(
-            Spec(spec.name, spec.wide_dtype, (0,) if spec.buffer else spec.shape)
-            for spec in layout.specs
-        )
-        self._residual = self._wide.zeros()
-        self._next = self._wide.zeros()
-        self._offered: list[int] | range = []
-
-    def encode(self, gradients: Tensors) -> Tensors:
-        indices = gradients.indices
-        payload = self._encoding.payload_layout(self._layout, indices).native.empty(None)
-        before = self._wide.read(self._residual, "residual {}")
-        after = self._wide.write(self._next, "residual {}").tensors
-        self._offered = []
-        _codec(self._encoding).encode(gradients, payload, before, after)
-        self._offered = range(len(self._layout)) if indices is None else indices
-        return payload
-
-    def accept(self) -> None:
-        """The last encoded push counted."""
-        residual, spare = self._residual.copy(), self._next.copy()
-        for index in self._offered:
-            residual[index], spare[index] = spare[index], residual[index]
-        self._residual, self._next, self._offered = residual, spare, []  # at once, for Ctrl-C
 
 
 def _named(argument: str, value: object, kinds: tuple[str, ...], choices: str) -> Encoding | None:

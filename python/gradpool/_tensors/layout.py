@@ -20,14 +20,13 @@ from .arrays import (
     as_array,
     as_writable,
     dtype_name,
+    mark_written,
     named,
     numpy_dtype,
     unwrap,
 )
 
 Indices = list[int] | None  # increasing; None is every tensor
-
-_CODES = {name: code for code, name in enumerate(DTYPES)}
 
 
 class Spec(msgspec.Struct, frozen=True, array_like=True):
@@ -45,21 +44,33 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Output:
-    """Arrays that the kernels write. Those they cannot write directly go through a temporary."""
+    """A caller's arrays, bound for the kernels to write.
 
-    __slots__ = ("_detours", "tensors")
+    Those that the kernels cannot write directly, such as strided ones, go through a temporary.
+    """
 
-    def __init__(self, tensors: Tensors, detours: Sequence[tuple[Array, Array]] = ()) -> None:
+    __slots__ = ("_detours", "_torch", "tensors")
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        detours: Sequence[tuple[Array, Array]] = (),
+        torch_tensors: Sequence[Any] = (),
+    ) -> None:
         self.tensors = tensors
         self._detours = detours  # each temporary, and the caller's array that it stands for
+        self._torch = torch_tensors  # those of the caller's arrays that autograd watches
 
     def finish(self) -> None:
         """Completes the writes. Call it once `tensors` holds the result."""
         for written, destination in self._detours:
             np.copyto(destination, written)
+        if self._torch:
+            mark_written(self._torch)
 
     def abandon(self) -> None:
         """Call it in place of `finish` after a failure, which may have written some tensors."""
+        mark_written(self._torch)
 
     def arrays(self) -> list[Array]:
         """The caller's arrays."""
@@ -71,7 +82,11 @@ class Output:
 
 
 class Layout:
-    """Immutable. Its methods take `what`, such as "gradient {} from worker 2", to word errors."""
+    """The names, dtypes and shapes of a model's tensors, in order. Immutable.
+
+    `read` and `write` bind a caller's arrays to it: they check them, and return them in the form
+    that the kernels take. Their `what`, such as "gradient {} from worker 2", words the errors.
+    """
 
     def __init__(self, specs: Iterable[Spec], room: int = 1) -> None:
         """`room` multiplies the limits, for a layout that holds a model's optimizer state too."""
@@ -87,7 +102,7 @@ class Layout:
             raise ValueError("two tensors have the same name")
         self.buffers = frozenset(index for index, spec in enumerate(self.specs) if spec.buffer)
         self.native = _native.Layout(
-            [(numpy_dtype(s.dtype), _CODES[s.dtype], s.shape, s.buffer) for s in self.specs]
+            [(numpy_dtype(s.dtype), _native.DTYPES[s.dtype], s.shape, s.buffer) for s in self.specs]
         )
         self.nbytes = self.native.packed_bytes(None)
         if self.nbytes > room * limits.MODEL_BYTES:
@@ -139,6 +154,13 @@ class Layout:
     ) -> Output:
         """A model's tensors, or those at `indices`, for writing; `read_first` for an update."""
         detours: list[tuple[Array, Array]] = []
+        torch_tensors: list[Any] = []
+
+        def unwrap_and_note(value: Any) -> Any:
+            array = unwrap(value)
+            if array is not value:
+                torch_tensors.append(value)
+            return array
 
         def convert(index: int, value: Any) -> Array:
             spec = self.specs[index]
@@ -162,10 +184,10 @@ class Layout:
             if indices is not None and held != indices:
                 given = dict(zip(held or range(len(values)), values, strict=True))
                 values, held = [given.get(index) for index in indices], indices
-        tensors = self.native.bind(values, held, unwrap, convert, True)
+        tensors = self.native.bind(values, held, unwrap_and_note, convert, True)
         if len(tensors) != len(self.specs if indices is None else indices):
             raise self._missing(tensors, indices, what)
-        return Output(tensors, detours)
+        return Output(tensors, detours, torch_tensors)
 
     def zeros(self) -> list[Array]:
         return [np.zeros(spec.shape, numpy_dtype(spec.dtype)) for spec in self.specs]

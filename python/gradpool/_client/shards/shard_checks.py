@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 
-from ..._protocol.messages import Shard
 from ..._protocol.settings import Settings
 from ..._tensors.layout import Layout
 from ..server_proxy import ServerProxy
@@ -13,6 +12,7 @@ _log = logging.getLogger("gradpool.client")
 
 
 def check_settings(proxies: Sequence[ServerProxy]) -> None:
+    """Raises unless the servers are distinct, and have equal settings that suit shards."""
     first, settings = proxies[0], proxies[0].settings
     for position, proxy in enumerate(proxies):
         if twin := next((other for other in proxies[:position] if other.run == proxy.run), None):
@@ -29,7 +29,10 @@ def check_settings(proxies: Sequence[ServerProxy]) -> None:
 
 
 def check_shardable(settings: Settings) -> None:
-    if settings.clip_grad_norm is not None:
+    """Raises for a setting that needs one decision for the whole model."""
+    if rule := settings.unshardable():
+        problem = rule
+    elif settings.clip_grad_norm is not None:
         problem = "clip_grad_norm, which needs the norm of the whole model"
     elif settings.staleness.limit is not None:
         problem = "a staleness limit, which one shard could apply and another not"
@@ -42,9 +45,8 @@ def check_shardable(settings: Settings) -> None:
     raise ValueError(f"shards cannot have {problem}")
 
 
-def check_places(proxies: Sequence[ServerProxy]) -> Shard | None:
-    """Checks the initialised servers against their places in the list, and returns one's record."""
-    found: tuple[ServerProxy, Shard] | None = None
+def check_places(proxies: Sequence[ServerProxy]) -> None:
+    """Raises unless each server that has a model holds the shard for its place in the list."""
     for index, proxy in enumerate(proxies):
         if proxy.description is None:
             continue
@@ -57,16 +59,24 @@ def check_places(proxies: Sequence[ServerProxy]) -> Shard | None:
                 f"shard {index} of {len(proxies)}; give every shard's address, in the original "
                 "order"
             )
-        found = found or (proxy, shard)
-        if shard.model != found[1].model:
-            raise ValueError(
-                f"{found[0].channel.name} and {proxy.channel.name} hold shards of different models"
+
+
+def incomplete(proxies: Sequence[ServerProxy]) -> ValueError:
+    """The error for servers that do not all hold the same model, and never will."""
+    models: dict[str, ServerProxy] = {}
+    for index, proxy in enumerate(proxies):
+        if proxy.description is None or proxy.description.shard is None:
+            return ValueError(
+                f"{proxy.channel.name}, given as shard {index}, is empty while others hold the "
+                "model: it is the wrong server, or restarted without its checkpoint"
             )
-    return found[1] if found else None
+        models.setdefault(proxy.description.shard.model, proxy)
+    names = " and ".join(proxy.channel.name for proxy in list(models.values())[:2])
+    return ValueError(f"{names} hold shards of different models")
 
 
 def check_parts(proxies: Sequence[ServerProxy], whole: Layout) -> list[Part]:
-    """Each initialised server's part of the model."""
+    """Each server's part of the model. Raises if it holds something else."""
     parts = partition(whole, len(proxies))
     for proxy, part in zip(proxies, parts, strict=True):
         if proxy.layout.specs != part.layout.specs:

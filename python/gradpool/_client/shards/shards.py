@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import math
-import secrets
 from collections.abc import Iterator, Sequence
+from time import monotonic
 
 from ..._base.wording import listed
 from ..._native import Tensors
@@ -16,19 +16,22 @@ from ..._tensors.layout import Indices, Layout
 from ..._transport import Deadline
 from ..._update.state import State
 from ..backend import ACCEPTED_NOTE, GRACE_SECONDS, Push, WaitExpired
-from ..base_versions import Pulled
+from ..base_versions import Mark, Pulled
 from ..channels.channel import Channel
 from ..requester import ClientOptions
 from ..server_proxy import ServerProxy
-from . import shard_checks
+from . import setup, shard_checks
 from .fan_out import FanOut
-from .partition import Part, partition
+from .partition import Part
 
 _LOOK_SECONDS = 1.0  # how long a shard waits for its round before the others are looked at
 
 
 class Shards:
-    """A `Backend`. Each shard has its own versions and rounds; the lowest version is reported."""
+    """Several servers as one `Backend`: it cuts each push into parts, and joins each pull's.
+
+    Each shard has its own versions and rounds, and the lowest version is reported.
+    """
 
     def __init__(self, channels: Sequence[Channel], options: ClientOptions) -> None:
         self._proxies = [ServerProxy(channel, options, is_shard=True) for channel in channels]
@@ -37,7 +40,7 @@ class Shards:
         self._each = self._fan_out.each
         self._layout: Layout | None = None
         self._parts: list[Part] = []  # empty until every shard is known to be in its place
-        self._vetted: tuple[object, Indices] | None = None  # see _vet
+        self._vetted: tuple[object, Indices] | None = None  # the last push's, for `_vet`
 
     @property
     def transport(self) -> str:
@@ -56,44 +59,30 @@ class Shards:
     def version(self) -> int:
         return min(proxy.version for proxy in self._proxies)
 
+    @property
+    def earlier_pushes(self) -> int:
+        return self._proxies[0].earlier_pushes
+
     def connect(self, deadline: Deadline) -> None:
         self._each(lambda _, proxy: proxy.connect(deadline), deadline)
-        self._survey(deadline)
+        setup.check_list(self._fan_out, deadline)
 
     def describe(self, deadline: Deadline, wait: bool = False) -> Layout | None:
         if self._parts and all(proxy.description for proxy in self._proxies):
             return self._layout
         self._parts, self._vetted = [], None
-        if wait:
-            self._survey(deadline)
-            self._proxies[0].describe(deadline, wait=True)
-        if self._survey(deadline) is None:
+        found = setup.find_model(self._fan_out, deadline, wait=wait)
+        if found.newest is None or not found.whole:
             return None
-        self._await_initializer(deadline)
-        shard = shard_checks.check_places(self._proxies)
-        assert shard is not None
-        if self._layout is None or self._layout.specs != tuple(shard.specs):
-            self._layout = Layout(shard.specs)
+        if self._layout is None or self._layout.specs != tuple(found.newest.specs):
+            self._layout = Layout(found.newest.specs)
         self._parts = shard_checks.check_parts(self._proxies, self._layout)
         return self._layout
 
     def initialize(self, layout: Layout, values: Tensors, deadline: Deadline) -> bool:
-        """Whoever initialises the first shard does the others too, so the values never mix."""
-        for proxy in self._proxies:
-            proxy.description = None  # for the versions now
-        created = False
-        if self.describe(deadline) is None:
-            count, model, arrays = len(self._proxies), secrets.token_hex(16), values.arrays()
-            parts = partition(layout, count)
-
-            def initialize(index: int, proxy: ServerProxy) -> bool:
-                shard = protocol.Shard(index, count, model, list(layout.specs))
-                own = parts[index].select(None, arrays, False)
-                return proxy.initialize(parts[index].layout, own, deadline, shard)
-
-            if created := initialize(0, self._proxies[0]):
-                self._each(initialize, deadline, range(1, count))
-            self.describe(deadline)
+        self._parts = []
+        created = setup.initialize(self._fan_out, layout, values, deadline)
+        self.describe(deadline, wait=True)
         for proxy in self._proxies:
             proxy.take_initial_version(created)
         return created
@@ -119,6 +108,16 @@ class Shards:
         target = self._layout.native.empty(None)
         return target.arrays(), self.pull(target, min_version, deadline)
 
+    def changed_since(self, mark: Mark, deadline: Deadline) -> Indices:
+        assert self._layout is not None
+        changed: set[int] = set()
+        answers = self._each(lambda _, proxy: proxy.changed_since(mark, deadline), deadline)
+        for part, positions in zip(self._parts, answers, strict=True):
+            changed.update(
+                part.tensors if positions is None else (part.tensors[p] for p in positions)
+            )
+        return None if len(changed) == len(self._layout) else sorted(changed)
+
     def gradient_arrays(self, layout: Layout) -> list[Array]:
         return layout.zeros()
 
@@ -133,11 +132,14 @@ class Shards:
 
     def stats(self, deadline: Deadline) -> ParameterServerStats:
         each = self._each(lambda _, proxy: proxy.stats(deadline), deadline)
-        shard = self._survey(deadline) if any(s.num_parameters for s in each) else None
+        tensors = len(self._layout or ()) if self._parts else 0
+        if not tensors and any(s.num_parameters for s in each):
+            shard = setup.survey(self._fan_out, deadline).newest
+            tensors = len(shard.specs) if shard else 0
         norms = [s.last_gradient_norm for s in each if s.last_gradient_norm is not None]
         return dataclasses.replace(
             min(each, key=lambda s: s.current_version),
-            num_parameters=len(shard.specs) if shard else 0,
+            num_parameters=tensors,
             total_pushes=min(s.total_pushes for s in each),
             total_pulls=min(s.total_pulls for s in each),
             memory_usage_mb=sum(s.memory_usage_mb for s in each),
@@ -174,26 +176,6 @@ class Shards:
         self._fan_out.stop()
         for proxy in self._proxies:
             proxy.close(dropped)
-
-    def _survey(self, deadline: Deadline) -> protocol.Shard | None:
-        """Looks at every server, and returns a shard's record if any is initialised."""
-        self._each(lambda _, proxy: proxy.describe(deadline), deadline)
-        shard_checks.check_settings(self._proxies)
-        return shard_checks.check_places(self._proxies)
-
-    def _await_initializer(self, deadline: Deadline) -> None:
-        """Some shards have the model. Another client may be giving it to the rest right now."""
-        stepped = any(proxy.description and proxy.description.version for proxy in self._proxies)
-        limit = deadline.within(self._options.connect_timeout)
-        for index, proxy in enumerate(self._proxies):
-            if proxy.describe(deadline) is None and not stepped:
-                with contextlib.suppress(WaitExpired):
-                    proxy.describe(deadline.within(limit.remaining() + GRACE_SECONDS), wait=True)
-            if proxy.description is None:
-                raise ValueError(
-                    f"{proxy.channel.name}, given as shard {index}, is empty while others hold the "
-                    "model: it is the wrong server, or restarted without its checkpoint"
-                )
 
     def _split(self, push: Push, deadline: Deadline) -> list[Push]:
         """Each shard's share. A restart is looked for first, while the push is still unapplied."""
@@ -262,16 +244,18 @@ class Shards:
         indices, arrays = target.indices, target.arrays()
         targets = [part.select(indices, arrays, True) for part in self._parts]
         pulled: Pulled = []
+        waiting_since: dict[int, float] = {}  # by shard
 
         def fetch(index: int, proxy: ServerProxy) -> WaitExpired | None:
+            own = targets[index]
             try:
-                if pushes is None:
-                    pulled.extend(proxy.pull(targets[index], min_version, deadline, _LOOK_SECONDS))
+                if pushes is not None:
+                    pulled.extend(proxy.push_pull(pushes[index], own, deadline, _LOOK_SECONDS))
                 else:
-                    pulled.extend(
-                        proxy.push_pull(pushes[index], targets[index], deadline, _LOOK_SECONDS)
-                    )
+                    waited = monotonic() - waiting_since[index] if index in waiting_since else 0.0
+                    pulled.extend(proxy.pull(own, min_version, deadline, _LOOK_SECONDS, waited))
             except WaitExpired as lacking:
+                waiting_since.setdefault(index, monotonic() - _LOOK_SECONDS)
                 return lacking
             return None
 
@@ -283,24 +267,37 @@ class Shards:
                 return pulled
             pushes, waiting = None, list(late)
             if deadline.remaining() <= GRACE_SECONDS:
-                raise WaitExpired(
-                    f"on {self._proxies[waiting[0]].channel.name}, {late[waiting[0]]}"
-                )
+                name = self._proxies[waiting[0]].channel.name
+                raise WaitExpired(f"on {name}, {late[waiting[0]]}")
             if min_version is None and len(late) < len(self._proxies):
                 self._realign(waiting, deadline)
 
     def _realign(self, late: Sequence[int], deadline: Deadline) -> None:
-        """Brings shards whose rounds have slipped against the others back into step.
+        """Ends waits that only a push which missed some shards can have caused.
 
-        When a restart or a worker's death costs one shard a contribution, that shard pairs each
-        worker's later contributions with the wrong round, and workers end up waiting for each other
-        on different shards. The sign is exact: this worker's round has closed on one shard, and a
-        late one has already used the very contributions that closed it.
+        This worker's round is still open on the `late` shards, and not on the others. Normally
+        every shard gets the same pushes, so that passes by itself. But after a timeout, a restart
+        or a worker's death, workers can end up waiting for each other on different shards. Each
+        shard's last push from each node shows both cases exactly:
+
+        - This worker's last push never reached a shard, whose round must then close without it.
+        - Another's did not, so a late shard has paired its later pushes with the wrong rounds. It
+          has already used the very pushes that closed this round elsewhere, and must close short.
         """
-        ahead = next(proxy for index, proxy in enumerate(self._proxies) if index not in late)
-        request = protocol.Realign(
-            ahead.exchange(protocol.GetMarks(), protocol.Marks, deadline).marks
+        marks = self._each(
+            lambda _, proxy: proxy.exchange(protocol.GetMarks(), protocol.Marks, deadline).marks,
+            deadline,
         )
+        node, others = self._options.node, [i for i in range(len(marks)) if i not in late]
+        # Without this worker's own push, so that a round which has just begun is left alone.
+        ahead = {each: push for each, push in marks[others[0]].items() if each != node}
+        requests: dict[int, protocol.Request] = dict.fromkeys(late, protocol.Realign(ahead))
+        if node is not None and node in marks[late[0]]:
+            for index in others:
+                if marks[index].get(node) != marks[late[0]][node] and self._proxies[index].revision:
+                    requests[index] = protocol.Excuse()
         self._each(
-            lambda _, proxy: proxy.exchange(request, protocol.Done, deadline), deadline, late
+            lambda i, proxy: proxy.exchange(requests[i], protocol.Done, deadline),
+            deadline,
+            requests,
         )

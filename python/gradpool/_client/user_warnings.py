@@ -1,0 +1,16 @@
+"""Warnings that point at the user's line, however deep inside gradpool they arise."""
+
+import inspect
+import warnings
+
+
+def users_level() -> int:
+    """The caller's `stacklevel` for the nearest frame outside gradpool."""
+    level, frame = 0, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("gradpool."):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=users_level())
