@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
+from gradpool._client.client import core_of
 from gradpool._protocol import messages as protocol
 from gradpool._tensors.compression import Encoding
 from gradpool._transport import Deadline
@@ -149,10 +150,10 @@ def test_fewer_bytes_reach_the_server(rig, compression, ratio):
 )
 def test_a_malformed_payload_is_refused_like_any_bad_contribution(rig, encoding, payload, error):
     client = fresh(rig, None, f32(0, 0, 0, 0))
-    layout = encoding.payload_layout(client._model_layout(), None)
+    layout = encoding.payload_layout(core_of(client).layout(), None)
     tensors = layout.read([np.concatenate([part.view("u1") for part in payload])], "{}")
     request = protocol.Contribute(1, False, None, encoding=encoding)
     with pytest.raises(error):
-        client._backend.exchange(request, protocol.Accepted, Deadline(30), tensors)
+        core_of(client)._backend.exchange(request, protocol.Accepted, Deadline(30), tensors)
     assert rig.server.stats().rejected_updates == 1
     assert sent(client, f32(1, 2, 3, 4)).tolist() == [1, 2, 3, 4]

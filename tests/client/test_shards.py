@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradpool as gp
+from gradpool._client.client import core_of
 from gradpool._client.shards.partition import partition
 from gradpool._tensors.layout import Layout, Spec
 from support.servers import assert_same_bits, eventually, f32
@@ -75,7 +76,7 @@ def test_full_rounds_equal_one_servers_bit_for_bit(rig, compression):
         assert_same_bits(first.pull_parameters(["scale"]), {"scale": pulled["scale"]})
         stats = first.get_server_stats()
         assert (stats.num_parameters, stats.total_pushes, stats.current_version) == (6, 8, 4)
-        results.append((pulled, first._get_state()["embedding"].arrays))
+        results.append((pulled, core_of(first).get_state()["embedding"].arrays))
     for sharded, single in zip(results[1], results[0], strict=True):
         assert_same_bits(sharded, single)
 
@@ -177,7 +178,7 @@ def test_workers_never_wait_for_each_other_on_different_shards(rig):
     for lost in range(2):
         eventually(lambda: [shard.get_update_count(1) for shard in shards] == [2 * lost + 1] * 2)  # noqa: B023
         doomed = rig.client(0, shards=shards)
-        doomed._backend._proxies[1].contribute = lambda *_: 1 / 0
+        core_of(doomed)._backend._proxies[1].contribute = lambda *_: 1 / 0
         with pytest.raises(ZeroDivisionError):
             doomed.push_gradients(ONES)
         rig.client(0, shards=shards).push_pull(ONES)

@@ -9,10 +9,13 @@ from support import chaos
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("mode", ["asynchronous", "elastic, summed on arrival"])
+@pytest.mark.parametrize(
+    "mode", ["asynchronous", "elastic, summed on arrival", "synchronous shards"]
+)
 def test_every_push_is_accounted_for_under_every_kind_of_fault(mode):
     generator = random.Random(1)
-    faults = [*chaos.WEIGHTS, *["cut", "cut", "deliver_late", "interrupt_worker"] * 6]
+    repeats = 1 if "shards" in mode else 6  # a fault can cost shards a second to realign
+    faults = [*chaos.WEIGHTS, *["cut", "cut", "deliver_late", "interrupt_worker"] * repeats]
     generator.shuffle(faults)
     happened, pushes = chaos.run(mode, faults, generator)
     assert set(+happened) == set(chaos.WEIGHTS)

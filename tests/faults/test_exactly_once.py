@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import gradpool as gp
+from gradpool._client.client import core_of
+from gradpool._client.remote_model import RemoteModel
+from gradpool._tensors.layout import Layout
 from gradpool._update.state import TensorState
 from support.proxy import DOWN, UP, Proxy
 from support.servers import assert_same_bits, eventually, f32, impatient
@@ -113,7 +116,7 @@ def test_a_leave_cut_at_any_byte_holds(wired):
         client.leave()
         assert server.stats().waiting_for == [1]
         proxy.disarm()
-        client._set_member(True)
+        core_of(client).set_member(True)
         assert server.stats().waiting_for == [0, 1]
 
 
@@ -146,7 +149,8 @@ def test_setting_the_model_cut_at_any_byte_reports_success(wired, call):
                     if call == "initialize":
                         assert client.initialize_parameters(MODEL)
                     else:
-                        assert client._set_state(MODEL, state)
+                        layout, values = Layout.of(MODEL)
+                        assert RemoteModel(core_of(client), layout).set_state(values, state)
                     fired = proxy.disarm()
                     stepped = client.push_pull({"w": f32(0, 0, 0, 0)})["w"]
             np.testing.assert_array_equal(stepped, MODEL["w"] - 0.5 * (call == "set_state"))

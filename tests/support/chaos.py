@@ -2,9 +2,10 @@
 
 Each push is 1 at a slot of its own and 0 elsewhere, and the server takes SGD steps of size 1 from
 zeros. A push in a round of k therefore leaves -1/k in its slot, and the model shows exactly which
-pushes it holds. The seed fixes the faults and their order, though not what they interrupt.
+pushes it holds. With shards, each holds one such tensor, and is checked on its own. The seed fixes
+the faults and their order, though not what they interrupt.
 
-    python -m support.chaos [--faults N] [--seed S]
+    python -m support.chaos [--faults N] [--seed S] [--mode M]
 """
 
 import argparse
@@ -12,6 +13,7 @@ import collections
 import contextlib
 import itertools
 import json
+import logging
 import os
 import pathlib
 import random
@@ -22,6 +24,7 @@ import time
 import numpy as np
 
 import gradpool as gp
+from gradpool._client.client import core_of
 
 from .processes import Script, ServerProcess
 from .proxy import DOWN, UP, Proxy
@@ -34,10 +37,12 @@ CLIENTS = [
     {"transport": "shm", "compression": gp.TopK(0.001)},
     {"transport": "tcp", "compression": "fp16"},
 ]
-MODES = {
-    "asynchronous": ["--quorum", 1],
-    "elastic": ["--quorum", "all"],
-    "elastic, summed on arrival": ["--quorum", "all", "--no-deterministic"],
+MODES = {  # the number of servers, and their flags
+    "asynchronous": (1, ["--quorum", 1]),
+    "elastic": (1, ["--quorum", "all"]),
+    "synchronous shards": (2, ["--workers", len(CLIENTS), "--lost-after", 90]),
+    "elastic, summed on arrival": (1, ["--quorum", "all", "--no-deterministic"]),
+    "asynchronous shards": (2, ["--quorum", 1]),
 }
 WEIGHTS = {
     "cut": 50,
@@ -54,8 +59,8 @@ WEIGHTS = {
 Audit = collections.namedtuple("Audit", "run version slots pushes")
 
 
-def work(address, worker_id, ledger, first):
-    """Pushes for ever, and writes down each push before it and its outcome after it."""
+def work(addresses, worker_id, ledger, first):
+    """Pushes for ever, and writes down each push before it and its outcomes after it."""
     generator, interruptible = random.Random(first), False
 
     def interrupt(*_):
@@ -64,46 +69,79 @@ def work(address, worker_id, ledger, first):
             interruptible = False
             raise KeyboardInterrupt
 
-    def note(**entry):
-        os.write(ledger, json.dumps(entry).encode() + b"\n")
+    def note(slot, outcomes):
+        os.write(ledger, json.dumps({"slot": slot, "outcomes": outcomes}).encode() + b"\n")
 
     signal.signal(signal.SIGINT, interrupt)
     ledger = os.open(ledger, os.O_WRONLY | os.O_APPEND)
     options = {"timeout": 90, "connect_timeout": 90, **CLIENTS[worker_id]}
-    client = gp.ParameterServerClient(address, worker_id, **options)
+    client = gp.ParameterServerClient(addresses, worker_id, **options)
+    servers, unknown, failed = _servers(client), {"outcome": "unknown"}, first >= len(CLIENTS)
     for slot in range(first, SLOTS, len(CLIENTS)):
-        note(slot=slot, outcome="unknown")
+        outcomes, runs = [unknown] * len(servers), [server.run for server in servers]
+        note(slot, outcomes)
         try:
             interruptible = True
-            entry = _push(client, slot, generator)
+            if failed and len(servers) > 1:
+                client.pull_parameters()  # as the manual says; some shards may have the last push
+            failed = True
+            outcomes = _push(client, slot, generator)
+            interruptible = failed = False
+        except (gp.NonFiniteError, gp.StaleUpdateError, gp.DuplicateUpdateError) as error:
             interruptible = False
-            note(slot=slot, outcome="acknowledged", run=client._backend.run.hex(), **entry)
-        except (gp.NonFiniteError, gp.StaleUpdateError, gp.DuplicateUpdateError):
-            interruptible = False
-            note(slot=slot, outcome="refused")
+            if not hasattr(error, "__notes__"):  # which would name the shards that took it
+                outcomes = [{"outcome": "refused"}] * len(servers)
         except gp.ServerRestartedError:
             interruptible = False
-            note(slot=slot, outcome="restarted", run=client._backend.run.hex())
+            outcomes = [
+                {"outcome": "restarted", "run": server.run.hex()}
+                if server.run != run or len(servers) == 1
+                else unknown
+                for server, run in zip(servers, runs, strict=True)
+            ]
         except KeyboardInterrupt:
             pass
+        note(slot, outcomes)
         time.sleep(0.003)
     raise SystemExit("out of slots")
 
 
 def _push(client, slot, generator):
-    gradients = client.gradient_arrays() if generator.random() < 0.5 else _zeros()
-    gradients["slots"][:] = 0
-    gradients["slots"][slot] = 1
-    gradients["poison"][:] = np.nan if generator.random() < 0.05 else 0
-    base = 2**40 if generator.random() < 0.05 else 0
+    """Returns each server's acknowledgement."""
+    servers = _servers(client)
+    gradients = client.gradient_arrays() if generator.random() < 0.5 else _zeros(len(servers))
+    for index in range(len(servers)):
+        gradients[f"slots {index}"][:] = 0
+        gradients[f"slots {index}"][slot] = 1
+    gradients["poison 0"][:] = np.nan if generator.random() < 0.05 else 0
+    base, acknowledged = 2**40 if generator.random() < 0.05 else 0, {"outcome": "acknowledged"}
     if generator.random() < 0.5:
-        return {"version": client.push_gradients(gradients, base_version=base), "exact": True}
-    assert client.push_pull(gradients, base_version=base)["slots"][slot] < 0, "not in its own pull"
-    return {"version": client.get_local_version(), "exact": False}
+        pulled = client.push_pull(gradients, base_version=base)
+    else:
+        version = client.push_gradients(gradients, base_version=base)
+        if len(servers) == 1:
+            return [acknowledged | {"run": servers[0].run.hex(), "version": version, "exact": True}]
+        pulled = client.pull_parameters()  # since `version` is only the lowest of the shards'
+    assert all(pulled[f"slots {i}"][slot] < 0 for i in range(len(servers))), "not in its own pull"
+    return [
+        acknowledged | {"run": server.run.hex(), "version": server.version, "exact": False}
+        for server in servers
+    ]
 
 
-def _zeros():
-    return {"slots": np.zeros(SLOTS, np.float32), "poison": np.zeros(1, np.float32)}
+def _servers(client):
+    """The client's view of each server, with its `run` and `version`."""
+    core = core_of(client)
+    return core._backend._proxies if core.sharded else [core._backend]
+
+
+def _zeros(servers):
+    """A model that is cut between its tensors."""
+    return {
+        f"{name} {index}": np.zeros(size, np.float32)
+        for index in range(servers)
+        for name, size in [("slots", SLOTS), ("poison", 1)]
+    }
 
 
 class Trial(contextlib.ExitStack):
@@ -113,18 +151,28 @@ class Trial(contextlib.ExitStack):
         super().__init__()
         self.mode = mode
         self.random = generator
-        self.audits = []
+        self.count, self.flags = MODES[mode]
+        self.audits = [[] for _ in range(self.count)]  # by server
         self.resumed = {}  # by run, the audit of the checkpoint that it left
+        self.target = 0  # the server that the current fault is aimed at
 
     def start(self):
         folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.checkpoint = folder / "model.safetensors"
-        first = gp.ParameterServer(optimizer=gp.optim.SGD(1.0), lost_after=0.2)
-        first.initialize(_zeros())
-        first.save(self.checkpoint)
-        flags = ["--checkpoint", self.checkpoint, "--checkpoint-every", 25, *MODES[self.mode]]
-        self.server = self.enter_context(ServerProcess(*flags, "--log-level", "warning"))
-        self.proxies = [self.enter_context(Proxy(self.server.address)) for _ in CLIENTS]
+        self.checkpoints = [folder / f"model-{index}.safetensors" for index in range(self.count)]
+        firsts = [
+            gp.ParameterServer(optimizer=gp.optim.SGD(1.0), lost_after=0.2)
+            for _ in range(self.count)
+        ]
+        with gp.ParameterServerClient(firsts) as client:
+            client.initialize_parameters(_zeros(self.count))
+        self.servers = []
+        for first, path in zip(firsts, self.checkpoints, strict=True):
+            first.save(path)
+            flags = ["--checkpoint", path, "--checkpoint-every", 25, *self.flags]
+            self.servers.append(self.enter_context(ServerProcess(*flags, "--log-level", "warning")))
+        self.proxies = [
+            [self.enter_context(Proxy(server.address)) for server in self.servers] for _ in CLIENTS
+        ]
         self.ledgers = [folder / f"ledger-{index}" for index in range(len(CLIENTS))]
         self.workers = [self._spawn(index) for index in range(len(CLIENTS))]
         self._await_progress(range(len(CLIENTS)))
@@ -132,22 +180,23 @@ class Trial(contextlib.ExitStack):
     def inflict(self, fault):
         index = self.random.randrange(len(CLIENTS))
         details = random.Random(self.random.random())
+        self.target = self.random.randrange(self.count) if self.count > 1 else 0
         self._await_progress([index])
         return getattr(self, fault)(index, details)
 
     def cut(self, index, details):
-        proxy = self.proxies[index]
+        proxy = self.proxies[index][self.target]
         largest = details.choice([60, 300, 100_000 if CLIENTS[index]["transport"] == "tcp" else 60])
         proxy.cut(details.choice([UP, DOWN]), details.randrange(largest))
         proxy.fired.wait(5)
         return proxy.disarm()
 
     def drop(self, index, details):
-        return self.proxies[index].drop() > 0
+        return self.proxies[index][self.target].drop() > 0
 
     def deliver_late(self, index, details):
         """The worker gives up on a connection whose request then reaches the server after all."""
-        proxy = self.proxies[index]
+        proxy = self.proxies[index][self.target]
         proxy.stall(UP, details.randrange(60))
         proxy.fired.wait(5)
         if fired := proxy.disarm():
@@ -169,7 +218,7 @@ class Trial(contextlib.ExitStack):
         return True
 
     def freeze_server(self, index, details):
-        return _freeze(self.server, details.uniform(0, 0.3))
+        return _freeze(self.servers[self.target], details.uniform(0, 0.3))
 
     def kill_server(self, index, details):
         return self._restart(signal.SIGKILL)
@@ -183,38 +232,49 @@ class Trial(contextlib.ExitStack):
         for worker in self.workers:
             worker.kill()
         self._audit(force=True)
-        assert " ERROR " not in self.server.log, self.server.log
-        assert "Traceback" not in self.server.log, self.server.log
         entries = {e["slot"]: e for index in range(len(CLIENTS)) for e in self._entries(index)}
-        return check(entries, self.audits, self.resumed, self.mode == "asynchronous")
+        tally = collections.Counter()
+        for index, server in enumerate(self.servers):
+            assert " ERROR " not in server.log, server.log
+            assert "Traceback" not in server.log, server.log
+            own = {slot: entry["outcomes"][index] for slot, entry in entries.items()}
+            tally += check(own, self.audits[index], self.resumed, "asynchronous" in self.mode)
+        return tally
 
     def _restart(self, number):
-        live = self._audit()
-        assert self.server.stop(number) == (0 if number == signal.SIGTERM else -number)
-        saved = gp.ParameterServer.load(self.checkpoint)
+        self._audit()
+        server, audits = self.servers[self.target], self.audits[self.target]
+        live = audits[-1]
+        assert server.stop(number) == (0 if number == signal.SIGTERM else -number)
+        saved = gp.ParameterServer.load(self.checkpoints[self.target])
         slots, stats = saved.get_global_parameters_cloned()[0], saved.stats()
         self.resumed[live.run] = Audit(live.run, stats.current_version, slots, stats.total_pushes)
-        self.audits.append(self.resumed[live.run])
+        audits.append(self.resumed[live.run])
         assert number == signal.SIGKILL or stats.current_version >= live.version
-        self.server.restart()
+        server.restart()
         return True
 
     def _audit(self, force=False):
-        with gp.ParameterServerClient(self.server.address) as client:
-            pushes = None
-            if force:
-                eventually(lambda: not client.get_server_stats().active_workers)
-                client.force_aggregation()
-                pushes = client.get_server_stats().total_pushes
-            slots = client.pull_parameters()["slots"]
-            run, version = client._backend.run.hex(), client.get_local_version()
-        self.audits.append(Audit(run, version, slots, pushes))
-        return self.audits[-1]
+        """Writes down what each server holds now."""
+        addresses, pushes = [server.address for server in self.servers], [None] * self.count
+        for index, address in enumerate(addresses if force else []):
+            with gp.ParameterServerClient(address) as one:
+                eventually(lambda one=one: not one.get_server_stats().active_workers)
+                one.force_aggregation()
+                pushes[index] = one.get_server_stats().total_pushes
+        with gp.ParameterServerClient(addresses) as client:
+            model = client.pull_parameters()
+            for index, server in enumerate(_servers(client)):
+                audit = Audit(
+                    server.run.hex(), server.version, model[f"slots {index}"], pushes[index]
+                )
+                self.audits[index].append(audit)
 
     def _spawn(self, index):
         self.ledgers[index].touch()
         first = max((e["slot"] + len(CLIENTS) for e in self._entries(index)), default=index)
-        call = f"work({self.proxies[index].address!r}, {index}, sys.argv[1], {first})"
+        addresses = [proxy.address for proxy in self.proxies[index]]
+        call = f"work({addresses!r}, {index}, sys.argv[1], {first})"
         tests = str(pathlib.Path(__file__).parents[1])
         source = f"sys.path.insert(0, {tests!r}); from support.chaos import work; {call}"
         return self.enter_context(Script(source, self.ledgers[index]))
@@ -296,12 +356,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--mode", choices=MODES, help="by default, each in turn")
     arguments = parser.parse_args()
+    logging.getLogger("gradpool.client").setLevel(logging.ERROR)  # each audit of restarted shards
     generator, began = random.Random(arguments.seed), time.monotonic()
-    faults, pushes, modes = collections.Counter(), collections.Counter(), itertools.cycle(MODES)
+    faults, pushes = collections.Counter(), collections.Counter()
+    modes = itertools.cycle([arguments.mode] if arguments.mode else MODES)
     while (left := arguments.faults - faults.total()) > 0:
         mode = next(modes)
-        chosen = generator.choices(list(WEIGHTS), list(WEIGHTS.values()), k=min(left, 112))
+        chosen = generator.choices(list(WEIGHTS), list(WEIGHTS.values()), k=min(left, 100))
         happened, tally = run(mode, chosen, generator)
         faults += happened
         pushes += tally

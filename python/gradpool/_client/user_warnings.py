@@ -3,11 +3,13 @@
 import inspect
 import warnings
 
+_LIBRARIES = ("gradpool.", "torch.", "contextlib")  # a torch step comes through all three
+
 
 def users_level() -> int:
-    """The caller's `stacklevel` for the nearest frame outside gradpool."""
+    """The caller's `stacklevel` for the nearest frame outside these libraries."""
     level, frame = 0, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("gradpool."):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         level, frame = level + 1, frame.f_back
     return level
 
