@@ -11,7 +11,7 @@ from torch import nn, optim
 
 import gradpool as gp
 import gradpool.torch as gpt
-from gradpool.torch import _module
+from gradpool.torch import _arrays
 from support.modules import (
     Awkward,
     assert_equal,
@@ -411,9 +411,9 @@ def train_awkward(group, strategy, *, contiguous=False, **options):
 
 @pytest.mark.parametrize("strategy", ["all_reduce", "parameter_server"])
 def test_memory_formats_and_staging_do_not_change_the_result(strategy, monkeypatch):
-    copies, on_host = [], _module.on_host
+    copies, on_host = [], _arrays.on_host
     monkeypatch.setattr(
-        _module, "on_host", lambda t: copies.append(on_host(t) is not t) or on_host(t)
+        _arrays, "on_host", lambda t: copies.append(on_host(t) is not t) or on_host(t)
     )
     expected = run_threads(2, lambda group: train_awkward(group, strategy))[0]
     assert copies and not any(copies)
@@ -423,7 +423,7 @@ def test_memory_formats_and_staging_do_not_change_the_result(strategy, monkeypat
 
     # As for a tensor on a GPU, which these tests lack.
     monkeypatch.setattr(
-        _module, "on_host", lambda t: t.detach().clone(memory_format=torch.contiguous_format)
+        _arrays, "on_host", lambda t: t.detach().clone(memory_format=torch.contiguous_format)
     )
     assert_all_match(run_threads(2, lambda group: train_awkward(group, strategy)), expected)
 

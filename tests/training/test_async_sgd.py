@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gradpool as gp
+from gradpool._client.client import core_of
 from support.ranks import run_ranks
 from support.servers import f32
 
@@ -205,15 +206,15 @@ def test_a_server_that_restarts_empty_gets_the_workers_model_and_buffers(site, c
 def test_a_second_restart_during_the_recovery_is_survived(site, monkeypatch):
     site.start([f32(0)])
     with gp.ParameterServerClient(site.address, 0) as client:
-        worker, pull = gp.AsyncSGD(PLAIN, 0, client), client.pull_parameters
+        worker, pull = gp.AsyncSGD(PLAIN, 0, client), core_of(client).pull
 
-        def restart_then_pull(**options):
+        def restart_then_pull(*arguments):
             monkeypatch.undo()
             site.start([f32(60)])
-            return pull(**options)
+            return pull(*arguments)
 
         site.start([f32(50)])
-        monkeypatch.setattr(client, "pull_parameters", restart_then_pull)
+        monkeypatch.setattr(core_of(client), "pull", restart_then_pull)
         worker.step([f32(1)])
         assert (value(worker), worker.dropped_steps) == (60, 1)
 

@@ -16,6 +16,9 @@ from support.ranks import run_threads, thread_outcomes
 from support.servers import assert_same_bits, f32
 from support.training import SERVED, STRATEGIES, SYNCHRONOUS, two_hosts
 
+# One loop serves every strategy here, and the asynchronous one has no use for its weights.
+pytestmark = pytest.mark.filterwarnings("ignore:weight= has no effect")
+
 FEATURES = 20_000  # past what a collective sends in one hop
 
 

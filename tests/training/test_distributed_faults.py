@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
+from gradpool._collective import communicator_of
 from gradpool._update.stepper import Stepper
 from support.ranks import CONTEXT, Ranks, reserved_address, run_ranks, run_threads, thread_outcomes
 from support.servers import eventually, f32
@@ -330,7 +331,7 @@ def test_a_survivor_can_read_the_state_however_long_that_takes(strategy, monkeyp
             opt.step([f32(1)])
             opt.join()
             if group.rank == 1:
-                return group._communicator.abort(KeyError())
+                return communicator_of(group).abort(KeyError())
             with pytest.raises(gp.WorkerLostError):
                 opt.join()
             return opt.state_dict()["state"]["0"]["step"]

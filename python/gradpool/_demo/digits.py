@@ -20,7 +20,7 @@ class Digits(NamedTuple):
         return self.take(slice(index, None, count))
 
     def batches(self, count: int, rng: np.random.Generator) -> list["Digits"]:
-        """One epoch, shuffled."""
+        """One shuffled epoch, cut into `count` batches."""
         return [self.take(r) for r in np.array_split(rng.permutation(len(self.labels)), count)]
 
 

@@ -21,7 +21,7 @@ def initial() -> dict[str, Array]:
 
 
 def gradients(model: Mapping[str, Array], batch: Digits) -> dict[str, Array]:
-    """Of `loss`."""
+    """The gradients of `loss`, by tensor name."""
     hidden, log_probabilities = _forward(model, batch.images)
     d_output = np.exp(log_probabilities)
     d_output[np.arange(len(d_output)), batch.labels] -= 1
@@ -46,6 +46,7 @@ def accuracy(model: Mapping[str, Array], data: Digits) -> float:
 
 
 def _forward(model: Mapping[str, Array], images: Array) -> tuple[Array, Array]:
+    """The hidden activations, and each class's log-probability."""
     hidden = np.maximum(images @ model["hidden.weight"] + model["hidden.bias"], 0)
     logits = hidden @ model["output.weight"] + model["output.bias"]
     logits -= logits.max(axis=1, keepdims=True)

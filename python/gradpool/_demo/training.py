@@ -25,14 +25,15 @@ def train(workspace: Workspace, strategy: str, server: str | None = None) -> Non
     ):
         share = training_set.share(group.rank, group.world_size)
         rng = np.random.default_rng(group.rank)
-        peak = _PEAK_RATE
-        if opt.strategy is GradientSyncStrategy.ASYNCHRONOUS:
-            peak /= group.world_size  # each worker's gradient is then a step of its own
+        # An asynchronous gradient is a step of its own, so it needs a lower rate and no weight.
+        alone = opt.strategy is GradientSyncStrategy.ASYNCHRONOUS
+        peak = _PEAK_RATE / group.world_size if alone else _PEAK_RATE
 
         for epoch in range(1, EPOCHS + 1):
             adamw = optim.AdamW(peak * math.cos(math.pi / 2 * (epoch - 1) / EPOCHS) ** 2)
             for batch in share.batches(_STEPS_PER_EPOCH, rng):
-                opt.step(network.gradients(model, batch), weight=len(batch.labels), optimizer=adamw)
+                weight = None if alone else len(batch.labels)
+                opt.step(network.gradients(model, batch), weight=weight, optimizer=adamw)
             # Asynchronous workers that drifted far apart would each end on their own share alone.
             opt.join()
             if group.rank == 0:

@@ -18,12 +18,14 @@ class Report(msgspec.Struct):
 
 
 class Workspace:
+    """A folder with the data set, and a file to which rank 0 adds a line after each epoch."""
+
     def __init__(self, folder: str) -> None:
         self._data = Path(folder, "digits.npz")
         self._reports = Path(folder, "reports.jsonl")
 
     def prepare(self, train: Digits, test: Digits) -> None:
-        """Spares each worker the import of scikit-learn, which takes longer than the training."""
+        """Writes the data, so that no worker has to import scikit-learn, which is slow."""
         np.savez(self._data, *train, *test)
         self._reports.touch()
 
@@ -37,5 +39,6 @@ class Workspace:
             file.write(msgspec.json.encode(report) + b"\n")
 
     def reports(self) -> list[Report]:
+        """Those written so far, without one that is only partly there."""
         *whole, _ = self._reports.read_bytes().split(b"\n")
         return [msgspec.json.decode(line, type=Report) for line in whole]

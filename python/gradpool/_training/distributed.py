@@ -4,22 +4,34 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from .. import _native
 from .._base.closing import Closing
-from .._base.wording import quoted
-from .._collective import Communicator, Group
+from .._base.fixed_settings import fixed_settings
+from .._base.wording import listed, quoted
+from .._collective import Group
+from .._native import Tensors
 from .._protocol.settings import Staleness
-from .._tensors.arrays import ModelLike, as_array
+from .._tensors.arrays import Array, ModelLike, as_array
 from .._tensors.compression import Compression
-from .._tensors.layout import Layout, Output
+from .._tensors.layout import Indices, Layout, Output
 from .._update.optimizers import OptimizerMap, Optimizers
 from .._update.state import State, TensorState
-from .job import Job, agreed_layout
+from .cautions import warn_user
+from .gradients import RankGradients, checked_weight, gradient_label
+from .job import Job
+from .options import StrategyOptions
+from .replica import agreed_layout
 from .server_access import ServerOrClient
-from .strategies.choice import GradientSyncStrategy
-from .strategies.strategy import RankGradients, StrategyOptions, checked_weight
+from .strategies.all_reduce import AllReduce
+from .strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy
+from .strategies.strategy import Strategy
+from .subset import Subset
+from .team import Team
 
 
+@fixed_settings()
 class DistributedOptimizer(Closing):
     """Trains one model on every rank of a group. The same loop runs under any strategy.
 
@@ -33,7 +45,7 @@ class DistributedOptimizer(Closing):
         group: By default `Group()`, which is then closed with this optimizer.
         server: For the server strategies: anything that the client takes, or a ready client whose
             id is the rank. Without one, rank 0 hosts it.
-        buffers: The float tensors that are averaged, not optimised.
+        buffers: The float tensors that are averaged, not optimised. Give their values to each step.
         clip_grad_norm: The most that the combined gradient's global norm may be.
         staleness: For the server strategies: how late gradients are damped and dropped.
         compression: For the server strategies: "fp16", "bf16", "int8" or `TopK`.
@@ -64,11 +76,20 @@ class DistributedOptimizer(Closing):
                 OptimizerMap.of(optimizer, replica.layout)  # raises before anything is overwritten
             return replica
 
+        def build(job: Job[_Arrays, Strategy]) -> Strategy:
+            if job.kind not in SERVER_STRATEGIES:
+                return AllReduce(job.team, job.replica, job.options)
+            served = SERVER_STRATEGIES[job.kind](job.team, job.replica, job.options)
+            served.usual_optimizer = optimizer
+            return served
+
         options = StrategyOptions(server, clip_grad_norm, staleness, compression)
-        self._job = Job(strategy, group, options, describe)
-        self._groups = (
-            None if optimizer is None else OptimizerMap.of(optimizer, self._job.replica.layout)
-        )
+        self._job = Job(strategy, group, options, describe, build)
+        layout = self._job.replica.layout
+        self._optimizers = None if optimizer is None else OptimizerMap.of(optimizer, layout)
+        self._everything = Subset.of(len(layout), range(len(layout)))
+        self._label = gradient_label(self._job.team.rank)
+        self._forgotten = _ForgottenBuffers(self._job.replica)
 
     @property
     def strategy(self) -> GradientSyncStrategy:
@@ -92,21 +113,29 @@ class DistributedOptimizer(Closing):
         A missing or None entry counts as zero, and a buffer's entry is its value. `weight` is this
         rank's share of the mean, such as its batch size. `optimizer` holds for this step alone.
         """
-        strategy = self._job.running
+        strategy, replica = self._job.running, self._job.replica
 
         def contribute() -> RankGradients:
+            layout = replica.layout
+            tensors = layout.read(replica.arranged(gradients), self._label, partial=True)
+            if self._forgotten.values:
+                self._forgotten.check(tensors)
             return RankGradients(
-                strategy.read(self._job.replica.arranged(gradients)),
+                tensors,
                 checked_weight(weight),
-                self._groups if optimizer is None else OptimizerMap.of(optimizer, strategy.layout),
+                self._everything,
+                self._optimizers if optimizer is None else OptimizerMap.of(optimizer, layout),
                 chosen=optimizer is not None,
             )
 
         strategy.step(contribute)
+        if self._forgotten.values:
+            self._forgotten.remember()
 
     def join(self) -> None:
         """Waits while other ranks still step. Then all have the same parameters and state."""
         self._job.running.join()
+        self._forgotten.remember()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the optimizer state, as dicts of strings, integers and arrays."""
@@ -121,6 +150,7 @@ class DistributedOptimizer(Closing):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes up a `state_dict()` and the current parameters. Every rank must call it."""
         self._job.running.load(lambda: _parsed(state))
+        self._forgotten.remember()
 
     def close(self) -> None:
         """Joins, then releases the server and the group if they are its own."""
@@ -136,6 +166,7 @@ class _Arrays:
     def __init__(self, model: ModelLike, buffers: Iterable[str]) -> None:
         self._model = model
         self.layout, _ = Layout.of(model, buffers)
+        self.shared: Indices = None
         self._own_layout = self.layout
         if _native.overlapping(self.bind().tensors):
             raise ValueError(
@@ -143,12 +174,20 @@ class _Arrays:
                 "of its gradients"
             )
 
-    def agree(self, communicator: Communicator) -> None:
+    def agree(self, team: Team) -> None:
         """Takes rank 0's order, so that ranks match by name."""
-        self.layout = agreed_layout(communicator, self.layout)
+        self.layout = agreed_layout(team, self.layout)
 
-    def bind(self) -> Output:
-        return self.layout.write(self.arranged(self._model), "parameter {}", read_first=True)
+    def bind(self, indices: Indices = None) -> Output:
+        return self.layout.write(
+            self.arranged(self._model), "parameter {}", indices, read_first=True
+        )
+
+    def mark_unedited(self, indices: Indices) -> None:
+        pass
+
+    def edited(self, indices: Indices) -> list[int]:
+        return []  # an array does not record that it was written
 
     def arranged(self, model: ModelLike) -> ModelLike:
         """A list follows this rank's order, which may not be the layout's."""
@@ -158,7 +197,46 @@ class _Arrays:
         return model
 
 
+class _ForgottenBuffers:
+    """Warns of buffers that are updated in place but never given to a step, so never averaged.
+
+    Attributes:
+        values: By index, a copy of each buffer that no step has been given yet.
+    """
+
+    def __init__(self, replica: _Arrays) -> None:
+        self._replica = replica
+        buffers = [index for index, spec in enumerate(replica.layout.specs) if spec.buffer]
+        self.values = {index: array.copy() for index, array in self._current(buffers).items()}
+
+    def remember(self) -> None:
+        """Takes the buffers' values anew, after gradpool may have written them."""
+        for index, array in self._current(list(self.values)).items():
+            np.copyto(self.values[index], array)
+
+    def check(self, given: Tensors) -> None:
+        for index in range(len(given)) if given.indices is None else given.indices:
+            self.values.pop(index, None)
+        changed = [
+            self._replica.layout.names[index]
+            for index, array in self._current(list(self.values)).items()
+            if array.tobytes() != self.values[index].tobytes()
+        ]
+        if changed:
+            self.values.clear()
+            warn_user(
+                f"the buffers {listed(changed)} have changed but are not averaged, since step() "
+                "was not given their values; add them to its gradients, as {name: parameters[name]}"
+            )
+
+    def _current(self, indices: list[int]) -> dict[int, Array]:
+        if not indices:
+            return {}
+        return dict(zip(indices, self._replica.bind(indices).tensors.arrays(), strict=True))
+
+
 def _parsed(saved: Any) -> State:
+    """The inverse of `DistributedOptimizer.state_dict`."""
     entries = saved.get("state") if isinstance(saved, Mapping) else None
     if not isinstance(entries, Mapping):
         raise ValueError(f"expected what state_dict() returns, not {quoted(saved)}")

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from .._base import checks
 from .._base.closing import Closing
+from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._base.wording import listed, quoted
 from .._native import Tensors
@@ -17,6 +18,7 @@ from .._update.stepper import Stepper
 from ..errors import AlreadyInitializedError, TensorMismatchError
 
 
+@fixed_settings()
 class LocalParameterServer(ProcessBound, Closing):
     """Reduces replicas' gradients, steps once and writes every replica, in one pass over memory.
 
@@ -87,7 +89,7 @@ class _Parameter:
         self._nbytes = first.arrays()[0].nbytes
         for k, value in enumerate(values[1:], start=1):
             self._layout.check_same(Layout.of({self._name: value})[0], f"replica {k}", "replica 0")
-        self._groups = self._groups_of(optimizer)
+        self._optimizers = self._optimizers_of(optimizer)
         self._stepper = Stepper(self._layout)
         self._lock = threading.Lock()
 
@@ -95,7 +97,7 @@ class _Parameter:
         self, grads: Sequence[Any], params: Sequence[Any], optimizer: Optimizers | None, mean: bool
     ) -> None:
         layout = self._layout
-        groups = self._groups if optimizer is None else self._groups_of(optimizer)
+        chosen = self._optimizers if optimizer is None else self._optimizers_of(optimizer)
         with self._lock:  # binding reads a strided params[0], so it is part of the step
             outputs = [
                 layout.write([param], f"replica {k} of {{}}", read_first=k == 0)
@@ -106,11 +108,13 @@ class _Parameter:
                 for k, grad in enumerate(grads)
             ]
             if any(gradients):
-                self._stepper.check(groups, None)
-                terms = [(gradient, 1.0, 1.0) for gradient in self._apart(gradients, outputs)]
-                self._stepper.step(terms, groups, outputs, mean=mean)
+                self._stepper.check(chosen, None)
+                terms = [
+                    (gradient, 1.0, 1.0) for gradient in self._without_overlap(gradients, outputs)
+                ]
+                self._stepper.step(terms, chosen, outputs, mean=mean)
 
-    def _apart(self, gradients: list[Tensors], outputs: list[Output]) -> list[Tensors]:
+    def _without_overlap(self, gradients: list[Tensors], outputs: list[Output]) -> list[Tensors]:
         """The gradients, with a copy for any that the pass would overwrite before reading it.
 
         The pass goes element by element, so arrays may coincide, but not overlap at an offset.
@@ -128,7 +132,8 @@ class _Parameter:
 
         return [safe(gradient) for gradient in gradients]
 
-    def _groups_of(self, optimizer: Any) -> OptimizerMap:
+    def _optimizers_of(self, optimizer: Any) -> OptimizerMap:
+        """What an `optimizer` argument, which may map ids to optimizers, means for this id."""
         if isinstance(optimizer, Mapping):
             own = optimizer.get(self._key, optimizer.get(self._name))
             optimizer = {} if own is None else {self._name: own}

@@ -1,17 +1,23 @@
-"""How a wrapper gets its client, and goes on after the server restarts."""
+"""How a wrapper reaches its server, and goes on after the server restarts."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+import msgspec
+
 from .._base import checks
-from .._client.client import ParameterServerClient, Server
-from .._client.shards.shards import Shards
+from .._client.client import ParameterServerClient, core_of
+from .._client.core import ClientCore, Server
+from .._client.remote_model import RemoteModel
+from .._native import Tensors
 from .._protocol.settings import Settings, Staleness
-from .._tensors.arrays import Array, ModelLike
 from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
 from .._tensors.layout import Layout, Output
-from ..errors import ServerRestartedError
+from .._transport import Deadline
+from .._update.state import State
+from ..errors import NotInitializedError, ServerRestartedError
+from .names import plain_name
 
 _log = logging.getLogger("gradpool.training")
 
@@ -23,7 +29,7 @@ _MOST_RESTARTS = 8  # during one call; past that the server is in a crash loop
 
 
 class ServerAccess:
-    """A wrapper's client: its own, or a ready one that it borrows and so never closes.
+    """A wrapper's connection: its own, or a ready client's, which it borrows and so never closes.
 
     Args:
         server: Anything that the client takes, or a ready client.
@@ -32,8 +38,14 @@ class ServerAccess:
             after each restart.
         staleness: What the wrapper will push with, so that it is refused now and not at a step.
         compression, pull_compression: None leaves a ready client's as they are.
+        scope: Cancels the wait for the connection. The methods' `scope` cancels theirs.
         options: The client's other arguments, which a ready client has no use for.
+
+    Attributes:
+        model: What to push to and pull from, once `attach` has been called.
     """
+
+    model: RemoteModel
 
     def __init__(
         self,
@@ -44,17 +56,17 @@ class ServerAccess:
         staleness: Staleness | None = None,
         compression: Compression = None,
         pull_compression: PullCompression = None,
+        scope: Deadline | None = None,
         **options: Any,
     ) -> None:
         self.worker_id = checks.integer("worker_id", worker_id)
         self._check = check
-        self._buffers: list[str] = []
         self._owned = not isinstance(server, ParameterServerClient)
         if isinstance(server, ParameterServerClient):
-            _check_ready(server, self.worker_id, compression, pull_compression)
-            self.client = server
+            self.core = core_of(server)
+            _check_ready(self.core, self.worker_id, compression, pull_compression)
         else:
-            self.client = ParameterServerClient(
+            self.core = ClientCore(
                 server,
                 worker_id,
                 compression=compression,
@@ -62,9 +74,10 @@ class ServerAccess:
                 **options,
             )
         try:
-            check(self.client._settings)
-            limited = staleness is not None and staleness.limit is not None
-            if limited and isinstance(self.client._backend, Shards):
+            if self._owned:
+                self.core.connect(scope)
+            check(self.core.settings)
+            if staleness is not None and staleness.limit is not None and self.core.sharded:
                 raise ValueError(
                     "shards cannot apply a staleness limit, since each would decide on its own; "
                     "use Staleness(limit=None), or AsyncSGDConfig(max_staleness=None)"
@@ -73,58 +86,52 @@ class ServerAccess:
             self.close()
             raise
 
-    def start(
-        self,
-        parameters: ModelLike | None = None,
-        buffers: Iterable[str] = (),
-        *,
-        out: ModelLike | None = None,
-    ) -> dict[str, Array]:
-        """Pulls the server's model. Given `parameters`, it first initialises an empty server."""
-        offered = buffers if isinstance(buffers, str) else list(buffers)
+    def attach(
+        self, layout: Layout, initial: Tensors | None = None, scope: Deadline | None = None
+    ) -> None:
+        """Sets `model`, and raises unless the server's model has the wrapper's `layout`.
 
-        def attempt() -> dict[str, Array]:
-            if parameters is not None:
-                self.client.initialize_parameters(parameters, buffers=offered)
-            return self._pull(out)
+        An empty server is first given the `initial` values, if there are any.
+        """
+        self._layout = layout
+        self.repeat(lambda: self._attach(initial, scope))
 
-        return self.repeat(attempt)
+    def recover(self, latest: Tensors, out: Output, scope: Deadline | None = None) -> None:
+        """What follows a `ServerRestartedError`: warns, and pulls the new run's model into `out`.
 
-    def offer(self, layout: Layout, parameters: Output, *, initialize: bool = True) -> None:
-        """Initialises an empty server, and raises unless it has this model and these buffers."""
-        values = layout.by_name(parameters.tensors.arrays())
-        buffers = [spec.name for spec in layout.specs if spec.buffer]
-        if initialize:
-            self.repeat(lambda: self.client.initialize_parameters(values, buffers=buffers))
-        theirs = self.repeat(self.client._model_layout)
-        theirs.check_same(layout, "the given model", "the server's", buffers=True)
-
-    def adopt(self, layout: Layout, parameters: Output) -> None:
-        """Overwrites a model with the server's."""
-        self.start(out=layout.by_name(parameters.tensors.arrays()))
-        parameters.finish()
-
-    def recover(self, parameters: ModelLike, *, out: ModelLike | None = None) -> dict[str, Array]:
-        """What follows a `ServerRestartedError`: warns, and pulls the new run's model.
-
-        A server that came back empty is first given `parameters`, the wrapper's latest, by name.
-        The step that met the restart is not repeated, since its base is gone.
+        A server that came back empty is first given the wrapper's `latest` values. The step that
+        met the restart is not repeated, since the version that it was computed on is gone.
         """
         _log.warning(
             "worker %d: the server has restarted; skipping this step and pulling", self.worker_id
         )
 
-        def attempt() -> dict[str, Array]:
-            self._check(self.client._settings)
-            if self.client.initialize_parameters(parameters, buffers=self._buffers):
+        def attempt() -> None:
+            self._check(self.core.settings)
+            if self._attach(latest, scope):
                 _log.warning(
                     "worker %d: the server came back empty, so it now has this worker's parameters "
                     "and a fresh optimizer state",
                     self.worker_id,
                 )
-            return self._pull(out)
+            self.model.pull(out, scope)
 
-        return self.repeat(attempt)
+        self.repeat(attempt)
+
+    def peek(self, out: Output, scope: Deadline | None = None) -> None:
+        """A pull that does not count when the next push's staleness is judged."""
+        RemoteModel(self.core, self.model.layout).pull(out, scope)
+
+    def get_state(self, scope: Deadline | None = None) -> State:
+        """The server's optimizer state, under the wrapper's names."""
+        own = dict(zip(self.model.layout.names, self._layout.names, strict=True))
+        return {own[name]: saved for name, saved in self.core.get_state(scope).items()}
+
+    def set_state(self, values: Tensors, state: State, scope: Deadline | None = None) -> bool:
+        """Replaces the server's parameters and state. Returns False if it has begun to step."""
+        theirs = dict(zip(self._layout.names, self.model.layout.names, strict=True))
+        renamed = {theirs[name]: saved for name, saved in state.items()}
+        return self.repeat(lambda: self.model.set_state(values, renamed, scope))
 
     def repeat(self, call: Callable[[], _Result]) -> _Result:
         """Makes a call that is as good on a new run of the server, again after each restart."""
@@ -133,27 +140,42 @@ class ServerAccess:
                 return call()
             except ServerRestartedError:
                 _log.warning("worker %d: the server has restarted; trying again", self.worker_id)
-                self._check(self.client._settings)
+                self._check(self.core.settings)
         return call()
 
     def close(self, dropped: bool = False) -> None:
         """With `dropped`, the server takes this node for dead unless it comes back."""
         if self._owned:
-            self.client._close(dropped)
+            self.core.close(dropped)
 
-    def _pull(self, out: ModelLike | None) -> dict[str, Array]:
-        pulled = self.client.pull_parameters(out=out)
-        self._buffers = [spec.name for spec in self.client._model_layout().specs if spec.buffer]
-        return pulled
+    def _attach(self, initial: Tensors | None, scope: Deadline | None) -> bool:
+        """Returns whether it initialised the server."""
+        names: Iterable[str]
+        try:
+            names = self.core.layout(scope).names
+        except NotInitializedError:
+            optimizer = self.core.settings.optimizer
+            names = optimizer if isinstance(optimizer, Mapping) else ()
+        self.model = RemoteModel(self.core, _spelled_as(self._layout, names))
+        if initial is not None:
+            return self.model.initialize(initial, scope)
+        self.model.check(scope)
+        return False
+
+
+def _spelled_as(layout: Layout, names: Iterable[str]) -> Layout:
+    """A layout with those of a server's `names` that carry `torch.compile`'s prefix."""
+    theirs = {plain_name(name): name for name in names if name not in layout.index}
+    if theirs.keys().isdisjoint(layout.names):
+        return layout
+    return Layout(msgspec.structs.replace(s, name=theirs.get(s.name, s.name)) for s in layout.specs)
 
 
 def _check_ready(
-    client: ParameterServerClient,
-    worker_id: int,
-    compression: Compression,
-    pull_compression: PullCompression,
+    core: ClientCore, worker_id: int, compression: Compression, pull_compression: PullCompression
 ) -> None:
-    options = client._options
+    """Raises if a ready client contradicts the wrapper's arguments."""
+    options = core.options
     if options.node != worker_id:
         raise ValueError(
             f"the client has worker_id {options.node}, but this worker is {worker_id}; "

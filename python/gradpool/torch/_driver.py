@@ -1,41 +1,55 @@
 """The part of a torch step that depends on who takes it: the wrapped optimizer, or a server."""
 
 import abc
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from .._tensors.arrays import Array
-from .._training.strategies.strategy import Strategy
+from .._training.gradients import RankGradients, checked_weight, gradient_label
+from .._training.subset import Subset
+from .._training.team import Team
 from ..errors import NonFiniteError
 from ._module import ModuleReplica
-
-Closure: TypeAlias = Callable[[], Any]
+from ._wrapper import Closure
 
 
 class Driver(abc.ABC):
+    """Takes the steps of a `DistributedOptimizer`. It is the `Lifecycle` of the wrapper's job."""
+
     def __init__(
-        self, strategy: Strategy, replica: ModuleReplica, optimizer: torch.optim.Optimizer
+        self, team: Team, replica: ModuleReplica, optimizer: torch.optim.Optimizer
     ) -> None:
-        self._communicator = strategy.communicator
+        self._team = team
         self._replica = replica
         self._optimizer = optimizer
-        self._spoiled: list[int] = []
+        self._own = replica.inventory_of(optimizer)
+        self._label = gradient_label(team.rank)
+        self._spoiled: list[int] = []  # see note_refusal
+
+    @property
+    def dropped_steps(self) -> int:
+        return 0
 
     @abc.abstractmethod
     def start(self) -> None:
-        """Takes up the state that rank 0's optimizer already has."""
+        """Gives every rank the same model, and the state that rank 0's optimizer already has."""
 
     @abc.abstractmethod
     def step(self, closure: Closure | None, weight: float | None, overflowed: bool | None) -> Any:
-        """Returns the closure's loss.
+        """Takes a step, and returns the closure's loss.
 
         `overflowed` is None without a GradScaler, and if true on any rank is a NonFiniteError.
         """
 
     @abc.abstractmethod
-    def synchronize(self, weight: float | None) -> None: ...
+    def synchronize(self, weight: float | None) -> None:
+        """Averages the `.grad`s ahead of the step."""
+
+    @abc.abstractmethod
+    def join(self) -> None:
+        """Waits for every rank, and leaves all with the same model and optimizer."""
 
     @abc.abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
@@ -43,40 +57,61 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def load_state_dict(self, saved: dict[str, Any]) -> None: ...
 
-    def forget_gradients(self) -> None:  # noqa: B027 (optional)
-        """The gradients are no longer those that `synchronize` averaged."""
+    @abc.abstractmethod
+    def release(self, failed: bool) -> None: ...
 
-    def follow(self, ahead: int) -> None:  # noqa: B027 (optional)
-        """After a join, copies what the strategy does not know of from the rank that is ahead."""
+    def finish(self) -> None:  # noqa: B027 (optional)
+        pass
+
+    def forget_gradients(self) -> None:  # noqa: B027 (optional)
+        """Notes that the gradients are no longer those that `synchronize` averaged."""
 
     def mirror_state(self) -> None:  # noqa: B027 (optional)
         """Brings the wrapped optimizer's `state` up to date."""
 
     def note_refusal(self) -> None:
-        """A forward pass that overflowed may have left NaNs in this rank's running statistics.
+        """Follows a step that was refused as not finite.
 
-        They would have every later step refused, so they are withheld until a step replaces them.
+        Its forward pass may have left NaNs in this rank's running statistics. They would have every
+        later step refused too, so such buffers are withheld until a step replaces them.
         """
         self._spoiled = self._replica.buffers
 
-    def _entries(self, parameters: Iterable[int]) -> tuple[list[Array | None], set[int]]:
-        """Those parameters' gradients and the buffers, and which gradients are read in place."""
+    def _check_parameters(self) -> None:
+        """Raises if the model or the optimizer has gained a parameter that cannot be shared."""
+        self._replica.inventory.check_unchanged()
+        self._own.refresh()
+
+    def _gradients_of(
+        self, parameters: Mapping[int, torch.Tensor], weight: float | None
+    ) -> RankGradients:
+        """Those parameters' gradients and the buffers. Frozen ones without a `.grad` stay home."""
         replica = self._replica
-        arrays: list[Array | None] = [None] * len(replica.layout)
-        in_place = set()
-        for index in parameters:
-            parameter = replica.parameters[index]
-            if (gradient := parameter.grad) is not None:
-                same = gradient.dtype is parameter.dtype
-                converted = gradient if same else gradient.to(parameter.dtype)
-                arrays[index], direct = replica.array(index, converted, "gradient")
-                if direct and same:
-                    in_place.add(index)
-        self._spoiled = [index for index in self._spoiled if replica.tensor(index).isnan().any()]
+        arrays: list[Array | None] = [None] * len(replica.layout.specs)
+        travelling, in_place = bytearray(len(arrays)), set()
+        for index, parameter in parameters.items():
+            if (gradient := parameter.grad) is None:
+                travelling[index] = parameter.requires_grad
+                continue
+            travelling[index] = True
+            same = gradient.dtype is parameter.dtype
+            converted = gradient if same else gradient.to(parameter.dtype)
+            arrays[index], direct = replica.array(index, converted, "gradient")
+            if direct and same:
+                in_place.add(index)
+        if self._spoiled:
+            self._spoiled = [i for i in self._spoiled if replica.tensor(i).isnan().any()]
         for index in replica.buffers:
+            travelling[index] = True
             if index not in self._spoiled:
                 arrays[index], _ = replica.array(index, replica.tensor(index), "buffer")
-        return arrays, in_place
+        return RankGradients(
+            replica.layout.read(arrays, self._label, partial=True),
+            checked_weight(weight),
+            Subset.flagged(bytes(travelling)),
+            in_place=in_place,
+            has_buffers=not self._spoiled,
+        )
 
 
 def overflow() -> NonFiniteError:

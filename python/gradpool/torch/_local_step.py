@@ -3,6 +3,7 @@
 import contextlib
 import math
 import statistics
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -10,36 +11,54 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .. import _native
-from .._base.wording import quoted
-from .._native import Reduced
-from .._training.roll_call import RollCall
-from .._training.strategies.all_reduce import AllReduce
-from .._training.strategies.strategy import checked_weight
-from .._update.state import State
-from ..errors import TensorMismatchError
+from .._tensors.arrays import mark_written
+from .._training.averager import GradientAverager, Mean
+from .._training.gradients import RankGradients, checked_weight
+from .._training.options import StrategyOptions
+from .._training.replica import copy_from, make_equal
+from .._training.team import RollCall, Team
 from . import _sharing
-from ._driver import Closure, Driver, overflow
+from ._comparison import OptimizerComparison
+from ._driver import Driver, overflow
 from ._module import ModuleReplica
-from ._wrapper import parameters_of
+from ._wrapper import Closure
+
+
+class _StepNote(msgspec.Struct, array_like=True):
+    """What a rank tells the others just before its optimizer steps."""
+
+    hyperparameters: bytes
+    norm: float | None  # of its gradients, where a GradScaler may have made them differ
+    suspects: list[int] | None  # see OptimizerComparison
+
+
+_decoder = msgspec.msgpack.Decoder(_StepNote)
 
 
 class LocalStep(Driver):
     def __init__(
-        self, strategy: AllReduce, replica: ModuleReplica, optimizer: torch.optim.Optimizer
+        self,
+        team: Team,
+        replica: ModuleReplica,
+        options: StrategyOptions,
+        optimizer: torch.optim.Optimizer,
     ) -> None:
-        super().__init__(strategy, replica, optimizer)
-        self._strategy = strategy
-        self._early: Reduced | None = None  # of a `synchronize` that no backward pass has followed
+        super().__init__(team, replica, optimizer)
+        self._averager = GradientAverager(team, replica.layout, options)
+        self._comparison = OptimizerComparison(team, replica, self._own)
+        self._clip = options.clip_grad_norm
+        self._early: Mean | None = None  # of a `synchronize` that no backward pass has followed
         self._watchers: list[RemovableHandle] = []
         self._uncleared: set[int] = set()  # see note_refusal
 
     def start(self) -> None:
-        with RollCall(self._communicator, "the comparison of optimizers", everyone=True) as roll:
+        copy_from(self._team, self._replica, None, 0)
+        with RollCall(self._team, "the comparison of optimizers", everyone=True) as roll:
             sizes = [len(group["params"]) for group in self._optimizer.param_groups]
             roll.note = f"{type(self._optimizer).__name__} with groups of sizes {sizes}".encode()
         roll.check_unanimous()
-        self._compare_groups()
-        self.follow(0)
+        self._comparison.compare(everyone=True)
+        self._share_state(0)
 
     def synchronize(self, weight: float | None) -> None:
         self.forget_gradients()
@@ -57,150 +76,151 @@ class LocalStep(Driver):
             self._watchers.pop().remove()
 
     def note_refusal(self) -> None:
-        """Nor does anything clear an overflow from a parameter that the optimizer lacks."""
+        """Also withholds an overflow in a `.grad` outside the optimizer, which nothing clears."""
         super().note_refusal()
-        stepped = set(map(id, parameters_of(self._optimizer)))
-        self._uncleared = {i for i, p in self._replica.parameters.items() if id(p) not in stepped}
+        self._uncleared = self._replica.parameters.keys() - self._own.parameters.keys()
 
     def step(self, closure: Closure | None, weight: float | None, overflowed: bool | None) -> Any:
-        reduced = self._early
-        compares = reduced is not None and overflowed is not None
+        mean = self._early
+        may_differ = mean is not None and overflowed is not None
         self.forget_gradients()
-        if closure is None and reduced is None:
-            reduced = self._average(weight)
-        with RollCall(self._communicator, "step()") as roll:
+        if closure is None and mean is None:
+            mean = self._average(weight)
+        with RollCall(self._team, "step()") as roll:
             if overflowed:
                 raise overflow()
-            if reduced is not None and weight is not None:
-                _check_weight(weight, reduced.weights[self._communicator.rank])
-            for parameter in parameters_of(self._optimizer):
-                self._replica.index(parameter)  # one added since would go unaveraged
-            norm = _norm(_gradients(self._stepped())) if compares else None
-            roll.note = msgspec.msgpack.encode((norm, _sharing.hyperparameters(self._optimizer)))
-        notes = {rank: msgspec.msgpack.decode(note) for rank, note in roll.notes.items()}
-        _check_unscaled_alike([norm for norm, _ in notes.values() if norm is not None])
-        with _sharing.deciding(self._optimizer, {rank: note[1] for rank, note in notes.items()}):
-            if closure is not None:
-                return self._step_with(closure, weight)
-            assert reduced is not None
-            self._check_and_clip(reduced)
-            if any(reduced.weights):
-                self._optimizer.step()
-        return None
+            if mean is not None and weight is not None:
+                _check_weight(weight, mean.weights[self._team.rank])
+            self._check_parameters()
+            norm = _norm(_gradients(self._own.parameters.values())) if may_differ else None
+            roll.note = msgspec.msgpack.encode(
+                _StepNote(
+                    _sharing.hyperparameters(self._optimizer), norm, self._comparison.suspects()
+                )
+            )
+        notes = {rank: _decoder.decode(note) for rank, note in roll.notes.items()}
+        _check_unscaled_alike([note.norm for note in notes.values() if note.norm is not None])
+        if suspects := [note.suspects for note in notes.values() if note.suspects is not None]:
+            self._comparison.compare(set().union(*suspects))
 
-    def follow(self, ahead: int) -> None:
-        _sharing.share_state(self._communicator, self._optimizer, self._stepped(), ahead)
+        loss = None
+        with _sharing.deciding(self._optimizer, {r: n.hyperparameters for r, n in notes.items()}):
+            if closure is not None:
+                loss = self._step_with(closure, weight)
+            else:
+                assert mean is not None
+                self._check_and_clip(mean)
+                if any(mean.weights):
+                    self._optimizer.step()
+        self._comparison.remember()  # some optimizers give their parameters new memory
+        return loss
+
+    def join(self) -> None:
+        self.forget_gradients()
+        ahead = self._averager.join()
+        # Copying at the end, unlike stepping along, also brings the edits made between steps.
+        make_equal(self._team, self._replica, self._replica.shared, ahead or 0)
+        if ahead is not None:
+            _sharing.share_hyperparameters(self._team, self._optimizer, ahead)
+            self._share_state(ahead)
 
     def state_dict(self) -> dict[str, Any]:
         return self._optimizer.state_dict()
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        def load() -> State:
+        with RollCall(self._team, "load_state_dict()", everyone=True):
             self._optimizer.load_state_dict(saved)
-            return {}
+        make_equal(self._team, self._replica, self._replica.shared, 0)
+        self._share_state(0)
 
-        self._strategy.load(load)
-        self.follow(0)
+    def release(self, failed: bool) -> None:
+        self.forget_gradients()
+        self._averager.release()
 
-    def _compare_groups(self) -> None:
-        """Replicas whose optimizers hold different parameters would drift apart unnoticed."""
-        with RollCall(self._communicator, "the comparison of groups", everyone=True) as roll:
-            own = ["no group"] * len(self._replica.layout)
-            for position, group in enumerate(self._optimizer.param_groups):
-                for parameter in group["params"]:
-                    own[self._replica.index(parameter)] = f"group {position}"
-            roll.note = msgspec.msgpack.encode(own)
-        first = msgspec.msgpack.decode(roll.notes[0])
-        for rank, note in roll.notes.items():
-            places = zip(
-                self._replica.layout.names, first, msgspec.msgpack.decode(note), strict=True
-            )
-            for name, ours, theirs in places:
-                if ours != theirs:
-                    raise TensorMismatchError(
-                        f"parameter {quoted(name)} is in {theirs} of rank {rank}'s optimizer, "
-                        f"but in {ours} of rank 0's"
-                    )
-
-    def _stepped(self) -> list[torch.Tensor]:
-        """The optimizer's parameters in an order that all ranks share, which its own may not be."""
-        return sorted(parameters_of(self._optimizer), key=self._replica.index)
+    def _share_state(self, root: int) -> None:
+        with contextlib.suppress(ValueError):  # no step has taken a parameter that is refused
+            self._own.refresh()
+        _sharing.share_state(self._team, self._optimizer, list(self._own.parameters.values()), root)
 
     def _on_backward(self, parameter: torch.Tensor) -> None:
         self._early = None
 
     def _step_with(self, closure: Closure, weight: float | None) -> Any:
-        """An optimizer such as LBFGS sees the ranks' mean loss, so that all search alike."""
+        """Steps with a closure that returns the ranks' mean loss, so that all search alike."""
         losses = []
 
         def evaluate() -> Any:
-            with RollCall(self._communicator, "the closure") as roll:
+            with RollCall(self._team, "the closure") as roll:
                 losses.append(loss := closure())
                 value = loss.item() if torch.is_tensor(loss) else float(loss or 0)
                 roll.note = msgspec.msgpack.encode(value)
-            reduced = self._average(weight)
-            self._check_and_clip(reduced)
-            if not any(reduced.weights):
+            mean = self._average(weight)
+            self._check_and_clip(mean)
+            if not any(mean.weights):
                 raise _NoWeight
-            mean = statistics.fmean(
+            mean_loss = statistics.fmean(
                 map(msgspec.msgpack.decode, roll.notes.values()),
-                [reduced.weights[rank] for rank in roll.notes],
+                [mean.weights[rank] for rank in roll.notes],
             )
-            return torch.full_like(loss, mean) if torch.is_tensor(loss) else mean
+            return torch.full_like(loss, mean_loss) if torch.is_tensor(loss) else mean_loss
 
         with contextlib.suppress(_NoWeight):
             self._optimizer.step(evaluate)
         return losses[0] if losses else None
 
-    def _average(self, weight: float | None) -> Reduced:
-        strategy, replica = self._strategy, self._replica
-        with strategy.before_averaging():
-            share = checked_weight(weight)
-            self._uncleared = {i for i in self._uncleared if _overflowed(replica.parameters[i])}
-            arrays, in_place = self._entries(replica.parameters.keys() - self._uncleared)
-            source = strategy.read(arrays)
-            if _native.overlapping(source):  # one would be read after its twin had been averaged
-                in_place.clear()
-            means = [
-                arrays[i] if i in in_place else spare for i, spare in enumerate(strategy.spare)
-            ]
-            target = replica.layout.write(means, "gradient {}").tensors
-        reduced = strategy.average(source, target, share)
+    def _average(self, weight: float | None) -> Mean:
+        """Replaces every `.grad` of the module, and every buffer, with the ranks' mean."""
+        replica, parameters = self._replica, self._replica.parameters
+        in_place: set[int] = set()
 
-        for index in reduced.indices:
+        def contribute() -> RankGradients:
+            self._uncleared = {i for i in self._uncleared if _overflowed(parameters[i])}
+            given = parameters
+            if self._uncleared:
+                given = {i: p for i, p in parameters.items() if i not in self._uncleared}
+            own = self._gradients_of(given, weight)
+            if _native.overlapping(own.tensors):  # one would be read after its twin was averaged
+                own.in_place = ()
+            in_place.update(own.in_place)
+            return own
+
+        mean = self._averager.average(contribute)
+        mark_written([parameters[index].grad for index in in_place])
+        for index in mean.indices:
             if index in in_place:
                 continue
-            tensor = replica.tensor(index)
-            if index in replica.parameters:
+            tensor, array = replica.tensor(index), self._averager.mean_arrays[index]
+            if index in parameters:
                 if tensor.grad is None:
                     tensor.grad = torch.empty_like(
                         tensor, dtype=getattr(tensor, "grad_dtype", None)
                     )
-                replica.store(index, tensor.grad, strategy.spare[index])
-            elif reduced.refused is None:
-                replica.store(index, tensor, strategy.spare[index])
-        return reduced
+                replica.store(index, tensor.grad, array)
+            elif mean.refusal is None:
+                replica.store(index, tensor, array)
+        return mean
 
-    def _check_and_clip(self, reduced: Reduced) -> None:
-        if reduced.refused is not None:
-            raise self._strategy.non_finite(*reduced.refused)
-        if (limit := self._strategy.options.clip_grad_norm) is None:
+    def _check_and_clip(self, mean: Mean) -> None:
+        if mean.refusal is not None:
+            raise mean.refusal
+        if self._clip is None:
             return
-        parameters = self._stepped()
+        parameters = list(self._own.parameters.values())
         gradients = _gradients(parameters)
         if all(gradient.dtype is not torch.float16 for gradient in gradients):
-            torch.nn.utils.clip_grad_norm_(parameters, limit)
-        elif (factor := limit / (_norm(gradients) + 1e-6)) < 1:  # torch's norm would overflow
+            torch.nn.utils.clip_grad_norm_(parameters, self._clip)
+        elif (factor := self._clip / (_norm(gradients) + 1e-6)) < 1:  # torch's norm would overflow
             for gradient in gradients:
                 gradient.detach().mul_(factor)
 
 
-def _gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [p.grad for p in parameters if p.grad is not None]
 
 
 @torch.no_grad()
 def _norm(gradients: list[torch.Tensor]) -> float:
+    """The global norm, taken in at least float32."""
     return math.hypot(
         *(
             float(torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)))
@@ -210,7 +230,7 @@ def _norm(gradients: list[torch.Tensor]) -> float:
 
 
 def _check_unscaled_alike(norms: list[float]) -> None:
-    """Ranks that divide one mean by different scales would drift apart for good."""
+    """Raises if the ranks have divided one mean by different scales, and so would drift apart."""
     if norms and max(norms) > 1.01 * min(norms):
         raise ValueError(
             "the ranks' gradients differ after synchronize(), as they do when their GradScalers' "

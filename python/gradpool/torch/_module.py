@@ -1,171 +1,189 @@
 """A module's tensors as gradpool's arrays: in place on the CPU, and staged from other devices."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 
+from .._base import checks
 from .._base.wording import quoted
-from .._collective import Communicator
 from .._native import Tensors
-from .._tensors.arrays import Array, ModelLike, as_array, dtype_name
-from .._tensors.layout import Layout, Output, Spec
-from .._training.job import agreed_layout
-from .._training.roll_call import RollCall
-
-_Order: TypeAlias = tuple[int, ...] | None  # dimensions by falling stride; None if they already are
-
-
-def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself if the kernels can use its memory, else a copy that they can."""
-    if tensor.is_cpu and tensor.is_contiguous():
-        return tensor
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-
-
-def as_tensor(array: Array) -> torch.Tensor:
-    """A tensor over a writable array's memory."""
-    if dtype_name(array) == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+from .._tensors.arrays import Array, ModelLike, mark_written
+from .._tensors.layout import Indices, Layout, Output, Spec
+from .._training.names import plain_name
+from .._training.options import BufferSync, check_buffer_sync
+from .._training.replica import agreed_layout
+from .._training.team import RollCall, Team
+from ._arrays import Order, memory_order, real_view, store, to_array
+from ._inventory import ModuleInventory, OptimizerInventory
 
 
 class ModuleReplica:
-    """A module's deduplicated parameters and persistent buffers, by index into `layout`.
+    """A `Replica` over a module. Its tensors are addressed by their index in `layout`.
 
     With `any_order`, a tensor such as a channels_last one is presented with its dimensions in
     memory order, which saves copying it. That is only for a model that nobody else pulls by shape.
+
+    Attributes:
+        parameters: The shared parameters, by index.
+        buffers: The indices of the buffers that travel after construction.
     """
 
-    def __init__(self, model: torch.nn.Module, *, any_order: bool = False) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    _bound: tuple[Indices, list[Any], Output] | None  # what `bind` last saw, and returned
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        share_frozen: bool = True,
+        buffer_sync: BufferSync = "mean",
+        any_order: bool = False,
+    ) -> None:
+        check_buffer_sync(buffer_sync)
+        self._buffers_travel = buffer_sync != "local"
         self._any_order = any_order
-        self._parameters = dict(model.named_parameters())
-        self._buffers: dict[str, tuple[torch.nn.Module, str]] = {}  # a module may replace a buffer
-        seen = {id(parameter) for parameter in self._parameters.values()}
-        for name, module, key in _persistent_buffers(model):
-            if id(getattr(module, key)) not in seen:
-                seen.add(id(getattr(module, key)))
-                self._buffers[name] = module, key
-        specs = [self._spec(name) for name in (*self._parameters, *self._buffers)]
+        self.inventory = ModuleInventory(model, checks.flag("share_frozen", share_frozen))
+        specs = [self._spec(name) for name in (*self.inventory.parameters, *self.inventory.buffers)]
+        if not specs and self.inventory.left_out:
+            raise ValueError(
+                "every parameter is frozen, so share_frozen=False leaves none to share"
+            )
         if not specs:
             raise ValueError("the model has neither parameters nor buffers")
         self._arrange(Layout(specs), [None] * len(specs))
 
-    def agree(self, communicator: Communicator) -> None:
-        layout = agreed_layout(communicator, self.layout)
-        with RollCall(communicator, "the comparison of strides", everyone=True) as roll:
-            own = [_order(self._tensor(n)) if self._any_order else None for n in layout.names]
+    def agree(self, team: Team) -> None:
+        """Takes rank 0's order of tensors, and each tensor's memory order if all ranks share it."""
+        layout = agreed_layout(team, self.layout)
+        with RollCall(team, "the comparison of strides", everyone=True) as roll:
+            own = [memory_order(self._named(n)) if self._any_order else None for n in layout.names]
             roll.note = msgspec.msgpack.encode(own)
-        everyone = [msgspec.msgpack.decode(n, type=list[_Order]) for n in roll.notes.values()]
+        everyone = [msgspec.msgpack.decode(n, type=list[Order]) for n in roll.notes.values()]
         orders = [each[0] if len(set(each)) == 1 else None for each in zip(*everyone, strict=True)]
         specs = [self._spec(name, order) for name, order in zip(layout.names, orders, strict=True)]
         self._arrange(Layout(specs), orders)
 
-    def tensor(self, index: int) -> torch.Tensor:
-        return self._tensor(self.layout.names[index])
+    def inventory_of(self, optimizer: torch.optim.Optimizer) -> OptimizerInventory:
+        return OptimizerInventory(optimizer, self.inventory, self.layout.index)
 
-    def index(self, parameter: torch.Tensor) -> int:
-        try:
-            return self._indices[id(parameter)]
-        except KeyError:
-            raise ValueError(
-                f"the optimizer has a parameter of shape {tuple(parameter.shape)} that the model "
-                "lacks; pass a module that holds them all, such as a torch.nn.ModuleList"
-            ) from None
+    def tensor(self, index: int) -> torch.Tensor:
+        return self._named(self.layout.names[index])
 
     def array(self, index: int, tensor: torch.Tensor, what: str) -> tuple[Array, bool]:
         """A tensor shaped like the one at `index`, and whether the array is its own memory."""
-        label = f"{what} {self._labels[index]}"
-        if tensor.layout is not torch.strided:
-            raise TypeError(
-                f"{label} is sparse, which gradpool does not support; "
-                "for an embedding, pass sparse=False"
-            )
-        view = _view(tensor, self._orders[index])
-        host = on_host(view)
-        return as_array(host, label), host is view
+        return to_array(tensor, self._orders[index], f"{what} {self._labels[index]}")
 
     def store(self, index: int, tensor: torch.Tensor, array: Array) -> None:
         """The inverse of `array`."""
-        _view(tensor.detach(), self._orders[index]).copy_(as_tensor(array))
+        store(tensor, self._orders[index], array)
 
-    def bind(self) -> Output:
-        found = [self.array(i, self.tensor(i), "tensor") for i in range(len(self.layout))]
-        output = self.layout.write([array for array, _ in found], "tensor {}")
-        staged = {index: array for index, (array, direct) in enumerate(found) if not direct}
-        return _StagedOutput(output.tensors, self, staged)
+    def bind(self, indices: Indices = None) -> Output:
+        chosen = range(len(self._labels)) if indices is None else indices
+        parameters = self.parameters
+        tensors = [parameters[i] if i in parameters else self.tensor(i) for i in chosen]
+        # Binding costs far more than seeing that no tensor has moved since the last time.
+        places = [(id(t), t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
+        if self._bound is not None and self._bound[:2] == (indices, places):
+            return self._bound[2]
+        arrays, staged = [], {}
+        for index, tensor in zip(chosen, tensors, strict=True):
+            # Detached, since torch's swap_tensors refuses a tensor that anything else holds.
+            array, in_place = self.array(index, tensor.detach(), "tensor")
+            arrays.append(array)
+            if not in_place:
+                staged[index] = array
+        bound = self.layout.write(arrays, "tensor {}", indices).tensors
+        output = _ModuleOutput(bound, self, tensors, staged)
+        self._bound = None if staged else (indices, places, output)
+        return output
 
-    def _tensor(self, name: str) -> torch.Tensor:
-        if name in self._parameters:
-            return self._parameters[name]
-        buffer: torch.Tensor = getattr(*self._buffers[name])
+    def mark_unedited(self, indices: Indices) -> None:
+        self._versions.update(self._versions_now(indices))
+
+    def edited(self, indices: Indices) -> list[int]:
+        now = self._versions_now(indices)
+        if now.items() <= self._versions.items():
+            return []
+        return [index for index, version in now.items() if self._versions.get(index) != version]
+
+    def _versions_now(self, indices: Indices) -> dict[int, tuple[int, int]]:
+        """Autograd's count of each parameter's edits, and its address, which `.data =` changes."""
+        versions, parameters = {}, self.parameters
+        for index in parameters if indices is None else indices:
+            if (p := parameters.get(index)) is not None:
+                versions[index] = 0 if p.is_inference() else p._version, p.data_ptr()
+        return versions
+
+    def _named(self, name: str) -> torch.Tensor:
+        if name in self.inventory.parameters:
+            return self.inventory.parameters[name]
+        buffer: torch.Tensor = getattr(*self.inventory.buffers[name])
         return buffer
 
-    def _spec(self, name: str, order: _Order = None) -> Spec:
-        tensor = self._tensor(name)
+    def _spec(self, name: str, order: Order = None) -> Spec:
+        tensor = self._named(name)
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(
                 f"tensor {quoted(name)} has no values yet; materialise the model first"
             )
-        view = _view(tensor, order)
-        buffer = name in self._buffers or not view.is_floating_point()
+        view = real_view(tensor.resolve_conj(), order)
+        buffer = name in self.inventory.buffers or not view.is_floating_point()
         return Spec(name, str(view.dtype).removeprefix("torch."), tuple(view.shape), buffer)
 
-    def _arrange(self, layout: Layout, orders: list[_Order]) -> None:
+    def _arrange(self, layout: Layout, orders: list[Order]) -> None:
         self.layout, self._orders = layout, orders
         self._labels = [quoted(name) for name in layout.names]
-        self._indices = {id(p): layout.index[name] for name, p in self._parameters.items()}
-        self.parameters = {layout.index[name]: p for name, p in self._parameters.items()}
-        self.buffers = [layout.index[name] for name in self._buffers]
+        self.parameters = {layout.index[n]: p for n, p in self.inventory.parameters.items()}
+        buffers = [layout.index[name] for name in self.inventory.buffers]
+        self.buffers = buffers if self._buffers_travel else []
+        self.shared: Indices = None if buffers == self.buffers else sorted(self.parameters)
+        self._versions: dict[int, tuple[int, int]] = {}
+        self._bound = None
 
 
-class _StagedOutput(Output):
-    def __init__(self, tensors: Tensors, replica: ModuleReplica, staged: dict[int, Array]) -> None:
-        super().__init__(tensors)
-        self._replica = replica
+class _ModuleOutput(Output):
+    """A module's tensors for writing. Those at the indices in `staged` are copies on the host."""
+
+    def __init__(
+        self,
+        bound: Tensors,
+        replica: ModuleReplica,
+        tensors: list[torch.Tensor],
+        staged: dict[int, Array],
+    ) -> None:
+        super().__init__(bound)
+        self._torch_tensors = tensors
         self._staged = staged
+        self._replica = replica if staged else None  # which keeps the others, so no cycle forms
 
     def finish(self) -> None:
-        for index, array in self._staged.items():
-            self._replica.store(index, self._replica.tensor(index), array)
+        if (replica := self._replica) is not None:
+            for index, array in self._staged.items():
+                replica.store(index, replica.tensor(index), array)
+        mark_written(self._torch_tensors)
+
+    def abandon(self) -> None:
+        mark_written(self._torch_tensors)
 
 
 def load_parameters(model: torch.nn.Module, pulled: ModelLike) -> None:
     """Copies pulled arrays, or a snapshot's, into a module's parameters and buffers.
 
-    A mapping may hold only some of them. Nothing is written unless every name and shape fits.
+    A mapping may hold only some of them. Nothing is written unless every name and shape fits. The
+    prefix that `torch.compile` adds to names is ignored, in the module and in the mapping.
     """
     replica = ModuleReplica(model)
     if isinstance(pulled, Mapping):
+        plain = {plain_name(name): value for name, value in pulled.items()}
+        if len(plain) != len(pulled):
+            raise ValueError("a pulled tensor is there twice, with and without '_orig_mod.'")
         # A server initialised from a state_dict() also has the other names of a tied tensor.
-        known: dict[str, Any] = model.state_dict(keep_vars=True)
-        pulled = {n: v for n, v in pulled.items() if n in replica.layout.index or n not in known}
+        aliases = set(map(plain_name, model.state_dict(keep_vars=True))) - set(replica.layout.names)
+        pulled = {name: value for name, value in plain.items() if name not in aliases}
     tensors = replica.layout.read(pulled, "pulled tensor {}", partial=True)
     indices = range(len(tensors)) if tensors.indices is None else tensors.indices
     for index, array in zip(indices, tensors.arrays(), strict=True):
         # torch warns of read-only memory even as a source, so such arrays are copied first.
         replica.store(index, replica.tensor(index), np.require(array, requirements="W"))
-
-
-def _persistent_buffers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str]]:
-    for prefix, module in model.named_modules():
-        for key, _ in module.named_buffers(recurse=False):
-            if key not in module._non_persistent_buffers_set:
-                yield f"{prefix}.{key}" if prefix else key, module, key
-
-
-def _order(tensor: torch.Tensor) -> _Order:
-    if tensor.layout is not torch.strided or tensor.is_contiguous():
-        return None
-    order = tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    return order if tensor.permute(order).is_contiguous() else None
-
-
-def _view(tensor: torch.Tensor, order: _Order) -> torch.Tensor:
-    if order is not None:
-        tensor = tensor.permute(order)
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

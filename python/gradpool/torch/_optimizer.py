@@ -4,31 +4,42 @@ from typing import Any
 
 import torch
 
+from .._base.fixed_settings import fixed_settings
 from .._collective import Group
 from .._protocol.settings import Staleness
 from .._tensors.compression import Compression
+from .._training.cautions import warn_user
 from .._training.job import Job
-from .._training.roll_call import RollCall
+from .._training.options import BufferSync, StrategyOptions
 from .._training.server_access import ServerOrClient
-from .._training.strategies.all_reduce import AllReduce
-from .._training.strategies.choice import GradientSyncStrategy
-from .._training.strategies.strategy import StrategyOptions
+from .._training.strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy
+from .._training.team import RollCall
 from ..errors import NonFiniteError
-from ._driver import Closure, Driver
+from ._driver import Driver
+from ._hook import GROUP_OF_ONE, torch_world_size
 from ._local_step import LocalStep
 from ._module import ModuleReplica
 from ._server_step import ServerStep
-from ._sharing import share_hyperparameters
-from ._translation import groups_of
-from ._wrapper import OptimizerWrapper, check_optimizer, parameters_of
+from ._translation import Translator
+from ._wrapper import Closure, OptimizerWrapper, check_optimizer, parameters_of, wrapper_step
 
 
+@fixed_settings(but=["model"])
 class DistributedOptimizer(OptimizerWrapper):
     """Wraps a torch optimizer, so that an unedited model and loop train on every rank of a group.
 
     Construction overwrites the model with rank 0's, or with that of a server that is already
-    initialised. The other arguments are those of `gp.DistributedOptimizer`. The collective
-    strategies take any optimizer; the server strategies take those that `gp.optim` has.
+    initialised. A step writes only the optimizer's own parameters and the buffers, and does not
+    send frozen parameters. The collective strategies take any optimizer; the server strategies take
+    those that `gp.optim` has.
+
+    Args:
+        strategy, group, server, clip_grad_norm, staleness, compression: As for
+            `gp.DistributedOptimizer`.
+        share_frozen: False leaves out the parameters that are frozen now. They are never sent,
+            copied or stored, so each rank loads its own.
+        buffer_sync: What a step gives the buffers: the ranks' "mean", the "first" rank's values,
+            or nothing if they are "local".
     """
 
     # Or GradScaler would skip step() on the rank that overflowed, and leave the others waiting.
@@ -45,29 +56,32 @@ class DistributedOptimizer(OptimizerWrapper):
         clip_grad_norm: float | None = None,
         staleness: Staleness | None = None,
         compression: Compression = None,
+        share_frozen: bool = True,
+        buffer_sync: BufferSync = "mean",
     ) -> None:
         def describe(uses_server: bool) -> ModuleReplica:
             check_optimizer(torch_optimizer)
-            replica = ModuleReplica(model, any_order=server is None)
-            for parameter in parameters_of(torch_optimizer):
-                replica.index(parameter)
+            replica = ModuleReplica(
+                model, share_frozen=share_frozen, buffer_sync=buffer_sync, any_order=server is None
+            )
+            # These raise for an optimizer that does not fit, before anything is overwritten.
+            own = replica.inventory_of(torch_optimizer)
             if uses_server:
-                groups_of(torch_optimizer, replica)
+                Translator(torch_optimizer, own, len(replica.layout)).current()
             return replica
 
-        options = StrategyOptions(server, clip_grad_norm, staleness, compression)
-        self._job = job = Job(strategy, group, options, describe)
+        def build(job: Job[ModuleReplica, Driver]) -> Driver:
+            if group is None and job.team.size == 1 < torch_world_size():
+                warn_user(f"this DistributedOptimizer averages nothing: {GROUP_OF_ONE}")
+            if job.kind not in SERVER_STRATEGIES:
+                return LocalStep(job.team, job.replica, job.options, torch_optimizer)
+            served = SERVER_STRATEGIES[job.kind](job.team, job.replica, job.options)
+            return ServerStep(served, job.replica, torch_optimizer)
+
+        options = StrategyOptions(server, clip_grad_norm, staleness, compression, buffer_sync)
+        self._job = Job(strategy, group, options, describe, build)
+        self._driver = self._job.strategy
         super().__init__(torch_optimizer)
-        self._driver: Driver
-        if isinstance(job.strategy, AllReduce):
-            self._driver = LocalStep(job.strategy, job.replica, torch_optimizer)
-        else:
-            self._driver = ServerStep(job.strategy, job.replica, torch_optimizer)
-        try:
-            self._driver.start()
-        except BaseException:
-            job.release(failed=False)
-            raise
 
     @property
     def strategy(self) -> GradientSyncStrategy:
@@ -79,16 +93,18 @@ class DistributedOptimizer(OptimizerWrapper):
         """This rank's asynchronous steps that the server refused as too stale."""
         return self._job.strategy.dropped_steps
 
+    @wrapper_step
     def step(self, closure: Closure | None = None, *, weight: float | None = None) -> Any:
         """Averages the gradients and the buffers, and takes one step.
 
         `weight` is this rank's share of the mean, such as its batch size.
         """
-        driver = self._running()
+        driver = self._job.running
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # its scheduler looks
         found_inf = getattr(self, "found_inf", None)  # GradScaler.step sets it, and grad_scale
         try:
-            self._unscale()
+            if (scale := getattr(self, "grad_scale", None)) is not None:
+                self._unscale(float(scale))
             return driver.step(closure, weight, None if found_inf is None else bool(found_inf))
         except Exception as error:
             if isinstance(error, NonFiniteError):
@@ -104,7 +120,7 @@ class DistributedOptimizer(OptimizerWrapper):
 
         For the collective strategies. A non-finite gradient is reported by the step.
         """
-        self._running().synchronize(weight)
+        self._job.running.synchronize(weight)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._driver.forget_gradients()
@@ -112,37 +128,31 @@ class DistributedOptimizer(OptimizerWrapper):
 
     def join(self) -> None:
         """Waits while other ranks still step. Then all have the same model and optimizer."""
-        self._join()
-        with RollCall(self._job.running.communicator, "the reading of the state", everyone=True):
+        self._job.running.join()
+        with RollCall(self._job.team, "the reading of the state", everyone=True):
             self._driver.mirror_state()
 
-    def state_dict(self) -> dict[str, Any]:
-        """In the wrapped optimizer's format, even where a server keeps the state."""
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also takes up rank 0's model as it is now. Every rank must call it."""
+        self._blank = None
+        self._job.running.load_state_dict(state_dict)
+
+    def _state_dict(self) -> dict[str, Any]:
         return self._driver.state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes up the model as it is now, so load that first. Every rank must call it."""
-        self._running().load_state_dict(state_dict)
-
-    def _running(self) -> Driver:
-        self._job.check_open()
-        return self._driver
-
-    def _unscale(self) -> None:
-        """Before averaging, since each rank's GradScaler has a scale of its own."""
-        if (scale := getattr(self, "grad_scale", None)) is not None:
-            inverse = 1 / float(scale)
-            for parameter in parameters_of(self.optimizer):
-                if parameter.grad is not None:
-                    parameter.grad.detach().mul_(inverse)
-
-    def _join(self) -> None:
-        strategy = self._job.running
-        self._driver.forget_gradients()
-        if (ahead := strategy.join()) is not None:
-            share_hyperparameters(strategy.communicator, self.optimizer, ahead)
-            self._driver.follow(ahead)
+    def _unscale(self, scale: float) -> None:
+        """Divides by a GradScaler's scale, before averaging since each rank has its own."""
+        parameters = parameters_of(self.optimizer)
+        if any(p.dtype is torch.float16 and p.requires_grad for p in parameters):
+            raise ValueError(
+                "GradScaler cannot unscale float16 gradients, since the small ones would become 0; "
+                "keep the trained parameters in float32, and use torch.autocast"
+            )
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.detach().mul_(1 / scale)
 
     def _close(self, error: BaseException | None) -> None:
-        if self._job.close(error, self._join):
+        self._blank = None
+        if self._job.close(error, self._driver.join):
             self._driver.mirror_state()

@@ -8,11 +8,10 @@ import msgspec
 import numpy as np
 import torch
 
-from .._collective import Communicator
 from .._tensors.layout import Layout
-from .._training.roll_call import RollCall
+from .._training.team import RollCall, Team
 from ..errors import TensorMismatchError
-from ._module import on_host
+from ._arrays import on_host
 
 _SCALARS = (type(None), bool, int, float, str)
 _SCHEDULED = ("lr", "momentum", "betas")  # by torch's schedulers, which also set "initial_lr"
@@ -26,7 +25,7 @@ def hyperparameters(optimizer: torch.optim.Optimizer) -> bytes:
 
 @contextlib.contextmanager
 def deciding(optimizer: torch.optim.Optimizer, notes: Mapping[int, bytes]) -> Iterator[None]:
-    """Lends the optimizer the first of the ranks' `hyperparameters`, for one step."""
+    """Gives the optimizer the lowest rank's `hyperparameters` for one step, and then its own."""
     changes = [] if len(set(notes.values())) == 1 else _differences(optimizer, notes)
     own = [group[key] for group, key, _ in changes]
     for group, key, value in changes:
@@ -35,37 +34,38 @@ def deciding(optimizer: torch.optim.Optimizer, notes: Mapping[int, bytes]) -> It
         yield
     finally:
         for (group, key, lent), value in zip(changes, own, strict=True):
-            if group[key] is lent:  # or else the optimizer keeps a counter there
+            if group[key] is lent:  # unless the optimizer changed it, as it would a counter
                 group[key] = value
 
 
-def share_hyperparameters(
-    communicator: Communicator, optimizer: torch.optim.Optimizer, root: int
-) -> None:
-    """Leaves scheduled ones alone: a scheduler that lags would apply the root's decays again."""
-    with RollCall(communicator, "the copying of hyperparameters", everyone=True) as roll:
+def share_hyperparameters(team: Team, optimizer: torch.optim.Optimizer, root: int) -> None:
+    """Gives every rank the root's hyperparameters, except those that a scheduler sets.
+
+    A scheduler that lags behind the root's would otherwise apply the root's decays again.
+    """
+    with RollCall(team, "the copying of hyperparameters", everyone=True) as roll:
         roll.note = hyperparameters(optimizer)
-    for group, key, value in _differences(optimizer, {root: roll.notes[root]} | roll.notes):
+    for group, key, value in _differences(optimizer, {root: roll.notes[root], **roll.notes}):
         if not (key in _SCHEDULED and "initial_lr" in group):
             group[key] = value
 
 
 def share_state(
-    communicator: Communicator,
+    team: Team,
     optimizer: torch.optim.Optimizer,
     parameters: list[torch.Tensor],
     root: int,
 ) -> None:
     """Gives every rank a copy of the root's state. `parameters` are matched by position."""
-    if communicator.world_size == 1:
+    if team.size == 1:
         return
     tensors: list[torch.Tensor] = []
-    with RollCall(communicator, "the description of the state", everyone=True) as described:
-        if communicator.rank == root:
+    with RollCall(team, "the description of the state", everyone=True) as described:
+        if team.rank == root:
             states = [_describe(optimizer.state.get(p, {}), tensors) for p in parameters]
             described.note = msgspec.msgpack.encode(states)
-    with RollCall(communicator, "the copying of the state", everyone=True):
-        if communicator.rank != root:
+    with RollCall(team, "the copying of the state", everyone=True):
+        if team.rank != root:
             states = msgspec.msgpack.decode(described.notes[root])
             if len(states) != len(parameters):
                 raise TensorMismatchError(
@@ -75,12 +75,12 @@ def share_state(
             built = {p: _build(s, p, tensors) for p, s in zip(parameters, states, strict=True)}
 
     for tensor in tensors:  # one at a time, which bounds what is staged
-        host = on_host(tensor.detach())
+        host = on_host(tensor.detach().resolve_conj().resolve_neg())
         layout, raw = Layout.of([host.reshape(-1).view(torch.uint8)])
-        communicator.broadcast(layout, layout.write(raw.arrays(), "state {}").tensors, root)
-        if communicator.rank != root and host.data_ptr() != tensor.data_ptr():
+        team.communicator.broadcast(layout, layout.write(raw.arrays(), "state {}").tensors, root)
+        if team.rank != root and host.data_ptr() != tensor.data_ptr():
             tensor.copy_(host)
-    if communicator.rank != root:
+    if team.rank != root:
         for parameter, state in built.items():
             optimizer.state.pop(parameter, None)
             if state:
@@ -88,6 +88,7 @@ def share_state(
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Those of a parameter group's settings that can be sent."""
     settings = {}
     for key, value in group.items():
         if key not in ("params", "param_names"):
@@ -97,6 +98,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    """A value as Python scalars and tuples of them. Raises TypeError for anything else."""
     if type(value) in _SCALARS:
         return value
     if isinstance(value, np.number | np.bool_) or (torch.is_tensor(value) and value.numel() == 1):

@@ -4,39 +4,60 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import msgspec
 import torch
 
 from .._base.wording import listed
 from .._update.optimizers import CLASSES, Optimizer, OptimizerMap, class_name
 from .._update.state import State, TensorState
+from ._inventory import OptimizerInventory
 from ._module import ModuleReplica
 
 TorchState: TypeAlias = dict[torch.Tensor, dict[str, Any]]
 
-# StrategyOptions that change torch's arithmetic, and that gp.optim lacks.
+_TRANSLATED = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop")  # in both torch.optim and gp.optim
+# Options that change torch's arithmetic, and that gp.optim lacks.
 _UNSUPPORTED = ("amsgrad", "maximize", "differentiable", "lr_decay", "initial_accumulator_value")
 _ADVICE = "use the all_reduce or hierarchical strategy, which take any optimizer"
 
 
-def groups_of(optimizer: torch.optim.Optimizer, replica: ModuleReplica) -> OptimizerMap:
-    """The hyperparameters as they are now. Raises ValueError if `gp.optim` cannot express them."""
-    translated = [_translate(optimizer, group) for group in optimizer.param_groups]
-    if len(translated) == 1:
-        return OptimizerMap.of(translated[0], replica.layout)
-    assignment = [0] * len(replica.layout)
-    for position, group in enumerate(optimizer.param_groups):
-        for parameter in group["params"]:
-            assignment[replica.index(parameter)] = position
-    return OptimizerMap(translated, assignment)
+class Translator:
+    """Expresses a torch optimizer's current hyperparameters as `gp.optim` optimizers."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, own: OptimizerInventory, count: int
+    ) -> None:
+        """`count` is the number of tensors in the model's layout."""
+        self._optimizer = optimizer
+        self._own = own
+        self._count = count
+        self._last: tuple[bytes, object, OptimizerMap] | None = None
+
+    def current(self) -> OptimizerMap:
+        """Raises ValueError if `gp.optim` cannot express the hyperparameters."""
+        groups, group_of = self._optimizer.param_groups, self._own.group_of
+        try:
+            settings = msgspec.msgpack.encode([group | {"params": None} for group in groups])
+        except TypeError:  # a rate that is a tensor, say, which can change in place
+            settings = b""
+        if settings and self._last and self._last[0] == settings and self._last[1] is group_of:
+            return self._last[2]
+        translated = [_translate(self._optimizer, group) for group in groups]
+        assignment = [group_of.get(i, 0) for i in range(self._count)] if len(groups) > 1 else ()
+        self._last = settings, group_of, OptimizerMap(translated, assignment)
+        return self._last[2]
 
 
 def to_server(
-    state: Mapping[torch.Tensor, Any], groups: OptimizerMap, replica: ModuleReplica
+    state: Mapping[torch.Tensor, Any],
+    own: OptimizerInventory,
+    optimizers: OptimizerMap,
+    replica: ModuleReplica,
 ) -> State:
+    """The state of the optimizer's shared parameters, as a server keeps it."""
     result = {}
-    for parameter, entry in state.items():
-        index = replica.index(parameter)
-        name, tensors = replica.layout.names[index], dict(entry)
+    for index, parameter in own.parameters.items():
+        tensors = dict(state.get(parameter, ()))
         steps = int(tensors.pop("step", 1))  # which SGD does not count
         arrays = {
             key: replica.array(index, tensor, f"{key} of")[0]
@@ -44,12 +65,13 @@ def to_server(
             if tensor is not None
         }
         if steps and arrays:
-            result[name] = TensorState(class_name(groups[index]), steps, arrays)
+            name = replica.layout.names[index]
+            result[name] = TensorState(class_name(optimizers[index]), steps, arrays)
     return result
 
 
 def from_server(state: State, replica: ModuleReplica) -> TorchState:
-    """On the CPU, and for half types in float32 and with their master copy."""
+    """A server's state as torch tensors on the CPU. Half types' is float32, with a master copy."""
     result: TorchState = {}
     for name, saved in state.items():
         index = replica.layout.index[name]
@@ -65,14 +87,25 @@ def from_server(state: State, replica: ModuleReplica) -> TorchState:
 
 
 def _translate(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Optimizer:
+    """One parameter group as torch would step it, which its constructor may never have checked."""
+    name = type(optimizer).__name__
     # Exact classes only, since a subclass may change the arithmetic.
-    name = next((name for name in CLASSES if type(optimizer) is getattr(torch.optim, name)), None)
-    if name is None:
+    if name not in _TRANSLATED or type(optimizer) is not getattr(torch.optim, name):
         raise ValueError(
-            f"a server cannot take the steps of {type(optimizer).__name__}, only those of "
-            f"torch.optim's {', '.join(CLASSES)}; {_ADVICE}"
+            f"a server cannot take the steps of {name}, only those of "
+            f"torch.optim's {', '.join(_TRANSLATED)}; {_ADVICE}"
         )
-    if unsupported := [option for option in _UNSUPPORTED if group.get(option)]:
+    defaults = optimizer.defaults
+    settings = {
+        key: value for key, value in group.items() if key in defaults
+    }  # torch reads no more
+    if defaults.get("initial_accumulator_value"):  # which Adagrad applies to every group
+        settings["initial_accumulator_value"] = defaults["initial_accumulator_value"]
+    if unsupported := [option for option in _UNSUPPORTED if settings.get(option)]:
         raise ValueError(f"a server's {name} has no {listed(unsupported)}; {_ADVICE}")
-    cls = CLASSES["AdamW" if name == "Adam" and group.get("decoupled_weight_decay") else name]
-    return cls(**{field.name: group[field.name] for field in dataclasses.fields(cls)})
+    if "decoupled_weight_decay" in settings:
+        name = "AdamW" if settings["decoupled_weight_decay"] else "Adam"
+    if name == "SGD" and not settings["momentum"]:
+        settings["nesterov"] = False
+    cls = CLASSES[name]
+    return cls(**{field.name: settings[field.name] for field in dataclasses.fields(cls)})

@@ -7,50 +7,75 @@ from collections.abc import Callable
 
 from ..._protocol.settings import Settings
 from ...errors import GradpoolError, ServerRestartedError, StaleUpdateError
-from .server_strategy import ServerStrategy
-from .strategy import RankGradients
+from ..cautions import warn_user
+from ..gradients import RankGradients
+from .server_strategy import ServerStrategy, check_ranks
 
 
 class Asynchronous(ServerStrategy):
+    _warned_of_weight = False
+
     def quorum(self) -> int:
         return 1
 
     def check_rounds(self, settings: Settings) -> None:
-        size = self.communicator.world_size
-        if settings.quorum != 1 or (settings.num_nodes or size) < size:
+        size = self.team.size
+        waits = settings.quorum != 1 and not settings.repeats
+        if waits or (settings.num_nodes or size) < size:
             raise ValueError(
                 f"the asynchronous strategy needs a quorum of 1 and room for {size} ranks, but the "
                 f"server has num_nodes={settings.num_nodes} and a quorum of "
-                f"{settings.quorum or 'all'}; give it expected_updates_per_round=1"
+                f"{settings.quorum or 'all'}; give it expected_updates_per_round=1, or repeats=True"
             )
 
     def start(self) -> None:
         super().start()
-        if self.options.server is None and self.communicator.world_size > 1:
+        if self.options.server is None and self.team.size > 1:
             atexit.register(self._join_at_exit)
 
     def step(self, contribute: Callable[[], RankGradients]) -> None:
-        self._check_ranks()
-        own, parameters = contribute(), self.replica.bind()
-        self._steps += 1
-        with self._watching():
+        check_ranks(self.team.communicator)
+        own, replica = contribute(), self.replica
+        alone = not self._access.core.settings.repeats  # in its round
+        if alone and own.weight not in (0, 1) and not self._warned_of_weight:
+            self._warned_of_weight = True
+            warn_user(
+                "weight= has no effect under the asynchronous strategy unless it is 0, since each "
+                "gradient is a step of its own; scale the gradients instead"
+            )
+        if self.options.buffer_sync == "first" and self.team.rank != 0:
+            own.withhold_buffers(replica.layout)
+        indices = own.travelling.indices
+        with self._watching() as scope:
+            self._check_edits(own.travelling, scope)
+            out = replica.bind(indices)
+            self._begin_step(own.travelling)
             try:
-                push = self._push_arguments(own, own.groups)
-                self._access.client.push_pull(**push, out=self._by_name(parameters))
-                parameters.finish()
+                self._access.model.push_pull(
+                    own.tensors,
+                    out,
+                    scope,
+                    weight=own.weight,
+                    groups=own.optimizers,
+                    staleness=self.options.staleness,
+                )
+                replica.mark_unedited(indices)
             except StaleUpdateError:
                 self.dropped_steps += 1
-                self._pull()
+                self._pull(indices, scope)
             except ServerRestartedError:
-                self._recover()
+                self._recover(indices, scope)
 
     def release(self, failed: bool) -> None:
         atexit.unregister(self._join_at_exit)
         super().release(failed)
 
+    def _uploads_late_edits(self) -> bool:
+        return True  # any rank may be the first to step, and the server then refuses the others'
+
     def _join_at_exit(self) -> None:
         """A script that never closes must not end rank 0's server under the slower ranks."""
         crashed = hasattr(sys, "last_value")
-        if self.communicator.usable and not crashed:
+        if self.team.communicator.usable and not crashed:
             with contextlib.suppress(GradpoolError):
                 self.join()

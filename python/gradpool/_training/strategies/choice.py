@@ -6,10 +6,8 @@ import re
 from collections.abc import Sequence
 
 from ..._base.wording import quoted
-from .all_reduce import AllReduce
 from .asynchronous import Asynchronous
-from .hierarchical import Hierarchical
-from .strategy import Strategy
+from .server_strategy import ServerStrategy
 from .synchronous import Synchronous
 
 _log = logging.getLogger("gradpool.training")
@@ -24,10 +22,9 @@ class GradientSyncStrategy(enum.Enum):
     ASYNCHRONOUS = "asynchronous"
 
 
-IMPLEMENTATIONS: dict[GradientSyncStrategy, type[Strategy]] = {
-    GradientSyncStrategy.ALL_REDUCE: AllReduce,
+# The others are the collective strategies, which average over the group.
+SERVER_STRATEGIES: dict[GradientSyncStrategy, type[ServerStrategy]] = {
     GradientSyncStrategy.PARAMETER_SERVER: Synchronous,
-    GradientSyncStrategy.HIERARCHICAL: Hierarchical,
     GradientSyncStrategy.ASYNCHRONOUS: Asynchronous,
 }
 
@@ -50,10 +47,12 @@ def choose(strategy: object, hosts: Sequence[str], has_server: bool) -> Gradient
 
 
 def _bare(name: str) -> str:
+    """A name without its case and separators."""
     return re.sub("[-_]", "", name).lower()
 
 
 def _automatic(hosts: Sequence[str], has_server: bool) -> tuple[GradientSyncStrategy, str]:
+    """The strategy that "auto" stands for, and why."""
     count = len(set(hosts))
     if has_server:
         return GradientSyncStrategy.PARAMETER_SERVER, "a server was given"

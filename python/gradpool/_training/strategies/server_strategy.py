@@ -1,44 +1,64 @@
-"""What the strategies with a server share: hosting or reaching it, and the state that it keeps."""
+"""What the strategies with a server share: reaching it, and the model and state that it keeps.
+
+The server stores the whole model, but only the tensors that it steps stay current there. The ranks'
+own values are the truth for the others, such as frozen weights, a moving-average teacher or a
+second optimizer's parameters, so those are never pulled after construction.
+"""
 
 import abc
 import contextlib
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from time import monotonic
 from typing import Any
 
-from ..._client.call_lock import cancel_scope
+import msgspec
+
+from ..._base.wording import listed
 from ..._collective import Communicator
 from ..._protocol.settings import Settings
 from ..._server.endpoint import Endpoint
 from ..._server.parameter_server import ParameterServer
-from ..._tensors.arrays import Array
-from ..._tensors.layout import Output
-from ..._transport import Address, Cancelled, Deadline
+from ..._tensors.layout import Indices, Output
+from ..._transport import Cancelled, Deadline
 from ..._transport.deadline import SLICE
-from ..._update.optimizers import OptimizerMap
+from ..._update.optimizers import Optimizers
 from ..._update.state import State
 from ..._update.stepper import Stepper
 from ...errors import ServerRestartedError
-from ..roll_call import RollCall, wait_for_all
+from ..cautions import warn_if_optimizer_replaced, warn_if_staleness_replaced, warn_user
+from ..options import StrategyOptions
+from ..replica import Replica, make_equal
 from ..server_access import ServerAccess, ServerOrClient
-from .strategy import RankGradients, Replica, Strategy, StrategyOptions
+from ..subset import Subset
+from ..team import RollCall, Team
+from . import hosting
+from .strategy import Strategy
 
 
 class ServerStrategy(Strategy):
-    uses_server = True
+    """A strategy whose steps are taken by a server, which rank 0 hosts unless one was given.
+
+    Attributes:
+        usual_optimizer: What the steps will be taken with, if that is known before `start`.
+    """
 
     _access: ServerAccess
 
-    def __init__(
-        self, communicator: Communicator, replica: Replica, options: StrategyOptions
-    ) -> None:
-        super().__init__(communicator, replica, options)
+    def __init__(self, team: Team, replica: Replica, options: StrategyOptions) -> None:
+        super().__init__(team, replica, options)
+        self.usual_optimizer: Optimizers | None = None
         self._endpoint: Endpoint | None = None
         self._connected = False
         # The other rank whose process holds the server, if there is one.
-        self._host_ranks = [0] if options.server is None and communicator.rank != 0 else []
+        self._host_ranks = [0] if options.server is None and team.rank != 0 else []
+        self._steps = 0  # since the last join
         self._final_state: State | None = None
+
+        count = len(replica.layout)
+        self._travelling = Subset.of(count, range(count))  # in the last step
+        self._served = set(self._travelling.members)  # in any step so far
+        self._just_loaded = False
+        self._warned_of_edits = False
 
     @abc.abstractmethod
     def quorum(self) -> int:
@@ -49,24 +69,35 @@ class ServerStrategy(Strategy):
         """Raises ValueError if a server's quorum or node count contradicts the strategy."""
 
     def start(self) -> None:
-        communicator, server = self.communicator, self.options.server
-        with self._together("the start of the server") as roll:
-            if communicator.rank == 0:
-                self._connect(self._host() if server is None else server)
+        team, server = self.team, self.options.server
+        with self._together("the start of the server") as (started, scope):
+            if team.rank == 0:
+                self._connect(self._host() if server is None else server, scope)
                 if self._endpoint is not None:
-                    roll.note = self._endpoint.address.encode()
-        with self._together("the first pull") as reached:
-            if communicator.rank != 0:
-                self._connect(self._hosted_at(roll.notes[0]) if server is None else server)
-            reached.note = self._access.client._run
+                    started.note = self._endpoint.address.encode()
+        with self._together("the first pull") as (reached, scope):
+            if team.rank != 0:
+                if server is None:
+                    server = hosting.address_of(started.notes[0].decode(), team.communicator)
+                self._connect(server, scope)
+            reached.note = self._access.core.run
         if strays := [rank for rank, run in reached.notes.items() if run != reached.notes[0]]:
             raise ValueError(f"rank {strays[0]} and rank 0 were given different servers")
 
+    def narrow(self, own: Subset) -> Subset:
+        """Says, before the first step, that only some tensors travel. Returns those of any rank."""
+        with RollCall(self.team, "the choice of tensors", everyone=True) as roll:
+            roll.note = own.mask
+        self._travelling = Subset.union(len(self.replica.layout), roll.notes.values())
+        self._served = set(self._travelling.members)
+        return self._travelling
+
     def join(self) -> int | None:
-        ahead = wait_for_all(self.communicator, self._steps)
-        # No rank may push again, or take the server away, before all have pulled.
-        with self._together("the end of join()"):
-            self._pull()
+        if self._just_loaded:
+            with self._watching() as scope:
+                self._upload_late_edits(scope)
+        ahead = self.team.wait_for_all(self._steps)
+        self._make_equal(ahead or 0)
         self._steps = 0
         return ahead
 
@@ -74,29 +105,31 @@ class ServerStrategy(Strategy):
         if self._final_state is not None:
             return self._final_state
         # A survivor must be able to save, so a loss counts only if it may end the server.
-        with self._watching() if self._host_ranks else contextlib.nullcontext():
+        with self._watching() if self._host_ranks else contextlib.nullcontext() as scope:
             try:
-                return self._access.client._get_state()
+                return self._access.get_state(scope)
             except ServerRestartedError:
-                self._recover()
-                return self._access.client._get_state()
+                self._recover(self._travelling.indices, scope)
+                return self._access.get_state(scope)
 
     def load(self, read_state: Callable[[], State]) -> None:
+        replica = self.replica
         with self._together("load_state_dict()"):
             state = read_state()
-            Stepper(self.layout).restore(state)  # so that a bad one raises on every rank
-        with self._together("the upload of the state") as roll:
-            if self.communicator.rank == 0:
-                values, client = self._by_name(self.replica.bind()), self._access.client
-                roll.note = bytes([self._access.repeat(lambda: client._set_state(values, state))])
-        with self._together("the pull of the loaded parameters"):
-            self._pull()
+            Stepper(replica.layout).restore(state)  # so that a bad one raises on every rank
+        with self._together("the upload of the state") as (roll, scope):
+            if self.team.rank == 0:
+                roll.note = bytes([self._access.set_state(replica.bind().tensors, state, scope)])
         if not any(roll.notes[0]):
-            warnings.warn(
+            self._make_equal(0)
+            warn_user(
                 "the server has already stepped, so it keeps its own parameters and optimizer "
-                "state, and those given here are ignored",
-                stacklevel=3,
+                "state, and those given here are ignored"
             )
+            return
+        with self._together("the pull of the loaded parameters") as (_, scope):
+            self._pull(replica.shared, scope)
+        self._just_loaded = True
 
     def finish(self) -> None:
         with self._together("close()"):
@@ -108,106 +141,137 @@ class ServerStrategy(Strategy):
         if self._endpoint is not None:
             self._endpoint.close()
 
+    # Edits to the model
+
+    def _check_edits(self, travelling: Subset, scope: Deadline) -> None:
+        """Deals with the user's edits to parameters that the coming step would overwrite."""
+        if self._just_loaded:
+            self._upload_late_edits(scope)
+        elif edited := self.replica.edited(travelling.indices):
+            names, before = self.replica.layout.names, self._travelling.members
+            if lost := self._unlike_server([i for i in edited if i not in before], scope):
+                raise ValueError(
+                    f"{listed([names[i] for i in lost])} changed while frozen or outside the "
+                    "optimizer, so the server would step an older copy; close this "
+                    "DistributedOptimizer and create a new one, or use the all_reduce strategy"
+                )
+            undone = [names[i] for i in edited if i in before]
+            # Before the first step, the edit may be another wrapper's copying of equal values.
+            if undone and self._steps and not self._warned_of_edits:
+                self._warned_of_edits = True
+                warn_user(
+                    f"the edit to {listed(undone)} has no effect, since a server strategy "
+                    "overwrites its optimizer's parameters at each step; the all_reduce strategy "
+                    "keeps edits"
+                )
+
+    def _unlike_server(self, indices: list[int], scope: Deadline) -> list[int]:
+        """Those of the tensors whose values on the server are not this rank's."""
+        if not indices:
+            return []
+        served = Output(self.replica.layout.native.empty(indices))
+        self._access.repeat(lambda: self._access.peek(served, scope))
+        own = self.replica.bind(indices).tensors.arrays()
+        pairs = zip(indices, own, served.arrays(), strict=True)
+        return [index for index, ours, theirs in pairs if (ours != theirs).any()]
+
+    def _upload_late_edits(self, scope: Deadline) -> None:
+        """Gives the server a model that was loaded after the optimizer's state, not before it.
+
+        That is the order in which torch.distributed.checkpoint resumes.
+        """
+        if self._uploads_late_edits() and self.replica.edited(None):
+            state = self._access.repeat(lambda: self._access.get_state(scope))
+            self._access.set_state(self.replica.bind().tensors, state, scope)
+        self._just_loaded = False
+
+    def _uploads_late_edits(self) -> bool:
+        return self.team.rank == 0
+
+    def _make_equal(self, root: int) -> None:
+        """Gives every rank the server's values of what it has stepped, and the root's of the rest.
+
+        No rank may push again, or take the server away, before all have pulled.
+        """
+        replica, count = self.replica, len(self.replica.layout)
+        with RollCall(self.team, "the end of join()", everyone=True) as roll:
+            taken_over = self._taken_over()
+            roll.note = msgspec.msgpack.encode((sorted(self._served), sorted(taken_over)))
+        notes = [msgspec.msgpack.decode(note) for note in roll.notes.values()]
+        self._served = set().union(*(served for served, _ in notes)) - set(notes[root][1])
+        with self._together("the last pull") as (_, scope):
+            self._pull(Subset.of(count, self._served).indices, scope)
+        shared = range(count) if replica.shared is None else replica.shared
+        make_equal(self.team, replica, [i for i in shared if i not in self._served], root)
+
+    def _taken_over(self) -> set[int]:
+        """The tensors that no longer travel, and whose values here outrank the server's."""
+        return set(self.replica.edited(None)) - self._travelling.members
+
     # For the steps of subclasses
 
-    def _push_arguments(self, own: RankGradients, groups: OptimizerMap | None) -> dict[str, Any]:
-        # By name, since a server that was already initialised may have another order.
-        return {
-            "gradients": self.layout.by_name(own.tensors.arrays(), own.tensors.indices),
-            "weight": own.weight,
-            "optimizer": None if groups is None else groups.argument(self.layout),
-            "staleness": self.options.staleness,
-        }
+    def _begin_step(self, travelling: Subset) -> None:
+        self._steps += 1
+        if travelling is not self._travelling:
+            self._travelling = travelling
+            self._served |= travelling.members
 
-    def _pull(self) -> None:
-        parameters = self.replica.bind()
+    def _pull(self, indices: Indices, scope: Deadline) -> None:
+        """Overwrites some or all tensors with the server's."""
         try:
-            self._access.client.pull_parameters(out=self._by_name(parameters))
-            parameters.finish()
+            self._access.model.pull(self.replica.bind(indices), scope)
+            self.replica.mark_unedited(indices)
         except ServerRestartedError:
-            self._recover()
+            self._recover(indices, scope)
 
-    def _recover(self) -> None:
-        parameters = self.replica.bind()
-        self._access.recover(self._by_name(parameters), out=self._by_name(parameters))
-        parameters.finish()
+    def _recover(self, indices: Indices, scope: Deadline | None) -> None:
+        self._access.recover(self.replica.bind().tensors, self.replica.bind(indices), scope)
+        self.replica.mark_unedited(indices)
 
-    def _by_name(self, parameters: Output) -> dict[str, Array]:
-        return self.layout.by_name(parameters.tensors.arrays())
-
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        """Ends the client's waits once a rank is lost, which may have been the server's host."""
-        outer = cancel_scope.current
-        cancel_scope.current = _UntilLoss(self.communicator, self._host_ranks)
-        try:
-            yield
-        except Cancelled:
-            self._check_ranks(self._host_ranks)
-            raise
-        finally:
-            cancel_scope.current = outer
-
-    def _check_ranks(self, needed: Collection[int] = ()) -> None:
-        if loss := self.communicator.lost(needed):
-            self.communicator.abort(loss)
-            raise loss from None
+    def _watching(self) -> "_UntilLoss":
+        return _UntilLoss(self.team.communicator, self._host_ranks)
 
     @contextlib.contextmanager
-    def _together(self, topic: str, *, everyone: bool = True) -> Iterator[RollCall]:
-        """A roll call after calls to the server."""
-        with RollCall(self.communicator, topic, everyone=everyone) as roll, self._watching():
-            yield roll
+    def _together(self, topic: str) -> Iterator[tuple[RollCall, Deadline]]:
+        """A roll call of every rank, after calls to the server that take the given scope."""
+        with RollCall(self.team, topic, everyone=True) as roll, self._watching() as scope:
+            yield roll, scope
 
     # Reaching the server
 
     def _host(self) -> ParameterServer:
-        communicator, settings = self.communicator, self.communicator.settings
         server = ParameterServer(
-            num_nodes=communicator.world_size,
+            num_nodes=self.team.size,
             expected_updates_per_round=self.quorum(),
             clip_grad_norm=self.options.clip_grad_norm,
         )
-        if communicator.address is not None and communicator.world_size > 1:
-            address = Address(communicator.address.host, 0)
-            self._endpoint = Endpoint(
-                server, address, settings.credentials, settings.insecure, None
-            )
+        self._endpoint = hosting.listen(server, self.team.communicator)
         return server
 
-    def _hosted_at(self, announced: bytes) -> str:
-        """Rank 0's port, at the name by which this rank knows it, which TLS will verify."""
-        assert self.communicator.address is not None
-        return str(Address(self.communicator.address.host, Address.parse(announced.decode()).port))
-
-    def _connect(self, server: ServerOrClient) -> None:
-        communicator, settings = self.communicator, self.communicator.settings
-        options: dict[str, Any] = {
-            "timeout": settings.timeout,
-            "connect_timeout": settings.connect_timeout,
-        }
-        if self._host_ranks:
-            near = communicator.hosts[communicator.rank] == communicator.hosts[0]
-            options |= {
-                "token": settings.credentials.token,
-                "tls": settings.credentials.tls,
-                "transport": settings.transport if near else "tcp",
-            }
-        self._access = ServerAccess(
+    def _connect(self, server: ServerOrClient, scope: Deadline) -> None:
+        """Connects, has rank 0 initialise an empty server, and takes the server's whole model."""
+        communicator, replica, first = self.team.communicator, self.replica, self.team.rank == 0
+        options: dict[str, Any] = hosting.client_options(communicator) if self._host_ranks else {}
+        self._access = access = ServerAccess(
             server,
             communicator.rank,
             check=self._check_settings,
             staleness=self.options.staleness,
             compression=self.options.compression,
+            scope=scope,
+            timeout=communicator.settings.timeout,
+            connect_timeout=communicator.settings.connect_timeout,
             **options,
         )
         self._connected = True
-        access, parameters, first = self._access, self.replica.bind(), communicator.rank == 0
-        access.offer(self.layout, parameters, initialize=first)
-        access.repeat(lambda: access.client._set_member(True))  # a ready client may have left
+        settings = access.core.settings
+        warn_if_optimizer_replaced(settings, self.usual_optimizer, "DistributedOptimizer's own")
+        warn_if_staleness_replaced(settings, self.options.staleness, "DistributedOptimizer's own")
+        access.attach(replica.layout, replica.bind().tensors if first else None, scope)
+        access.repeat(lambda: access.core.set_member(True, scope))  # a ready client may have left
         if first:  # a job that died between its pushes left a round that every pull would wait for
-            access.repeat(access.client.force_aggregation)
-        access.adopt(self.layout, parameters)
+            access.repeat(lambda: access.core.force(scope))
+        self._pull(None, scope)
 
     def _check_settings(self, settings: Settings) -> None:
         self.check_rounds(settings)
@@ -219,8 +283,19 @@ class ServerStrategy(Strategy):
             )
 
 
+def check_ranks(communicator: Communicator, needed: Collection[int] = ()) -> None:
+    """Leaves the group and raises if a rank has died, or one of those `needed` has closed."""
+    if loss := communicator.lost(needed):
+        communicator.abort(loss)
+        raise loss from None
+
+
 class _UntilLoss(Deadline):
-    """Counts as cancelled once the group has lost a rank. Short calls never look."""
+    """A scope for calls to the server, which cancels them once the group has lost a rank.
+
+    That rank may have been the server's host. Short calls never look. As a `with` block, it turns
+    the cancellation into the `WorkerLostError`.
+    """
 
     def __init__(self, communicator: Communicator, needed: Collection[int]) -> None:
         super().__init__()
@@ -233,3 +308,10 @@ class _UntilLoss(Deadline):
             if self._communicator.lost(self._needed):
                 raise Cancelled
             self._next_look = monotonic() + SLICE / 2
+
+    def __enter__(self) -> Deadline:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if kind is Cancelled:
+            check_ranks(self._communicator, self._needed)

@@ -9,18 +9,24 @@ from collections.abc import Callable
 import msgspec
 
 from ..._protocol.settings import Settings
+from ..._transport import Deadline
 from ...errors import ServerRestartedError
-from ..roll_call import RollCall
+from ..gradients import RankGradients, non_finite
+from ..team import RollCall
 from .server_strategy import ServerStrategy
-from .strategy import RankGradients
 
 
 class Synchronous(ServerStrategy):
     def quorum(self) -> int:
-        return self.communicator.world_size
+        return self.team.size
 
     def check_rounds(self, settings: Settings) -> None:
-        size = self.communicator.world_size
+        size = self.team.size
+        if settings.repeats:
+            raise ValueError(
+                "the parameter_server strategy cannot use a server with repeats=True, whose pulls "
+                "do not wait for their round; use the asynchronous strategy"
+            )
         if settings.num_nodes not in (None, size) or settings.quorum not in (None, size):
             raise ValueError(
                 f"the parameter_server strategy needs rounds of all {size} ranks, but the "
@@ -29,36 +35,50 @@ class Synchronous(ServerStrategy):
             )
 
     def step(self, contribute: Callable[[], RankGradients]) -> None:
-        communicator, client = self.communicator, self._access.client
-        with RollCall(communicator, "step()") as ready:
+        team, replica, watching = self.team, self.replica, self._watching()
+        with RollCall(team, "step()") as ready, watching as scope:
             own = contribute()
             if (index := own.tensors.first_refused()) is not None:
-                raise self.non_finite(communicator.rank, index)
+                raise non_finite(replica.layout, team.rank, index)
+            self._check_edits(own.travelling, scope)
             ready.note = own.proposal()
-        self._steps += 1
+        own.agree(ready.notes, team.rank, replica.layout, self.options.buffer_sync)
+        self._begin_step(own.travelling)
 
+        pushed = RollCall(team, "a push")
         try:
-            with self._together("a push", everyone=False) as pushed:
+            with pushed, watching:
                 try:
-                    groups = own.deciding(ready.notes.values())
-                    holding = client.push_gradients(**self._push_arguments(own, groups))
-                    pushed.note = msgspec.msgpack.encode((holding, client.get_local_version()))
+                    accepted = self._access.model.push(
+                        own.tensors,
+                        scope,
+                        weight=own.weight,
+                        groups=own.optimizers,
+                        staleness=self.options.staleness,
+                        checked=True,
+                    )
+                    pushed.note = msgspec.msgpack.encode((accepted.holding, accepted.version))
                 except ServerRestartedError:
-                    self._recover()
+                    self._recover(own.travelling.indices, scope)
         finally:
             # After a refusal too: what the server accepted from the others cannot be withdrawn.
-            if accepted := [msgspec.msgpack.decode(n) for n in pushed.notes.values() if n]:
-                holdings, versions = zip(*accepted, strict=True)
-                if max(holdings) > max(versions):  # some rank has joined, or was refused
-                    self._close_short(leader=min(ready.notes))
-                with self._together("a pull", everyone=False):
-                    self._pull()
+            if notes := list(filter(None, pushed.notes.values())):
+                awaited, reached = map(max, zip(*map(msgspec.msgpack.decode, notes), strict=True))
+                if awaited > reached:  # some rank has joined, or was refused
+                    with RollCall(team, "the closing of a round"), watching:
+                        if team.rank == min(ready.notes):
+                            self._close_short(scope)
+                with RollCall(team, "a pull"), watching:
+                    self._pull(own.travelling.indices, scope)
 
-    def _close_short(self, leader: int) -> None:
-        with self._together("the closing of a round", everyone=False):
-            if self.communicator.rank == leader:
-                try:
-                    self._access.client.force_aggregation()
-                except ServerRestartedError:
-                    self._recover()
-                    self._access.client.force_aggregation()
+    def _taken_over(self) -> set[int]:
+        # The rank that is copied from has seen every step, so even an unnoticed edit can be kept.
+        return set(range(len(self.replica.layout))) - self._travelling.members
+
+    def _close_short(self, scope: Deadline) -> None:
+        """Closes the round without the ranks that have not pushed."""
+        try:
+            self._access.core.force(scope)
+        except ServerRestartedError:
+            self._recover(self._travelling.indices, scope)
+            self._access.core.force(scope)

@@ -1,0 +1,141 @@
+"""Averages the ranks' gradients over their group, for the NumPy and the PyTorch wrappers alike."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Collection
+
+from .._native import Reduced, Tensors
+from .._tensors.arrays import Array
+from .._tensors.layout import Layout
+from .._update.optimizers import OptimizerMap
+from ..errors import NonFiniteError
+from .gradients import RankGradients, non_finite, travelling_of
+from .options import StrategyOptions
+from .subset import Subset
+from .team import Notes, RollCall, Team
+
+_AVERAGING = "the averaging of gradients"
+
+
+@dataclasses.dataclass(slots=True)
+class Mean:
+    """The outcome of one averaging, which is the same on every rank.
+
+    Attributes:
+        indices: The tensors that have a mean. The others had no weight behind them.
+        weights: Each rank's weight, which is 0 for a rank in `join()`.
+        refusal: The error to raise if some rank's tensors were not finite. The mean is then spoilt.
+        optimizers: The ones that the ranks agreed on.
+    """
+
+    indices: list[int]
+    weights: list[float]
+    refusal: NonFiniteError | None
+    optimizers: OptimizerMap | None
+
+
+class GradientAverager:
+    """Takes the weighted mean of the stepping ranks' gradients and buffers.
+
+    It knows nothing of who steps on the mean, or of the model's values. A rank in `join()` takes
+    part with no weight.
+
+    Attributes:
+        means: Where each tensor's mean is left, unless it was averaged in place.
+    """
+
+    def __init__(self, team: Team, layout: Layout, options: StrategyOptions) -> None:
+        self._team = team
+        self._layout = layout
+        self._options = options
+        self._steps = 0  # since the last join
+        self.means = layout.native.empty(None)  # costs nothing until it is written
+        self.mean_arrays = self.means.arrays()
+        self._bucket: _Bucket | None = None
+        team.attend = weakref.WeakMethod(self._attend)
+
+    def average(self, contribute: Callable[[], RankGradients]) -> Mean:
+        """Averages what `contribute` returns. If it raises on any rank, this does on all."""
+        team = self._team
+        with RollCall(team, _AVERAGING) as roll:
+            own = contribute()
+            roll.note = own.proposal()
+        own.agree(roll.notes, team.rank, self._layout, self._options.buffer_sync)
+        self._steps += 1
+        bucket = self._bucket_of(own.travelling)
+        reduced = self._reduce(bucket, *bucket.bind(own.tensors, own.in_place), own.weight)
+        indices, refusal = reduced.indices, None
+        if own.travelling.indices is not None:
+            indices = [bucket.indices[position] for position in indices]
+        if reduced.refused is not None:
+            refusal = non_finite(bucket.layout, *reduced.refused)
+        return Mean(indices, reduced.weights, refusal, own.optimizers)
+
+    def join(self) -> int | None:
+        """Waits for every rank. Returns the one that has averaged most often, or None in a tie."""
+        ahead = self._team.wait_for_all(self._steps)
+        self._steps = 0
+        return ahead
+
+    def release(self) -> None:
+        self.means, self.mean_arrays, self._bucket = self._layout.native.empty([]), [], None
+
+    def _attend(self, topic: str, notes: Notes) -> None:
+        if topic == _AVERAGING:
+            bucket = self._bucket_of(travelling_of(notes, self._layout))
+            self._reduce(bucket, bucket.layout.native.empty([]), bucket.means, 0.0)
+
+    def _bucket_of(self, travelling: Subset) -> "_Bucket":
+        if self._bucket is None or self._bucket.mask != travelling.mask:
+            self._bucket = _Bucket(self._layout, travelling, self.means)
+        return self._bucket
+
+    def _reduce(
+        self, bucket: "_Bucket", source: Tensors, target: Tensors, weight: float
+    ) -> Reduced:
+        return self._team.communicator.reduce(
+            bucket.layout,
+            source,
+            target,
+            weight=weight,
+            hierarchical=self._options.hierarchical,
+            check=True,
+            call="step",
+        )
+
+
+class _Bucket:
+    """Tensors that are reduced in one call, with a layout of their own.
+
+    A reduction sends as many bytes as its layout has, whichever tensors the ranks hold.
+    """
+
+    def __init__(self, model: Layout, tensors: Subset, means: Tensors) -> None:
+        self.mask = tensors.mask
+        self._whole = tensors.indices is None
+        arrays = means.arrays()
+        # With nothing to send, the ranks still need a reduction to learn each other's weights.
+        self.indices = sorted(tensors.members) or [
+            min(range(len(model)), key=lambda index: arrays[index].nbytes)
+        ]
+        self._mean_arrays = [arrays[index] for index in self.indices]
+        self.layout, self.means = model, means
+        if not self._whole:
+            self.layout = Layout(model.specs[index] for index in self.indices)
+            self.means = self.layout.write(self._mean_arrays, "mean {}").tensors
+
+    def bind(self, given: Tensors, in_place: Collection[int]) -> tuple[Tensors, Tensors]:
+        """The source and the target of a reduction of the model's `given` tensors."""
+        if self._whole and not in_place:
+            return given, self.means
+        if self._whole and len(in_place) == len(given) == len(self.indices):
+            return given, self.layout.write(given.arrays(), "gradient {}").tensors
+        arrays = given.arrays()
+        held: dict[int, Array] = dict(zip(given.indices or range(len(arrays)), arrays, strict=True))
+        if not self._whole:
+            given = self.layout.read(list(map(held.get, self.indices)), "gradient {}", partial=True)
+        targets = [
+            held[index] if index in in_place else mean
+            for index, mean in zip(self.indices, self._mean_arrays, strict=True)
+        ]
+        return given, self.layout.write(targets, "gradient {}").tensors

@@ -1,0 +1,248 @@
+"""The ranks of one training job, and how they stay in step whatever goes wrong on one of them.
+
+Work that could fail on one rank alone is followed by a roll call: one small message from each rank
+to all, which says what it is doing and whether that failed. So every rank raises or none does, and
+all may go on.
+
+A rank that has run out of data waits in `join()`, where it answers the others' roll calls until
+they have joined too. A program may have several optimizers, and so several jobs, and the others
+still step all of them. So the waiting rank answers for all the jobs that the same ranks share.
+"""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from types import TracebackType
+from typing import Self, TypeAlias
+
+import msgspec
+
+from .._base.wording import printable
+from .._collective import Communicator
+from .._protocol.messages import Failure
+from ..errors import GradpoolError, TensorMismatchError
+
+Notes: TypeAlias = Mapping[int, bytes]  # by rank, in order
+
+_JOIN = "join()"
+_STANDING_BY = "the join() of an optimizer with another group"
+_WAITING = (_JOIN, _STANDING_BY)
+
+
+class _Answer(msgspec.Struct, array_like=True):
+    """One rank's message in a roll call."""
+
+    job: int
+    topic: str
+    everyone: bool
+    note: bytes = b""
+    failure: Failure | None = None
+
+
+_decoder = msgspec.msgpack.Decoder(_Answer)
+
+
+@dataclasses.dataclass
+class _GroupJobs:
+    """The open jobs on one communicator. The ranks number them alike, in order of construction."""
+
+    members: frozenset[bytes]  # each rank's host, process and thread; equal for the same ranks
+    started: int = 0
+    open: dict[int, "weakref.ref[Team]"] = dataclasses.field(default_factory=dict)
+    thread: int | None = None  # that last took a roll call of one of them
+
+
+_jobs: "weakref.WeakKeyDictionary[Communicator, _GroupJobs]" = weakref.WeakKeyDictionary()
+_jobs_lock = threading.Lock()
+
+
+class Team:
+    """One job's view of its group.
+
+    Attributes:
+        attend: Called on a rank in `join()` with the topic and notes of each roll call of this job
+            that the others pass, so that it can take part in the collective that follows. It is
+            weak, so that a dropped optimizer frees its memory and its group at once.
+        behind: Whether this rank has sat out some of this job's steps, and not joined it since.
+    """
+
+    def __init__(self, communicator: Communicator) -> None:
+        self.communicator = communicator
+        self.rank, self.size = communicator.rank, communicator.world_size
+        self.number = 0  # until `enrol`
+        self.attend: weakref.WeakMethod[Callable[[str, Notes], None]] | None = None
+        self.behind = False
+        self.jobs = _GroupJobs(frozenset())
+
+    def enrol(self) -> None:
+        """Gives the job its number, and lets the `join()` of other jobs answer for it."""
+        with RollCall(self, "the numbering of optimizers", everyone=True) as roll:
+            host = self.communicator.hosts[self.rank]
+            roll.note = f"{host} {os.getpid()} {threading.get_ident()}".encode()
+        with _jobs_lock:
+            members = frozenset(roll.notes.values())
+            self.jobs = jobs = _jobs.setdefault(self.communicator, _GroupJobs(members))
+            self.number = jobs.started = jobs.started + 1
+            jobs.open[self.number] = weakref.ref(self)
+
+    def disband(self) -> None:
+        self.attend = None
+        self.jobs.open.pop(self.number, None)
+
+    def wait_for_all(self, steps: int) -> int | None:
+        """Returns once every rank has called it: the rank with the most `steps`, or None in a tie.
+
+        Collectives block, so each other group of the same ranks is answered by a thread.
+        """
+        others = self._other_groups()
+        own = _Answer(self.number, _JOIN, False, steps.to_bytes(8))
+        with ThreadPoolExecutor(len(others) or 1, "gradpool-join") as threads:
+            try:
+                standing_by = [threads.submit(_stand_by, *other) for other in others]
+                counts = [answer.note for answer in _wait(self.communicator, self.jobs, own)]
+                for future in standing_by:
+                    future.result()
+            except BaseException as error:
+                for communicator, _ in others:  # nothing else ends a collective that has begun
+                    communicator.abort(error)
+                raise
+        self.behind = False
+        return None if min(counts) == max(counts) else counts.index(max(counts))
+
+    def _other_groups(self) -> list[tuple[Communicator, _GroupJobs]]:
+        """The other groups of these ranks whose jobs are stepped by this thread."""
+        if self.size == 1 or not threading.main_thread().is_alive():  # no threads start at exit
+            return []
+        with _jobs_lock:
+            return [
+                (communicator, jobs)
+                for communicator, jobs in _jobs.items()
+                if jobs is not self.jobs
+                and jobs.open
+                and jobs.members == self.jobs.members
+                and jobs.thread == threading.get_ident()
+                and communicator.usable
+            ]
+
+
+class RollCall:
+    """A `with` block whose exception on any rank is raised on all but those in `join()`.
+
+    Set `note` inside the block. After it, even if it raised, `notes` has those of the ranks that
+    took part, in order. `topic` says what they are doing, and completes "rank 1 is in ...". With
+    `everyone`, it is an error for a rank to be in `join()`.
+    """
+
+    __slots__ = ("_everyone", "_team", "_topic", "note", "notes")
+
+    def __init__(self, team: Team, topic: str, *, everyone: bool = False) -> None:
+        self._team = team
+        self._topic = topic
+        self._everyone = everyone
+        self.note = b""
+        self.notes: Notes = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        team, communicator = self._team, self._team.communicator
+        if error is not None and (not isinstance(error, Exception) or not communicator.usable):
+            communicator.abort(error)
+            return
+        team.jobs.thread = threading.get_ident()
+        failure = None if error is None else Failure.of(error)
+        if error is None and team.behind and not self._everyone:
+            failure = Failure.of(ValueError(_BEHIND))
+        own = msgspec.msgpack.encode(
+            _Answer(team.number, self._topic, self._everyone, self.note, failure)
+        )
+        messages = communicator.all_gather(own, call=_CALL)
+        if failure is None and messages.count(own) == team.size:  # the usual case
+            self.notes = dict.fromkeys(range(team.size), self.note)
+            return
+        answers = list(map(_decoder.decode, messages))
+        self.notes = _notes(answers, team.number, self._topic)
+        if error is not None:
+            return
+        _check_topics(answers)
+        for rank, answer in enumerate(answers):
+            if answer.failure is not None:
+                answer.failure.message = f"on rank {rank}: {answer.failure.message}"
+                raise answer.failure.error()
+
+    def check_unanimous(self) -> None:
+        """Raises unless all ranks have the same note, which completes "rank 1 has ..."."""
+        for rank, note in self.notes.items():
+            if note != self.notes[0]:
+                problem = (
+                    f"rank {rank} has {note.decode()}, but rank 0 has {self.notes[0].decode()}"
+                )
+                raise TensorMismatchError(printable(problem))
+
+
+_CALL = "DistributedOptimizer"  # names a roll call in the group's errors
+_BEHIND = (
+    "this optimizer missed steps while its rank waited in another optimizer's join(); call join() "
+    "on every optimizer before stepping again"
+)
+
+
+def _wait(communicator: Communicator, jobs: _GroupJobs, own: _Answer) -> list[_Answer]:
+    """Gives one answer to every roll call until all ranks wait, and returns their answers then."""
+    message = msgspec.msgpack.encode(own)
+    while True:
+        answers = list(map(_decoder.decode, communicator.all_gather(message, call=_CALL)))
+        _check_topics(answers)
+        busy = [answer for answer in answers if answer.topic not in _WAITING]
+        if not busy:
+            return answers
+        reference = jobs.open.get(busy[0].job)
+        if reference is None or (team := reference()) is None:
+            error = GradpoolError("the other ranks are stepping an optimizer that this one dropped")
+            communicator.abort(error)
+            raise error
+        if all(answer.failure is None for answer in busy):
+            team.behind = True
+            if team.attend is not None and (attend := team.attend()):
+                attend(busy[0].topic, _notes(answers, team.number, busy[0].topic))
+
+
+def _stand_by(communicator: Communicator, jobs: _GroupJobs) -> None:
+    """Answers a group's roll calls for as long as this rank is in a `join()` of another group."""
+    while communicator.usable:
+        # The stepping ranks raise such an error too, and a lost group reports it at its next use.
+        with contextlib.suppress(GradpoolError):
+            _wait(communicator, jobs, _Answer(0, _STANDING_BY, False))
+            return
+
+
+def _notes(answers: list[_Answer], job: int, topic: str) -> Notes:
+    return {rank: a.note for rank, a in enumerate(answers) if a.topic == topic and a.job == job}
+
+
+def _check_topics(answers: list[_Answer]) -> None:
+    """Raises unless all ranks are doing the same thing, apart from those that may wait."""
+    ranks = list(enumerate(answers))
+    busy = [(rank, answer) for rank, answer in ranks if answer.topic not in _WAITING]
+    first, lead = (busy or ranks)[0]
+    for rank, answer in busy if busy and not lead.everyone else ranks:
+        if answer.topic != lead.topic:
+            problem = f"rank {first} is in {lead.topic}, but rank {rank} is in {answer.topic}"
+        elif answer.job != lead.job:
+            problem = (
+                f"rank {first} and rank {rank} are in {lead.topic} of different optimizers; "
+                "every rank must call them in the same order"
+            )
+        else:
+            continue
+        raise TensorMismatchError(printable(problem))
