@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from .._base import checks
 from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
+from .._base.job_thread import JobThread
 from .._protocol.settings import Staleness
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array, ModelLike
@@ -24,7 +25,6 @@ from .backend import GRACE_SECONDS
 from .base_versions import BaseVersions, ProvisionalVersions
 from .client import ParameterServerClient
 from .core import ClientCore, Server
-from .job_thread import JobThread
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

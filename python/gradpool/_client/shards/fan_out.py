@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from ..._base.job_thread import JobThread
 from ..._transport import Cancelled, Deadline
 from ..._transport.deadline import SLICE
 from ...errors import ServerRestartedError
-from ..job_thread import JobThread
 from ..server_proxy import ServerProxy
 
 _Result = TypeVar("_Result")
