@@ -52,6 +52,14 @@ def test_late_steps_are_damped_up_to_the_limit_and_dropped_past_it(rig):
     assert (stats.staleness_histogram, stats.rejected_updates) == ({0: 3, 2: 2}, 1)
 
 
+def test_clipping_comes_after_damping_and_so_can_undo_it(rig):
+    rig.start([f32(0)], clip_grad_norm=1)
+    fresh, late = (gp.AsyncSGD(PLAIN, k, rig.client(k)) for k in range(2))
+    fresh.step([f32(8)])
+    late.step([f32(8)])
+    assert value(late) == pytest.approx(-2)
+
+
 def hundred_steps(worker_id, server):
     config = gp.AsyncSGDConfig(1, 0, max_staleness=1, staleness_factor=1)
     with gp.AsyncSGD(config, worker_id, server) as worker:
