@@ -228,6 +228,34 @@ def test_two_wrappers_with_default_groups_do_not_deadlock_in_processes():
     assert_equal(*run_ranks(2, work))
 
 
+@pytest.mark.parametrize(("steps", "expected"), [((1, 1), [-1, -1]), ((1, 2), [-3, -1.5])])
+def test_two_dilocos_do_not_deadlock_when_one_worker_ends_early(steps, expected):
+    servers = [gp.ParameterServer(num_nodes=2) for _ in range(2)]
+
+    def work(worker, _):
+        with contextlib.ExitStack() as stack:
+            opts = []
+            for server in servers:
+                model = nn.ParameterList([torch.zeros(1)])
+                model[0].grad, inner = torch.ones(1), optim.SGD(model.parameters(), 1)
+                opt = gpt.DiLoCo(
+                    model, inner, server, worker, sync_every=2, outer_optimizer=gp.optim.SGD(1)
+                )
+                opts.append(stack.enter_context(opt))
+            for opt in opts * steps[worker]:
+                opt.step()
+
+    assert thread_outcomes(2, work) == [None, None]
+    assert [server.snapshot()["0"].item() for server in servers] == expected
+
+
+def test_two_dilocos_over_the_same_parameters_warn():
+    model = linear()
+    first, second = two_optimizers(model)
+    with wrap("diloco", model, first), pytest.warns(UserWarning, match="another open DiLoCo"):
+        wrap("diloco", model, second).close()
+
+
 def test_a_wrapper_that_sat_out_steps_must_join_before_it_steps_again():
     def work(group):
         model = linear()

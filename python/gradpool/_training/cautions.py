@@ -1,28 +1,14 @@
-"""Warnings about settings that have no effect."""
+"""Warnings about a server's settings that a wrapper's own replace."""
 
-import sys
-import warnings
-from types import FrameType
-
+from .._client.user_warnings import warn
 from .._protocol.settings import Settings, Staleness
 from .._update.optimizers import Optimizers
-
-_LIBRARIES = ("gradpool", "torch", "contextlib")
-
-
-def warn_user(message: str) -> None:
-    """Gives a UserWarning that points at the user's own line, however deep the call is."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def warn_if_optimizer_replaced(settings: Settings, own: Optimizers | None, source: str) -> None:
     """Warns if a worker will push with an optimizer other than the one its server was given."""
     if own is not None and settings.optimizer is not None and own != settings.optimizer:
-        warn_user(
+        warn(
             f"the server's optimizer has no effect, since {source} replaces it at every step; "
             "start the server without an optimizer, or give both the same"
         )
@@ -45,7 +31,7 @@ def warn_if_staleness_replaced(settings: Settings, own: Staleness | None, source
     if servers.limit is not None and own.limit is not None and own.limit < servers.limit:
         replaced.append("limit")
     if replaced:
-        warn_user(
+        warn(
             f"the server's staleness {' and '.join(replaced)} will have no effect, since {source}, "
             f"{own}, replaces the server's {servers}; set it in one place, or the same in both"
         )

@@ -10,6 +10,7 @@ from .. import _native
 from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
 from .._base.wording import listed, quoted
+from .._client.user_warnings import warn
 from .._collective import Group
 from .._native import Tensors
 from .._protocol.settings import Staleness
@@ -18,7 +19,6 @@ from .._tensors.compression import Compression
 from .._tensors.layout import Indices, Layout, Output
 from .._update.optimizers import OptimizerMap, Optimizers
 from .._update.state import State, TensorState
-from .cautions import warn_user
 from .gradients import RankGradients, checked_weight, gradient_label
 from .job import Job
 from .options import StrategyOptions
@@ -224,7 +224,7 @@ class _ForgottenBuffers:
         ]
         if changed:
             self.values.clear()
-            warn_user(
+            warn(
                 f"the buffers {listed(changed)} have changed but are not averaged, since step() "
                 "was not given their values; add them to its gradients, as {name: parameters[name]}"
             )

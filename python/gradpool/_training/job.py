@@ -6,10 +6,10 @@ from typing import Generic, Protocol, TypeVar
 
 from .._base import checks
 from .._base.forks import ProcessBound
+from .._client.user_warnings import warn
 from .._collective import Group, communicator_of
 from .._protocol.settings import check_clip, check_staleness
 from .._tensors.compression import push_encoding
-from .cautions import warn_user
 from .options import StrategyOptions, check_buffer_sync
 from .replica import Replica
 from .strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy, choose
@@ -136,7 +136,7 @@ def _checked(options: StrategyOptions, kind: GradientSyncStrategy) -> StrategyOp
                     "parameter_server and asynchronous"
                 )
     if kind is GradientSyncStrategy.PARAMETER_SERVER and options.staleness is not None:
-        warn_user(
+        warn(
             "staleness= has no effect under the parameter_server strategy, where no gradient is "
             "ever late; leave it out, or use the asynchronous strategy"
         )

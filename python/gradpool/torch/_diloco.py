@@ -23,6 +23,7 @@ from .._update.optimizers import OptimizerMap, Optimizers
 from ..errors import NonFiniteError, ServerRestartedError, StaleUpdateError
 from ._arrays import as_tensor
 from ._module import ModuleReplica
+from ._siblings import Sibling
 from ._wrapper import Closure, OptimizerWrapper, check_optimizer, wrapper_step
 
 _log = logging.getLogger("gradpool.training")
@@ -101,6 +102,7 @@ class DiLoCo(OptimizerWrapper):
             access.attach(layout, everything.tensors)
             access.repeat(lambda: access.model.pull(everything))
             self._settle(everything)
+            self._sibling = Sibling(access, self._replica.parameters.values())
         except BaseException:
             access.close(dropped=True)
             raise
@@ -142,9 +144,9 @@ class DiLoCo(OptimizerWrapper):
         travelling = self._travelling()
         out = replica.bind(travelling.indices)
         try:
+            self._sibling.check_restart()
             if push:
-                drift = self._drift(travelling, out.tensors)
-                model.push_pull(drift, out, groups=self._outer_optimizer())
+                self._push_pull(self._drift(travelling, out.tensors), out)
             else:
                 model.pull(out)
             self._follow_frozen(travelling)
@@ -153,6 +155,14 @@ class DiLoCo(OptimizerWrapper):
             out = replica.bind(replica.shared)
             self._access.recover(self._anchor, out)
         self._settle(out)
+
+    def _push_pull(self, drift: Tensors, out: Output) -> None:
+        model, outer = self._access.model, self._outer_optimizer()
+        if self._closed and (others := self._sibling.others()):  # the last sync may be early
+            self._sibling.await_round(model.push(drift, groups=outer).holding, others)
+            model.pull(out)
+        else:
+            model.push_pull(drift, out, groups=outer)
 
     def _travelling(self) -> Subset:
         """The buffers, and every parameter that is not both frozen and as it was at the last sync.
@@ -219,6 +229,7 @@ class DiLoCo(OptimizerWrapper):
         if self._closed or self._inherited:
             return
         self._closed, clean = True, False
+        self._sibling.close()
         try:
             if error is None:
                 if self._local_steps and not self._interrupted:

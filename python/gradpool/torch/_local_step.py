@@ -1,6 +1,7 @@
 """The collective strategies: average the `.grad`s in place, then let each rank's optimizer step."""
 
 import contextlib
+import hashlib
 import math
 import statistics
 from collections.abc import Iterable
@@ -27,7 +28,7 @@ from ._wrapper import Closure
 class _StepNote(msgspec.Struct, array_like=True):
     """What a rank tells the others just before its optimizer steps."""
 
-    hyperparameters: bytes
+    hyperparameters: bytes  # only a digest, since they seldom differ
     norm: float | None  # of its gradients, where a GradScaler may have made them differ
     suspects: list[int] | None  # see OptimizerComparison
 
@@ -93,18 +94,16 @@ class LocalStep(Driver):
                 _check_weight(weight, mean.weights[self._team.rank])
             self._check_parameters()
             norm = _norm(_gradients(self._own.parameters.values())) if may_differ else None
-            roll.note = msgspec.msgpack.encode(
-                _StepNote(
-                    _sharing.hyperparameters(self._optimizer), norm, self._comparison.suspects()
-                )
-            )
-        notes = {rank: _decoder.decode(note) for rank, note in roll.notes.items()}
-        _check_unscaled_alike([note.norm for note in notes.values() if note.norm is not None])
-        if suspects := [note.suspects for note in notes.values() if note.suspects is not None]:
+            digest = hashlib.sha256(_sharing.hyperparameters(self._optimizer)).digest()[:16]
+            roll.note = msgspec.msgpack.encode(_StepNote(digest, norm, self._comparison.suspects()))
+        notes = list(map(_decoder.decode, roll.notes.values()))
+        _check_unscaled_alike([note.norm for note in notes if note.norm is not None])
+        if suspects := [note.suspects for note in notes if note.suspects is not None]:
             self._comparison.compare(set().union(*suspects))
 
         loss = None
-        with _sharing.deciding(self._optimizer, {r: n.hyperparameters for r, n in notes.items()}):
+        alike = all(note.hyperparameters == digest for note in notes)
+        with contextlib.nullcontext() if alike else _sharing.deciding(self._team, self._optimizer):
             if closure is not None:
                 loss = self._step_with(closure, weight)
             else:

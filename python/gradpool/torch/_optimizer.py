@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from .._base.fixed_settings import fixed_settings
+from .._client.user_warnings import warn
 from .._collective import Group
 from .._protocol.settings import Staleness
 from .._tensors.compression import Compression
-from .._training.cautions import warn_user
 from .._training.job import Job
 from .._training.options import BufferSync, StrategyOptions
 from .._training.server_access import ServerOrClient
@@ -72,7 +72,7 @@ class DistributedOptimizer(OptimizerWrapper):
 
         def build(job: Job[ModuleReplica, Driver]) -> Driver:
             if group is None and job.team.size == 1 < torch_world_size():
-                warn_user(f"this DistributedOptimizer averages nothing: {GROUP_OF_ONE}")
+                warn(f"this DistributedOptimizer averages nothing: {GROUP_OF_ONE}")
             if job.kind not in SERVER_STRATEGIES:
                 return LocalStep(job.team, job.replica, job.options, torch_optimizer)
             served = SERVER_STRATEGIES[job.kind](job.team, job.replica, job.options)

@@ -24,9 +24,11 @@ def hyperparameters(optimizer: torch.optim.Optimizer) -> bytes:
 
 
 @contextlib.contextmanager
-def deciding(optimizer: torch.optim.Optimizer, notes: Mapping[int, bytes]) -> Iterator[None]:
-    """Gives the optimizer the lowest rank's `hyperparameters` for one step, and then its own."""
-    changes = [] if len(set(notes.values())) == 1 else _differences(optimizer, notes)
+def deciding(team: Team, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Gives the optimizer the lowest stepping rank's hyperparameters, for one step."""
+    with RollCall(team, "the comparison of hyperparameters") as roll:
+        roll.note = hyperparameters(optimizer)
+    changes = _differences(optimizer, roll.notes)
     own = [group[key] for group, key, _ in changes]
     for group, key, value in changes:
         group[key] = value

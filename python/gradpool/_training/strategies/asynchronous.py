@@ -5,9 +5,9 @@ import contextlib
 import sys
 from collections.abc import Callable
 
+from ..._client.user_warnings import warn
 from ..._protocol.settings import Settings
 from ...errors import GradpoolError, ServerRestartedError, StaleUpdateError
-from ..cautions import warn_user
 from ..gradients import RankGradients
 from .server_strategy import ServerStrategy, check_ranks
 
@@ -39,7 +39,7 @@ class Asynchronous(ServerStrategy):
         alone = not self._access.core.settings.repeats  # in its round
         if alone and own.weight not in (0, 1) and not self._warned_of_weight:
             self._warned_of_weight = True
-            warn_user(
+            warn(
                 "weight= has no effect under the asynchronous strategy unless it is 0, since each "
                 "gradient is a step of its own; scale the gradients instead"
             )

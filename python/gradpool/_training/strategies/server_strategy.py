@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from ..._base.wording import listed
+from ..._client.user_warnings import warn
 from ..._collective import Communicator
 from ..._protocol.settings import Settings
 from ..._server.endpoint import Endpoint
@@ -25,7 +26,7 @@ from ..._update.optimizers import Optimizers
 from ..._update.state import State
 from ..._update.stepper import Stepper
 from ...errors import ServerRestartedError
-from ..cautions import warn_if_optimizer_replaced, warn_if_staleness_replaced, warn_user
+from ..cautions import warn_if_optimizer_replaced, warn_if_staleness_replaced
 from ..options import StrategyOptions
 from ..replica import Replica, make_equal
 from ..server_access import ServerAccess, ServerOrClient
@@ -122,7 +123,7 @@ class ServerStrategy(Strategy):
                 roll.note = bytes([self._access.set_state(replica.bind().tensors, state, scope)])
         if not any(roll.notes[0]):
             self._make_equal(0)
-            warn_user(
+            warn(
                 "the server has already stepped, so it keeps its own parameters and optimizer "
                 "state, and those given here are ignored"
             )
@@ -159,7 +160,7 @@ class ServerStrategy(Strategy):
             # Before the first step, the edit may be another wrapper's copying of equal values.
             if undone and self._steps and not self._warned_of_edits:
                 self._warned_of_edits = True
-                warn_user(
+                warn(
                     f"the edit to {listed(undone)} has no effect, since a server strategy "
                     "overwrites its optimizer's parameters at each step; the all_reduce strategy "
                     "keeps edits"

@@ -1,0 +1,83 @@
+"""What the DiLoCo wrappers of one worker, such as a GAN's two, must know of each other."""
+
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+
+import torch
+
+from .._client.user_warnings import warn
+from .._training.server_access import ServerAccess
+from ..errors import GradpoolError, ServerRestartedError
+
+_open: "weakref.WeakSet[Sibling]" = weakref.WeakSet()
+_lock = threading.Lock()
+
+
+class Sibling:
+    """One open DiLoCo wrapper. Its siblings are the others that were created on its thread."""
+
+    def __init__(self, access: ServerAccess, parameters: Iterable[torch.Tensor]) -> None:
+        self._access = access
+        self._trained = {id(p) for p in parameters if p.requires_grad}
+        self._thread = threading.current_thread()
+        self._restart: ServerRestartedError | None = None
+        with _lock:
+            others = list(_open)
+        if any(other._trained & self._trained for other in others):
+            warn(
+                "another open DiLoCo has some of these parameters, and each will take the other's "
+                "outer steps for drift; give each wrapper only the submodule that it trains"
+            )
+        with _lock:
+            _open.add(self)
+
+    def close(self) -> None:
+        with _lock:
+            _open.discard(self)
+
+    def check_restart(self) -> None:
+        """Raises a restart that was reported to a sibling, since a client reports it only once."""
+        restart, self._restart = self._restart, None
+        if restart is not None:
+            raise restart
+
+    def others(self) -> list["Sibling"]:
+        """The siblings that cannot sync while this thread is busy, and that use another server."""
+        with _lock:
+            return [
+                other
+                for other in _open
+                if other._thread is threading.current_thread()
+                and other._access.core.run != self._access.core.run
+            ]
+
+    def await_round(self, version: int, others: list["Sibling"]) -> None:
+        """Waits for the round of this wrapper's last sync, while it could end in a deadlock.
+
+        A worker with more data may be waiting for this one on a sibling's server, and so never come
+        to this round. The sibling then leaves its job, until its own next sync.
+        """
+        core = self._access.core
+        with core.call() as call:  # for the client's timeout
+            while others:
+                # In this order, so that a worker that has passed this round is not taken for stuck.
+                awaited = [other for other in others if other._is_awaited()]
+                stats = core.stats()
+                lost = {worker.worker_id for worker in stats.workers if worker.state == "lost"}
+                if stats.current_version >= version or lost.intersection(stats.waiting_for):
+                    return
+                for other in awaited:
+                    other._access.core.set_member(False)
+                    others.remove(other)
+                time.sleep(call.slice())
+
+    def _is_awaited(self) -> bool:
+        try:
+            stats = self._access.core.stats()
+        except GradpoolError as error:  # which is for that wrapper's own next sync to meet
+            if isinstance(error, ServerRestartedError):
+                self._restart = error
+            return False
+        return stats.pending_updates > 0 and self._access.worker_id in stats.waiting_for
