@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 import gradpool as gp
-from gradpool._tensors.compression import Compression, Compressor, push_encoding
+from gradpool._tensors.compression import Compression, push_encoding
+from gradpool._tensors.error_feedback import Compressor
 from gradpool._tensors.layout import Layout
 
 from .processes import run
@@ -61,11 +62,11 @@ def _encode(work: Work, compression: Compression) -> list[float]:
     compressor = Compressor(layout, encoding)
 
     decoded = layout.zeros()
-    encoding.decode(compressor.encode(tensors), layout.write(decoded, "decoded {}").tensors)
+    encoding.decode(compressor.encode(tensors, None, None, None), layout.write(decoded, "decoded {}").tensors)
     _verify(decoded[0], gradient, compression)
 
     def step() -> None:
-        compressor.encode(tensors)
+        compressor.encode(tensors, None, None, None)
         compressor.accept()
 
     return [gradient.nbytes / seconds for seconds in time_steps(step, work)]

@@ -77,8 +77,11 @@ def resnet50() -> tuple[Shape, ...]:
     return (*shapes, (1000, inputs), (1000,))
 
 
-def gpt2() -> tuple[Shape, ...]:
-    """The 148 parameters of the smallest GPT-2 (Radford et al., 2019): 124,439,808 elements."""
+def gpt2(blocks: int = 12) -> tuple[Shape, ...]:
+    """The 148 parameters of the smallest GPT-2 (Radford et al., 2019): 124,439,808 elements.
+
+    With 6 blocks it is distilgpt2.
+    """
     width = 768
 
     def linear(inputs: int, outputs: int) -> list[Shape]:
@@ -87,7 +90,7 @@ def gpt2() -> tuple[Shape, ...]:
     norm = [(width,), (width,)]
     attention = linear(width, 3 * width) + linear(width, width)
     perceptron = linear(width, 4 * width) + linear(4 * width, width)
-    return ((50257, width), (1024, width), *(norm + attention + norm + perceptron) * 12, *norm)
+    return ((50257, width), (1024, width), *(norm + attention + norm + perceptron) * blocks, *norm)
 
 
 def verify(

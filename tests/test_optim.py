@@ -223,3 +223,34 @@ def test_every_number_must_be_finite_and_not_negative(name):
 def test_contradictory_options_are_refused(name, options, error, message):
     with pytest.raises(error, match=message):
         getattr(gp.optim, name)(**options)
+
+
+def test_yogi_takes_the_same_steps_wherever_an_optimizer_goes(tmp_path):
+    yogi, gradients = gp.optim.Yogi(0.1), np.random.default_rng(0).normal(size=(4, 5))
+    expected = m = v = 0
+    for g in gradients:
+        m = 0.9 * m + 0.1 * g
+        v = v - 0.01 * g**2 * np.sign(v - g**2)
+        expected = expected - 0.1 * m / (np.sqrt(v) + 1e-3)
+
+    local_result = [np.zeros(5)]
+    with gp.LocalParameterServer(yogi) as local:
+        local.init(0, local_result)
+        for g in gradients:
+            local.update(0, [g], local_result)
+
+    replica = [np.zeros(5)]
+    with gp.DistributedOptimizer(replica, yogi) as optimizer:
+        for g in gradients:
+            optimizer.step([g])
+
+    server = gp.ParameterServer()
+    server.initialize([np.zeros(5)])
+    for g in gradients:  # the push brings the optimizer, and a checkpoint its state
+        with gp.serve(server) as endpoint, gp.ParameterServerClient(endpoint.address, 0) as client:
+            client.push_gradients([g], optimizer=yogi)
+        server.save(tmp_path / "checkpoint")
+        server = gp.ParameterServer.load(tmp_path / "checkpoint")
+
+    for [result] in (local_result, replica, server.get_global_parameters()):
+        np.testing.assert_allclose(result, expected, rtol=1e-12)
