@@ -123,6 +123,7 @@ def test_mistakes_raise_in_the_caller(on_ray, tmp_path):
             ({"num_nodes": -1}, ValueError, "num_nodes must be"),
             ({"shards": 2, "clip_grad_norm": 1.0}, ValueError, "cannot have clip_grad_norm"),
             ({"checkpoint_every": 5}, ValueError, "needs checkpoint_dir"),
+            ({"journal": True}, ValueError, "needs checkpoint_dir"),
             ({"token": 5}, TypeError, "token must be"),
             ({"checkpoint_dir": tmp_path}, gp.CheckpointError, "cannot load"),
         ]:
@@ -196,6 +197,25 @@ def test_killing_a_shard_costs_only_the_steps_since_its_checkpoint(on_ray, tmp_p
         assert acknowledged <= kept <= acknowledged + in_flight
         unsaved = at_death["version"] - at_death["saved"]
         assert abs(acknowledged - unsaved - restarted) <= in_flight
+
+
+def test_with_a_journal_killing_a_shard_costs_nothing(on_ray, tmp_path):
+    @on_ray
+    def _(cluster):
+        steps, settings = 30, {"num_nodes": 2, "optimizer": COUNTING}
+        with serve(2, checkpoint_dir=tmp_path, journal=True, **settings) as shards:
+            victim = process_at(shards.addresses[1])
+
+            def kill_once(worker_id, done):
+                if (worker_id, done) == (0, 15):
+                    victim.kill()
+
+            with ThreadPoolExecutor(2) as pool:
+                work = functools.partial(count_steps, shards, steps, kill_once)
+                assert list(pool.map(work, range(2))) == [0, 0]
+            with connect(shards) as client:
+                assert (client.pull_parameters()["w"] == -steps).all()
+            assert process_at(shards.addresses[1]) != victim
 
 
 def test_the_example_trains(on_ray):

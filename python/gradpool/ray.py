@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from ._server.endpoint import Endpoint
 from ._server.parameter_server import ParameterServer, checkpointer_of, coordinator_of
 from ._server.storage import checkpoint
 from ._server.storage.claim import InUseError
-from ._server.storage.schedule import Schedule
+from ._server.storage.schedule import Schedule, check_journallable
 from ._transport import Address, Credentials
 
 with needs("ray", "gradpool.ray"):
@@ -98,6 +99,7 @@ def serve(
     token: str | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
+    journal: bool = False,
     **settings: Any,
 ) -> Deployment:
     """Starts shards over the cluster's nodes, and returns once all of them listen.
@@ -110,7 +112,10 @@ def serve(
             the shards bind loopback, and for a larger cluster one is generated.
         checkpoint_dir: Where the shards save, and resume from if they have saved there before.
             Every node should see it. Without it, a shard that dies comes back empty.
-        checkpoint_every: The versions between saves; 100 by default.
+        checkpoint_every: The versions between saves; 100 by default, and with a journal as many as
+            keep that short.
+        journal: Each shard keeps a journal, so that one that dies loses nothing, and its clients
+            notice only a pause.
         settings: The arguments of `gp.ParameterServer`. They override the saved ones.
     """
     shards = checks.integer("shards", shards, at_least=1, at_most=len(_PORTS))
@@ -119,8 +124,13 @@ def serve(
         check_shardable(checked)
     if checkpoint_every is not None and checkpoint_dir is None:
         raise ValueError("checkpoint_every needs checkpoint_dir=, where to save")
-    every = _CHECKPOINT_EVERY if checkpoint_every is None else checkpoint_every
-    every = checks.integer("checkpoint_every", every, at_least=1)
+    if checks.flag("journal", journal):
+        if checkpoint_dir is None:
+            raise ValueError("journal=True needs checkpoint_dir=, where to keep it")
+        check_journallable(checked)
+    every = None if journal else _CHECKPOINT_EVERY
+    if checkpoint_every is not None:
+        every = checks.integer("checkpoint_every", checkpoint_every, at_least=1)
     directory = None if checkpoint_dir is None else checkpoint.resolve(checkpoint_dir)
     token = os.fsdecode(Credentials.of(token, None).token) or None
 
@@ -142,7 +152,7 @@ def serve(
     shard = ray.remote(**_RESOURCES, max_restarts=-1, max_task_retries=-1)(_Shard)
     actors = [
         shard.options(scheduling_strategy=place).remote(
-            _Plan(index, shards, public, port, token, directory, every, settings)
+            _Plan(index, shards, public, port, token, directory, every, journal, settings)
         )
         for index, (place, port) in enumerate(zip(places, ports, strict=True))
     ]
@@ -186,7 +196,8 @@ class _Plan:
     port: int
     token: str | None = dataclasses.field(repr=False)
     directory: str | None
-    every: int
+    every: int | None
+    journal: bool
     settings: dict[str, Any]
 
 
@@ -200,11 +211,20 @@ class _Shard:
         except Exception as error:  # kept for the caller, whom Ray would only tell that it died
             _log.error("shard %d cannot start: %s", plan.index, error)
             self._endpoint = error
+        else:
+            self._closing = False
+            threading.Thread(target=self._die_with_the_journal, daemon=True).start()
+
+    def _die_with_the_journal(self) -> None:
+        """An endpoint stops by itself if its journal cannot be synced. Ray then restarts us."""
+        if self._started().wait() and not self._closing:
+            os._exit(1)
 
     def address(self) -> str:
         return self._started().address
 
     def close(self) -> None:
+        self._closing = True
         self._started().close()
 
     def _started(self) -> Endpoint:
@@ -221,9 +241,10 @@ def _load(plan: _Plan) -> tuple[ParameterServer, Schedule | None]:
     path = checkpoint.resolve(os.path.join(plan.directory, f"shard-{plan.index}.safetensors"))
     if os.path.exists(path):
         server = ParameterServer.load(path, **plan.settings)
-        shard = coordinator_of(server).initialized().shard
+        model = coordinator_of(server).state.model
+        shard = None if model is None else model.shard
         index, count = (0, 1) if shard is None else (shard.index, shard.count)
-        if (index, count) != (plan.index, plan.count):
+        if model is not None and (index, count) != (plan.index, plan.count):
             raise ValueError(
                 f"checkpoint {path!r} is shard {index} of {count}, not {plan.index} of "
                 f"{plan.count}; resume with the same number of shards"
@@ -231,7 +252,12 @@ def _load(plan: _Plan) -> tuple[ParameterServer, Schedule | None]:
     else:
         server = ParameterServer(**plan.settings)
     return server, Schedule(
-        coordinator_of(server), checkpointer_of(server), path, plan.every, first=0
+        coordinator_of(server),
+        checkpointer_of(server),
+        path,
+        plan.every,
+        first=0,
+        journal=plan.journal,
     )
 
 

@@ -17,7 +17,7 @@ from click.testing import CliRunner
 
 import gradpool as gp
 from gradpool._cli import main
-from support.processes import Process, ServerProcess, gradpool
+from support.processes import Process, Script, ServerProcess, gradpool
 from support.ranks import run_ranks
 from support.servers import assert_same_bits, eventually, f32
 
@@ -81,6 +81,35 @@ def test_a_kill_costs_only_the_versions_since_the_last_periodic_save():
         server.restart()
         with gp.ParameterServerClient(server.address) as client:
             assert client.pull_parameters()["0"] == client.get_local_version() == 6
+
+
+def test_with_a_journal_a_kill_costs_nothing_and_a_client_notices_none():
+    np.savez("init.npz", w=f32(0))
+    flags = "--checkpoint saved --journal --optimizer sgd --lr 1"
+    with ServerProcess(*flags.split()) as server, gp.ParameterServerClient(server.address, 0) as c:
+        server.restart("--init", "init.npz")  # since it has no model yet
+        assert [c.push_pull([f32(-1)])["w"] for _ in range(3)] == [1, 2, 3]
+        server.restart("--init", "init.npz", "--lr", 10)
+        assert c.push_pull([f32(-1)])["w"] == 13
+        assert "resumed from 'saved' at version 3" in server.log
+
+
+def test_a_journal_that_cannot_be_synced_ends_the_server_for_its_supervisor_to_restart():
+    source = """
+        from unittest import mock
+        import click
+        from gradpool._cli import main
+        def break_the_disk(line):
+            os.fsync = mock.Mock(side_effect=OSError(5, "Input/output error"))
+            print(line)
+        click.echo = break_the_disk
+        main(["serve", "--checkpoint", "saved", "--journal"])
+    """
+    with Script(source) as server:
+        with pytest.raises(gp.ServerUnavailableError):
+            gp.ParameterServerClient(server.read_line().split()[-1], 0, connect_timeout=1)
+        assert server.process.wait(60) == 1
+        assert server.log.splitlines()[-1].startswith("Error: cannot sync the journal")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -325,6 +354,8 @@ MISTAKES = {
     "--optimizer sgd --lr nan": "lr must be finite",
     "--optimizer adam --momentum 0.9": "Adam has no --momentum",
     "--checkpoint-every 5": "needs --checkpoint",
+    "--journal": "--journal needs --checkpoint",
+    "--journal --checkpoint saved --bind {taken}": "Address already in use",
     "--checkpoint .": "is a directory",
     "--checkpoint absent/saved": "cannot write checkpoint",
     "--checkpoint cut --init good.npz": "checksum does not match",

@@ -58,6 +58,11 @@ _WORDING = {
     help="Also save it every N versions.",
 )
 @click.option(
+    "--journal",
+    is_flag=True,
+    help="Sync every change to disk before any client sees it, so that a kill loses nothing.",
+)
+@click.option(
     "--init",
     metavar="FILE",
     help="The first model, as .safetensors or .npz. Without it, a worker gives one.",
@@ -102,6 +107,7 @@ def serve(
     bind: Address,
     checkpoint: str | None,
     checkpoint_every: int | None,
+    journal: bool,
     init: str | None,
     buffers: tuple[str, ...],
     token_file: str | None,
@@ -122,6 +128,8 @@ def serve(
     stop = _Stop()
     if checkpoint_every is not None and checkpoint is None:
         raise click.UsageError("--checkpoint-every needs --checkpoint")
+    if journal and checkpoint is None:
+        raise click.UsageError("--journal needs --checkpoint")
     if round_log_path is not None and os.path.realpath(round_log_path) in (
         os.path.realpath(path) for path in (checkpoint, init, token_file) if path
     ):
@@ -139,8 +147,8 @@ def serve(
     else:
         defaults = coordinator_of(ParameterServer()).settings
         server = ParameterServer(**vars(settings.override(defaults, flags)))
-        if init is not None:
-            initial.initialize(server, init, buffers)
+    if init is not None and coordinator_of(server).state.model is None:
+        initial.initialize(server, init, buffers)
 
     with contextlib.ExitStack() as stack:
         if metrics is not None:
@@ -160,6 +168,7 @@ def serve(
             insecure=insecure,
             checkpoint=checkpoint,
             checkpoint_every=checkpoint_every,
+            journal=journal,
         )
         stack.enter_context(endpoint)
         if saved is not None:
@@ -169,7 +178,8 @@ def serve(
         if metrics is not None:
             click.echo(f"metrics on http://{metrics}/metrics")
         while stop.received is None:
-            endpoint.wait(_POLL_SECONDS)
+            if endpoint.wait(_POLL_SECONDS):
+                return  # its journal has failed, which closing it raises
         _log.info("stopping on %s", stop.received.name)
 
 
@@ -202,9 +212,10 @@ class _Stop:
 
 def _resume(path: str, flags: Mapping[str, Any]) -> ParameterServer:
     server = resume(ParameterServer(), path, functools.partial(settings.override, flags=flags))
-    if flags.keys() & {"optimizer", "strategy"}:
+    model = coordinator_of(server).state.model
+    if model is not None and flags.keys() & {"optimizer", "strategy"}:
         try:
-            coordinator_of(server).initialized().check_own_optimizer()
+            model.check_own_optimizer()
         except ValueError as error:
             raise ValueError(
                 f"cannot resume from {path!r}: {error}; to start afresh from its parameters, "

@@ -71,7 +71,7 @@ class ClientTable:
         self._clients: dict[bytes, KnownClient] = {}
         self._vanished: dict[bytes, None] = {}  # oldest first
         self._connections: set[ClientConnection] = set()
-        self._past = past  # the traffic of connections that have ended
+        self.past = past  # the traffic of connections that have ended
         # By node id: the client that has it, and a time. A returning client that was created
         # later than that takes the id over.
         self._owners: dict[int, tuple[KnownClient, float]] = {}
@@ -104,7 +104,7 @@ class ClientTable:
         if connection not in self._connections:
             return False
         self._connections.remove(connection)
-        self._past.add(connection.traffic)
+        self.past.add(connection.traffic)
         client = connection.client
         if client.connection is not connection:
             return False
@@ -112,11 +112,14 @@ class ClientTable:
         if for_good or not (client.applied or client.refused):
             del self._clients[client.instance]
         else:
-            self._vanished[client.instance] = None
-            if len(self._vanished) > _REMEMBERED_CLIENTS:
-                oldest = next(iter(self._vanished))
-                del self._vanished[oldest], self._clients[oldest]
+            self._note_vanished(client)
         return self.owns_node(connection)
+
+    def _note_vanished(self, client: KnownClient) -> None:
+        self._vanished[client.instance] = None
+        if len(self._vanished) > _REMEMBERED_CLIENTS:
+            oldest = next(iter(self._vanished))
+            del self._vanished[oldest], self._clients[oldest]
 
     def owns_node(self, connection: ClientConnection) -> bool:
         """Whether the connection's client has a node id that no newer client has taken over."""
@@ -134,7 +137,36 @@ class ClientTable:
         return sum(c.client.connection is c and self.owns_node(c) for c in self._connections)
 
     def traffic(self) -> Traffic:
-        total = dataclasses.replace(self._past)
+        total = dataclasses.replace(self.past)
         for connection in self._connections:
             total.add(connection.traffic)
         return total
+
+    # For the journal, which brings the table across a restart.
+
+    def known(self) -> list[KnownClient]:
+        """Every client, beginning with those that vanished longest ago."""
+        connected = [each for each in self._clients.values() if each.connection is not None]
+        return [self._clients[instance] for instance in self._vanished] + connected
+
+    def remember(self, instance: bytes) -> KnownClient:
+        """A client from before the restart, which counts as vanished until it returns."""
+        if instance not in self._clients:
+            self._clients[instance] = KnownClient(instance)
+            self._note_vanished(self._clients[instance])
+        return self._clients[instance]
+
+    def owner_of(self, node: int) -> tuple[bytes, int | None] | None:
+        """The client that has a node id, and its time if a returning client can take the id."""
+        if node not in self._owners:
+            return None
+        client, claim = self._owners[node]
+        return client.instance, None if claim == math.inf else int(claim)
+
+    def restore_owner(
+        self, node: int, instance: bytes, claim: int | None, *, said_goodbye: bool = False
+    ) -> None:
+        """The inverse of `owner_of`."""
+        self._owners[node] = KnownClient(instance), math.inf if claim is None else claim
+        if said_goodbye and instance in self._vanished:
+            del self._vanished[instance], self._clients[instance]

@@ -29,6 +29,8 @@ class Contribution:
     borrowed: bool = True
     staged: Staged | None = None
 
+    journalled_at: tuple[str, int] | None = None  # the file and the offset of its entry
+
     # Filled in on acceptance.
     staleness: int = 0
     damping: float = 1.0

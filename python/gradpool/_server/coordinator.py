@@ -118,6 +118,11 @@ class Coordinator:
         self.closer.flush()
         return effective
 
+    def sync(self) -> None:
+        """Returns once the journal, if there is one, holds all that the caller can have seen."""
+        if (journal := self.state.journal) is not None:
+            journal.sync()
+
     def share(self) -> None:
         """Keeps the model in memory that clients on this host can map."""
 
@@ -151,9 +156,11 @@ class Coordinator:
         new.indices = new.tensors.indices
         check = self.settings.check_finite and not checked
         # Copy a push that will probably wait before taking the lock, so that other pushes are not
-        # held up. The copy also does the finite check.
-        copies = self.settings.deterministic and new.borrowed and not lent
-        if copies and len(self.state.rounds.pending) + 1 < self._quorum:
+        # held up. The copy also does the finite check. With a journal, every push is copied, or
+        # its sender could change it between its entry and its round.
+        will_wait = len(self.state.rounds.pending) + 1 < self._quorum
+        copies = will_wait and self.settings.deterministic and not lent
+        if new.borrowed and (copies or self.state.journal is not None):
             new.staged = self.staging.take(model.layout, new.indices)
             non_finite = new.keep(check)
         else:

@@ -50,7 +50,7 @@ class Endpoint(ProcessBound, Closing):
         with contextlib.ExitStack() as on_failure:
             if schedule is not None:
                 on_failure.callback(schedule.abort)
-                schedule.start()
+                schedule.claim()
             self._listener = Listener(
                 address, messages.SERVICE, credentials, self._serve, insecure=insecure
             )
@@ -58,6 +58,8 @@ class Endpoint(ProcessBound, Closing):
             on_failure.callback(self._closing.set)
             if sys.platform == "linux":
                 coordinator.share()
+            if schedule is not None:
+                schedule.start()
             self._keeper.start()
             self._listener.start()
             on_failure.pop_all()
@@ -69,7 +71,10 @@ class Endpoint(ProcessBound, Closing):
         return str(self._listener.address)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Blocks until the endpoint is closed, or for `timeout` seconds. Returns whether it is."""
+        """Blocks until the endpoint is closed, or for `timeout` seconds. Returns whether it is.
+
+        An endpoint whose journal cannot be synced stops serving, and `close` then raises the cause.
+        """
         self._check_process()
         deadline = Deadline() if timeout is None else Deadline(checks.number("timeout", timeout))
         try:
@@ -98,15 +103,22 @@ class Endpoint(ProcessBound, Closing):
         return f"<Endpoint at {self.address}{', closed' if self._closing.is_set() else ''}>"
 
     def _stop(self) -> None:
-        coordinator = self._coordinator
+        members = self._coordinator.members
+        if journalled := self._schedule is not None and self._schedule.journalled:
+            members.begin_outage()  # the workers stay members, for the run that resumes
+        self._cut_connections()
+        # Nothing is accepted once the handlers have returned, so the last save misses no round.
+        self._listener.join(_JOIN_SECONDS)
+        self._keeper.join()
+        if journalled:
+            members.end_outage()
+
+    def _cut_connections(self) -> None:
         self._listener.close()
         with self._lock:
             for connection in self._connections:
                 connection.interrupt()
-        coordinator.closer.wake()
-        # Nothing is accepted once the handlers have returned, so the last save misses no round.
-        self._listener.join(_JOIN_SECONDS)
-        self._keeper.join()
+        self._coordinator.closer.wake()
 
     def _serve(self, connection: Connection) -> None:
         with self._lock:
@@ -123,9 +135,14 @@ class Endpoint(ProcessBound, Closing):
         while not self._closing.wait(_TICK_SECONDS):
             try:
                 self._coordinator.closer.tick()
+                self._coordinator.closer.flush()
                 self._coordinator.closer.trim()
             except MemoryError:
                 _log.error("out of memory")
+            if self._schedule is not None and (failure := self._schedule.failure):
+                _log.error("%s", failure)
+                self._cut_connections()
+                return self._closed.set()
 
 
 def serve(
@@ -137,6 +154,7 @@ def serve(
     insecure: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
+    journal: bool = False,
 ) -> Endpoint:
     """Puts a server on the network, and returns at once.
 
@@ -149,6 +167,8 @@ def serve(
         checkpoint: A file to save on close. If it exists, `server` must have loaded or written it.
             No other server may use it meanwhile.
         checkpoint_every: Also save it at each multiple of this many versions.
+        journal: Sync each change to a journal beside the checkpoint before any client sees it, so
+            that a killed server resumes as the same server, with nothing lost.
     """
     if not isinstance(server, ParameterServer):
         raise TypeError(f"server must be a gp.ParameterServer, not {type(server).__name__}")
@@ -157,8 +177,12 @@ def serve(
         checkpoint_every = checks.integer("checkpoint_every", checkpoint_every, at_least=1)
         if checkpoint is None:
             raise ValueError("checkpoint_every needs checkpoint=, the file to save")
+    if checks.flag("journal", journal) and checkpoint is None:
+        raise ValueError("journal=True needs checkpoint=, the file beside which to keep it")
     schedule = None
     if checkpoint is not None:
         path = resolve(checkpoint)
-        schedule = Schedule(coordinator_of(server), checkpointer_of(server), path, checkpoint_every)
+        schedule = Schedule(
+            coordinator_of(server), checkpointer_of(server), path, checkpoint_every, journal=journal
+        )
     return Endpoint(server, parsed, credentials, checks.flag("insecure", insecure), schedule)

@@ -37,7 +37,7 @@ class ServerImage:
     """The closed rounds' result. Pending contributions and membership are not part of it."""
 
     settings: Settings
-    layout: Layout
+    layout: Layout  # empty if the server has no model yet
     shard: Shard | None
     version: int
     parameters: list[Array]

@@ -21,6 +21,7 @@ class Members:
         self._state = state
         self._lock = lock
         self._closer = closer
+        self._outage = False  # the server itself is ending the connections
 
     def connect(self, hello: Hello) -> ClientConnection:
         node = (
@@ -53,11 +54,26 @@ class Members:
         """Disconnects as dropped, at the next `tick`. Takes no lock, so a finalizer may call it."""
         self._lock.postponed.append(lambda: self._disconnect(connection, dropped=True))
 
+    def begin_outage(self) -> None:
+        """Connections that break from now on were cut by the server, so nobody is lost by it."""
+        self._outage = True
+
+    def end_outage(self) -> None:
+        """Gives the workers that the server has cut off, or a restart has, time to come back."""
+
+        def expect() -> None:
+            self._outage = False
+            self._state.expect_workers_back(monotonic())
+            self._closer.look_again()
+
+        self._lock.read(expect)
+
     def _disconnect(self, connection: ClientConnection, dropped: bool) -> None:
         node = connection.node
         if self._state.clients.disconnect(connection, for_good=not dropped) and node is not None:
             _log.info("worker %d %s", node, "dropped" if dropped else "disconnected")
-            self._change_member(node, "dropped" if dropped else "closed")
+            if not (dropped and self._outage):
+                self._change_member(node, "dropped" if dropped else "closed")
 
     def set_member(self, connection: ClientConnection, member: bool) -> None:
         def decide() -> None:

@@ -145,6 +145,14 @@ class ServedModel:
             return None
         return [int(index) for index in np.flatnonzero(self._written_at > version)]
 
+    def last_writes(self) -> list[int]:
+        """By tensor, the last version that may have changed it."""
+        return [int(version) for version in np.maximum(self._written_at, self._all_written_at)]
+
+    def restore_last_writes(self, versions: list[int]) -> None:
+        self._written_at[:] = versions
+        self._all_written_at = min(versions)
+
     def _optimizers(self, kind: Kind, contributions: Iterable[Contribution]) -> OptimizerMap | None:
         """Those that step a round: of the lowest node that brought any, or else the server's."""
         if kind == "parameter":

@@ -1,6 +1,7 @@
 """The server as users hold it."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable
@@ -29,6 +30,7 @@ from .storage import checkpoint
 _WEIGHTED = AveragingStrategy.weighted()
 _ANY_STALENESS = Staleness()
 
+_Result = TypeVar("_Result")
 _Server = TypeVar("_Server", bound="ParameterServer")
 
 
@@ -100,6 +102,12 @@ class ParameterServer(ProcessBound):
         self._core.closer.tick()
         return self._core
 
+    def _durable(self, result: _Result) -> _Result:
+        """Hands a result back once no power cut could undo what it shows."""
+        if (journal := self._core.state.journal) is not None:
+            journal.sync()
+        return result
+
     def initialize(self, parameters: ModelLike, *, buffers: Iterable[str] = ()) -> None:
         """Sets the model. `buffers` names the float tensors that no optimizer touches."""
         coordinator = self._coordinator
@@ -107,6 +115,7 @@ class ParameterServer(ProcessBound):
             *Layout.of(parameters, buffers)
         ):
             raise AlreadyInitializedError("the server already has a model")
+        coordinator.sync()
 
     def submit_update(
         self,
@@ -132,19 +141,21 @@ class ParameterServer(ProcessBound):
                 share,
                 base,
             )
-            return coordinator.contribute(contribution).closed
+            closed = coordinator.contribute(contribution).closed
         except Exception as error:
             coordinator.count_refusal(node, error, share, base)
             raise
+        return self._durable(closed)
 
     def force_aggregation(self) -> None:
         """Closes the round with what it has. With nothing pending, nothing happens."""
         self._coordinator.force()
+        self._core.sync()
 
     def snapshot(self) -> Snapshot:
         """The current version, without copying it or waiting for a commit."""
         model = self._coordinator.initialized()
-        pinned = model.store.pin(None)
+        pinned = self._durable(model.store.pin(None))
         return Snapshot(model.layout.by_name(pinned.arrays()), pinned.version)
 
     def get_global_parameters(self) -> list[Array]:
@@ -155,34 +166,35 @@ class ParameterServer(ProcessBound):
         """Writable copies of the current version's arrays."""
         model = self._coordinator.initialized()
         copies = model.layout.native.empty(None)
-        model.store.pin(None).copy_to(copies, False)
+        self._durable(model.store.pin(None)).copy_to(copies, False)
         return copies.arrays()
 
     def current_round(self) -> int:
         """How many rounds have closed, which is the model's version."""
         model = self._coordinator.state.model
-        return 0 if model is None else model.store.version
+        return self._durable(0 if model is None else model.store.version)
 
     def get_update_count(self, node_id: int) -> int:
         """A node's accepted contributions."""
         coordinator, node = self._coordinator, checks.integer("node_id", node_id)
         worker = coordinator.read(coordinator.state.workers.by_id.get, node)
-        return 0 if worker is None else worker.updates
+        return self._durable(0 if worker is None else worker.updates)
 
     def pending_updates_count(self) -> int:
         """The contributions in the open round."""
         coordinator = self._coordinator
-        return coordinator.read(lambda: len(coordinator.state.rounds.pending))
+        return self._durable(coordinator.read(lambda: len(coordinator.state.rounds.pending)))
 
     def set_node_weight(self, node_id: int, weight: float) -> None:
         """Sets the weight of a node's later contributions, unless they give their own."""
         coordinator = self._coordinator
         node = coordinator.settings.check_node(node_id)
         coordinator.set_weight(node, checks.number("weight", weight))
+        coordinator.sync()
 
     def stats(self) -> ParameterServerStats:
         """The counters, the workers and the settings, as they are now."""
-        return report(self._coordinator)
+        return self._durable(report(self._coordinator))
 
     def watch_rounds(self, callback: Callable[[RoundRecord], object]) -> RoundWatch:
         """Calls `callback(record)` for each round from now on, until the result is closed.
@@ -197,15 +209,20 @@ class ParameterServer(ProcessBound):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint of the closed rounds, atomically. Training goes on meanwhile."""
-        self._checkpointer.save(self._coordinator, path)
+        self._coordinator.initialized()
+        self._checkpointer.save(self._core, path)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
-        """A server that resumes from a checkpoint. The given settings override the saved ones."""
+    def load(cls, path: str | os.PathLike[str], *, journal: bool = True, **settings: Any) -> Self:
+        """A server that resumes from a checkpoint. The given settings override the saved ones.
+
+        If the checkpoint has a journal, that is replayed, unless `journal` is False.
+        """
         known = [field.name for field in dataclasses.fields(Settings)]
         if unknown := [name for name in settings if name not in known]:
             raise TypeError(f"unknown setting {listed(unknown)}; there are {', '.join(known)}")
-        return resume(cls(), path, lambda saved: dataclasses.replace(saved, **settings))
+        adjust = functools.partial(dataclasses.replace, **settings)
+        return resume(cls(), path, adjust, checks.flag("journal", journal))
 
 
 def _unused_by_update(settings: Settings, base_version: object) -> str | None:
@@ -230,10 +247,13 @@ def checkpointer_of(server: ParameterServer) -> checkpoint.Checkpointer:
 
 
 def resume(
-    server: _Server, path: str | os.PathLike[str], adjust: Callable[[Settings], Settings]
+    server: _Server,
+    path: str | os.PathLike[str],
+    adjust: Callable[[Settings], Settings],
+    use_journal: bool = True,
 ) -> _Server:
     """Loads a checkpoint into a new server. `adjust` turns the saved settings into its own."""
-    server._core = server._checkpointer.load(path, adjust)
+    server._core = server._checkpointer.load(path, adjust, use_journal)
     if unused := server._core.settings.unused():
         warnings.warn(unused, stacklevel=3)
     return server

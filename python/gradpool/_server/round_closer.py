@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Protocol, TypeVar
 
 from .._protocol.messages import Done
+from ..errors import CheckpointError
 from . import records
 from .clients import Numbered
 from .custom_rule import CustomRule
@@ -99,7 +100,7 @@ class RoundCloser:
                 return  # with the deadline still due
             try:
                 self.close(now)
-            except (MemoryError, ValueError) as error:
+            except (MemoryError, ValueError, CheckpointError) as error:
                 self._state.finish(abandoned=True)
                 reason = "no memory" if isinstance(error, MemoryError) else error
                 _log.error("cannot close round %d: %s; trying again", rounds.version + 1, reason)
@@ -167,7 +168,9 @@ class RoundCloser:
         if self.rule is None or self.rule.runner is None:
             if self._failed_close and self._failed_close[0] == rounds.version:
                 raise ValueError(self._failed_close[1])
-            if obstacle := rounds.obstacle(monotonic(), waiting_since):
+            now = monotonic()
+            # A round that is complete has failed to close, and will be tried again.
+            if (obstacle := rounds.obstacle(now, waiting_since)) and not rounds.complete(now):
                 raise obstacle
         return self._waiters.enlist()
 

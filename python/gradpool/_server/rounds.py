@@ -62,10 +62,15 @@ class Rounds(Generic[_Contribution]):
         if self._num_nodes is not None:
             self.left.add(node)
 
-    def drop(self, node: int, now: float) -> None:
-        """The node's last connection was found dropped."""
-        if self.is_member(node):
-            self._doomed.setdefault(node, now + self._lost_after)
+    def drop(self, node: int, now: float, *, again: bool = False) -> None:
+        """The node's last connection was found dropped. `again` replaces an earlier time."""
+        if self.is_member(node) and (again or node not in self._doomed):
+            self._doomed[node] = now + self._lost_after
+
+    def restart_timeout(self, now: float) -> None:
+        """Gives the open round its `round_timeout` anew."""
+        if self.pending:
+            self._expires = now + self.timeout
 
     def overdue(self, now: float) -> list[int]:
         """The dropped members that have not come back in time."""
@@ -94,7 +99,7 @@ class Rounds(Generic[_Contribution]):
         count = len(self.pending) + (newcomer is not None)
         if self.excused:
             count += len(self.excused - {newcomer})
-        if count == self._quorum:
+        if self._quorum and count >= self._quorum:
             return True
         if count < (self._minimum or 1):
             return False

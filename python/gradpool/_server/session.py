@@ -48,6 +48,7 @@ class Session:
             protocol.REVISION,
             worker.compressed_pushes if worker and succeeds else 0,
         )
+        coordinator.sync()
 
     def close(self, dropped: bool) -> None:
         self._coordinator.members.disconnect(self._connection, dropped)
@@ -71,7 +72,10 @@ class Session:
         return None
 
     def handle(self, request: Request, payload: Tensors | Staged | None) -> Answer:
-        """Answers a request. A staged payload is handed over; any other is only lent."""
+        """Answers a request. A staged payload is handed over; any other is only lent.
+
+        If a journal has failed, no answer would be true, and this raises `JournalFailedError`.
+        """
         tensors = payload.tensors if isinstance(payload, Staged) else payload
         if tensors is not None:
             self.traffic.received += tensors.nbytes
@@ -88,6 +92,9 @@ class Session:
             raise
         except Exception as error:
             return self._failure(error), None
+        # After the answer is made, so that it shows nothing that a power cut could take back.
+        if (journal := self._coordinator.state.journal) is not None:
+            journal.sync()
         if answer[1] is not None:
             self.traffic.sent += answer[1].nbytes
         return answer
@@ -108,7 +115,9 @@ class Session:
     def _failure(self, error: Exception) -> Reply:
         if not isinstance(error, GradpoolError | ValueError | TypeError | MemoryError | OSError):
             _log.error("a request failed unexpectedly", exc_info=error)
-        return protocol.Failure.of(error, self._connection.client.applied)
+        failure = protocol.Failure.of(error, self._connection.client.applied)
+        self._coordinator.sync()
+        return failure
 
     def _contribute(
         self, request: protocol.Contribute, tensors: Tensors, staged: Staged | None

@@ -15,6 +15,7 @@ from . import uploads
 from .coordinator import Coordinator
 from .session import Answer, Session
 from .staging import Staged
+from .state import JournalFailedError
 
 _log = logging.getLogger("gradpool.server")
 
@@ -49,7 +50,7 @@ class SocketSession:
             connection.send(protocol.encode(session.welcome), None)
             while self._exchange(session):
                 pass
-        except (Broken, Expired) as error:
+        except (Broken, Expired, JournalFailedError) as error:  # the client will ask again
             _log.debug("the connection from %s ended: %s", connection.peer, error)
         except (GradpoolError, ValueError, MemoryError) as error:
             _log.warning("closing the connection from %s: %s", connection.peer, error)

@@ -5,13 +5,16 @@ handler that looks at the server. So a record is applied in two steps. The first
 call, such as the commit, which happens whole or not at all. The second brings the tables into line,
 and may be repeated. The record stays in `in_flight` meanwhile, and whoever finds it there calls
 `finish`, which does the second step if the first has happened.
+
+With a journal, the record is written to it before either step, and taken back if the first fails.
 """
 
 import collections
-from typing import Self, assert_never
+from typing import Protocol, Self, assert_never
 
 from .._protocol.settings import Settings
-from ..errors import NotInitializedError
+from .._tensors.layout import Layout
+from ..errors import CheckpointError, NotInitializedError
 from . import records
 from .clients import ClientTable, Traffic
 from .contribution import Contribution
@@ -20,6 +23,24 @@ from .model import ServedModel
 from .records import Record
 from .rounds import Rounds
 from .workers import Worker, WorkerTable
+
+# After a restart, a worker has this long to reconnect before its `lost_after` begins, and twice its
+# usual time between contributions: it notices the restart only at its next call.
+_RECONNECT_SECONDS = 15.0
+
+
+class JournalFailedError(CheckpointError):
+    """The journal could not be synced, so nobody can say whether the last changes will last."""
+
+
+class RecordLog(Protocol):
+    """What the state needs of a journal. See `storage.journal.Journal`."""
+
+    @property
+    def position(self) -> int: ...
+    def write(self, record: Record) -> None: ...
+    def take_back(self, position: int) -> None: ...
+    def sync(self) -> None: ...
 
 
 class ServerState:
@@ -32,6 +53,8 @@ class ServerState:
         self.workers = WorkerTable()
         self.clients = ClientTable(past or Traffic())
         self.in_flight: Record | None = None
+        self.journal: RecordLog | None = None
+        self._entry_start = 0  # in the journal, of the record in flight
 
     def initialized(self) -> ServedModel:
         if self.model is None:
@@ -43,7 +66,10 @@ class ServerState:
 
     def apply(self, record: Record) -> None:
         """Carries out a change, or raises with nothing changed."""
-        self.in_flight = record
+        if self.journal is None:
+            self.in_flight = record
+        else:
+            self._write_ahead(record, self.journal)
         if type(record) is records.RoundClosed:
             self.initialized().commit(self.round_with(record.last), record.combined)
         elif type(record) is records.Contributed:
@@ -53,6 +79,15 @@ class ServerState:
         self._update_tables(record)
         self.in_flight = None
 
+    def _write_ahead(self, record: Record, journal: RecordLog) -> None:
+        self._entry_start = journal.position
+        try:
+            journal.write(record)
+            self.in_flight = record
+        except BaseException:
+            journal.take_back(self._entry_start)
+            raise
+
     def finish(self, *, abandoned: bool) -> None:
         """Completes the record in flight if its first step has happened.
 
@@ -61,6 +96,8 @@ class ServerState:
         record = self.in_flight
         if record is not None and self._has_happened(record):
             self._update_tables(record)
+        elif record is not None and abandoned and self.journal is not None:
+            self.journal.take_back(self._entry_start)
         if abandoned:
             self.in_flight = None
 
@@ -123,6 +160,7 @@ class ServerState:
     def _change_member(self, record: records.MemberChanged) -> None:
         node, worker = record.node, self.workers.entry(record.node)
         worker.last_seen = record.at
+        worker.connected = record.change in ("joined", "left", "excused")
         match record.change:
             case "joined":
                 worker.left, worker.dropped_at = False, None
@@ -138,11 +176,22 @@ class ServerState:
             case "excused":
                 self.rounds.excused.add(node)
 
+    def expect_workers_back(self, now: float) -> None:
+        """Starts the clocks again after an outage of the server, which was no worker's fault."""
+        for node, worker in self.workers.by_id.items():
+            was_due_back = worker.dropped_at is not None and self.rounds.is_member(node)
+            if (worker.connected or was_due_back) and not self.clients.is_connected(node):
+                worker.dropped_at = now + _RECONNECT_SECONDS + 2 * worker.interval
+                self.rounds.drop(node, worker.dropped_at, again=True)
+        self.rounds.restart_timeout(now)
+
     # Images
 
     def image(self) -> ServerImage:
         """The closed rounds. The optimizer state is not copied, so the next commit changes it."""
-        model, table, traffic = self.initialized(), self.workers, self.clients.traffic()
+        if self.model is None:
+            return ServerImage(self.settings, Layout([]), None, 0, [], {}, [], Counters(0))
+        model, table, traffic = self.model, self.workers, self.clients.traffic()
         pending = self.rounds.pending.values()
         open_counts = collections.Counter(each.node for each in pending)
         histogram = collections.Counter(table.staleness)
@@ -177,6 +226,8 @@ class ServerState:
         settings, layout, counters = image.settings, image.layout, image.counters
         past = Traffic(counters.bytes_received, counters.bytes_sent, counters.pulls)
         state = cls(settings, image.version, past)
+        if not len(layout):
+            return state
         values = layout.read(image.parameters, "parameter {}")
         state.model = ServedModel(
             layout, values, settings, version=image.version, shard=image.shard

@@ -25,8 +25,10 @@ class Worker:
     last_weights: Weights | None = None  # of that push, if it was compressed, once it has closed
     compressed_pushes: int = 0  # in a row, from the client that made that push
     last_update: float | None = None
+    interval: float = 0.0  # the seconds that it took over that contribution
     last_staleness: int | None = None
     last_seen: float = 0.0
+    connected: bool = False  # or was when the server went down, and is expected back
     left: bool = False
     dropped_at: float | None = None  # when its connection broke, unless it has returned
 
@@ -57,6 +59,8 @@ class WorkerTable:
             self.any_compressed |= new.compressed
             worker.updates, worker.target_version = number, target_version
             worker.last_push, worker.last_staleness = new.push_id, new.staleness
+            since = worker.last_update or worker.last_seen or now
+            worker.interval = now - since if now > since else 0.0
             worker.last_update = worker.last_seen = now
             worker.left, worker.dropped_at, worker.last_refusal = False, None, None
             self.accepted += 1

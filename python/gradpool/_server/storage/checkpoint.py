@@ -4,26 +4,27 @@ import contextlib
 import dataclasses
 import logging
 import os
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
 from ..._base.wording import listed
 from ..._protocol.settings import Settings
-from ..._tensors.arrays import FLOATS, Array, dtype_name
+from ..._tensors.arrays import Array
 from ...errors import CheckpointError
 from ..coordinator import Coordinator
 from ..image import ServerImage
 from ..state import ServerState
-from . import checkpoint_file, claim, memory
+from . import checkpoint_file, claim, memory, replay
+from .journal import Journal, JournalEnd, delete_segments, model_identity, segments_of
 from .manifest import Manifest
 
 _log = logging.getLogger("gradpool.checkpoint")
 
-_SCAN_ELEMENTS = 1 << 18  # at a time, so that the scan for NaNs needs little memory
+_LOAD_ATTEMPTS = 20  # while a running server replaces the files under the reader
 _SMALL_STATE_BYTES = 1 << 20  # copied without asking how much memory there is
 
 
@@ -66,6 +67,8 @@ class _KnownFile(NamedTuple):
     manifest_hash: int  # unlike the checksum, equal for any two saves of one state
     order: int  # of the capture that it holds
     non_finite: set[str]
+    segments: dict[int, int]  # of its journal, and their sizes, unless this server is writing them
+    journal_end: JournalEnd | None = None
 
 
 class Checkpointer:
@@ -77,35 +80,65 @@ class Checkpointer:
         # Guards the files and the tables below. Its holder never waits for the coordinator.
         self._writing = threading.RLock()
         self._captures = 0
+        self._journal: Journal | None = None
         self._known: dict[str, _KnownFile] = {}
         self._claims: dict[str, tuple[claim.Claim, int]] = {}  # with how many endpoints share it
 
     def load(
-        self, path: str | os.PathLike[str], adjust: Callable[[Settings], Settings]
+        self,
+        path: str | os.PathLike[str],
+        adjust: Callable[[Settings], Settings],
+        use_journal: bool = True,
     ) -> Coordinator:
         """`adjust` turns the saved settings into those to resume with."""
         path = resolve(path)
-        contents = checkpoint_file.read(path)
+        for _ in range(_LOAD_ATTEMPTS - 1):
+            contents = checkpoint_file.read(path)
+            try:
+                return self._resume(path, contents, adjust, use_journal)
+            except CheckpointError:
+                if checkpoint_file.peek(path).checksum == contents.checksum:
+                    raise
+        return self._resume(path, checkpoint_file.read(path), adjust, use_journal)
+
+    def _resume(
+        self,
+        path: str,
+        contents: checkpoint_file.Contents,
+        adjust: Callable[[Settings], Settings],
+        use_journal: bool,
+    ) -> Coordinator:
+        manifest, segments = _decoded(path, contents.manifest), segments_of(path)
         with _damage_refused(path):
-            manifest = msgspec.json.decode(contents.manifest, type=Manifest)
             image = manifest.build(contents.arrays)
-        settings = adjust(image.settings)
-        if settings.averaging.kind == "custom" and settings.averaging.rule is None:
-            raise MissingRuleError(
-                f"cannot load checkpoint {path!r}: its server had a custom rule, which is not "
-                "saved; give it again, as strategy=gp.AveragingStrategy.custom(rule), or choose "
-                "another strategy"
-            )
-        # If the caller has changed the settings, they are the likelier cause of a misfit.
-        with _damage_refused(path) if settings == image.settings else contextlib.nullcontext():
-            state = ServerState.from_image(dataclasses.replace(image, settings=settings))
-        non_finite = _non_finite(manifest, contents.arrays)
-        self._known[path] = _KnownFile(contents.checksum, hash(contents.manifest), 0, non_finite)
-        _log.info("loaded version %d from %r", image.version, path)
-        return Coordinator(state)
+        link, end = manifest.journal, None
+        if use_journal and link is not None and (link.required or link.segment in segments):
+            state, end = replay.replayed(path, image, link, segments)
+            if (settings := _adjusted(path, state.settings, adjust)) != state.settings:
+                state = replay.with_settings(state, settings)
+                end = end._replace(model=model_identity(state))
+        else:
+            settings = _adjusted(path, image.settings, adjust)
+            # If the caller has changed the settings, they are the likelier cause of a misfit.
+            with _damage_refused(path) if settings == image.settings else contextlib.nullcontext():
+                state = ServerState.from_image(dataclasses.replace(image, settings=settings))
+        non_finite = manifest.non_finite(contents.arrays)
+        self._known[path] = _KnownFile(
+            contents.checksum, hash(contents.manifest), 0, non_finite, segments, end
+        )
+        source = "" if end is None else " and its journal"
+        _log.info("loaded version %d from %r%s", state.rounds.version, path, source)
+        coordinator = Coordinator(state)
+        coordinator.members.end_outage()
+        return coordinator
 
     def save(
-        self, coordinator: Coordinator, path: str | os.PathLike[str], *, detach: bool = True
+        self,
+        coordinator: Coordinator,
+        path: str | os.PathLike[str],
+        *,
+        detach: bool = True,
+        end_journal: bool = False,
     ) -> None:
         """Saves the current version, unless the path is another server's.
 
@@ -114,7 +147,7 @@ class Checkpointer:
         """
 
         def begin(image: ServerImage) -> Callable[[], None]:
-            capture = self.capture(image)
+            capture = self.capture(image, resolved, end_journal)
             if detach and capture.detach():
                 return lambda: self.write(capture, resolved)
             return unfinished.enter_context(self._drafted(capture, resolved))
@@ -124,14 +157,20 @@ class Checkpointer:
             # The save whose turn it is may be waiting for the very call that a signal interrupted.
             if not coordinator.is_interrupted():
                 unfinished.enter_context(self.turn)
+            elif journal := self._journal_of(resolved):
+                return journal.sync()  # it may be in the middle of an entry, and has all the rest
             finish = coordinator.paused(begin)
             finish()
 
-    def capture(self, image: ServerImage) -> Capture:
+    def capture(self, image: ServerImage, path: str, end_journal: bool = False) -> Capture:
         """Call with the coordinator's lock, and keep that until the capture is detached."""
+        journal = self._journal_of(path)
+        link = None if journal is None else journal.begin_segment(last=end_journal)
+        if end_journal:
+            self._journal = None
         self._captures += 1
         state = [array for each in image.state.values() for array in each.arrays.values()]
-        return Capture(self._captures, Manifest.of(image), image.parameters + state)
+        return Capture(self._captures, Manifest.of(image, link), image.parameters + state)
 
     def write(self, capture: Capture, path: str) -> None:
         with self._drafted(capture, path) as finish:
@@ -149,12 +188,16 @@ class Checkpointer:
                     self._spare_a_newer_file(path, manifest.version)
                 else:
                     claim.check_unclaimed(path)
-                self._known[path] = _KnownFile(publish(), hash(text), capture.order, non_finite)
-            _log.info("saved version %d to %r", manifest.version, path)
+                checksum = publish()
+                delete_segments(path, manifest.journal)
+                self._known[path] = _KnownFile(checksum, hash(text), capture.order, non_finite, {})
+            # A journal's checkpoints can come many times a second.
+            level = logging.DEBUG if self._journal_of(path) else logging.INFO
+            _log.log(level, "saved version %d to %r", manifest.version, path)
 
         manifest = capture.manifest
         arrays = dict(zip(manifest.array_names(), capture.arrays, strict=True))
-        if non_finite := _non_finite(manifest, arrays):
+        if non_finite := manifest.non_finite(arrays):
             self._spare_a_good_file(path, manifest.version, non_finite)
         text = msgspec.json.encode(manifest).decode()
         with checkpoint_file.drafted(path, arrays, text, manifest.requires()) as publish:
@@ -181,13 +224,52 @@ class Checkpointer:
                 else:
                     held.release()
 
+    @contextlib.contextmanager
+    def journalling(self, coordinator: Coordinator, path: str) -> Iterator[Journal]:
+        """Keeps a journal beside a claimed path, as the run that last kept one there, if any."""
+        with self.turn:
+            if self._journal is not None:
+                raise CheckpointError(
+                    f"this server already has a journal, beside {self._journal.path!r}"
+                )
+            end = self._known[path].journal_end if path in self._known else None
+            run = coordinator.run if end is None else end.run
+            journal = self._journal = Journal(path, coordinator.state, run, end)
+        try:
+            if journal.continues:
+                coordinator.read(journal.begin_segment)
+                journal.checkpoint_due = 0  # but clients need not wait for that
+            else:
+                self.save(coordinator, path)
+            coordinator.run = run
+            coordinator.members.end_outage()
+            yield journal
+        finally:
+            with self.turn:
+                end = coordinator.read(journal.close)
+                self._journal = None
+                # Clients must not take a later, unjournalled run for the one that the files resume.
+                coordinator.run = secrets.token_bytes(len(run))
+                if end is not None and path in self._known:
+                    known = self._known[path]
+                    self._known[path] = known._replace(segments=segments_of(path), journal_end=end)
+
+    def _journal_of(self, path: str) -> Journal | None:
+        journal = self._journal
+        return journal if journal is not None and journal.path == path else None
+
     def _check_replaceable(self, path: str) -> None:
         if os.path.lexists(path) and path not in self._known:
             raise CheckpointError(
                 f"checkpoint {path!r} exists, and serving would overwrite it; resume from it with "
                 "ParameterServer.load(), or choose another path"
             )
-        if self._foreign_version(path) is not None:
+        journal_moved = (
+            os.path.exists(path)
+            and self._journal_of(path) is None
+            and segments_of(path) != self._known[path].segments
+        )
+        if journal_moved or self._foreign_version(path) is not None:
             raise claim.InUseError(
                 f"another server has written checkpoint {path!r} since this one used it, and "
                 "serving would overwrite that; load it again, or choose another path"
@@ -227,7 +309,7 @@ class Checkpointer:
                 before = known.non_finite
             else:
                 contents = checkpoint_file.read(path)
-                before = _non_finite(_decoded(path, contents.manifest), contents.arrays)
+                before = _decoded(path, contents.manifest).non_finite(contents.arrays)
         except CheckpointError:
             names = listed(sorted(non_finite))
             _log.error(
@@ -256,6 +338,17 @@ def read_manifest(path: str | os.PathLike[str], *, verify: bool = False) -> Mani
     return manifest
 
 
+def _adjusted(path: str, saved: Settings, adjust: Callable[[Settings], Settings]) -> Settings:
+    settings = adjust(saved)
+    if settings.averaging.kind == "custom" and settings.averaging.rule is None:
+        raise MissingRuleError(
+            f"cannot load checkpoint {path!r}: its server had a custom rule, which is not saved; "
+            "give it again, as strategy=gp.AveragingStrategy.custom(rule), or choose another "
+            "strategy"
+        )
+    return settings
+
+
 def _decoded(path: str, text: str) -> Manifest:
     with _damage_refused(path):
         return msgspec.json.decode(text, type=Manifest)
@@ -268,19 +361,3 @@ def _damage_refused(path: str) -> Iterator[None]:
     except (msgspec.DecodeError, ValueError, TypeError, KeyError, RecursionError) as error:
         reason = f"its manifest is damaged, or needs a newer gradpool: {error}"
         raise checkpoint_file.unreadable(path, reason) from error
-
-
-def _non_finite(manifest: Manifest, arrays: dict[str, Array]) -> set[str]:
-    """The names of the arrays that hold a NaN, or an infinity unless they are buffers."""
-    names = manifest.array_names()
-    buffers = {name for name, tensor in zip(names, manifest.tensors, strict=False) if tensor.buffer}
-    found = set()
-    for name, array in arrays.items():
-        if dtype_name(array) in FLOATS:
-            flat = array.reshape(-1)
-            for start in range(0, flat.size, _SCAN_ELEMENTS):
-                chunk = flat[start : start + _SCAN_ELEMENTS]
-                if np.isnan(chunk).any() if name in buffers else not np.isfinite(chunk).all():
-                    found.add(name)
-                    break
-    return found

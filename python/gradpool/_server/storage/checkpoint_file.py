@@ -27,7 +27,16 @@ from ...errors import CheckpointError
 # list, so the number is what makes them refuse the file. A file that requires nothing is format 1.
 FORMAT = 2
 FEATURES = frozenset(
-    {"packed", "median", "trimmed_mean", "custom", "staleness_exponent", "repeats", "Yogi"}
+    {
+        "packed",
+        "median",
+        "trimmed_mean",
+        "custom",
+        "staleness_exponent",
+        "repeats",
+        "Yogi",
+        "journal",
+    }
 )
 
 FORMAT_KEY = "gradpool.format"

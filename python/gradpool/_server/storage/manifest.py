@@ -11,12 +11,13 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
+import numpy as np
 
 from ..._base import checks
 from ..._protocol.messages import Shard
 from ..._protocol.settings import Settings, Staleness
 from ..._protocol.strategy import AveragingStrategy
-from ..._tensors.arrays import Array
+from ..._tensors.arrays import FLOATS, Array, dtype_name
 from ..._tensors.layout import Layout, Spec
 from ..._update.optimizers import Optimizer, PlainOptimizer
 from ..._update.state import StateRecord, join_state, state_layout
@@ -28,6 +29,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=checks.LARGEST_ID)]
 _FORMAT_1_STRATEGIES = {"weighted", "arithmetic", "momentum", "ema"}
 _FORMAT_1_OPTIMIZERS = {"SGD", "Adam", "AdamW", "Adagrad", "RMSprop"}
 _RESERVED_NAME = "__metadata__"  # safetensors cannot store a tensor under it
+_SCAN_ELEMENTS = 1 << 18  # at a time, so that the scan for NaNs needs little memory
 
 
 class Saved(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -155,18 +157,28 @@ class SavedCounters(msgspec.Struct):
     refused_by_node: dict[Count, Count] = {}
 
 
+class JournalLink(Saved):
+    """Names the segment of the journal that begins where this checkpoint ends."""
+
+    segment: Count
+    token: str
+    # False after a clean stop between rounds, when the journal holds only who the clients were.
+    required: bool
+
+
 class Manifest(Saved):
     version: Count
     settings: SavedSettings
-    tensors: list[SavedTensor]
+    tensors: list[SavedTensor]  # none if a journal began before the server had a model
     state: list[SavedTensorState]
     prefix: str  # of the arrays that are not parameters; no parameter's name starts with it
     nodes: list[SavedNode]
     shard: SavedShard | None
     counters: SavedCounters | None = None  # None in files of the first release
+    journal: JournalLink | None = None
 
     @classmethod
-    def of(cls, image: ServerImage) -> Self:
+    def of(cls, image: ServerImage, journal: JournalLink | None) -> Self:
         prefix = "__gradpool__/"
         while any(name.startswith(prefix) for name in image.layout.names):
             prefix = "_" + prefix
@@ -183,20 +195,30 @@ class Manifest(Saved):
             [SavedNode(worker.id, worker.weight, worker.updates) for worker in image.workers],
             None if image.shard is None else SavedShard.of(image.shard),
             SavedCounters(**vars(image.counters), refused_by_node=refused),
+            journal,
         )
 
     def requires(self) -> set[str]:
         """The features without which a reader would get this file wrong."""
         stepped_by = {state.optimizer for state in self.state if state.optimizer is not None}
-        return self.settings.requires() | (stepped_by - _FORMAT_1_OPTIMIZERS)
+        features = self.settings.requires() | (stepped_by - _FORMAT_1_OPTIMIZERS)
+        return features | {"journal"} if self.journal and self.journal.required else features
 
     def array_names(self) -> list[str]:
         """The names in the file of the parameters, then of the optimizer state's arrays."""
         names = [self.prefix + t.name if t.name == _RESERVED_NAME else t.name for t in self.tensors]
         return names + [f"{self.prefix}{key}/{s.tensor}" for s in self.state for key in s.arrays]
 
+    def non_finite(self, arrays: Mapping[str, Array]) -> set[str]:
+        """The names of the arrays that hold a NaN, or an infinity unless they are buffers."""
+        names = self.array_names()
+        buffers = {name for name, each in zip(names, self.tensors, strict=False) if each.buffer}
+        return {name for name, array in arrays.items() if _has_overflowed(array, name in buffers)}
+
     def build(self, stored: Mapping[str, Array]) -> ServerImage:
         """The image of this manifest and its file's arrays. Raises if they do not fit together."""
+        if self.version and not self.tensors:
+            raise ValueError("it has no model")
         names = self.array_names()
         if len(names) != len(stored) or stored.keys() != set(names):
             raise ValueError("it does not list the file's arrays")
@@ -232,3 +254,13 @@ class Manifest(Saved):
         counters = msgspec.structs.asdict(saved)
         del counters["refused_by_node"]
         return Counters(**counters)
+
+
+def _has_overflowed(array: Array, is_buffer: bool) -> bool:
+    if dtype_name(array) not in FLOATS:
+        return False
+    flat = array.reshape(-1)
+    chunks = (flat[start : start + _SCAN_ELEMENTS] for start in range(0, flat.size, _SCAN_ELEMENTS))
+    return any(
+        np.isnan(each).any() if is_buffer else not np.isfinite(each).all() for each in chunks
+    )

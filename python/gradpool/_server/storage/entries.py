@@ -1,0 +1,318 @@
+"""The server's records as a journal stores them, and the way back.
+
+An entry holds what was decided, such as a contribution's weight and damping or that a round closed,
+so a replay judges nothing again and reads no clock. Like the manifest's, these structs are frozen.
+"""
+
+import time
+import zlib
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self, TypeAlias, assert_never
+
+import msgspec
+import numpy as np
+
+from ..._native import Tensors
+from ..._protocol.messages import Accepted, Done
+from ..._tensors.arrays import Array
+from ..._tensors.layout import Layout
+from ..._update.optimizers import OptimizerMap
+from ..._update.state import join_state, split_state, state_layout
+from .. import records
+from ..clients import KnownClient
+from ..contribution import Contribution
+from ..model import ServedModel
+from ..state import ServerState
+from .manifest import Count, Saved, SavedShard, SavedTensor, SavedTensorState
+
+Weight = Annotated[float, msgspec.Meta(ge=0, le=np.finfo(float).max.item())]
+Instance = Annotated[bytes, msgspec.Meta(max_length=64)]  # a client's random id
+# A client that has a node id, and for one that came from an earlier run, when it was created.
+SavedOwner: TypeAlias = tuple[Instance, int | None]
+
+_SAMPLE_ELEMENTS = 1024
+_OLDEST_SECONDS = 1e9
+
+
+class SavedReceipt(Saved, array_like=True):
+    """A client's request that took effect, and the reply that a resend of it gets."""
+
+    client: Instance
+    sequence: Count
+    outcome: tuple[Count, bool, Count] | bool  # the fields of `Accepted`, or of `Done`
+
+    @classmethod
+    def of(cls, client: KnownClient, sequence: int, outcome: Accepted | Done) -> Self:
+        if isinstance(outcome, Done):
+            return cls(client.instance, sequence, outcome.effective)
+        return cls(client.instance, sequence, (outcome.holding, outcome.closed, outcome.version))
+
+    def build(self, state: ServerState) -> records.Receipt:
+        outcome = Done(self.outcome) if isinstance(self.outcome, bool) else Accepted(*self.outcome)
+        return records.Receipt(state.clients.remember(self.client), self.sequence, outcome)
+
+
+class SavedContribution(Saved, array_like=True):
+    """A contribution without its tensors, which are the entry's payload, uncompressed."""
+
+    node: Count
+    number: Count  # among its node's contributions, from 1
+    kind: Literal["gradient", "parameter"]
+    indices: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None
+    weight: Weight
+    staleness: Count
+    damping: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    optimizers: bytes | None  # as the push brought them
+    push: tuple[Instance, Count] | None
+    compressed: bool
+
+    @classmethod
+    def of(cls, new: Contribution, number: int) -> Self:
+        assert new.weight is not None
+        return cls(
+            new.node,
+            number,
+            new.kind,
+            new.indices,
+            new.weight,
+            new.staleness,
+            new.damping,
+            None if new.optimizers is None else new.optimizers.encoded,
+            new.push_id,
+            new.compressed,
+        )
+
+    def build(
+        self, state: ServerState, tensors: Tensors, at: float, receipt: records.Receipt | None
+    ) -> records.Contributed:
+        """The record that adds it to the open round. Raises if that round could not close then."""
+        new = Contribution(
+            state.settings.check_node(self.node, "a pending contribution's node id"),
+            self.kind,
+            tensors,
+            self.weight,
+            optimizers=None if self.optimizers is None else OptimizerMap.decode(self.optimizers),
+            push_id=self.push,
+            compressed=self.compressed,
+            borrowed=False,
+            staleness=self.staleness,
+            damping=self.damping,
+            indices=tensors.indices,
+        )
+        rounds = state.rounds
+        state.initialized().check(new, rounds.pending.values())
+        partial = self.kind == "parameter" and new.indices is not None
+        if partial or (self.node, self.number) in rounds.pending:
+            raise ValueError("a contribution is repeated, or lacks some parameters")
+        position = len(rounds.pending)
+        return records.Contributed(new, self.number, rounds.version + 1, position, at, receipt)
+
+
+class _Entry(Saved, array_like=True):
+    pass
+
+
+class InitializedEntry(_Entry, tag="initialized"):
+    """The payload is the model."""
+
+    tensors: list[SavedTensor]
+    shard: SavedShard | None
+    receipt: SavedReceipt | None
+
+
+class RestoredEntry(_Entry, tag="restored"):
+    """The payload is the model, then the arrays of the optimizer state."""
+
+    state: list[SavedTensorState]
+    shard: SavedShard | None
+    receipt: SavedReceipt | None
+
+
+class ContributedEntry(_Entry, tag="contributed"):
+    contribution: SavedContribution
+    time: float
+    receipt: SavedReceipt | None
+
+
+class ClosedEntry(_Entry, tag="closed"):
+    version: Count
+    last: SavedContribution | None  # the contribution that closed the round, if one did
+    sample: Count  # `sample_of` the version before
+    time: float
+    receipt: SavedReceipt | None
+
+
+class AnsweredEntry(_Entry, tag="answered"):
+    receipt: SavedReceipt
+
+
+class RefusedEntry(_Entry, tag="refused"):
+    node: Count | None
+    total: Count
+    reason: str
+    time: float
+    push: tuple[Instance, Count] | None
+
+
+class MemberEntry(_Entry, tag="member"):
+    node: Count
+    change: Literal["joined", "left", "closed", "dropped", "lost", "excused"]
+    owner: SavedOwner | None
+    time: float
+
+
+class WeightEntry(_Entry, tag="weight"):
+    node: Count
+    weight: Weight
+
+
+class ForgottenEntry(_Entry, tag="forgotten"):
+    nodes: list[Count]
+
+
+ChangeEntry: TypeAlias = (
+    InitializedEntry
+    | RestoredEntry
+    | ContributedEntry
+    | ClosedEntry
+    | AnsweredEntry
+    | RefusedEntry
+    | MemberEntry
+    | WeightEntry
+    | ForgottenEntry
+)
+
+decode = msgspec.msgpack.Decoder[ChangeEntry](ChangeEntry).decode
+
+
+def entry_of(record: records.Record, state: ServerState) -> tuple[ChangeEntry, Tensors | None]:
+    """The entry and the payload for a record that is about to be applied."""
+    match record:
+        case records.RoundClosed(version, last, _, at, receipt):
+            saved, tensors = None, None
+            if last is not None:
+                saved = SavedContribution.of(last.contribution, last.number)
+                tensors = last.contribution.tensors
+            sample = sample_of(state.initialized())
+            return ClosedEntry(version, saved, sample, wall_time(at), _saved(receipt)), tensors
+        case records.Contributed(new, number, _, _, at, receipt):
+            saved = SavedContribution.of(new, number)
+            return ContributedEntry(saved, wall_time(at), _saved(receipt)), new.tensors
+        case records.Initialized(model, receipt):
+            specs = list(map(SavedTensor.of, model.layout.specs))
+            shard = None if model.shard is None else SavedShard.of(model.shard)
+            return InitializedEntry(specs, shard, _saved(receipt)), model.store.pin(None)
+        case records.Restored(values, stepper, receipt, new_shard):
+            kept, arrays = split_state(stepper.export(copy=False))
+            layout = state_layout(state.initialized().layout, kept, after_model=True)
+            entry = RestoredEntry(
+                [SavedTensorState(r.tensor, r.optimizer, r.steps, r.arrays) for r in kept],
+                None if new_shard is None else SavedShard.of(new_shard),
+                _saved(receipt),
+            )
+            return entry, layout.read(values.arrays() + arrays, "array {}")
+        case records.Answered(receipt):
+            answer = SavedReceipt.of(receipt.client, receipt.sequence, receipt.outcome)
+            return AnsweredEntry(answer), None
+        case records.Refused(node, total, reason, at, push):
+            sender = None if push is None else (push[0].instance, push[1])
+            return RefusedEntry(node, total, plain_text(reason), wall_time(at), sender), None
+        case records.MemberChanged(node, change, at):
+            return MemberEntry(node, change, state.clients.owner_of(node), wall_time(at)), None
+        case records.WeightSet(node, weight):
+            return WeightEntry(node, weight), None
+        case records.Forgotten(nodes):
+            return ForgottenEntry(nodes), None
+        case _:
+            assert_never(record)
+
+
+def record_of(entry: ChangeEntry, payload: Array, state: ServerState) -> records.Record:
+    """The inverse of `entry_of`. Raises if the entry cannot follow those that made `state`."""
+    rounds = state.rounds
+    saved_receipt = getattr(entry, "receipt", None)
+    receipt = None if saved_receipt is None else saved_receipt.build(state)
+    match entry:
+        case ClosedEntry(version, saved, _, wall):
+            at, last = local_time(wall), None
+            if saved is not None:
+                tensors = tensors_in(payload, state.initialized().layout, saved.indices)
+                last = saved.build(state, tensors, at, receipt)
+            if version != rounds.version + 1 or not (last or rounds.pending):
+                raise ValueError(f"version {version} cannot follow: {rounds.describe()}")
+            return records.RoundClosed(version, last, None, at, receipt)
+        case ContributedEntry(saved, wall):
+            tensors = tensors_in(payload, state.initialized().layout, saved.indices)
+            return saved.build(state, tensors, local_time(wall), receipt)
+        case InitializedEntry(specs, shard):
+            if state.model is not None or not specs:
+                raise ValueError("the model is initialised twice, or with nothing")
+            layout = Layout(spec.build() for spec in specs)
+            values, place = tensors_in(payload, layout), None if shard is None else shard.build()
+            model = ServedModel(layout, values, state.settings, shard=place)
+            return records.Initialized(model, receipt)
+        case RestoredEntry(saved_state, shard):
+            if rounds.version or rounds.pending:
+                raise ValueError("the model is replaced after a round has begun")
+            model, kept = state.initialized(), [each.build() for each in saved_state]
+            arrays = tensors_in(
+                payload, state_layout(model.layout, kept, after_model=True)
+            ).arrays()
+            return records.Restored(
+                model.layout.read(arrays[: len(model.layout)], "parameter {}"),
+                model.stepper.restored(join_state(kept, arrays[len(model.layout) :])),
+                receipt,
+                None if shard is None else shard.build(),
+            )
+        case AnsweredEntry(answer):
+            return records.Answered(answer.build(state))
+        case RefusedEntry(node, total, reason, wall, push):
+            sender = None if push is None else (state.clients.remember(push[0]), push[1])
+            return records.Refused(node, total, reason, local_time(wall), sender)
+        case MemberEntry(node, change, owner, wall):
+            if owner is not None:
+                state.clients.restore_owner(node, *owner, said_goodbye=change == "closed")
+            return records.MemberChanged(state.settings.check_node(node), change, local_time(wall))
+        case WeightEntry(node, weight):
+            return records.WeightSet(node, weight)
+        case ForgottenEntry(nodes):
+            return records.Forgotten(nodes)
+        case _:
+            assert_never(entry)
+
+
+def tensors_in(payload: Array, layout: Layout, indices: Sequence[int] | None = None) -> Tensors:
+    if layout.native.packed_bytes(indices) != payload.size:
+        raise ValueError("an entry's payload is not the size of its tensors")
+    return layout.native.packed(payload.data, indices)
+
+
+def sample_of(model: ServedModel) -> int:
+    """A checksum of a little of the current version, from each tensor in turn.
+
+    It tells a replay that it computes other bits than the first run did, as it may on another kind
+    of processor. A checksum of the whole model would cost more than the step.
+    """
+    [array] = model.store.pin([model.store.version % len(model.layout)]).arrays()
+    return zlib.crc32(array.reshape(-1)[:_SAMPLE_ELEMENTS].tobytes())
+
+
+def wall_time(at: float) -> float:
+    """A time of the monotonic clock, which a reboot resets, in seconds since the epoch."""
+    return at + time.time() - time.monotonic()
+
+
+def local_time(wall: float) -> float:
+    """The inverse of `wall_time`. It is never in the future, whatever the clock has done."""
+    return time.monotonic() - min(_OLDEST_SECONDS, max(0.0, time.time() - wall))
+
+
+def plain_text(text: str) -> str:
+    """Text without the lone surrogates that a file name can bring, and MessagePack cannot hold."""
+    return text.encode(errors="replace").decode()
+
+
+def _saved(receipt: records.Receipt | None) -> SavedReceipt | None:
+    if receipt is None:
+        return None
+    return SavedReceipt.of(receipt.client, receipt.sequence, receipt.outcome)

@@ -1,0 +1,261 @@
+"""Writes down each change to a server before it is made, so that a restart can make it again.
+
+A journal is a chain of numbered segments beside the checkpoint. Each checkpoint starts a segment
+and names it, and once the checkpoint is in place the earlier segments are deleted.
+"""
+
+import collections
+import contextlib
+import logging
+import os
+import re
+import secrets
+from typing import NamedTuple
+
+import msgspec
+
+from ...errors import CheckpointError
+from .. import records
+from ..state import JournalFailedError, ServerState
+from .entries import ContributedEntry, entry_of
+from .head import Head, open_round
+from .manifest import JournalLink
+from .segment import DRAFT, SegmentWriter
+
+_log = logging.getLogger("gradpool.checkpoint")
+
+_CHECKPOINT_SIZES = 4  # how much is journalled between checkpoints
+_LEAST_BYTES = 256 << 10  # or a tiny model would spend its time on checkpoints
+_MOST_OWED = 65536
+
+_encode = msgspec.msgpack.encode
+
+
+class JournalEnd(NamedTuple):
+    """The end of a journal that nobody is writing, from which the next `Journal` goes on."""
+
+    number: int  # of its last segment
+    token: bytes
+    length: int
+    run: bytes
+    model: tuple[int, object]  # the `model_identity` there
+    required: bool  # the checkpoint says that it is incomplete without the journal
+
+
+class Journal:
+    """One server's journal. Any thread may `sync`; the rest needs the coordinator's lock.
+
+    Attributes:
+        settled_bytes: All that it has written, except heads and the open round. It only grows.
+        checkpoint_due: The `settled_bytes` at which it should have a checkpoint.
+        checkpoint_bytes: The distance between two of those.
+    """
+
+    def __init__(self, path: str, state: ServerState, run: bytes, end: JournalEnd | None) -> None:
+        """Touches no file before the first `begin_segment`. `end` is continued if it can be."""
+        self.path = path
+        self.run = run
+        self.settled_bytes = self.checkpoint_due = self.checkpoint_bytes = 0
+        self._state = state
+        self._segment: SegmentWriter | None = None
+        self._round_bytes = 0
+        self._owed: collections.deque[bytes] = collections.deque(maxlen=_MOST_OWED)
+        self._full = False
+        self._end = end if end and end.required and end.model == model_identity(state) else None
+        self._number = self._end.number if self._end else max(segments_of(path), default=0)
+        self._token = b""
+
+    @property
+    def continues(self) -> bool:
+        """Whether the files on disk lead up to its first segment, with no new checkpoint."""
+        return self._end is not None
+
+    @property
+    def position(self) -> int:
+        assert self._segment is not None
+        return self._segment.end
+
+    @property
+    def failure(self) -> JournalFailedError | None:
+        """Why nothing more can be acknowledged, if that is so."""
+        if self._segment is None or self._segment.failure is None:
+            return None
+        return JournalFailedError(
+            f"cannot sync the journal of checkpoint {self.path!r}: {self._segment.failure}; the "
+            "server has stopped, and a restart resumes from what it had acknowledged"
+        )
+
+    def write(self, record: records.Record) -> None:
+        """Appends a record that is about to be applied, or raises to prevent that."""
+        assert self._segment is not None
+        entry, payload = entry_of(record, self._state)
+        message, segment = _encode(entry), self._segment
+        before = segment.end
+        try:
+            for owed in self._owed:
+                segment.append(owed)
+            start = segment.end
+            segment.append(message, () if payload is None else payload.segments())
+        except OSError as error:
+            self.take_back(before)
+            return self._not_written(record, message, error)
+        self._owed.clear()
+        size = segment.end - start
+        if type(record) is records.Contributed:
+            record.contribution.journalled_at = segment.path, start
+            self._round_bytes += size
+        elif type(record) is records.RoundClosed:
+            self.settled_bytes += self._round_bytes + size
+            self._round_bytes, self._full = 0, False
+        else:
+            self.settled_bytes += size
+            if type(record) is records.Initialized:
+                self.checkpoint_due = 0  # so that the file soon holds a model
+
+    def _not_written(self, record: records.Record, message: bytes, error: OSError) -> None:
+        """Refuses the change, unless it has happened whatever the disk says, as a dropped line has.
+
+        So clients can still connect and pull. Such changes are written before the next that counts.
+        """
+        match record:
+            case records.Refused():
+                pass  # only a count, and the next one's total makes up for it
+            case (
+                records.Forgotten()
+                | records.MemberChanged(change="joined" | "closed" | "dropped" | "lost")
+            ):
+                self._owed.append(message)
+            case _:
+                refusal = self.failure or CheckpointError(
+                    f"cannot write the journal of checkpoint {self.path!r}: {error.strerror}; "
+                    "this call changed nothing"
+                )
+                if not self._full:
+                    _log.error("%s", refusal)
+                self._full = True
+                raise refusal from error
+
+    def take_back(self, position: int) -> None:
+        """Removes the entries after `position`, whose change has failed."""
+        if self._segment is not None and self._segment.end > position:
+            self._segment.take_back(position)
+
+    def sync(self) -> None:
+        """Returns once every change so far would survive a power cut."""
+        try:
+            if self._segment is not None:
+                self._segment.sync()
+        except OSError as error:
+            raise self.failure or error from error
+
+    def begin_segment(self, *, last: bool = False) -> JournalLink:
+        """Starts a segment from the state as it is now, for a checkpoint of that state to name.
+
+        After the `last` one, changes are no longer journalled.
+        """
+        state, old, token = self._state, self._segment, secrets.token_bytes(16)
+        try:
+            previous = self._seal()
+            new = SegmentWriter(segment_path(self.path, self._number + 1), like=self.path)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(new.discard)
+                new.append(_encode(Head.of(state, token, previous, self.run)))
+                head_bytes, places = new.end, []
+                for pending, saved, tensors in open_round(state):
+                    places.append((pending, new.end))
+                    new.append(_encode(ContributedEntry(saved, 0.0, None)), tensors.segments())
+                new.sync()
+                on_failure.pop_all()
+        except OSError as error:
+            raise self.failure or CheckpointError(
+                f"cannot write the journal of checkpoint {self.path!r}: {error.strerror}"
+            ) from error
+
+        # From the rename on, a restart ignores whatever is added to the old segment.
+        self._segment, self._token, self._number = new, token, self._number + 1
+        self._round_bytes = new.end - head_bytes
+        state.journal = self
+        new.publish()  # whose failure `sync` reports
+        for pending, start in places:
+            pending.journalled_at = new.path, start
+        if old is not None:
+            old.close()
+        self.sync()
+        self._owed.clear()
+        model = state.model
+        size = head_bytes + (0 if model is None else model.layout.nbytes + model.stepper.nbytes)
+        self.checkpoint_bytes = max(_CHECKPOINT_SIZES * size, _LEAST_BYTES)
+        self.checkpoint_due = self.settled_bytes + self.checkpoint_bytes
+        complete = last and model is not None and not state.rounds.pending
+        if last:
+            self._stop(required=not complete)
+        return JournalLink(self._number, token.hex(), not complete)
+
+    def _seal(self) -> tuple[bytes, int] | None:
+        """Syncs the segment that the next will continue, and gives its token and length."""
+        if self._segment is not None:
+            self._segment.sync()
+            return self._token, self._segment.end
+        if self._end is None:
+            return None
+        # A killed server's last entries may be only in the page cache, and they have been replayed.
+        with open(segment_path(self.path, self._end.number), "rb") as file:
+            os.fsync(file.fileno())
+        return self._end.token, self._end.length
+
+    def close(self) -> JournalEnd | None:
+        """Stops journalling, and returns the end. One that has failed goes on refusing calls."""
+        if self._state.journal is self and self._segment is not None:
+            try:
+                self.sync()
+            except JournalFailedError:
+                self._segment.close()
+                return None
+            self._stop(required=True)
+        return self._end
+
+    def _stop(self, required: bool) -> None:
+        assert self._segment is not None
+        self._state.journal = None
+        self._segment.close()
+        identity = model_identity(self._state)
+        self._end = JournalEnd(
+            self._number, self._token, self._segment.end, self.run, identity, required
+        )
+
+
+def model_identity(state: ServerState) -> tuple[int, object]:
+    """Equal at two moments only if the model and its optimizer state have not changed between."""
+    return state.rounds.version, state.model and state.model.stepper
+
+
+def segment_path(checkpoint: str, number: int) -> str:
+    return f"{checkpoint}.journal.{number}"
+
+
+def segments_of(checkpoint: str) -> dict[int, int]:
+    """The size of each segment beside a checkpoint, by its number."""
+    sizes = {}
+    for number, path in _files_of(checkpoint):
+        if not path.endswith(DRAFT):
+            with contextlib.suppress(FileNotFoundError):  # its server has just deleted it
+                sizes[number] = os.stat(path).st_size
+    return sizes
+
+
+def delete_segments(checkpoint: str, link: JournalLink | None) -> None:
+    """Deletes what a new checkpoint has made useless. What stays is only clutter."""
+    for number, path in sorted(_files_of(checkpoint)):
+        if link is None or number < link.segment:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def _files_of(checkpoint: str) -> list[tuple[int, str]]:
+    parent, name = os.path.split(checkpoint)
+    pattern = re.compile(rf"{re.escape(name)}\.journal\.([1-9][0-9]*)(?:{re.escape(DRAFT)})?")
+    try:
+        matches = map(pattern.fullmatch, os.listdir(parent))
+    except OSError:  # a checkpoint can be readable in a directory that is not
+        return []
+    return [(int(match[1]), os.path.join(parent, match[0])) for match in matches if match]
