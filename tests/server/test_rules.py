@@ -171,6 +171,31 @@ def test_a_slow_rule_holds_up_only_the_next_contribution(rig, tmp_path):
     assert (server.current_round(), server.snapshot()["0"]) == (2, 2)
 
 
+@pytest.mark.parametrize("closed_by", ["force", "leave"])
+def test_a_slow_rule_in_a_round_closed_short_holds_up_no_pull_and_outlasts_a_force(rig, closed_by):
+    entered, go = threading.Event(), threading.Event()
+
+    def rule(contributions):
+        entered.set()
+        assert go.wait(60)
+        return first(contributions)
+
+    server = rig.start([f32(0)], strategy=Strategy.custom(rule), num_nodes=2)
+    one, two, onlooker = rig.client(0), rig.client(1), rig.client(None)
+    one.submit_update([f32(1)])
+    closing = rig.background(two.force_aggregation if closed_by == "force" else two.leave)
+    assert entered.wait(60)
+    forcing = rig.background(one.force_aggregation)
+    try:
+        assert rig.background(onlooker.get_server_stats).result(20).current_version == 0
+        assert onlooker.pull_parameters()["0"] == 0
+    finally:
+        go.set()
+    closing.result(20)
+    forcing.result(20)
+    assert (server.current_round(), server.snapshot()["0"]) == (1, 1)
+
+
 def test_a_rule_cannot_contribute_to_its_own_round():
     server = gp.ParameterServer(Strategy.custom(lambda _: server.submit_update(1, [f32(1)])))
     server.initialize([f32(0)])

@@ -58,8 +58,8 @@ class StateLock:
         with self._lock:
             if self._busy:
                 self.postponed.append(decide)
-            else:
-                self.change(decide)
+                return
+        self.change(decide)  # outside the `with`, since `released` undoes only one hold
 
     def read(self, look: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         """Calls a function that applies no record, with no change half made."""
