@@ -8,11 +8,24 @@ from pathlib import Path
 
 import click
 
-from . import all_reduce, growth, kernels, load, lora, memory, report, rules, server, training, wire
+from . import (
+    all_reduce,
+    growth,
+    journal,
+    kernels,
+    load,
+    lora,
+    memory,
+    report,
+    rules,
+    server,
+    training,
+    wire,
+)
 from .processes import ROOT
 from .rows import Row, run_rows
 
-_GROUPS = (kernels, rules, server, all_reduce, training, load, memory, growth, wire, lora)
+_GROUPS = (kernels, rules, server, all_reduce, training, load, journal, memory, growth, wire, lora)
 ROWS = [row for group in _GROUPS for row in group.ROWS]
 
 

@@ -35,7 +35,6 @@ def network(count: int, rate: str | list[str | None]) -> Iterator[list[Host]]:
     """`count` hosts. `rate` is as "200mbit", or a list of one for each, with None for no limit."""
     require("pytest")
     import pytest
-
     from tests.support import namespaces
 
     with contextlib.ExitStack() as stack:

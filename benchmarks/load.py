@@ -17,10 +17,10 @@ _BURSTS = 5
 
 def _throughput(work: Work, workers: int) -> list[float]:
     with serving(work) as (_, address):
-        return run(_push_in_bursts, work, address, launcher=ranks(workers))
+        return run(push_in_bursts, work, address, launcher=ranks(workers))
 
 
-def _push_in_bursts(work: Work, address: str) -> list[float]:
+def push_in_bursts(work: Work, address: str) -> list[float]:
     """The pushes a second of each burst, in which the workers share `work.steps` pushes."""
     gradients = work.gradients()
     with gp.Group() as group, gp.ParameterServerClient(address, rank()) as client:

@@ -62,7 +62,9 @@ def _encode(work: Work, compression: Compression) -> list[float]:
     compressor = Compressor(layout, encoding)
 
     decoded = layout.zeros()
-    encoding.decode(compressor.encode(tensors, None, None, None), layout.write(decoded, "decoded {}").tensors)
+    encoding.decode(
+        compressor.encode(tensors, None, None, None), layout.write(decoded, "decoded {}").tensors
+    )
     _verify(decoded[0], gradient, compression)
 
     def step() -> None:
