@@ -1,4 +1,4 @@
-"""Fuzzes the frame, message and checkpoint parsers with atheris: `make fuzz`.
+"""Fuzzes the frame, message, checkpoint and journal parsers with atheris: `make fuzz`.
 
 Usage: fuzz.py CORPUS_DIRECTORY [libFuzzer's flags]. Given files instead, it runs each once.
 """
@@ -44,7 +44,8 @@ if __name__ == "__main__":
     outcomes = collections.defaultdict(list)
     for seed in fuzzing.seeds():
         outcomes[fuzzing.TARGETS[seed[0]]].append(fuzzing.run(seed))
-    outcomes[fuzzing.checkpoint_parts].append(fuzzing.checkpoint_parts(0, []))
+    for target in fuzzing.checkpoint_parts, fuzzing.journal_bytes, fuzzing.journal_entries:
+        outcomes[target].append(target(0, []))
     fuzzing.check_reach(outcomes)  # or ten minutes would be spent on the parsers' first lines
     instrument()
     atheris.Setup(sys.argv, run, custom_mutator=mutate)

@@ -22,6 +22,14 @@ def test_every_push_is_accounted_for_under_every_kind_of_fault(mode):
     assert min(pushes["acknowledged"], pushes["refused"], pushes["restarted"]) > 0
 
 
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("mode", ["elastic, summed on arrival", "asynchronous shards"])
+def test_with_a_journal_no_kill_loses_a_push_or_shows_as_a_restart(mode):
+    faults = ["kill_server", "cut", "kill_server", "interrupt_worker", "stop_server", "kill_server"]
+    _, pushes = chaos.run(mode, faults, random.Random(1), journal=True)
+    assert pushes["acknowledged"] and pushes.keys() <= {"acknowledged", "refused", "unknown"}
+
+
 @pytest.mark.parametrize(
     ("slots", "version"),
     [([0, 0], 0), ([-2, 0], 2), ([-1, -1], 2), ([0, -1], 1), ([-0.5, 0], 1)],

@@ -9,7 +9,13 @@ from gradpool._protocol import messages as protocol
 from gradpool._update.optimizers import OptimizerMap
 from support import fuzzing
 
-MUTATIONS = {"stranger": 300, "stream": 400, "requests": 1500, "checkpoint_parts": 800}
+MUTATIONS = {
+    "stranger": 300,
+    "stream": 400,
+    "requests": 1500,
+    "checkpoint_parts": 800,
+    "journal_entries": 800,
+}
 
 
 @pytest.mark.parametrize("target", fuzzing.TARGETS, ids=lambda target: target.__name__)

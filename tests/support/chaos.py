@@ -5,7 +5,9 @@ zeros. A push in a round of k therefore leaves -1/k in its slot, and the model s
 pushes it holds. With shards, each holds one such tensor, and is checked on its own. The seed fixes
 the faults and their order, though not what they interrupt.
 
-    python -m support.chaos [--faults N] [--seed S] [--mode M]
+With a journal the server is killed far more often, and must stay one run that loses nothing.
+
+    python -m support.chaos [--faults N] [--seed S] [--mode M] [--journal]
 """
 
 import argparse
@@ -55,6 +57,7 @@ WEIGHTS = {
     "kill_server": 4,
     "stop_server": 2,
 }
+JOURNAL_WEIGHTS = WEIGHTS | {"kill_server": 36, "stop_server": 4}
 
 Audit = collections.namedtuple("Audit", "run version slots pushes")
 
@@ -147,8 +150,9 @@ def _zeros(servers):
 class Trial(contextlib.ExitStack):
     """One model's life. Each fault is a method that returns whether it happened."""
 
-    def __init__(self, mode, generator):
+    def __init__(self, mode, generator, journal=False):
         super().__init__()
+        self.journal = journal
         self.mode = mode
         self.random = generator
         self.count, self.flags = MODES[mode]
@@ -169,6 +173,7 @@ class Trial(contextlib.ExitStack):
         for first, path in zip(firsts, self.checkpoints, strict=True):
             first.save(path)
             flags = ["--checkpoint", path, "--checkpoint-every", 25, *self.flags]
+            flags += ["--journal"] * self.journal
             self.servers.append(self.enter_context(ServerProcess(*flags, "--log-level", "warning")))
         self.proxies = [
             [self.enter_context(Proxy(server.address)) for server in self.servers] for _ in CLIENTS
@@ -239,6 +244,8 @@ class Trial(contextlib.ExitStack):
             assert "Traceback" not in server.log, server.log
             own = {slot: entry["outcomes"][index] for slot, entry in entries.items()}
             tally += check(own, self.audits[index], self.resumed, "asynchronous" in self.mode)
+            if self.journal:
+                assert len({audit.run for audit in self.audits[index]}) == 1, "a restart showed"
         return tally
 
     def _restart(self, number):
@@ -248,9 +255,13 @@ class Trial(contextlib.ExitStack):
         assert server.stop(number) == (0 if number == signal.SIGTERM else -number)
         saved = gp.ParameterServer.load(self.checkpoints[self.target])
         slots, stats = saved.get_global_parameters_cloned()[0], saved.stats()
-        self.resumed[live.run] = Audit(live.run, stats.current_version, slots, stats.total_pushes)
-        audits.append(self.resumed[live.run])
-        assert number == signal.SIGKILL or stats.current_version >= live.version
+        closed = stats.total_pushes - stats.pending_updates
+        audits.append(Audit(live.run, stats.current_version, slots, closed))
+        if not self.journal:  # with which no push may be missing on account of a restart
+            self.resumed[live.run] = audits[-1]
+        assert stats.current_version >= live.version or (
+            number == signal.SIGKILL and not self.journal
+        )
         server.restart()
         return True
 
@@ -342,10 +353,10 @@ def check(entries, audits, resumed, one_per_round):
     return tally
 
 
-def run(mode, faults, generator):
+def run(mode, faults, generator, journal=False):
     """One trial under the named faults. Returns the counts of faults and of pushes."""
     happened = collections.Counter()
-    with Trial(mode, generator) as trial:
+    with Trial(mode, generator, journal) as trial:
         trial.start()
         for fault in faults:
             happened[fault] += trial.inflict(fault)
@@ -357,15 +368,17 @@ def main():
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--mode", choices=MODES, help="by default, each in turn")
+    parser.add_argument("--journal", action="store_true")
     arguments = parser.parse_args()
+    weights = JOURNAL_WEIGHTS if arguments.journal else WEIGHTS
     logging.getLogger("gradpool.client").setLevel(logging.ERROR)  # each audit of restarted shards
     generator, began = random.Random(arguments.seed), time.monotonic()
     faults, pushes = collections.Counter(), collections.Counter()
     modes = itertools.cycle([arguments.mode] if arguments.mode else MODES)
     while (left := arguments.faults - faults.total()) > 0:
         mode = next(modes)
-        chosen = generator.choices(list(WEIGHTS), list(WEIGHTS.values()), k=min(left, 100))
-        happened, tally = run(mode, chosen, generator)
+        chosen = generator.choices(list(weights), list(weights.values()), k=min(left, 100))
+        happened, tally = run(mode, chosen, generator, arguments.journal)
         faults += happened
         pushes += tally
         print(f"{mode}: {happened.total()} faults, {tally.total()} pushes, all accounted for")

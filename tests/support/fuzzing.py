@@ -1,4 +1,4 @@
-"""Fuzz targets for what a peer sends and for checkpoint files, with their seeds and a mutator.
+"""Fuzz targets for what a peer sends and for files, with their seeds and a mutator.
 
 An input is a byte that chooses the target, a byte that chooses a variant, and pieces, each after
 its two-byte length. A target returns if the input was handled well, accepted or refused.
@@ -6,28 +6,38 @@ its two-byte length. A target returns if the input was handled well, accepted or
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
 import logging
 import os
+import pathlib
 import socket
+import struct
 import tempfile
+import zlib
+from unittest import mock
 
 import ml_dtypes
 import msgspec
 import numpy as np
 
 import gradpool as gp
+from gradpool._client.client import core_of
+from gradpool._client.remote_model import RemoteModel
 from gradpool._protocol import messages as protocol
 from gradpool._server.session import Session
 from gradpool._server.socket_session import SocketSession
+from gradpool._server.storage import journal
+from gradpool._server.storage.schedule import Schedule
+from gradpool._server.storage.segment import SegmentReader
 from gradpool._server.uploads import Uploads
 from gradpool._tensors.compression import Encoding
 from gradpool._tensors.layout import Layout, Spec
 from gradpool._transport import Broken, Connection, Credentials, frames, handshake
 from gradpool._update.optimizers import OptimizerMap
-from gradpool._update.state import StateRecord
+from gradpool._update.state import StateRecord, TensorState
 
 MODEL = {
     "w": np.ones((2, 3), np.float32),
@@ -48,6 +58,7 @@ SETTINGS = [
 HELLO = protocol.Hello(b"fuzz", 0)
 _MOST_REQUESTS = 12  # so that the replies, which nobody reads meanwhile, fit in the socket
 _MOST_PAYLOAD = 4096
+_JOURNAL = pathlib.Path(__file__).parents[1] / "server" / "journal1"
 
 
 def run(data):
@@ -64,8 +75,8 @@ def check_reach(outcomes):
             kinds = {type(reply) for replies in returned for reply in replies or ()}
             missing = {protocol.Accepted, protocol.Parameters, protocol.Failure} - kinds
             assert not missing, f"no input to {target.__name__} was answered with {missing}"
-        elif target is checkpoint_parts:
-            assert {True, False} <= set(returned), "no checkpoint was loaded, or none refused"
+        elif target in (checkpoint_parts, journal_bytes, journal_entries):
+            assert {True, False} <= set(returned), f"{target.__name__} took all or none"
 
 
 # Targets
@@ -122,7 +133,29 @@ def checkpoint_parts(variant, pieces):
     return _load(content.replace(blank.encode(), hashlib.sha256(content).hexdigest().encode(), 1))
 
 
-TARGETS = [stranger, stream, requests, checkpoint_bytes, checkpoint_parts]
+def journal_bytes(variant, pieces):
+    """A journal's segments as they are."""
+    return _load((_JOURNAL / "model.safetensors").read_bytes(), dict(enumerate(pieces[:4], 1)))
+
+
+def journal_entries(variant, pieces):
+    """Pairs of a message and a payload, in a segment whose checksums hold."""
+
+    def sealed(data):
+        return data + struct.pack("<I", zlib.crc32(data))
+
+    checkpoint, number, _ = _journalled(variant % len(SETTINGS))
+    segment = sealed(b"GPOLJRNL" + struct.pack("<I", 1) + b"a marker")
+    for message, payload in zip(pieces[::2], pieces[1::2], strict=False):
+        sizes = struct.pack("<QQQ", len(message), len(payload), len(segment))
+        segment += sealed(b"a marker" + sizes) + sealed(message + payload)
+    return _load(checkpoint, {number: segment})
+
+
+TARGETS = [
+    *(stranger, stream, requests),
+    *(checkpoint_bytes, checkpoint_parts, journal_bytes, journal_entries),
+]
 
 
 def _server(variant):
@@ -160,15 +193,20 @@ def _serve(server, data):
     return answers
 
 
-def _load(content):
+def _load(content, segments=None):
     """A file is refused as a checkpoint, or gives a server that works."""
     with _scratch_file() as path:
         with open(path, "wb") as file:
             file.write(content)
+        for number, segment in (segments or {}).items():
+            pathlib.Path(f"{path}.journal.{number}").write_bytes(segment)
         try:
             server = gp.ParameterServer.load(path)
         except gp.CheckpointError:
             return False
+    server.force_aggregation()  # an open round that a journal brought must be able to close
+    if not server.stats().num_parameters:
+        server.initialize(MODEL)
     version = server.current_round()
     try:
         server.submit_update(0, server.get_global_parameters(), base_version=version)
@@ -235,7 +273,9 @@ def seeds():
 
     greeting = [handshake.Greeting("server", bytes(32)), handshake.Proof(bytes(32))]
     yield seed(stranger, 0, [_frame(protocol.encode(message)) for message in greeting])
+    yield seed(journal_bytes, 0, [path.read_bytes() for path in sorted(_JOURNAL.glob("*.[0-9]"))])
     for variant, settings in enumerate(SETTINGS):
+        yield seed(journal_entries, variant, _journalled(variant)[2])
         for script in _scripts(initialized=settings is not None):
             messages = [protocol.encode(request) for request in script]
             yield seed(requests, variant, [p for message in messages for p in (message, b"")])
@@ -291,6 +331,41 @@ def _checkpoint(variant):
             return file.read()
 
 
+@functools.cache
+def _journalled(variant):
+    """A checkpoint, the number of its segment, and that segment's messages and payloads."""
+    server = _server(variant)
+    if SETTINGS[variant] is not None and server.stats().settings["deterministic"]:
+        server.submit_update(1, MODEL, base_version=0)  # which may be carried over
+    with (
+        _scratch_file() as path,
+        # The same token in every run, or the saved corpus would belong to another checkpoint.
+        mock.patch.object(journal, "secrets", token_bytes=bytes),
+        mock.patch.object(Schedule, "flush"),
+        gp.serve(server, checkpoint=path, journal=True),
+    ):
+        with gp.ParameterServerClient(server, 0) as client:
+            if client.initialize_parameters(MODEL):
+                layout, values = Layout.of(MODEL)
+                state = {"w": TensorState("SGD", 1, {"momentum_buffer": MODEL["w"]})}
+                RemoteModel(core_of(client), layout).set_state(values, state)
+            server.set_node_weight(0, 2)
+            for _ in range(2):
+                client.submit_update(MODEL, base_version=server.current_round())
+                client.force_aggregation()
+            if "optimizer" in (settings := SETTINGS[variant] or {}):
+                own = settings["optimizer"]
+                client.push_gradients({"w": MODEL["w"]}, optimizer=own, base_version=2)
+            with contextlib.suppress(gp.StaleUpdateError, gp.DuplicateUpdateError):
+                client.submit_update(MODEL, base_version=99)
+            client.leave()
+        [number] = journal.segments_of(path)
+        with open(f"{path}.journal.{number}", "rb") as file:
+            stored = list(SegmentReader(file).entries())
+        pieces = [piece for entry in stored for piece in (entry.message, entry.payload.tobytes())]
+        return pathlib.Path(path).read_bytes(), number, pieces
+
+
 _VALUES = [
     *(None, True, False, [], {}, [[]], [0, 0], [1, 0], "", "\x1b[2J", "__metadata__"),
     *(-1, 0, 1, 2, 3, 255, 2**31, 2**32 - 1, 2**32, 2**40, 2**63 - 1, 2**63, 2**64 - 1),
@@ -309,6 +384,7 @@ _VALUES = [
         "topk",
         "fp16",
     ),
+    *("gradient", "parameter", "joined", "left", "closed", "dropped", "lost", "excused"),
 ]
 
 
