@@ -10,6 +10,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import gradpool as gp
+from gradpool._tensors.arrays import as_array, as_writable
 from gradpool._tensors.layout import Layout
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
@@ -88,6 +89,43 @@ def test_any_writable_array_is_updated_by_index(kind, dtype):
     gp.average([model, other], out=model)
     assert values(model[0]) == values(numbers() / 2)
     assert not other[0].any()
+
+
+def test_a_torch_tensor_can_still_be_resized_after_a_read_and_a_write():
+    given, out = torch.ones(2), torch.zeros(2, dtype=torch.bfloat16)
+    gp.average([[out.clone()], [given]], out=[out])
+    assert out.tolist() == [0.5, 0.5]
+    assert [tensor.resize_(1000).numel() for tensor in (given, out)] == [1000, 1000]
+
+
+def test_an_array_keeps_its_torch_tensors_memory_alive():
+    array = as_array(torch.full((100_000,), 3.0), "it")
+    torch.zeros(100_000)  # which would be given the same memory
+    assert set(array) == {3}
+
+
+def test_a_conjugated_view_is_read_by_its_values():
+    view = torch.tensor([1 + 2j]).conj()
+    assert as_array(view, "it").tolist() == [1 - 2j]
+    assert gp.average([[view.imag]])[0].tolist() == [-2]
+    with pytest.raises(TypeError, match="resolve_conj"):
+        as_writable(view, "it")
+
+
+def test_a_torch_tensor_without_memory_is_refused():
+    with pytest.raises(TypeError, match="no memory"):
+        gp.average([[torch._efficientzerotensor(3)]])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_autograd_is_told_of_a_write_and_not_of_a_read(transposed):
+    weight = torch.nn.Parameter(torch.ones(2, 2).T if transposed else torch.ones(2, 2))
+    loss = weight.square().sum()
+    gp.average([[weight]])
+    loss.backward(retain_graph=True)
+    gp.average([[np.zeros((2, 2), "f")]], out=[weight])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_a_strided_output_leaves_its_gaps_alone():

@@ -273,3 +273,37 @@ def test_it_crosses_neither_a_fork_nor_a_pickle():
     assert run_ranks(1, use_across_a_fork) == [(0, 0)]
     with pytest.raises(TypeError, match="pass the server's address"):
         pickle.dumps(gp.AsyncParameterServerClient(gp.ParameterServer()))
+
+
+def test_the_timeout_includes_connecting():
+    async def main(address):
+        client = gp.AsyncParameterServerClient(address, timeout=0.1, connect_timeout=1000)
+        calls = [client.get_server_stats() for _ in range(3)]
+        errors = await asyncio.gather(*calls, return_exceptions=True)
+        await client.close()
+        return errors
+
+    with reserved_address() as address:
+        assert [type(error) for error in asyncio.run(main(address))] == [gp.TimeoutError] * 3
+
+
+@pytest.mark.parametrize("call", ["pull_parameters", "snapshot"])
+def test_a_pull_that_was_cancelled_too_late_to_stop_it_does_not_make_the_client_fresh(rig, call):
+    server = rig.start([f32(0)], optimizer=SGD)
+
+    async def main():
+        async with connect(rig, 0) as client:
+            await client.pull_parameters()
+            for _ in range(3):
+                server.submit_update(1, [f32(0)])
+            pull = asyncio.create_task(getattr(client, call)())
+            await asyncio.sleep(0)
+            eventually(lambda: client.get_local_version() == 3)  # while the loop stands still
+            pull.cancel()
+            await asyncio.wait([pull])
+            assert pull.cancelled()
+            await client.push_pull([f32(1)])
+            await client.push_gradients([f32(1)])
+
+    asyncio.run(main())
+    assert server.stats().staleness_histogram == {0: 4, 3: 1}

@@ -1,4 +1,5 @@
 import logging
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -214,3 +215,61 @@ def test_an_optimizer_that_one_shard_refuses_steps_none(rig, own):
     assert [(s.current_round(), s.stats().rejected_updates) for s in shards] == [(2, 1)] * 2
     pulled = client.push_pull({"a": ones, "b": ones}, optimizer=SGD)
     assert_same_bits(pulled, {"a": -2 * ones, "b": -ones})
+
+
+def half_deliver(client, missed, gradients):
+    """A push that fails on its way to one shard."""
+    proxy = core_of(client)._backend._proxies[missed]
+    failing = mock.patch.object(proxy, "contribute", side_effect=ZeroDivisionError)
+    with failing, pytest.raises(ZeroDivisionError, match="others may not have"):
+        client.push_gradients(gradients)
+
+
+@pytest.mark.parametrize(("workers", "killed"), [(2, False), (4, False), (2, True), (4, True)])
+def test_half_delivered_pushes_do_not_deadlock(rig, workers, killed, monkeypatch):
+    monkeypatch.setattr("gradpool._client.shards.shards._LOOK_SECONDS", 0.05)
+    shards = initialised(rig, num_nodes=workers)
+    clients = [rig.client(node, shards=shards) for node in range(workers)]
+    for node, client in enumerate(clients):
+        half_deliver(client, node % 2, ONES)
+    if killed:
+        clients = [rig.client(node, shards=shards) for node in range(workers)]
+
+    def resume(client):
+        client.pull_parameters()
+        return client.push_pull(ONES)["0"]
+
+    for step in [rig.background(resume, client) for client in clients]:
+        # Otherwise a worker's next push can take the place of the one that a shard missed.
+        assert set(step.result()) <= ({-2} if (workers, killed) == (2, False) else {-1, -2, -3})
+    assert [shard.stats().total_pushes for shard in shards] == [workers * 3 // 2] * 2
+
+
+def test_a_push_that_is_only_slow_to_reach_a_shard_is_waited_for(rig, monkeypatch):
+    monkeypatch.setattr("gradpool._client.shards.shards._LOOK_SECONDS", 0.01)
+    shards = initialised(rig, num_nodes=2)
+    fast, slow = (rig.client(node, shards=shards) for node in range(2))
+    proxy, backend = core_of(slow)._backend._proxies[1], core_of(fast)._backend
+    deliver = proxy.contribute
+    with mock.patch.object(backend, "_realign", wraps=backend._realign) as looks:
+        proxy.contribute = lambda *given: (
+            eventually(lambda: looks.call_count > 2) and deliver(*given)
+        )
+        pushed = rig.background(slow.push_gradients, [3 * ONES[0]])
+        assert set(fast.push_pull(ONES)["0"]) == {-2}
+    assert pushed.result() == 1
+
+
+@pytest.mark.parametrize("failure", ["lost", "round_timeout", "timeout"])
+def test_an_error_after_every_shard_has_accepted_says_so(rig, failure, monkeypatch):
+    monkeypatch.setattr("gradpool._client.shards.shards._LOOK_SECONDS", 0.02)
+    limit = 0.2 if failure == "round_timeout" else None
+    shards = initialised(rig, num_nodes=2, lost_after=0, round_timeout=limit)
+    client = rig.client(0, shards=shards, timeout=1 if failure == "timeout" else 60)
+    if failure == "lost":
+        core_of(rig.client(1, shards=shards)).close(dropped=True)
+    with pytest.raises(gp.GradpoolError, match=f"(?s){failure}.*The push was accepted"):
+        client.push_pull(ONES)
+    if failure == "round_timeout":  # a wait that begins on a late round gives it that time again
+        with pytest.raises(gp.TimeoutError, match="round_timeout"):
+            client.pull_parameters()

@@ -34,9 +34,10 @@ _Result = TypeVar("_Result")
 class AsyncParameterServerClient(ProcessBound):
     """`ParameterServerClient`, with the same arguments and awaitable methods.
 
-    It connects on `async with` or at its first call. Calls run one at a time, in order, and never
-    block the loop. A cancelled call lets go of the caller's arrays before it raises, and leaves the
-    client usable; a contribution that the server had accepted stays, so resume with a pull.
+    It connects on `async with`, within `connect_timeout`, or else as part of its first call. Calls
+    run one at a time, in order, and never block the loop. A cancelled call lets go of the caller's
+    arrays before it raises, and leaves the client usable; a contribution that the server had
+    accepted stays, so resume with a pull.
     """
 
     _remedy = ParameterServerClient._remedy
@@ -146,6 +147,7 @@ class AsyncParameterServerClient(ProcessBound):
         await self._call(ClientCore.force)
 
     async def get_server_stats(self) -> ParameterServerStats:
+        """The server's counters. Those of shards are combined."""
         return await self._call(ClientCore.stats)
 
     def get_local_version(self) -> int:

@@ -14,8 +14,8 @@ from .._update.optimizers import OptimizerMap
 from .._update.state import State
 from .base_versions import BaseVersions, Mark, Pulled
 
-# A server stops waiting this long before the client's deadline, so that its account of what is
-# missing arrives in time.
+# A server stops waiting for a round this long before the client's deadline, so that its reply,
+# which names the missing workers, arrives in time.
 GRACE_SECONDS = 0.25
 
 
@@ -23,7 +23,7 @@ ACCEPTED_NOTE = "The push was accepted. Do not repeat it; resume with a pull."
 
 
 class WaitExpired(Exception):
-    """The server's wait ran out. The text says what it lacks."""
+    """The server waited for a version in vain. The text says what the round lacks."""
 
 
 @dataclasses.dataclass(slots=True)

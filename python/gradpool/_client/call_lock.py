@@ -13,15 +13,6 @@ from ..errors import GradpoolError, TimeoutError
 from .backend import GRACE_SECONDS, WaitExpired
 
 
-class _CancelScope(threading.local):
-    """For the wrappers that do not use the core yet."""
-
-    current: Deadline | None = None
-
-
-cancel_scope = _CancelScope()
-
-
 class CallLock:
     """Lets one thread at a time use a client, until it is closed."""
 

@@ -1,4 +1,4 @@
-"""The client as users hold it."""
+"""The blocking client: the public face of a `ClientCore`."""
 
 import ssl
 from collections.abc import Iterable
@@ -6,21 +6,15 @@ from collections.abc import Iterable
 from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
-from .._protocol.settings import Settings, Staleness
+from .._protocol.settings import Staleness
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array, ModelLike
 from .._tensors.compression import Compression, PullCompression
-from .._tensors.layout import Layout
 from .._tensors.snapshot import Snapshot
 from .._update.optimizers import Optimizers
-from .._update.state import State
 from . import user_calls
-from .backend import Backend
 from .base_versions import BaseVersions
-from .call_lock import cancel_scope
-from .core import ClientCore
-from .core import Server as Server
-from .requester import ClientOptions
+from .core import ClientCore, Server
 
 
 @fixed_settings()
@@ -69,7 +63,7 @@ class ParameterServerClient(ProcessBound, Closing):
             pull_compression=pull_compression,
         )
         self._base = BaseVersions()
-        self._core.connect(cancel_scope.current)
+        self._core.connect()
 
     @property
     def transport(self) -> str:
@@ -81,9 +75,7 @@ class ParameterServerClient(ProcessBound, Closing):
 
         Safe for every worker to call. Raises if names, shapes or dtypes differ from the server's.
         """
-        return user_calls.initialize(
-            core_of(self), self._base, cancel_scope.current, parameters, buffers
-        )
+        return user_calls.initialize(core_of(self), self._base, None, parameters, buffers)
 
     def push_gradients(
         self,
@@ -102,7 +94,7 @@ class ParameterServerClient(ProcessBound, Closing):
         return user_calls.contribute(
             core_of(self),
             self._base,
-            cancel_scope.current,
+            None,
             "gradient",
             gradients,
             weight,
@@ -125,7 +117,7 @@ class ParameterServerClient(ProcessBound, Closing):
         return user_calls.push_pull(
             core_of(self),
             self._base,
-            cancel_scope.current,
+            None,
             gradients,
             out,
             weight,
@@ -139,13 +131,7 @@ class ParameterServerClient(ProcessBound, Closing):
     ) -> bool:
         """Contributes parameters. Returns whether that closed the round."""
         return user_calls.contribute(
-            core_of(self),
-            self._base,
-            cancel_scope.current,
-            "parameter",
-            parameters,
-            weight,
-            base_version,
+            core_of(self), self._base, None, "parameter", parameters, weight, base_version
         ).closed
 
     def pull_parameters(
@@ -160,24 +146,23 @@ class ParameterServerClient(ProcessBound, Closing):
         Waits for `min_version`: by default, for the round that holds this node's contribution. A
         list given as `out` is in the order of `names`.
         """
-        return user_calls.pull(
-            core_of(self), self._base, cancel_scope.current, names, out, min_version
-        )
+        return user_calls.pull(core_of(self), self._base, None, names, out, min_version)
 
     def snapshot(self, *, min_version: int | None = None) -> Snapshot:
         """A pull of read-only arrays, which copies nothing locally or over shared memory."""
-        return user_calls.snapshot(core_of(self), self._base, cancel_scope.current, min_version)
+        return user_calls.snapshot(core_of(self), self._base, None, min_version)
 
     def gradient_arrays(self) -> dict[str, Array]:
         """Writable arrays, the same at each call, that shared memory can push without a copy."""
-        return user_calls.gradient_arrays(core_of(self), cancel_scope.current)
+        return user_calls.gradient_arrays(core_of(self), None)
 
     def force_aggregation(self) -> None:
         """Closes the round with what it has. With nothing pending, nothing happens."""
-        core_of(self).force(cancel_scope.current)
+        core_of(self).force()
 
     def get_server_stats(self) -> ParameterServerStats:
-        return core_of(self).stats(cancel_scope.current)
+        """The server's counters. Those of shards are combined."""
+        return core_of(self).stats()
 
     def get_local_version(self) -> int:
         """The server's version in the last reply to an initialise, a contribution or a pull."""
@@ -185,7 +170,7 @@ class ParameterServerClient(ProcessBound, Closing):
 
     def leave(self) -> None:
         """Ends this node's membership, so that rounds stop waiting for it until it contributes."""
-        core_of(self).set_member(False, cancel_scope.current)
+        core_of(self).set_member(False)
 
     def close(self) -> None:
         """Only disconnects: a pending contribution stays, and rounds still wait for this node."""
@@ -193,41 +178,6 @@ class ParameterServerClient(ProcessBound, Closing):
 
     def _close_after(self, error: BaseException) -> None:
         self._core.close(dropped=True)
-
-    # For the wrappers that do not use the core yet
-
-    @property
-    def _settings(self) -> Settings:
-        return self._core.settings
-
-    @property
-    def _options(self) -> ClientOptions:
-        return self._core.options
-
-    @property
-    def _backend(self) -> Backend:
-        return self._core._backend
-
-    @property
-    def _run(self) -> bytes:
-        return self._core.run
-
-    def _model_layout(self) -> Layout:
-        return self._core.layout(cancel_scope.current)
-
-    def _set_member(self, member: bool) -> None:
-        self._core.set_member(member, cancel_scope.current)
-
-    def _get_state(self) -> State:
-        return self._core.get_state(cancel_scope.current)
-
-    def _set_state(self, parameters: ModelLike, state: State) -> bool:
-        with self._core.call(cancel_scope.current) as call:
-            values = self._core.describe(call).read(parameters, "parameter {}")
-            return self._core.set_state(values, state, call)
-
-    def _close(self, dropped: bool) -> None:
-        self._core.close(dropped)
 
 
 def core_of(client: ParameterServerClient) -> ClientCore:

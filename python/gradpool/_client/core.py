@@ -16,6 +16,7 @@ from .._server.parameter_server import ParameterServer
 from .._tensors.arrays import Array
 from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
 from .._tensors.layout import Indices, Layout, Output
+from .._tensors.snapshot import Snapshot
 from .._transport import Address, Credentials, Deadline, Expired, check_transport
 from .._update.state import State
 from ..errors import NotInitializedError, ServerUnavailableError
@@ -221,8 +222,9 @@ class ClientCore(ProcessBound):
         out.finish()
         base.record(pulled)
 
-    def snapshot(self, min_version: int | None, base: BaseVersions, call: Call) -> list[Array]:
+    def snapshot(self, min_version: int | None, base: BaseVersions, call: Call) -> Snapshot:
         """Every tensor of one version, in read-only arrays."""
+        layout = self.describe(call, wait=min_version is not None)
         arrays, pulled = self._backend.snapshot(min_version, call)
         if arrays[0].flags.writeable:
             for array in arrays:
@@ -230,8 +232,9 @@ class ClientCore(ProcessBound):
         elif not self._sweeper.running and self._backend.transport == "shm":
             assert isinstance(self._backend, ServerProxy)  # shards copy
             self._sweeper.start(self._backend)
+        snapshot = Snapshot(layout.by_name(arrays), min([version for _, _, version in pulled]))
         base.record(pulled)
-        return arrays
+        return snapshot
 
     def gradient_arrays(self, call: Call) -> list[Array]:
         """Writable arrays, the same at each call, that shared memory can push without a copy."""

@@ -17,11 +17,14 @@ from .requester import ClientOptions, Requester, time_to_wait
 
 
 class ServerProxy(Requester):
-    """One server as a client sees it: its model's layout, and what compression still owes it."""
+    """One server as a client sees it: its model's layout, and what compression still owes it.
+
+    It is the `Backend` of a client with one server, whose methods are described there.
+    """
 
     def __init__(self, channel: Channel, options: ClientOptions, *, is_shard: bool = False) -> None:
         super().__init__(channel, options)
-        self.version = 0
+        self.version = 0  # the server's, in the last reply that gave one
         self.description: protocol.Description | None = None  # of this run, once it has a model
         self._is_shard = is_shard
         self._layout: Layout | None = None
@@ -87,6 +90,7 @@ class ServerProxy(Requester):
         return taken
 
     def take_initial_version(self, created: bool) -> None:
+        """Sets `version` after an initialisation, whoever won it."""
         assert self.description is not None
         self.version = 0 if created else self.description.version
 
@@ -103,6 +107,7 @@ class ServerProxy(Requester):
         return accepted
 
     def vet(self, push: Push, deadline: Deadline) -> None:
+        """Raises if the server would refuse a push for its kind or optimizer. Sends no tensors."""
         optimizer = None if push.groups is None else push.groups.encoded
         request = protocol.Vet(push.kind == "parameter", push.tensors.indices, optimizer)
         self.exchange(request, protocol.Done, deadline)
@@ -182,6 +187,7 @@ class ServerProxy(Requester):
         return request, payload
 
     def _compress(self, compressor: Compressor, push: Push, deadline: Deadline) -> Tensors:
+        """A push's payload. The compressor must first learn how much the last push counted."""
         settings, weights = self.settings, self._weights
         if settings.averaging.replaces_mean:  # weights do not give a push its share
             return compressor.encode(push.tensors, None, None, settings.clip_grad_norm)

@@ -114,8 +114,7 @@ def snapshot(
     with core.call(scope) as call:
         if min_version is not None:
             min_version = checks.integer("min_version", min_version)
-        layout = core.describe(call, wait=min_version is not None)
-        return Snapshot(layout.by_name(core.snapshot(min_version, base, call)), core.version)
+        return core.snapshot(min_version, base, call)
 
 
 def gradient_arrays(core: ClientCore, scope: Deadline | None) -> dict[str, Array]:

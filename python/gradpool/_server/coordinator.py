@@ -82,7 +82,8 @@ class Coordinator:
             if held is not None:
                 _log.warning("replacing the model of an initialisation that was never finished")
                 stepper = held.stepper.restored({})
-                return records.Restored(values, stepper, receipt_for(request, Done()), shard)
+                own = held.layout.adopt(values, layout)
+                return records.Restored(own, stepper, receipt_for(request, Done()), shard)
             model = ServedModel(layout, values, self.settings, shard=shard, shared=self._shared)
             _log.info("initialised with %d tensors, %d bytes", len(layout), layout.nbytes)
             return records.Initialized(model, receipt_for(request, Done()))

@@ -28,7 +28,7 @@ class Staging:
     """Thread-safe."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # since a signal handler may use the server
         self._loans = DropWatch[Region]()
         self._free: list[tuple[Region, float]] = []  # with when each came back, oldest first
 
@@ -39,14 +39,16 @@ class Staging:
             return Staged(layout.native.packed(bytearray(size), indices))
         with self._lock:
             self._collect()
-            for position in reversed(range(len(self._free))):
-                if size <= self._free[position][0].size <= 2 * size:
-                    region = self._free.pop(position)[0]
+            free, self._free = self._free, []  # out of a signal handler's reach
+            for position in reversed(range(len(free))):
+                if size <= free[position][0].size <= 2 * size:
+                    region = free.pop(position)[0]
                     break
             else:
                 # Sizes that are no longer asked for must not pile up.
-                del self._free[:-4]
+                del free[:-4]
                 region = Region.allocate(size)
+            self._free = free + self._free
         return Staged(layout.native.packed(region, indices), self._loans.lend(region))
 
     def trim(self, idle_seconds: float) -> None:

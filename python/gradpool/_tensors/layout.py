@@ -190,6 +190,7 @@ class Layout:
         return Output(tensors, detours, torch_tensors)
 
     def zeros(self) -> list[Array]:
+        """A new array for each tensor."""
         return [np.zeros(spec.shape, numpy_dtype(spec.dtype)) for spec in self.specs]
 
     def adopt(self, tensors: Tensors, source: "Layout") -> Tensors:
@@ -223,6 +224,7 @@ class Layout:
         return list(chosen), None if len(indices) == len(self) else indices
 
     def by_name(self, arrays: list[Array], indices: Indices = None) -> dict[str, Array]:
+        """The arrays of all tensors, or of those at `indices`, under their names."""
         if indices is not None:
             return dict(zip([self.names[index] for index in indices], arrays, strict=True))
         result: dict[str, Any] = self.index.copy()  # of its final size, so it never has to grow
@@ -250,6 +252,7 @@ class Layout:
                 )
 
     def non_finite(self, index: int, what: str) -> NonFiniteError:
+        """The error for a tensor that failed the finite check."""
         spec = self.specs[index]
         found = "a NaN" if spec.buffer else f"a NaN or an infinity (as {spec.dtype})"
         return NonFiniteError(f"{what.format(quoted(spec.name))} holds {found}")

@@ -1,4 +1,4 @@
-"""One request and its reply, over any transport; and the transport that needs no socket."""
+"""The `Channel` interface, and the channel to a server in this process."""
 
 from typing import Protocol
 
@@ -36,10 +36,10 @@ class Channel(Protocol):
         """Copies the last reply's tensors into `target`."""
 
     def borrow(self, layout: Layout, indices: Indices, deadline: Deadline) -> Tensors:
-        """The last reply's tensors, left where they lie if they can be."""
+        """The last reply's tensors, read-only, and not copied if the transport allows."""
 
     def share(self, layout: Layout | None, check_finite: bool) -> None:
-        """Says what contributions will be like, or with None that there will be no more."""
+        """Gives the layout of the shared memory for pushes, or with None frees that memory."""
 
     def shared_gradients(self) -> Tensors | None:
         """Memory that can be pushed from without a copy, where there is such a thing."""
@@ -52,7 +52,7 @@ class Channel(Protocol):
 
 
 class LocalChannel:
-    """To a server in this process: the same requests, handed straight to a session."""
+    """The `Channel` to a server in this process: it hands each request straight to a session."""
 
     transport = "local"
     name = "the server"
@@ -110,7 +110,10 @@ class LocalChannel:
 
 
 class _Watch:
-    """Lets a session see the current call's deadline without holding on to the channel."""
+    """Tells a waiting session whether the current call was cancelled.
+
+    It is apart from the channel so that the session does not keep a forgotten client alive.
+    """
 
     deadline = Deadline()
 

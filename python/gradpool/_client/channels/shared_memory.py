@@ -1,4 +1,9 @@
-"""The client's side of shared memory: its own arenas, and the server's planes."""
+"""The client's side of shared memory.
+
+Pushes go through *arenas*: regions that the client allocates, and the server maps to read. Pulls
+come from *planes*: the regions in which the server keeps its versions, and which the client maps.
+The server *leases* a version to the client, and leaves it unchanged until the client releases it.
+"""
 
 import os
 
@@ -15,14 +20,14 @@ _STAGING, _GRADIENTS = 0, 1
 
 
 class Arenas:
-    """Where contributions lie for the server to read: a staging copy, and `gradient_arrays`."""
+    """A client's two arenas: one that pushes are copied into, and that of `gradient_arrays`."""
 
     def __init__(self, layout: Layout, check_finite: bool) -> None:
         self.layout = layout
         self.check_finite = check_finite
         self._arenas: dict[int, tuple[Region, Tensors]] = {}
         self._attached: set[int] = set()  # on the current connection
-        self._lent: int | None = None
+        self._lent: int | None = None  # the arena that the request in flight points at
 
     def gradients(self) -> Tensors | None:
         return self._arena(_GRADIENTS)
@@ -53,7 +58,7 @@ class Arenas:
         self._lent = None
 
     def disconnected(self) -> None:
-        """The server may go on reading what was lent, so that memory is left to it."""
+        """Stops sharing a lent arena, since the server may go on reading it after the break."""
         lent, self._lent = self._lent, None
         self._attached.clear()
         if lent == _STAGING:
@@ -77,7 +82,7 @@ class Planes:
     def __init__(self) -> None:
         self._mapped: dict[int, Region] = {}
         self._loans = DropWatch[tuple[int, int]]()  # each lease, and the count of forks before it
-        self._held = 0
+        self._held = 0  # leases that the server has not been given back
 
     @property
     def leased(self) -> bool:
@@ -107,7 +112,7 @@ class Planes:
         return True
 
     def tensors(self, lease: protocol.Lease, layout: Layout, indices: Indices) -> Tensors:
-        """An attached version. The lease ends when the result and its arrays are dropped."""
+        """A leased version's tensors. The lease ends when the result and its arrays are dropped."""
         try:
             planes = tuple([self._mapped[plane] for plane in lease.planes])
             token = self._lend(lease)

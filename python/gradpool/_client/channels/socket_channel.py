@@ -10,7 +10,7 @@ from ..._transport import Address, Broken, Connection, Credentials, Deadline, di
 from ...errors import ProtocolError
 from .shared_memory import Arenas, Planes
 
-_SMALL_TENSOR_BYTES = 8 << 10  # tensors that average less are cheaper packed than gathered
+_SMALL_TENSOR_BYTES = 8 << 10  # below this average, one copy beats a buffer for each tensor
 
 
 class SocketChannel:
@@ -39,7 +39,7 @@ class SocketChannel:
         return self._connection is None or self._connection.readable()
 
     def call(self, request: Request, payload: Tensors | None, deadline: Deadline) -> Reply:
-        """Where either side has no descriptor to spare, the tensors go through the socket."""
+        """On one host, tensors go through shared memory unless a side has no descriptor to spare."""
         connection, reply = self._open(), None
         self._release(deadline)
         if connection.is_local and isinstance(request, protocol.Contribute):

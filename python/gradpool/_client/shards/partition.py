@@ -10,12 +10,14 @@ from ..._tensors.arrays import Array, numpy_dtype, unwrap
 from ..._tensors.layout import Layout, Spec
 from ..._update.state import State, TensorState
 
-_BLOCK = 256  # a large share is cut between int8 blocks, which then match a single server's
+_BLOCK = 256  # large parts are cut between int8's blocks, so that they round as on one server
 _LARGE_SHARE_BYTES = 64 << 10
 
 
 class Piece(NamedTuple):
-    tensor: int
+    """The part of one tensor that one shard holds."""
+
+    tensor: int  # its index in the whole model
     elements: slice | None  # of the flattened tensor; None is all of it, in its own shape
 
     def of(self, array: Array) -> Array:
@@ -46,6 +48,7 @@ class Part:
         return self.layout.native.bind(views, positions, unwrap, lambda _, array: array, writable)
 
     def select_state(self, state: State) -> State:
+        """This shard's share of the whole model's optimizer state."""
         selected = {}
         for piece, name in zip(self.pieces, self.layout.names, strict=True):
             if (saved := state.get(name)) is not None:
@@ -65,7 +68,11 @@ class Part:
 
 
 def partition(whole: Layout, count: int) -> list[Part]:
-    """Checkpoints of shards hold its result, so it must give the same parts in every release."""
+    """Cuts a model into `count` parts of nearly equal bytes.
+
+    Every client computes this for itself, and checkpoints hold the parts, so it must give the same
+    ones in every release.
+    """
     sizes = [(math.prod(spec.shape), numpy_dtype(spec.dtype).itemsize) for spec in whole.specs]
     total = sum(elements * itemsize for elements, itemsize in sizes)
     block = _BLOCK if total >= count * _LARGE_SHARE_BYTES else 1

@@ -41,6 +41,7 @@ class Shards:
         self._layout: Layout | None = None
         self._parts: list[Part] = []  # empty until every shard is known to be in its place
         self._vetted: tuple[object, Indices] | None = None  # the last push's, for `_vet`
+        self._failed: tuple[int, list[bytes]] | None = None  # the last push's number and runs
 
     @property
     def transport(self) -> str:
@@ -92,7 +93,7 @@ class Shards:
         with self._noting_acceptance():
             replies = self._each(lambda i, proxy: proxy.contribute(pushes[i], deadline), deadline)
         holding = min(reply.holding for reply in replies)
-        # Two last contributions can reach the shards in opposite orders; one of them must say so.
+        # The first shard says who closed the round, since each has its own order of arrival.
         return protocol.Accepted(holding, replies[0].closed, self.version)
 
     def push_pull(self, push: Push, target: Tensors, deadline: Deadline) -> Pulled:
@@ -101,6 +102,8 @@ class Shards:
             return self._gather(target, None, deadline, pushes)
 
     def pull(self, target: Tensors, min_version: int | None, deadline: Deadline) -> Pulled:
+        if self._failed is not None:
+            self._excuse_failed_push(*self._failed, deadline)
         return self._gather(target, min_version, deadline, None)
 
     def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
@@ -167,7 +170,7 @@ class Shards:
                 part.select(None, arrays, False), part.select_state(state), deadline
             )
 
-        # The first shard decides, so that the others do not go back on their own.
+        # The first shard goes first: if it has begun to step, no other is set back to version 0.
         return send(0, self._proxies[0]) and all(
             self._each(send, deadline, range(1, len(self._proxies)))
         )
@@ -178,7 +181,7 @@ class Shards:
             proxy.close(dropped)
 
     def _split(self, push: Push, deadline: Deadline) -> list[Push]:
-        """Each shard's share. A restart is looked for first, while the push is still unapplied."""
+        """Each shard's part of a push. Raises for a restart now, while no shard has applied it."""
         if push.staleness is not None and push.staleness.limit is not None:
             raise ValueError(
                 "shards cannot apply a staleness limit, since each would decide on its own; "
@@ -201,8 +204,10 @@ class Shards:
     def _noting_acceptance(self) -> Iterator[None]:
         """Adds to an error from the next push which shards have accepted it."""
         sequence = self._proxies[0].sequence + 1
+        self._failed = sequence, self.runs
         try:
             yield
+            self._failed = None
         except Exception as error:
             holders = [i for i, proxy in enumerate(self._proxies) if proxy.applied == sequence]
             if len(holders) == len(self._proxies):
@@ -214,10 +219,20 @@ class Shards:
                 )
             raise
 
-    def _vet(self, push: Push, shares: list[Push], deadline: Deadline) -> None:
-        """Only a shard knows its tensors' optimizer classes, and none may step if one refuses.
+    def _excuse_failed_push(self, sequence: int, runs: list[bytes], deadline: Deadline) -> None:
+        """If a push reached only some shards, lets the others' rounds close without it."""
+        self._each(lambda _, proxy: proxy.connect(deadline), deadline)  # which settles who has it
+        missed = [i for i, proxy in enumerate(self._proxies) if proxy.applied < sequence]
+        if runs == self.runs and len(missed) < len(runs) and self._proxies[0].revision:
+            excuse = protocol.Excuse()
+            self._each(lambda _, p: p.exchange(excuse, protocol.Done, deadline), deadline, missed)
+        self._failed = None
 
-        That costs a round trip, so it is skipped for the classes and tensors that last passed.
+    def _vet(self, push: Push, shares: list[Push], deadline: Deadline) -> None:
+        """Asks every shard whether it would take the push's optimizer, before any of them steps.
+
+        Only a shard knows which optimizer classes its tensors began with. Asking costs a round
+        trip, so it is skipped for the classes and tensors that last passed.
         """
         kind = push.kind, None if push.groups is None else push.groups.classes
         indices = push.tensors.indices
