@@ -165,7 +165,7 @@ def test_an_overflow_leaves_the_last_good_checkpoint_and_a_chain_that_must_be_wh
 
 @pytest.mark.parametrize("num_nodes", [1, 3])
 def test_the_journal_stays_within_a_few_checkpoints_and_can_be_read_meanwhile(num_nodes, tmp_path):
-    model, path, largest = [np.ones(50_000, np.float32)], tmp_path / "model", 0
+    model, path, largest = [np.ones(70_000, np.float32)], tmp_path / "model", 0
     server = started(model, num_nodes=num_nodes)
     with gp.serve(server, checkpoint=path, journal=True):
         for push in range(90):

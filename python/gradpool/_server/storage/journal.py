@@ -25,7 +25,7 @@ from .segment import DRAFT, SegmentWriter
 _log = logging.getLogger("gradpool.checkpoint")
 
 _CHECKPOINT_SIZES = 4  # how much is journalled between checkpoints
-_LEAST_BYTES = 256 << 10  # or a tiny model would spend its time on checkpoints
+_LEAST_BYTES = 1 << 20  # or a tiny model would spend its time on checkpoints
 _MOST_OWED = 65536
 
 _encode = msgspec.msgpack.encode
