@@ -1,6 +1,7 @@
 """What a wrapper writes and sends: frozen weights, teachers, second optimizers and late changes."""
 
 import contextlib
+import itertools
 import warnings
 
 import pytest
@@ -213,6 +214,36 @@ def test_two_wrappers_of_one_module_train_as_plain_optimizers_on_uneven_data(str
         step_both(plain, opts, ranks, step)
     with reserved_address() as other_address, warnings.catch_warnings(action="error"):
         torch.testing.assert_close(thread_outcomes(2, work), [copied(plain)] * 2)
+
+
+@pytest.mark.parametrize("groups", ["one group", "two groups"])
+@pytest.mark.parametrize(
+    "strategies", itertools.product(["all_reduce", "parameter_server"], repeat=2)
+)
+def test_joining_a_wrapper_with_even_steps_keeps_the_extra_steps_of_another(strategies, groups):
+    def work(rank, address):
+        model = nn.ParameterList([torch.zeros(()), torch.zeros(())])
+        with contextlib.ExitStack() as stack:
+            first = second = stack.enter_context(gp.Group(rank, 2, address))
+            if groups == "two groups":
+                second = stack.enter_context(gp.Group(rank, 2, other_address))
+            opts = [
+                stack.enter_context(wrap(strategy, model, optim.SGD([parameter], 1), group=group))
+                for strategy, parameter, group in zip(
+                    strategies, model, (first, second), strict=True
+                )
+            ]
+            for extra in 2 * rank, 1 - rank:
+                for index in [0] + [1] * (1 + extra):
+                    model.zero_grad()
+                    model[index].grad = torch.ones(())
+                    opts[index].step()
+                for opt in opts:
+                    opt.join()
+        return [parameter.item() for parameter in model]
+
+    with reserved_address() as other_address, warnings.catch_warnings(action="error"):
+        assert thread_outcomes(2, work) == [[-2, -5]] * 2
 
 
 def test_two_wrappers_with_default_groups_do_not_deadlock_in_processes():

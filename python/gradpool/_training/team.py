@@ -54,6 +54,7 @@ class _GroupJobs:
     started: int = 0
     open: dict[int, "weakref.ref[Team]"] = dataclasses.field(default_factory=dict)
     thread: int | None = None  # that last took a roll call of one of them
+    attended: int = 0  # the roll calls of steps that this rank took part in, since its last join
 
 
 _jobs: "weakref.WeakKeyDictionary[Communicator, _GroupJobs]" = weakref.WeakKeyDictionary()
@@ -96,10 +97,16 @@ class Team:
     def wait_for_all(self, steps: int) -> int | None:
         """Returns once every rank has called it: the rank with the most `steps`, or None in a tie.
 
+        Among ranks with equal `steps`, one that went on stepping other jobs is ahead: those may
+        train the same model, which is then copied from it.
+
         Collectives block, so each other group of the same ranks is answered by a thread.
         """
         others = self._other_groups()
-        own = _Answer(self.number, _JOIN, False, steps.to_bytes(8))
+        attended = 0
+        for jobs in (self.jobs, *(jobs for _, jobs in others)):
+            attended, jobs.attended = attended + jobs.attended, 0
+        own = _Answer(self.number, _JOIN, False, steps.to_bytes(8) + attended.to_bytes(8))
         with ThreadPoolExecutor(len(others) or 1, "gradpool-join") as threads:
             try:
                 standing_by = [threads.submit(_stand_by, *other) for other in others]
@@ -160,6 +167,7 @@ class RollCall:
             communicator.abort(error)
             return
         team.jobs.thread = threading.get_ident()
+        team.jobs.attended += not self._everyone
         failure = None if error is None else Failure.of(error)
         if error is None and team.behind and not self._everyone:
             failure = Failure.of(ValueError(_BEHIND))
