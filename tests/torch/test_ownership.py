@@ -385,6 +385,19 @@ def test_a_server_never_silently_undoes_an_edit(strategy):
     assert_equal(model[0].bias, adapter()[0].bias + 1)
 
 
+@pytest.mark.parametrize(("steps", "then"), [(0, "step"), (0, "close"), (1, "close")])
+@pytest.mark.parametrize("strategy", SERVED)
+def test_weights_loaded_before_the_first_step_or_the_close_are_not_silently_lost(
+    strategy, steps, then
+):
+    model = adapter()
+    with wrap(strategy, model, sgd(model.parameters())) as opt:
+        train(model, opt, [0], range(steps))
+        model.load_state_dict(adapter(1).state_dict())
+        with pytest.warns(UserWarning, match="edit to '1.weight', '1.bias' has no effect"):
+            getattr(opt, then)()
+
+
 @pytest.mark.parametrize("strategy", SERVED)
 def test_ranks_whose_optimizers_hold_different_parts_see_each_others_steps(strategy):
     def work(group):

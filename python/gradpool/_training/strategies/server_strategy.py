@@ -122,7 +122,7 @@ class ServerStrategy(Strategy):
             if self.team.rank == 0:
                 roll.note = bytes([self._access.set_state(replica.bind().tensors, state, scope)])
         if not any(roll.notes[0]):
-            self._make_equal(0)
+            self._make_equal(0, loading=True)
             warn(
                 "the server has already stepped, so it keeps its own parameters and optimizer "
                 "state, and those given here are ignored"
@@ -156,15 +156,38 @@ class ServerStrategy(Strategy):
                     "optimizer, so the server would step an older copy; close this "
                     "DistributedOptimizer and create a new one, or use the all_reduce strategy"
                 )
-            undone = [names[i] for i in edited if i in before]
-            # Before the first step, the edit may be another wrapper's copying of equal values.
-            if undone and self._steps and not self._warned_of_edits:
-                self._warned_of_edits = True
-                warn(
-                    f"the edit to {listed(undone)} has no effect, since a server strategy "
-                    "overwrites its optimizer's parameters at each step; the all_reduce strategy "
-                    "keeps edits"
-                )
+            self._warn_of_edits([i for i in edited if i in before], scope, sure=self._steps > 0)
+
+    def _warn_of_edits(self, edited: list[int], scope: Deadline, *, sure: bool) -> None:
+        """Warns, once, that these parameters are about to be overwritten.
+
+        Unless that is `sure`, an edit may be another wrapper's copying of equal values. It then
+        counts only if it differs from what this rank last pulled.
+        """
+        if self._warned_of_edits:
+            return
+        if not sure:
+            try:
+                # Asked before the comparison, to meet a restart, and after it, to see a late round.
+                unlike = self._unlike_server(self._unchanged_on_server(edited, scope), scope)
+                edited = self._unchanged_on_server(unlike, scope)
+            except ServerRestartedError:
+                return self._recover(self._travelling.indices, scope)
+        if edited:
+            self._warned_of_edits = True
+            warn(
+                f"the edit to {listed([self.replica.layout.names[i] for i in edited])} has no "
+                "effect, since a server strategy overwrites its optimizer's parameters at each "
+                "step and in join(); edit them before wrapping or after close(), or use the "
+                "all_reduce strategy"
+            )
+
+    def _unchanged_on_server(self, indices: list[int], scope: Deadline) -> list[int]:
+        """Those of the tensors that no round has written since this rank's last pull."""
+        if not indices:
+            return []
+        changed = self._access.model.changed_since(self._access.model.mark(), scope)
+        return [] if changed is None else sorted(set(indices).difference(changed))
 
     def _unlike_server(self, indices: list[int], scope: Deadline) -> list[int]:
         """Those of the tensors whose values on the server are not this rank's."""
@@ -189,13 +212,16 @@ class ServerStrategy(Strategy):
     def _uploads_late_edits(self) -> bool:
         return self.team.rank == 0
 
-    def _make_equal(self, root: int) -> None:
+    def _make_equal(self, root: int, *, loading: bool = False) -> None:
         """Gives every rank the server's values of what it has stepped, and the root's of the rest.
 
         No rank may push again, or take the server away, before all have pulled.
         """
         replica, count = self.replica, len(self.replica.layout)
-        with RollCall(self.team, "the end of join()", everyone=True) as roll:
+        with self._together("the end of join()") as (roll, scope):
+            # Where ranks step apart, another wrapper's join() may have brought older values.
+            if self.quorum() == self.team.size and not loading:
+                self._warn_of_edits(replica.edited(self._travelling.indices), scope, sure=False)
             taken_over = self._taken_over()
             roll.note = msgspec.msgpack.encode((sorted(self._served), sorted(taken_over)))
         notes = [msgspec.msgpack.decode(note) for note in roll.notes.values()]
