@@ -176,6 +176,25 @@ def test_a_teacher_keeps_its_updates_and_a_join_copies_those_of_the_rank_ahead(
     assert run_threads(2, work) == [(1.25, 7, 2)] * 2
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_join_keeps_the_last_update_of_a_teachers_buffers(strategy):
+    def work(group):
+        student, teacher = nn.BatchNorm1d(1), nn.BatchNorm1d(1).requires_grad_(False)
+        model, seen = nn.ModuleList([student, teacher]), []
+        with wrap(strategy, model, sgd(student.parameters()), group=group) as opt:
+            for _ in range(2):
+                for _ in range(2 * group.rank):
+                    student(torch.tensor([[1.0], [3.0]])).sum().backward()
+                    opt.step()
+                    teacher.load_state_dict(student.state_dict())
+                opt.join()
+                assert_equal(copied(teacher), copied(student))
+                seen.append(teacher.running_mean.item())
+        return seen
+
+    assert run_threads(2, work) == [pytest.approx([2 - 2 * 0.9**2, 2 - 2 * 0.9**4])] * 2
+
+
 def two_optimizers(model):
     return optim.SGD([model.weight], 0.1, momentum=0.5), optim.AdamW([model.bias], 0.1)
 

@@ -36,6 +36,7 @@ class ServerStep(Driver):
     def start(self) -> None:
         strategy, replica = self._strategy, self._replica
         strategy.usual_optimizer = self._translator.current().argument(replica.layout)
+        strategy.live_buffers = replica.buffers
         strategy.start()
         trained = [index for index, p in self._own.parameters.items() if p.requires_grad]
         own = Subset.of(len(replica.layout), trained + replica.buffers)

@@ -41,6 +41,7 @@ class ServerStrategy(Strategy):
 
     Attributes:
         usual_optimizer: What the steps will be taken with, if that is known before `start`.
+        live_buffers: Buffers that the model changes between steps, as a torch module does.
     """
 
     _access: ServerAccess
@@ -48,6 +49,7 @@ class ServerStrategy(Strategy):
     def __init__(self, team: Team, replica: Replica, options: StrategyOptions) -> None:
         super().__init__(team, replica, options)
         self.usual_optimizer: Optimizers | None = None
+        self.live_buffers: list[int] = []
         self._endpoint: Endpoint | None = None
         self._connected = False
         # The other rank whose process holds the server, if there is one.
@@ -223,13 +225,26 @@ class ServerStrategy(Strategy):
             if self.quorum() == self.team.size and not loading:
                 self._warn_of_edits(replica.edited(self._travelling.indices), scope, sure=False)
             taken_over = self._taken_over()
-            roll.note = msgspec.msgpack.encode((sorted(self._served), sorted(taken_over)))
+            newer = self._newer_buffers(scope) if self.team.rank == root and not loading else []
+            roll.note = msgspec.msgpack.encode((sorted(self._served), sorted(taken_over), newer))
         notes = [msgspec.msgpack.decode(note) for note in roll.notes.values()]
-        self._served = set().union(*(served for served, _ in notes)) - set(notes[root][1])
+        self._served = set().union(*(served for served, *_ in notes)) - set(notes[root][1])
+        pulled = self._served.difference(notes[root][2])
         with self._together("the last pull") as (_, scope):
-            self._pull(Subset.of(count, self._served).indices, scope)
+            self._pull(Subset.of(count, pulled).indices, scope)
         shared = range(count) if replica.shared is None else replica.shared
-        make_equal(self.team, replica, [i for i in shared if i not in self._served], root)
+        make_equal(self.team, replica, [i for i in shared if i not in pulled], root)
+
+    def _newer_buffers(self, scope: Deadline) -> list[int]:
+        """The buffers that are at least as recent here as on the server, unless one is spoilt."""
+        buffers = sorted(self.live_buffers)
+        if not buffers or self.replica.bind(buffers).tensors.first_refused() is not None:
+            return []
+        try:
+            return self._unchanged_on_server(buffers, scope)
+        except ServerRestartedError:
+            self._recover(self._travelling.indices, scope)
+            return []
 
     def _taken_over(self) -> set[int]:
         """The tensors that no longer travel, and whose values here outrank the server's."""
