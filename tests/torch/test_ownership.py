@@ -237,7 +237,7 @@ def test_two_wrappers_of_one_module_train_as_plain_optimizers_on_uneven_data(str
 
 @pytest.mark.parametrize("groups", ["one group", "two groups"])
 @pytest.mark.parametrize(
-    "strategies", itertools.product(["all_reduce", "parameter_server"], repeat=2)
+    "strategies", list(itertools.product(["all_reduce", "parameter_server"], repeat=2))
 )
 def test_joining_a_wrapper_with_even_steps_keeps_the_extra_steps_of_another(strategies, groups):
     def work(rank, address):
