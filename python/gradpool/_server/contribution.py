@@ -1,6 +1,6 @@
 """What one node gives to a round."""
 
-import dataclasses
+import msgspec
 
 from .._native import Tensors
 from .._protocol.messages import Kind, PushId
@@ -10,8 +10,7 @@ from ..errors import StaleUpdateError
 from .staging import Staged
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Contribution:
+class Contribution(msgspec.Struct, eq=False):
     """A node's gradients or parameters, with what it said about them."""
 
     node: int
@@ -57,8 +56,9 @@ class Contribution:
                 f"worker {self.node} computed on version {self.base}, which {fault}: the server is "
                 f"at version {version}; pull, then go on"
             )
-        self.staleness = staleness
-        self.damping = factor**staleness * (1.0 + staleness) ** -exponent
+        if staleness:
+            self.staleness = staleness
+            self.damping = factor**staleness * (1.0 + staleness) ** -exponent
 
     def keep(self, check: bool = False) -> int | None:
         """Copies borrowed tensors into `staged`. With `check`, returns the first non-finite."""

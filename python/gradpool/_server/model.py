@@ -1,5 +1,6 @@
 """The served model: its versions, its optimizer state, and the arithmetic of closing a round."""
 
+import contextlib
 import math
 from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
@@ -54,6 +55,8 @@ class ServedModel:
         # The last version that held every tensor, and by tensor the last that held only some.
         self._all_written_at = version
         self._written_at = np.zeros(len(layout), np.int64)
+        self._pushes_bring_optimizers = False
+        self._fitting: Stepper | None = None  # whose state is known to fit the server's optimizer
         self.store = _native.Store(values, version, shared)
 
     @property
@@ -68,6 +71,17 @@ class ServedModel:
                     f"worker {new.node} sent {new.kind}s to a round that holds {first.kind}s"
                 )
             break
+        if new.optimizers is not None:
+            self._pushes_bring_optimizers = True
+        optimizers = self._for_parameters if new.kind == "parameter" else self._for_gradients
+        # While only the server's own optimizer steps, a state that once fitted it goes on fitting.
+        if optimizers is not None and not self._pushes_bring_optimizers:
+            if self._fitting is not self.stepper:
+                with contextlib.suppress(ValueError):
+                    self.stepper.check(optimizers, None)
+                    self._fitting = self.stepper
+            if self._fitting is self.stepper:
+                return
         # A chain, not a list: each connection's thread would cache freed lists of every size.
         optimizers = self._optimizers(new.kind, chain(pending, [new]))
         if new.optimizers is not None and new.optimizers is not optimizers:
@@ -91,6 +105,7 @@ class ServedModel:
     def add(self, new: Contribution) -> None:
         """Takes in a contribution to a round that stays open."""
         assert new.weight is not None
+        self._pushes_bring_optimizers |= new.optimizers is not None  # a replay skips `check`
         self.pending.add(new, new.weight if self._weighs[new.kind] else 1.0)
 
     def overwrite(self, values: Tensors, stepper: Stepper) -> None:
@@ -102,34 +117,32 @@ class ServedModel:
             self.stepper = previous
             raise
 
-    def commit(self, contributions: list[Contribution], combined: Tensors | None) -> None:
-        """Publishes the next version, or raises with nothing changed.
+    def commit(
+        self, contributions: list[Contribution], combined: Tensors | None, version: int
+    ) -> None:
+        """Publishes `version`, the next one, or raises with nothing changed.
 
         The contributions are in node order. `combined`, if given, stands for all their tensors.
         """
-        kind, terms = contributions[0].kind, list[Term]()
-        if combined is not None:
-            terms.append((combined, 1.0, 1.0))
-        else:
-            for each in contributions:
-                if each.tensors is not None:
-                    assert each.weight is not None
-                    terms.append(
-                        (each.tensors, each.weight if self._weighs[kind] else 1.0, each.damping)
-                    )
-        # Noted first, in case of a Ctrl-C. If the commit fails, the note only costs a pull.
-        version = self.store.version + 1
-        for indices in (
-            [each.indices for each in contributions] if combined is None else [combined.indices]
-        ):
+        kind = contributions[0].kind
+        optimizers = self._for_parameters if kind == "parameter" else self._for_gradients
+        weighs = self._weighs[kind]
+        terms: list[Term] = []
+        for each in reversed(contributions):  # so that the lowest node's optimizer is the last seen
+            if each.optimizers is not None and kind == "gradient":
+                optimizers, self._pushes_bring_optimizers = each.optimizers, True
+            if each.tensors is not None:
+                assert each.weight is not None
+                terms.append((each.tensors, each.weight if weighs else 1.0, each.damping))
+            # Noted before the commit, in case of a Ctrl-C. If it fails, the note only costs a pull.
+            indices = each.indices if combined is None else combined.indices
             if indices is None:
                 self._all_written_at = version
-                break
-            self._written_at[indices] = version
-        optimizers = self._optimizers(kind, contributions)
+            else:
+                self._written_at[indices] = version
         norm = self.stepper.commit(
             self.store,
-            tuple(terms),
+            tuple(terms[::-1]) if combined is None else ((combined, 1.0, 1.0),),
             self.pending.accumulator,
             optimizers,
             kind == "parameter",

@@ -38,9 +38,6 @@ class HeldTensors:
     def release(self, added: Contribution) -> None:
         pass
 
-    def clear(self) -> None:
-        pass
-
 
 class SummedTensors:
     """Adds each contribution to a sum as it comes, in memory that does not grow with the nodes."""
@@ -68,6 +65,3 @@ class SummedTensors:
 
     def release(self, added: Contribution) -> None:
         added.let_go()
-
-    def clear(self) -> None:
-        self.accumulator.clear()

@@ -109,14 +109,7 @@ class Forgotten(msgspec.Struct):
     nodes: list[int]
 
 
-Record: TypeAlias = (
-    Initialized
-    | Restored
-    | Contributed
-    | RoundClosed
-    | Answered
-    | Refused
-    | MemberChanged
-    | WeightSet
-    | Forgotten
+RareRecord: TypeAlias = (
+    Initialized | Restored | Answered | Refused | MemberChanged | WeightSet | Forgotten
 )
+Record: TypeAlias = Contributed | RoundClosed | RareRecord

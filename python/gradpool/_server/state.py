@@ -71,7 +71,8 @@ class ServerState:
         else:
             self._write_ahead(record, self.journal)
         if type(record) is records.RoundClosed:
-            self.initialized().commit(self.round_with(record.last), record.combined)
+            assert self.model is not None
+            self.model.commit(self.round_with(record.last), record.combined, record.version)
         elif type(record) is records.Contributed:
             self.initialized().add(record.contribution)
         elif type(record) is records.Restored:
@@ -105,6 +106,8 @@ class ServerState:
         """The open round's contributions and one more, by node and then by arrival."""
         held = self.rounds.pending
         if last is not None:
+            if not held:
+                return [last.contribution]
             held = held | {(last.contribution.node, last.number): last.contribution}
         return list(map(held.__getitem__, sorted(held)))
 
@@ -119,20 +122,32 @@ class ServerState:
         return True
 
     def _update_tables(self, record: Record) -> None:
+        # Every push makes one of the first two, for which `match` would cost a microsecond more.
+        if isinstance(record, records.RoundClosed):
+            assert self.model is not None
+            last, receipt = record.last, record.receipt
+            if last is not None:
+                self.rounds.join(last.contribution.node)
+                self.workers.count(last.contribution, last.number, record.version, last.at)
+            if self.workers.any_compressed and self.rounds.version < record.version:
+                self.workers.note_weights(self.round_with(last))
+            if self.model.pending.accumulator is not None:
+                self.model.pending.accumulator.clear()
+            self.rounds.close(record.version)
+        elif isinstance(record, records.Contributed):
+            assert self.model is not None
+            new, receipt = record.contribution, record.receipt
+            self.model.pending.release(new)
+            self.rounds.add(new.node, new, record.at, record.number)
+            self.workers.count(new, record.number, record.target_version, record.at)
+        else:
+            receipt = self._update_for_rare(record)
+        if receipt is not None:
+            receipt.client.applied, receipt.client.outcome = receipt.sequence, receipt.outcome
+
+    def _update_for_rare(self, record: records.RareRecord) -> records.Receipt | None:
         receipt: records.Receipt | None = None
         match record:
-            case records.RoundClosed(version, last, _, _, receipt):
-                if last is not None:
-                    self.rounds.join(last.contribution.node)
-                    self.workers.count(last.contribution, last.number, version, last.at)
-                if self.workers.any_compressed and self.rounds.version < version:
-                    self.workers.note_weights(self.round_with(last))
-                self.initialized().pending.clear()
-                self.rounds.close(version)
-            case records.Contributed(new, number, target_version, _, at, receipt):
-                self.initialized().pending.release(new)
-                self.rounds.add(new.node, new, at, number)
-                self.workers.count(new, number, target_version, at)
             case records.Initialized(model, receipt):
                 self.model = model
             case records.Restored(_, _, receipt, shard):
@@ -154,8 +169,7 @@ class ServerState:
                     self.clients.forget(node)
             case _:
                 assert_never(record)
-        if receipt is not None:
-            receipt.client.applied, receipt.client.outcome = receipt.sequence, receipt.outcome
+        return receipt
 
     def _change_member(self, record: records.MemberChanged) -> None:
         node, worker = record.node, self.workers.entry(record.node)

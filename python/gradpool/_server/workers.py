@@ -50,13 +50,15 @@ class WorkerTable:
 
     def count(self, new: Contribution, number: int, target_version: int, now: float) -> None:
         """Counts a node's `number`th accepted contribution."""
-        worker = self.entry(new.node)
+        worker = self.by_id.get(new.node) or self.entry(new.node)
         if worker.updates < number:  # no calls below, so no signal handler can run among them
-            same_client = worker.last_push and new.push_id and worker.last_push[0] == new.push_id[0]
-            earlier = worker.compressed_pushes if same_client else 0
-            worker.compressed_pushes = earlier + 1 if new.compressed else 0
+            if new.compressed:
+                last, push = worker.last_push, new.push_id
+                earlier = worker.compressed_pushes if last and push and last[0] == push[0] else 0
+                worker.compressed_pushes, self.any_compressed = earlier + 1, True
+            else:
+                worker.compressed_pushes = 0
             worker.last_weights = None
-            self.any_compressed |= new.compressed
             worker.updates, worker.target_version = number, target_version
             worker.last_push, worker.last_staleness = new.push_id, new.staleness
             since = worker.last_update or worker.last_seen or now
