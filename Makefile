@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 ARGS ?=
+JOBS ?= 2
 RELEASED_COMMIT := babf05b75b2059e09042d02b502fec0b405674c5
 export GRADPOOL_RELEASED ?= $(abspath $(BUILD)/released)
 
@@ -27,7 +28,7 @@ demo: $(VENV)/has-gradpool
 	$(BIN)/gradpool demo $(ARGS)
 
 test: $(VENV)/has-gradpool $(VENV)/group-test released
-	$(BIN)/python -m pytest --durations=20 $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --durations=20 $(ARGS)
 
 # The released commit, for tests/released. Without git's history, those tests are skipped.
 ifeq ($(shell git cat-file -t $(RELEASED_COMMIT) 2> /dev/null),commit)
