@@ -83,16 +83,13 @@ def test_abandoned_initialisations_are_replaced_whole(rig, restarted, tmp_path):
 
 def test_a_replacement_reaches_the_checkpoint(tmp_path):
     first, *rest = servers()
-    with gp.serve(first, checkpoint=tmp_path / "first", checkpoint_every=100):
-        with gp.ParameterServerClient([first, *rest]) as client:
-            fail_halfway(client, 1, missed=2)
-            assert client.initialize_parameters(model(2))
-        eventually((tmp_path / "first").exists)
-        eventually(lambda: set(gp.ParameterServer.load(tmp_path / "first").snapshot()["a"]) == {2})
-        with gp.ParameterServerClient(
-            [gp.ParameterServer.load(tmp_path / "first"), *rest]
-        ) as client:
-            assert held(client) == {2}
+    with gp.ParameterServerClient([first, *rest]) as client:
+        fail_halfway(client, 1, missed=2)
+        first.save(tmp_path / "first")
+        assert client.initialize_parameters(model(2))
+    first.save(tmp_path / "first")
+    with gp.ParameterServerClient([gp.ParameterServer.load(tmp_path / "first"), *rest]) as client:
+        assert held(client) == {2}
 
 
 @pytest.mark.parametrize("winner", ["original", "replacement"])

@@ -39,7 +39,7 @@ class SocketChannel:
         return self._connection is None or self._connection.readable()
 
     def call(self, request: Request, payload: Tensors | None, deadline: Deadline) -> Reply:
-        """On one host, tensors go through shared memory unless a side has no descriptor to spare."""
+        """On one host, tensors go through shared memory if descriptors are to be had."""
         connection, reply = self._open(), None
         self._release(deadline)
         if connection.is_local and isinstance(request, protocol.Contribute):
