@@ -16,6 +16,7 @@ from . import (
     load,
     lora,
     memory,
+    overlap,
     report,
     rules,
     server,
@@ -25,7 +26,20 @@ from . import (
 from .processes import ROOT
 from .rows import Row, run_rows
 
-_GROUPS = (kernels, rules, server, all_reduce, training, load, journal, memory, growth, wire, lora)
+_GROUPS = (
+    kernels,
+    rules,
+    server,
+    all_reduce,
+    training,
+    overlap,
+    load,
+    journal,
+    memory,
+    growth,
+    wire,
+    lora,
+)
 ROWS = [row for group in _GROUPS for row in group.ROWS]
 
 

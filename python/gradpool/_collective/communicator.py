@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import hashlib
+import math
 import threading
 import weakref
 from collections.abc import Callable, Collection
@@ -66,6 +67,8 @@ class Communicator(ProcessBound):
         self._sent = exchange.bytes_sent  # kept for after the close
         self._lock = threading.Lock()
         self._failure: Exception | None = None
+        self._job = place.job
+        self._twins: list[tuple[Communicator, Callable[[], object]]] = []  # and how to close each
         self._digests: weakref.WeakKeyDictionary[Layout, int] = weakref.WeakKeyDictionary()
         self._finalizer = weakref.finalize(self, self._network.close)
 
@@ -142,19 +145,37 @@ class Communicator(ProcessBound):
             return
         if self._failure is None:
             self._failure = _later_error(error)
+        for twin, _ in self._twins:
+            twin.abort(error)
         self._network.leave(error)
 
     def bytes_sent(self) -> list[int]:
-        """How many bytes this rank has sent to each rank."""
+        """How many bytes this rank has sent to each rank, here and through its twins."""
         exchange = self._exchange
-        return self._sent if exchange is None else exchange.bytes_sent
+        own = self._sent if exchange is None else exchange.bytes_sent
+        twins = (twin.bytes_sent() for twin, _ in self._twins)
+        return list(map(sum, zip(own, *twins, strict=True)))
+
+    def twin(self) -> "Communicator":
+        """Forms another group of the same ranks, with no timeout. Every rank must call it.
+
+        Rank 0 listens at this group's address again, so a firewall needs no other port opened.
+        """
+        place = Placement(self.rank, self.world_size, self.address, self._job)
+        return Communicator(place, self.settings._replace(timeout=math.inf))
+
+    def attach(self, twin: "Communicator", close: Callable[[], object]) -> None:
+        """Has a twin leave when this communicator does, and has `close` called with its close."""
+        self._twins.append((twin, close))
 
     def close(self) -> None:
         """Leaves without waiting for the others. A collective on another thread raises."""
         if self._inherited:
             return
         self._network.leave()
-        self._sent, self._exchange = self.bytes_sent(), None
+        for _, close in self._twins:
+            close()
+        self._sent, self._exchange, self._twins = self.bytes_sent(), None, []
         # The wait fails only for a signal handler that interrupted a collective. The descriptors
         # are then released with this object.
         if self._lock.acquire(timeout=0.5):

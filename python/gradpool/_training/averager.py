@@ -19,19 +19,21 @@ _AVERAGING = "the averaging of gradients"
 
 @dataclasses.dataclass(slots=True)
 class Mean:
-    """The outcome of one averaging, which is the same on every rank.
+    """The outcome of one averaging. All but `in_place` is the same on every rank.
 
     Attributes:
         indices: The tensors that have a mean. The others had no weight behind them.
         weights: Each rank's weight, which is 0 for a rank in `join()`.
         refusal: The error to raise if some rank's tensors were not finite. The mean is then spoilt.
         optimizers: The ones that the ranks agreed on.
+        in_place: This rank's tensors that now hold their mean. The others' is in `means`.
     """
 
     indices: list[int]
     weights: list[float]
     refusal: NonFiniteError | None
     optimizers: OptimizerMap | None
+    in_place: Collection[int]
 
 
 class GradientAverager:
@@ -51,25 +53,16 @@ class GradientAverager:
         self._steps = 0  # since the last join
         self.means = layout.native.empty(None)  # costs nothing until it is written
         self.mean_arrays = self.means.arrays()
-        self._bucket: _Bucket | None = None
+        self._bucket: Bucket | None = None
         team.attend = weakref.WeakMethod(self._attend)
 
     def average(self, contribute: Callable[[], RankGradients]) -> Mean:
         """Averages what `contribute` returns. If it raises on any rank, this does on all."""
-        team = self._team
-        with RollCall(team, _AVERAGING) as roll:
+        with RollCall(self._team, _AVERAGING) as roll:
             own = contribute()
-            roll.note = own.proposal()
-        own.agree(roll.notes, team.rank, self._layout, self._options.buffer_sync)
+            roll.note = self._note(own)
         self._steps += 1
-        bucket = self._bucket_of(own.travelling)
-        reduced = self._reduce(bucket, *bucket.bind(own.tensors, own.in_place), own.weight)
-        indices, refusal = reduced.indices, None
-        if own.travelling.indices is not None:
-            indices = [bucket.indices[position] for position in indices]
-        if reduced.refused is not None:
-            refusal = non_finite(bucket.layout, *reduced.refused)
-        return Mean(indices, reduced.weights, refusal, own.optimizers)
+        return self._exchange(own, roll.notes)
 
     def join(self) -> int | None:
         """Waits for every rank. Returns the one that has averaged most often, or None in a tie."""
@@ -82,29 +75,62 @@ class GradientAverager:
 
     def _attend(self, topic: str, notes: Notes) -> None:
         if topic == _AVERAGING:
-            bucket = self._bucket_of(travelling_of(notes, self._layout))
-            self._reduce(bucket, bucket.layout.native.empty([]), bucket.means, 0.0)
+            self._exchange(None, notes)
 
-    def _bucket_of(self, travelling: Subset) -> "_Bucket":
-        if self._bucket is None or self._bucket.mask != travelling.mask:
-            self._bucket = _Bucket(self._layout, travelling, self.means)
-        return self._bucket
+    def _note(self, own: RankGradients) -> bytes:
+        """This rank's note in the roll call."""
+        return own.proposal()
 
-    def _reduce(
-        self, bucket: "_Bucket", source: Tensors, target: Tensors, weight: float
-    ) -> Reduced:
-        return self._team.communicator.reduce(
+    def _exchange(self, own: RankGradients | None, notes: Notes) -> Mean:
+        """Follows the roll call. `own` is None on a rank in `join()`."""
+        if own is None:
+            travelling = travelling_of(notes, self._layout)
+        else:
+            own.agree(notes, self._team.rank, self._layout, self._options.buffer_sync)
+            travelling = own.travelling
+        return self._mean_of(own, [self._reduce_now(own, travelling)])
+
+    def _reduce_now(self, own: RankGradients | None, tensors: Subset) -> tuple["Bucket", Reduced]:
+        """Reduces some tensors in one call, on the team's communicator."""
+        if (bucket := self._bucket) is None or bucket.mask != tensors.mask:
+            bucket = self._bucket = Bucket(self._layout, tensors, self.means)
+        if own is None:
+            source, target = bucket.layout.native.empty([]), bucket.means
+        else:
+            source, target = bucket.bind(own.tensors, own.in_place)
+        return bucket, self._team.communicator.reduce(
             bucket.layout,
             source,
             target,
-            weight=weight,
+            weight=0.0 if own is None else own.weight,
             hierarchical=self._options.hierarchical,
             check=True,
             call="step",
         )
 
+    def _mean_of(self, own: RankGradients | None, parts: list[tuple["Bucket", Reduced]]) -> Mean:
+        """Puts together the reductions of buckets that have no tensor in common."""
+        indices: list[int] = []
+        refused = []
+        for bucket, reduced in parts:
+            whole = bucket.layout is self._layout
+            indices += (
+                reduced.indices if whole else map(bucket.indices.__getitem__, reduced.indices)
+            )
+            if reduced.refused is not None:
+                refused.append((reduced.refused[0], bucket.indices[reduced.refused[1]]))
+        if len(parts) > 1:
+            indices.sort()
+        return Mean(
+            indices,
+            parts[0][1].weights,
+            non_finite(self._layout, *min(refused)) if refused else None,
+            None if own is None else own.optimizers,
+            () if own is None else own.in_place,
+        )
 
-class _Bucket:
+
+class Bucket:
     """Tensors that are reduced in one call, with a layout of their own.
 
     A reduction sends as many bytes as its layout has, whichever tensors the ranks hold.

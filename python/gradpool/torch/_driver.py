@@ -1,6 +1,7 @@
 """The part of a torch step that depends on who takes it: the wrapped optimizer, or a server."""
 
 import abc
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,6 +63,10 @@ class Driver(abc.ABC):
 
     def finish(self) -> None:  # noqa: B027 (optional)
         pass
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps the backward passes in a `with` block from sending gradients early."""
+        return contextlib.nullcontext()
 
     def forget_gradients(self) -> None:  # noqa: B027 (optional)
         """Notes that the gradients are no longer those that `synchronize` averaged."""

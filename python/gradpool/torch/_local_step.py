@@ -16,9 +16,11 @@ from .._tensors.arrays import mark_written
 from .._training.averager import GradientAverager, Mean
 from .._training.gradients import RankGradients, checked_weight
 from .._training.options import StrategyOptions
+from .._training.overlap import overlapping_averager
 from .._training.replica import copy_from, make_equal
 from .._training.team import RollCall, Team
 from . import _sharing
+from ._backward_hooks import BackwardHooks
 from ._comparison import OptimizerComparison
 from ._driver import Driver, overflow
 from ._module import ModuleReplica
@@ -43,10 +45,14 @@ class LocalStep(Driver):
         replica: ModuleReplica,
         options: StrategyOptions,
         optimizer: torch.optim.Optimizer,
+        overlap: bool | None,
     ) -> None:
         super().__init__(team, replica, optimizer)
         self._averager = GradientAverager(team, replica.layout, options)
         self._comparison = OptimizerComparison(team, replica, self._own)
+        self._options = options
+        self._overlap = overlap
+        self._hooks: BackwardHooks | None = None  # if gradients travel during backward()
         self._clip = options.clip_grad_norm
         self._early: Mean | None = None  # of a `synchronize` that no backward pass has followed
         self._watchers: list[RemovableHandle] = []
@@ -60,6 +66,10 @@ class LocalStep(Driver):
         roll.check_unanimous()
         self._comparison.compare(everyone=True)
         self._share_state(0)
+        self._start_overlap()
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return super().no_sync() if self._hooks is None else self._hooks.muted()
 
     def synchronize(self, weight: float | None) -> None:
         self.forget_gradients()
@@ -134,7 +144,22 @@ class LocalStep(Driver):
 
     def release(self, failed: bool) -> None:
         self.forget_gradients()
+        if self._hooks is not None:
+            self._hooks.remove()
         self._averager.release()
+
+    def _start_overlap(self) -> None:
+        """Replaces the averager with one that overlaps, if that is wanted. It is a collective."""
+        if self._hooks is not None:
+            self._hooks.remove()
+            self._hooks = None
+        replica = self._replica
+        trained = [index for index, p in replica.parameters.items() if p.requires_grad]
+        averager = overlapping_averager(
+            self._team, replica.layout, self._options, trained, self._overlap
+        )
+        if averager is not None:
+            self._averager, self._hooks = averager, BackwardHooks(replica, averager)
 
     def _share_state(self, root: int) -> None:
         with contextlib.suppress(ValueError):  # no step has taken a parameter that is refused
@@ -170,7 +195,6 @@ class LocalStep(Driver):
     def _average(self, weight: float | None) -> Mean:
         """Replaces every `.grad` of the module, and every buffer, with the ranks' mean."""
         replica, parameters = self._replica, self._replica.parameters
-        in_place: set[int] = set()
 
         def contribute() -> RankGradients:
             self._uncleared = {i for i in self._uncleared if _overflowed(parameters[i])}
@@ -180,13 +204,14 @@ class LocalStep(Driver):
             own = self._gradients_of(given, weight)
             if _native.overlapping(own.tensors):  # one would be read after its twin was averaged
                 own.in_place = ()
-            in_place.update(own.in_place)
             return own
 
         mean = self._averager.average(contribute)
-        mark_written([parameters[index].grad for index in in_place])
+        if self._hooks is not None:
+            self._hooks.refresh()
+        mark_written([parameters[index].grad for index in mean.in_place])
         for index in mean.indices:
-            if index in in_place:
+            if index in mean.in_place:
                 continue
             tensor, array = replica.tensor(index), self._averager.mean_arrays[index]
             if index in parameters:

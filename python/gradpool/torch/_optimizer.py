@@ -1,9 +1,11 @@
 """`DistributedOptimizer` for a PyTorch module."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from .._base import checks
 from .._base.fixed_settings import fixed_settings
 from .._client.user_warnings import warn
 from .._collective import Group
@@ -40,6 +42,8 @@ class DistributedOptimizer(OptimizerWrapper):
             copied or stored, so each rank loads its own.
         buffer_sync: What a step gives the buffers: the ranks' "mean", the "first" rank's values,
             or nothing if they are "local".
+        overlap: Whether gradients travel while `backward()` runs, which never changes the result.
+            None means where the ranks are on several hosts. True is for the collective strategies.
     """
 
     # Or GradScaler would skip step() on the rank that overflowed, and leave the others waiting.
@@ -58,9 +62,14 @@ class DistributedOptimizer(OptimizerWrapper):
         compression: Compression = None,
         share_frozen: bool = True,
         buffer_sync: BufferSync = "mean",
+        overlap: bool | None = None,
     ) -> None:
         def describe(uses_server: bool) -> ModuleReplica:
             check_optimizer(torch_optimizer)
+            if overlap is not None and checks.flag("overlap", overlap) and uses_server:
+                raise ValueError(
+                    "overlap=True applies only to the all_reduce and hierarchical strategies"
+                )
             replica = ModuleReplica(
                 model, share_frozen=share_frozen, buffer_sync=buffer_sync, any_order=server is None
             )
@@ -74,7 +83,7 @@ class DistributedOptimizer(OptimizerWrapper):
             if group is None and job.team.size == 1 < torch_world_size():
                 warn(f"this DistributedOptimizer averages nothing: {GROUP_OF_ONE}")
             if job.kind not in SERVER_STRATEGIES:
-                return LocalStep(job.team, job.replica, job.options, torch_optimizer)
+                return LocalStep(job.team, job.replica, job.options, torch_optimizer, overlap)
             served = SERVER_STRATEGIES[job.kind](job.team, job.replica, job.options)
             return ServerStep(served, job.replica, torch_optimizer)
 
@@ -121,6 +130,13 @@ class DistributedOptimizer(OptimizerWrapper):
         For the collective strategies. A non-finite gradient is reported by the step.
         """
         self._job.running.synchronize(weight)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """A `with` block for backward passes that only accumulate, so need not be sent early.
+
+        It only saves traffic: the step averages whatever the gradients then are.
+        """
+        return self._driver.no_sync()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._driver.forget_gradients()
