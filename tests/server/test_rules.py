@@ -145,6 +145,21 @@ def test_a_rule_that_fails_at_a_deadline_is_reported_to_those_who_wait(rig):
     assert client.pull_parameters(min_version=0)["0"] == 0
 
 
+def test_a_rules_failure_is_not_reported_once_the_round_waits_for_more(rig):
+    strategy = Strategy.custom(lambda contributions: contributions[1].tensors)
+    rig.start([f32(0)], strategy=strategy, num_nodes=2)
+    stayer = rig.client(0, timeout=0.5)
+    stayer.submit_update([f32(1)])
+    rig.client(1).leave()
+    with pytest.raises(ValueError, match="IndexError"):
+        stayer.pull_parameters()
+    returned = rig.client(1)
+    with pytest.raises(gp.TimeoutError, match="waits for worker 1"):
+        stayer.pull_parameters()
+    returned.submit_update([f32(2)])
+    assert returned.pull_parameters()["0"] == 2
+
+
 def test_a_slow_rule_holds_up_only_the_next_contribution(rig, tmp_path):
     entered, go = threading.Event(), threading.Event()
 

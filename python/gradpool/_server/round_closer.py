@@ -166,8 +166,9 @@ class RoundCloser:
         if self._state.model is not None and rounds.version >= version:
             return None
         if self.rule is None or self.rule.runner is None:
-            if self._failed_close and self._failed_close[0] == rounds.version:
-                raise ValueError(self._failed_close[1])
+            failed = self._failed_close
+            if failed and failed[0] == rounds.version and rounds.complete(monotonic()):
+                raise ValueError(failed[1])
             now = monotonic()
             # A round that is complete has failed to close, and will be tried again.
             if (obstacle := rounds.obstacle(now, waiting_since)) and not rounds.complete(now):
