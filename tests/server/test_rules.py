@@ -254,6 +254,15 @@ def test_fedbuff_follows_its_formula(rig):
     assert max(stats.staleness_histogram) > 0
 
 
+def test_a_residual_keeps_its_weight_when_another_worker_fills_the_buffer(rig):
+    rig.start([f32(0, 0)], expected_updates_per_round=2, optimizer=SGD, repeats=True)
+    sparse, other = rig.client(0, compression=gp.TopK(0.5)), rig.client(1)
+    for gradient, weight in (f32(8, 4), 3), *[(f32(0, 0), 1)] * 30:
+        sparse.push_pull([gradient], weight=weight)
+        other.push_gradients([f32(0, 0)])
+    np.testing.assert_allclose(other.pull_parameters()["0"], [-6, -3], rtol=1e-6)
+
+
 def test_a_buffer_is_filled_by_whoever_is_left(rig):
     server = rig.start(
         [f32(0)], num_nodes=2, expected_updates_per_round=3, repeats=True, lost_after=0

@@ -192,7 +192,7 @@ class ServerProxy(Requester):
         if settings.averaging.replaces_mean:  # weights do not give a push its share
             return compressor.encode(push.tensors, None, None, settings.clip_grad_norm)
         # A pull after the last push has brought its weights. Without one, they must be asked for.
-        asks = self.revision and settings.quorum != 1 and not settings.repeats
+        asks = self.revision and settings.quorum != 1
         if weights is None and compressor.unsettled and asks:
             weights = self.exchange(protocol.GetWeights(), protocol.Weighed, deadline).weights
         payload = compressor.encode(push.tensors, push.weight, weights, settings.clip_grad_norm)
