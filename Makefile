@@ -46,6 +46,7 @@ $(GRADPOOL_RELEASED)/surface.txt: | $(VENV)/has-tools
 
 chaos: $(VENV)/has-gradpool
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m support.chaos --journal $(ARGS)
 
 fuzz: $(VENV)/has-gradpool $(VENV)/group-fuzz
 	mkdir -p $(BUILD)/fuzz

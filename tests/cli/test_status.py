@@ -163,6 +163,14 @@ def test_the_table_shows_the_settings_and_why_a_worker_is_refused(rig):
     assert "\x1b" not in result.stdout
 
 
+def test_a_checkpoint_shows_what_its_journal_holds_too(tmp_path):
+    path, server = tmp_path / "model", gp.ParameterServer()
+    server.initialize([f32(0)])
+    with gp.serve(server, checkpoint=path, journal=True):
+        server.submit_update(0, [f32(1)])
+        assert "contributions 1 accepted, 0 refused" in rows(status(path))
+
+
 def test_a_checkpoint_shows_what_a_server_that_loads_it_would(tmp_path):
     path = tmp_path / "model.safetensors"
     server = gp.ParameterServer(gp.AveragingStrategy.median(), 2, optimizer=gp.optim.Adam())

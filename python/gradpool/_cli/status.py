@@ -13,6 +13,7 @@ from .._base import checks
 from .._base.wording import printable, quoted
 from .._client.client import ParameterServerClient
 from .._protocol.stats import ParameterServerStats, WorkerStats
+from .._server.parameter_server import ParameterServer
 from .._server.storage.checkpoint import read_manifest
 from ..errors import ServerRestartedError, ServerUnavailableError, TimeoutError
 from . import access
@@ -86,6 +87,8 @@ def _saved_stats(path: str) -> ParameterServerStats:
     if not os.path.lexists(path):
         raise ValueError(f"malformed address {quoted(path)}: it is neither host:port nor a file")
     manifest = read_manifest(path, verify=True)
+    if manifest.journal is not None and manifest.journal.required:  # so the manifest may be behind
+        return ParameterServer.load(path).stats()
     counters = manifest.build_counters()
     return ParameterServerStats(
         num_parameters=len(manifest.tensors),
