@@ -32,6 +32,7 @@ add_library(
   cpp/collective/exchange.cpp
   cpp/collective/reduction.cpp
   cpp/compression/codec.cpp
+  cpp/compression/rounded_model.cpp
   cpp/kernels/dispatch.cpp
   cpp/kernels/pool.cpp
   cpp/kernels/scratch.cpp

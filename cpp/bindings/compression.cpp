@@ -1,8 +1,12 @@
-// The codec. A payload is passed as tensors that are one flat array of bytes.
+// The codec, and the rounded copies behind pulls of changes. A payload is passed as tensors that
+// are one flat array of bytes.
 #include <stdexcept>
+#include <string_view>
+#include <utility>
 
 #include "bindings/bindings.h"
 #include "compression/codec.h"
+#include "compression/rounded_model.h"
 
 namespace gradpool::python {
 namespace {
@@ -32,6 +36,48 @@ bool decode(const Codec& codec, const Tensors& payload, const Tensors& target) {
   return valid;
 }
 
+// (history, moves, sent, payload), or None if the copy is past this version.
+py::object pull_changes(RoundedModel& model, const Tensors& exact, uint64_t version,
+                        uint64_t history, std::vector<uint64_t> moves) {
+  using Owner = std::shared_ptr<const RoundedModel::Reply>;
+  const Progress held{history, std::move(moves)};
+  auto owner = std::make_unique<Owner>();
+  // Even for small tensors, since it may have to wait for a pull of large ones.
+  without_gil([&] { *owner = model.pull(exact.views, version, held); });
+  if (!*owner) return py::none();
+  const RoundedModel::Reply& reply = **owner;
+  const py::capsule base(owner.get(), [](void* each) { delete static_cast<Owner*>(each); });
+  owner.release();
+  const std::vector<uint8_t>& sent = reply.plan.sent;
+  return py::make_tuple(
+      reply.plan.reached.history, reply.plan.reached.moves,
+      py::bytes(std::string(sent.begin(), sent.end())),
+      make_array(py::dtype::of<uint8_t>(), {static_cast<Py_intptr_t>(reply.bytes)},
+                 reply.payload.get(), base, false));
+}
+
+CatchUp make_plan(uint64_t history, std::vector<uint64_t> moves, const py::bytes& sent) {
+  const std::string_view counts = sent;
+  return {{history, std::move(moves)}, {counts.begin(), counts.end()}};
+}
+
+std::vector<uint32_t> resolved(const RoundedReplica& replica, const Indices& indices) {
+  if (indices) replica.layout().check(*indices);
+  return indices ? *indices : replica.layout().all();
+}
+
+bool apply_changes(RoundedReplica& replica, const CatchUp& plan, const Tensors& payload,
+                   const Tensors& target) {
+  const Views& to = target.for_writing();
+  if (!to.layout->matches(replica.layout()) || payload.views.size() != 1 ||
+      payload.views.tensor(0).bytes != replica.payload_bytes(to.indices, plan)) {
+    throw std::invalid_argument("the payload does not fit its tensors");
+  }
+  bool applied = false;
+  run_pass(target.bytes(), [&] { applied = replica.apply(plan, payload.views.data[0], to); });
+  return applied;
+}
+
 }  // namespace
 
 void bind_compression(py::module_& module) {
@@ -45,6 +91,35 @@ void bind_compression(py::module_& module) {
            })
       .def("encode", encode)
       .def("decode", decode);
+
+  py::class_<RoundedModel>(module, "RoundedModel")
+      .def(py::init([](const Schema& schema, const Codec& codec, uint64_t history) {
+        return std::make_unique<RoundedModel>(schema.layout, codec.integer_encoding(), history);
+      }))
+      .def("note_round",
+           [](RoundedModel& self, uint64_t version, const std::vector<uint32_t>& indices) {
+             self.note_round(version, indices);
+           })
+      .def("pull", pull_changes)
+      .def_property_readonly("resident_bytes",
+                             [](const RoundedModel& self) { return self.resident_bytes(); });
+
+  py::class_<CatchUp>(module, "CatchUp").def(py::init(&make_plan));
+
+  py::class_<RoundedReplica>(module, "RoundedReplica")
+      .def(py::init([](const Schema& schema, const Codec& codec) {
+        return std::make_unique<RoundedReplica>(schema.layout, codec.integer_encoding());
+      }))
+      .def("progress",
+           [](RoundedReplica& self, const Indices& indices) {
+             Progress progress = self.progress(resolved(self, indices));
+             return std::pair(progress.history, std::move(progress.moves));
+           })
+      .def("payload_bytes",
+           [](const RoundedReplica& self, const Indices& indices, const CatchUp& plan) {
+             return self.payload_bytes(resolved(self, indices), plan);
+           })
+      .def("apply", apply_changes);
 }
 
 }  // namespace gradpool::python

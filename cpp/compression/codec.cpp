@@ -9,59 +9,12 @@
 #include <stdexcept>
 
 #include "compression/select.h"
-#include "kernels/dispatch.h"
 #include "kernels/pool.h"
 
 namespace gradpool {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
-
-using Kind = Codec::Kind;
-
-constexpr size_t kScaleBlock = 256;  // int8 elements that share a scale
-constexpr size_t kBatch = 1024;      // elements that pass through a buffer on the stack
-
-template <class T>
-T read(const std::byte* from, size_t index = 0) {
-  T value;
-  std::memcpy(&value, from + index * sizeof(T), sizeof(T));
-  return value;
-}
-
-template <class T>
-void write(std::byte* to, size_t index, T value) {
-  std::memcpy(to + index * sizeof(T), &value, sizeof(T));
-}
-
-// Adds up to two arrays of a dtype, each narrow or wide, with the vector kernels.
-void add(DType dtype, std::initializer_list<Term> terms, void* output, bool wide, size_t count) {
-  Pass pass;
-  pass.dtype = dtype;
-  pass.terms = terms.begin();
-  pass.term_count = terms.size();
-  pass.outputs = &output;
-  pass.output_count = 1;
-  pass.wide_outputs = wide;
-  kernels().run(pass, 0, count);
-}
-
-void narrow(DType dtype, const float* values, std::byte* to, size_t count) {
-  if (dtype != DType::kFloat64) return add(dtype, {{values, 1, true}}, to, false, count);
-  for (size_t i = 0; i < count; ++i) write<double>(to, i, values[i]);
-}
-
-void widen(DType half, const std::byte* from, float* values, size_t count) {
-  add(half, {{from, 1, false}}, values, true, count);
-}
-
-DType half_type(Kind kind) { return kind == Kind::kFloat16 ? DType::kFloat16 : DType::kBFloat16; }
-
-// The largest magnitude that survives both the encoding and the tensor's own type.
-float largest(Kind kind, DType dtype) {
-  constexpr float kFloat16Max = 65504, kBFloat16Max = 0x1.fep127f;
-  return kind == Kind::kFloat16 || dtype == DType::kFloat16 ? kFloat16Max : kBFloat16Max;
-}
 
 template <class S>
 float saturate(S value, float limit) {
@@ -76,116 +29,84 @@ void bound(std::byte* residual, size_t count, double spike, float limit) {
       forgets ? static_cast<S>(std::min<double>(spike, limit)) : std::numeric_limits<S>::max();
   const S instead = forgets ? 0 : most;
   for (size_t i = 0; i < count; ++i) {
-    const S owed = read<S>(residual, i);
-    write<S>(residual, i, std::abs(owed) > most ? std::copysign(instead, owed) : owed);
+    const S owed = read_element<S>(residual, i);
+    write_element<S>(residual, i, std::abs(owed) > most ? std::copysign(instead, owed) : owed);
   }
 }
 
 // Rounds decoded values as the receiver's tensor will.
 void round_to(DType dtype, float* values, size_t count) {
   if (!is_half(dtype)) return;
-  std::byte halves[kBatch * 2];
-  narrow(dtype, values, halves, count);
-  widen(dtype, halves, values, count);
-}
-
-void encode_batch(Kind kind, const float* values, std::byte* to, size_t count) {
-  if (kind != Kind::kInt8) return narrow(half_type(kind), values, to, count);
-  for (size_t begin = 0; begin < count; begin += kScaleBlock) {
-    const size_t size = std::min(kScaleBlock, count - begin);
-    int32_t peak = 0;  // magnitudes order as their bits do, and integers vectorise
-    for (size_t i = 0; i < size; ++i) {
-      peak = std::max(peak, std::bit_cast<int32_t>(values[begin + i]) & INT32_MAX);
-    }
-    const float scale = std::bit_cast<float>(peak) / 127;
-    write(to, 0, scale);
-    to += sizeof(float);
-    const float divisor = std::max(scale, std::numeric_limits<float>::min());
-    constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the sum's low bits
-    for (size_t i = 0; i < size; ++i) {
-      to[i] =
-          static_cast<std::byte>(std::bit_cast<uint32_t>(values[begin + i] / divisor + kRounder));
-    }
-    to += size;
-  }
-}
-
-void decode_batch(Kind kind, const std::byte* from, float* values, size_t count) {
-  if (kind != Kind::kInt8) return widen(half_type(kind), from, values, count);
-  for (size_t begin = 0; begin < count; begin += kScaleBlock) {
-    const size_t size = std::min(kScaleBlock, count - begin);
-    const float scale = read<float>(from);
-    from += sizeof(float);
-    for (size_t i = 0; i < size; ++i) values[begin + i] = scale * static_cast<int8_t>(from[i]);
-    from += size;
-  }
-}
-
-size_t dense_bytes(Kind kind, size_t count) {
-  if (kind != Kind::kInt8) return 2 * count;
-  return count + (count + kScaleBlock - 1) / kScaleBlock * sizeof(float);
+  std::byte halves[kChunk * 2];
+  from_floats(dtype, values, halves, count);
+  to_floats(dtype, halves, values, count);
 }
 
 // Encodes `count` wide values, and leaves in `residual`, if given, what the encoding misses.
 template <class S>
-void encode_dense(Kind kind, DType dtype, const std::byte* wide, std::byte* residual, std::byte* to,
-                  size_t count) {
-  const float limit = largest(kind, dtype);
-  float values[kBatch];
-  for (size_t begin = 0; begin < count; begin += kBatch) {
-    const size_t size = std::min(kBatch, count - begin);
-    std::byte* const encoded = to + dense_bytes(kind, begin);
-    for (size_t i = 0; i < size; ++i) values[i] = saturate(read<S>(wide, begin + i), limit);
-    encode_batch(kind, values, encoded, size);
+void encode_range(const auto& format, DType dtype, const std::byte* wide, std::byte* residual,
+                  std::byte* to, size_t count) {
+  const float limit = format.largest(dtype);
+  float values[kChunk];
+  for (size_t begin = 0; begin < count; begin += kChunk) {
+    const size_t size = std::min(kChunk, count - begin);
+    std::byte* const encoded = to + format.bytes(begin);
+    for (size_t i = 0; i < size; ++i) values[i] = saturate(read_element<S>(wide, begin + i), limit);
+    format.encode(values, size, encoded);
     if (!residual) continue;
-    decode_batch(kind, encoded, values, size);
+    format.decode(encoded, size, values);
     round_to(dtype, values, size);
     for (size_t i = 0; i < size; ++i) {
-      write<S>(residual, begin + i, read<S>(wide, begin + i) - values[i]);
+      write_element<S>(residual, begin + i, read_element<S>(wide, begin + i) - values[i]);
     }
   }
 }
 
-void decode_dense(Kind kind, DType dtype, const std::byte* from, std::byte* to, size_t count) {
-  float values[kBatch];
-  for (size_t begin = 0; begin < count; begin += kBatch) {
-    const size_t size = std::min(kBatch, count - begin);
-    decode_batch(kind, from + dense_bytes(kind, begin), values, size);
-    narrow(dtype, values, to + begin * item_size(dtype), size);
+bool decode_range(const auto& format, DType dtype, const std::byte* from, std::byte* to,
+                  size_t count) {
+  float values[kChunk];
+  for (size_t begin = 0; begin < count; begin += kChunk) {
+    const size_t size = std::min(kChunk, count - begin);
+    format.decode(from + format.bytes(begin), size, values);
+    from_floats(dtype, values, to + begin * item_size(dtype), size);
   }
+  return true;
 }
 
-// Takes the `kept` largest of `count` wide values out of `residual`.
+// The same for top-k, which takes the largest values out of `residual`: that holds them all.
 template <class S>
-void encode_sparse(DType dtype, std::byte* residual, std::byte* to, size_t count, size_t kept) {
+void encode_range(const TopKEncoding& format, DType dtype, const std::byte*, std::byte* residual,
+                  std::byte* to, size_t count) {
+  const size_t kept = format.kept(count);
   const std::vector<uint32_t> positions = largest_magnitudes<S>(residual, count, kept);
-  const float limit = largest(Kind::kTopK, dtype);
-  float values[kBatch];
-  for (size_t begin = 0; begin < kept; begin += kBatch) {
-    const size_t size = std::min(kBatch, kept - begin);
+  const float limit = format.largest(dtype);
+  float values[kChunk];
+  for (size_t begin = 0; begin < kept; begin += kChunk) {
+    const size_t size = std::min(kChunk, kept - begin);
     const uint32_t* const at = positions.data() + begin;
-    for (size_t i = 0; i < size; ++i) values[i] = saturate(read<S>(residual, at[i]), limit);
+    for (size_t i = 0; i < size; ++i) values[i] = saturate(read_element<S>(residual, at[i]), limit);
     round_to(dtype, values, size);
     for (size_t i = 0; i < size; ++i) {
-      write(to, begin + i, at[i]);
-      write(to, kept + begin + i, values[i]);
-      write<S>(residual, at[i], read<S>(residual, at[i]) - values[i]);
+      write_element(to, begin + i, at[i]);
+      write_element(to, kept + begin + i, values[i]);
+      write_element<S>(residual, at[i], read_element<S>(residual, at[i]) - values[i]);
     }
   }
 }
 
-bool decode_sparse(DType dtype, const std::byte* from, std::byte* to, size_t count, size_t kept) {
-  const size_t item = item_size(dtype);
+bool decode_range(const TopKEncoding& format, DType dtype, const std::byte* from, std::byte* to,
+                  size_t count) {
+  const size_t item = item_size(dtype), kept = format.kept(count);
   std::memset(to, 0, count * item);
-  float values[kBatch];
-  std::byte narrowed[kBatch * sizeof(double)];
+  float values[kChunk];
+  std::byte narrowed[kChunk * sizeof(double)];
   size_t lowest = 0;
-  for (size_t begin = 0; begin < kept; begin += kBatch) {
-    const size_t size = std::min(kBatch, kept - begin);
+  for (size_t begin = 0; begin < kept; begin += kChunk) {
+    const size_t size = std::min(kChunk, kept - begin);
     std::memcpy(values, from + (kept + begin) * sizeof(float), size * sizeof(float));
-    narrow(dtype, values, narrowed, size);
+    from_floats(dtype, values, narrowed, size);
     for (size_t i = 0; i < size; ++i) {
-      const size_t position = read<uint32_t>(from, begin + i);
+      const size_t position = read_element<uint32_t>(from, begin + i);
       if (position < lowest || position >= count) return false;
       std::memcpy(to + position * item, narrowed + i * item, item);
       lowest = position + 1;
@@ -208,24 +129,36 @@ Views aligned_with(const Views& residual, const Views& source) {
 
 }  // namespace
 
-Codec::Codec(Kind kind, double fraction) : kind_(kind), fraction_(fraction) {
-  if (kind > Kind::kTopK || (kind == Kind::kTopK && !(fraction > 0 && fraction <= 1))) {
-    throw std::invalid_argument("unknown encoding");
+Codec::Codec(Kind kind, double fraction) : format_(format_of(kind, fraction)) {}
+
+Codec::Format Codec::format_of(Kind kind, double fraction) {
+  switch (kind) {
+    case Kind::kFloat16:
+      return HalfEncoding{DType::kFloat16};
+    case Kind::kBFloat16:
+      return HalfEncoding{DType::kBFloat16};
+    case Kind::kInt8:
+      return kInt8Encoding;
+    case Kind::kInt4:
+      return kInt4Encoding;
+    case Kind::kTopK:
+      if (fraction > 0 && fraction <= 1) return TopKEncoding{fraction};
   }
+  throw std::invalid_argument("unknown encoding");
+}
+
+IntegerEncoding Codec::integer_encoding() const {
+  if (const auto* encoding = std::get_if<IntegerEncoding>(&format_)) return *encoding;
+  throw std::invalid_argument("only int8 and int4 can carry a model's changes");
 }
 
 bool Codec::is_raw(const Tensor& tensor) const {
-  return tensor.buffer || (is_half(tensor.dtype) && kind_ <= Kind::kBFloat16);
-}
-
-size_t Codec::kept(size_t count) const {
-  if (count > UINT32_MAX) throw std::invalid_argument("top-k takes tensors below 2^32 elements");
-  return static_cast<size_t>(std::ceil(fraction_ * static_cast<double>(count)));
+  return tensor.buffer || (is_half(tensor.dtype) && std::holds_alternative<HalfEncoding>(format_));
 }
 
 size_t Codec::bytes(const Tensor& tensor, size_t count) const {
   if (is_raw(tensor)) return count * item_size(tensor.dtype);
-  return kind_ == Kind::kTopK ? 8 * kept(count) : dense_bytes(kind_, count);
+  return std::visit([&](const auto& format) { return format.bytes(count); }, format_);
 }
 
 size_t Codec::bytes(const Layout& layout, const std::vector<uint32_t>& indices) const {
@@ -238,7 +171,9 @@ size_t Codec::bytes(const Layout& layout, const std::vector<uint32_t>& indices) 
 // on whole tensors.
 template <class Body>
 double Codec::for_ranges(const Views& views, Body body) const {
-  const auto whole = [&](const Tensor& tensor) { return kind_ == Kind::kTopK && !is_raw(tensor); };
+  const auto whole = [&](const Tensor& tensor) {
+    return std::holds_alternative<TopKEncoding>(format_) && !is_raw(tensor);
+  };
   Work work;
   std::vector<size_t> offsets{0};
   for (size_t i = 0; i < views.size(); ++i) {
@@ -258,7 +193,8 @@ double Codec::for_ranges(const Views& views, Body body) const {
 }
 
 void Codec::encode(const Views& source, const Residual* residual, std::byte* payload) const {
-  if (!residual && kind_ > Kind::kBFloat16) throw std::invalid_argument("no residual");
+  if (!residual && !std::holds_alternative<HalfEncoding>(format_))
+    throw std::invalid_argument("no residual");
   Views before, after;
   if (residual) {
     before = aligned_with(*residual->before, source);
@@ -275,23 +211,21 @@ void Codec::encode(const Views& source, const Residual* residual, std::byte* pay
     if (residual) {
       const size_t offset = begin * wide_size(dtype);
       owed = after.data[i] + offset;
-      add(dtype, {{before.data[i] + offset, 1, true}, {given, 1, false}}, owed, true, count);
+      add_terms(dtype, {{before.data[i] + offset, 1, true}, {given, 1, false}}, owed, true, count);
       given = owed;
     }
-    const bool doubles = dtype == DType::kFloat64;
-    if (kind_ != Kind::kTopK) {
-      (doubles ? encode_dense<double> : encode_dense<float>)(kind_, dtype, given, owed,
-                                                             payload + at, count);
-    } else {
-      try {
-        (doubles ? encode_sparse<double> : encode_sparse<float>)(dtype, owed, payload + at, count,
-                                                                 kept(count));
-      } catch (const std::bad_alloc&) {
-        return 1.0;  // the pool's threads must not throw
-      }
-    }
-    if (residual) {
-      (doubles ? bound<double> : bound<float>)(owed, count, residual->spike, largest(kind_, dtype));
+    const auto encode_as = [&]<class S>(S, const auto& format) {
+      encode_range<S>(format, dtype, given, owed, payload + at, count);
+      if (residual) bound<S>(owed, count, residual->spike, format.largest(dtype));
+    };
+    try {
+      std::visit(
+          [&](const auto& format) {
+            dtype == DType::kFloat64 ? encode_as(0.0, format) : encode_as(0.f, format);
+          },
+          format_);
+    } catch (const std::bad_alloc&) {
+      return 1.0;  // the pool's threads must not throw
     }
     return 0.0;
   });
@@ -304,12 +238,12 @@ bool Codec::decode(const std::byte* payload, const Views& target) const {
            std::byte* const to = target.data[i] + begin * item_size(dtype);
            if (is_raw(target.tensor(i))) {
              std::memcpy(to, payload + at, count * item_size(dtype));
-           } else if (kind_ != Kind::kTopK) {
-             decode_dense(kind_, dtype, payload + at, to, count);
-           } else if (!decode_sparse(dtype, payload + at, to, count, kept(count))) {
-             return 1.0;
+             return 0.0;
            }
-           return 0.0;
+           const auto decode_as = [&](const auto& format) {
+             return decode_range(format, dtype, payload + at, to, count);
+           };
+           return std::visit(decode_as, format_) ? 0.0 : 1.0;
          });
 }
 

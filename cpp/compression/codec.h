@@ -4,6 +4,8 @@
 //
 //   fp16, bf16   n values
 //   int8         for each block of 256: a float32 scale, then one signed byte an element
+//   int4         for each block of 64: a float32 scale, then one byte for each two elements,
+//                each a signed four bits, the first in the low half
 //   top-k        k increasing uint32 positions, then k float32 values; k = ceil(fraction * n)
 //
 // Buffers travel as they are, and so do half types under a half encoding. A value beyond the
@@ -13,8 +15,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <variant>
 #include <vector>
 
+#include "compression/formats.h"
 #include "store/layout.h"
 #include "store/views.h"
 
@@ -23,7 +27,7 @@ namespace gradpool {
 // One of the encodings above. Immutable, so any thread may use it.
 class Codec {
  public:
-  enum class Kind : uint8_t { kFloat16, kBFloat16, kInt8, kTopK };
+  enum class Kind : uint8_t { kFloat16, kBFloat16, kInt8, kTopK, kInt4 };
 
   // Error feedback, in a layout of the tensors' wide types. What the receiver will decode, plus
   // `after`, equals what was given plus `before`, with two exceptions. `after` stays finite. And
@@ -38,6 +42,9 @@ class Codec {
   // `fraction`, in (0, 1], is for top-k.
   Codec(Kind kind, double fraction);
 
+  // Throws std::invalid_argument unless this is int8 or int4.
+  IntegerEncoding integer_encoding() const;
+
   size_t bytes(const Layout& layout, const std::vector<uint32_t>& indices) const;
 
   // `payload` has bytes() bytes. Only the half encodings can do without a residual.
@@ -48,14 +55,15 @@ class Codec {
 
  private:
   bool is_raw(const Tensor& tensor) const;  // whether it travels as it is
-  size_t kept(size_t count) const;          // by top-k
   size_t bytes(const Tensor& tensor, size_t count) const;
 
   template <class Body>
   double for_ranges(const Views& views, Body body) const;
 
-  Kind kind_;
-  double fraction_;
+  using Format = std::variant<HalfEncoding, IntegerEncoding, TopKEncoding>;
+  static Format format_of(Kind kind, double fraction);
+
+  Format format_;
 };
 
 }  // namespace gradpool

@@ -4,6 +4,7 @@
 
 #include "kernels/fold.h"
 #include "kernels/fused.h"
+#include "kernels/quantize.h"
 #include "kernels/scan.h"
 #include "kernels/simd.h"
 
@@ -67,7 +68,9 @@ void fold(Fold op, DType dtype, const Term* terms, size_t term_count, void* outp
 
 namespace GRADPOOL_ISA {
 extern const Kernels kKernels;
-const Kernels kKernels = {GRADPOOL_NAME(GRADPOOL_ISA), run, sum_squares, fold, scan};
+const Kernels kKernels = {
+    GRADPOOL_NAME(GRADPOOL_ISA),     run, sum_squares, fold, scan, {quantize_int8, dequantize_int8},
+    {quantize_int4, dequantize_int4}};
 }  // namespace GRADPOOL_ISA
 
 }  // namespace gradpool

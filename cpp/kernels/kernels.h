@@ -101,6 +101,14 @@ enum class Fold : uint8_t { kSum, kMax, kMin };
 // Which values a scan refuses.
 enum class Check : uint8_t { kNothing, kNan, kNonFinite };
 
+inline constexpr size_t kInt8Block = 256, kInt4Block = 64;  // elements that share a scale
+
+// Converts finite floats to one of the integer formats of compression/codec.h, and back.
+struct Quantizer {
+  void (*encode)(const float* values, size_t count, std::byte* to);
+  void (*decode)(const std::byte* from, size_t count, float* values);
+};
+
 // One build of the kernels.
 struct Kernels {
   const char* name;
@@ -124,6 +132,8 @@ struct Kernels {
   // whether all values passed.
   bool (*scan)(DType dtype, Check check, const void* source, void* target, size_t bytes,
                bool stream);
+
+  Quantizer int8, int4;
 };
 
 }  // namespace gradpool
