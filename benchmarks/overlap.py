@@ -14,7 +14,7 @@ from .timing import time_steps
 from .work import LR, Work, verify
 
 _RANKS, _RATE, _COMPUTE_SECONDS = 2, "200mbit", 1.0
-_BUCKET_MB = (0.5, 1, 2)  # one, two and three blocks a bucket; larger ones overlap less
+_BUCKET_MB = (0.5, 1)  # one and two blocks a bucket; larger ones overlap less
 
 
 def _step(work: Work, how: str, bucket_mb: float | None = None) -> list[float]:

@@ -81,6 +81,8 @@ class _BackgroundReducer:
                 raise
             done.set_result(gradients)
 
+        # DistributedDataParallel can skip its last bucket, so what has succeeded is dropped here.
+        self._pending = [each for each in self._pending if not each.done() or each.exception()]
         self._pending.append(self._background.submit(reduce))
         if last:
             pending, self._pending = self._pending, []
