@@ -45,7 +45,8 @@ def describe_class(name, cls):
         key for base in cls.__mro__ if base.__module__.startswith("gradpool") for key in vars(base)
     }
     for key in sorted(ours.difference(fields)):
-        if not key.startswith("_") or key in ("__enter__", "__aenter__"):
+        # The guards against assigning to a setting cannot be read, so they are no attributes.
+        if hasattr(cls, key) and (not key.startswith("_") or key in ("__enter__", "__aenter__")):
             member = getattr(cls, key)
             awaited = "await " * inspect.iscoroutinefunction(member)
             yield f"{awaited}{name}.{key}{signature(member) if callable(member) else ''}"
