@@ -1,6 +1,7 @@
 """Ctrl-C and signal handlers, at any moment of a call."""
 
 import contextlib
+import functools
 import itertools
 import signal
 import sys
@@ -198,3 +199,25 @@ def test_a_signal_handler_can_leave_and_close_during_a_wait(rig, shards):
     ):
         client.pull_parameters(min_version=1)
     assert [server.stats().waiting_for for server in servers] == [[1]] * shards
+
+
+@pytest.mark.parametrize("num_nodes", [1, 2])
+@pytest.mark.parametrize("handler", ["raises", "saves"])
+def test_a_journal_agrees_with_its_server_wherever_a_submission_is_interrupted(
+    handler, num_nodes, tmp_path
+):
+    def seen(server):
+        stats = server.stats()
+        return stats.current_version, stats.pending_updates, server.snapshot()["0"]
+
+    server, path = gp.ParameterServer(num_nodes=num_nodes), tmp_path / "model"
+    server.initialize([f32(0)])
+    handle = ctrl_c if handler == "raises" else lambda: server.save(path)
+    with gp.serve(server, checkpoint=path, journal=True):
+        for point in itertools.count():
+            submit = functools.partial(server.submit_update, 0, [f32(point)])
+            if not interrupted(point, submit, handle):
+                break
+            assert seen(gp.ParameterServer.load(path)) == seen(server), point
+            server.force_aggregation()
+    assert point > 50

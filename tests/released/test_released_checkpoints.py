@@ -96,6 +96,24 @@ def test_a_servers_checkpoint_resumes(released, tmp_path, kind, shards, saved_at
         assert train(servers, kind, range(saved_at, 6)) == expected
 
 
+def version_or_refusal(path):
+    try:
+        return gp.ParameterServer.load(path).current_round()
+    except gp.CheckpointError as error:
+        return str(error)
+
+
+def test_it_refuses_a_checkpoint_whose_journal_has_work_and_opens_one_after_a_clean_stop(
+    released, tmp_path
+):
+    server, path = gp.ParameterServer(), tmp_path / "model"
+    server.initialize(samples.model(0))
+    with gp.serve(server, checkpoint=path, journal=True):
+        server.submit_update(0, samples.model(1))
+        assert "upgrade gradpool" in released.call(version_or_refusal, path)
+    assert released.call(version_or_refusal, path) == 1
+
+
 @pytest.mark.parametrize("strategy", ["all_reduce", "parameter_server"])
 def test_the_numpy_wrappers_state_resumes(released, strategy):
     def run(steps, weights, state=None):

@@ -15,6 +15,7 @@ from gradpool._client.client import core_of
 from gradpool._client.remote_model import RemoteModel
 from gradpool._server import state
 from gradpool._server.model import ServedModel
+from gradpool._server.storage.schedule import Schedule
 from gradpool._tensors.layout import Layout
 from gradpool._update.state import TensorState
 from support.disk import Disk, contents, restore
@@ -160,6 +161,19 @@ def test_nothing_is_shown_before_it_is_synced_and_overlapping_pushes_share_a_syn
         assert sorted(call.result() for call in calls[:8]) == list(range(1, 9))
         assert calls[8].result()["0"] == 8
     assert len(syncs) <= 2
+
+
+def test_a_checkpoint_does_not_wait_for_a_sync_that_a_signal_handler_has_interrupted(start):
+    run, sync = start(), os.fsync
+
+    def interrupted(fd):
+        sync(fd)
+        if threading.current_thread() is threading.main_thread():
+            run.threads.submit(run.server.save, run.path).result(60)
+
+    with mock.patch.object(os, "fsync", interrupted):
+        run.server.submit_update(0, [f32(1)])
+    assert gp.ParameterServer.load(run.path, journal=False).current_round() == 1
 
 
 def test_a_full_disk_refuses_changes_and_nothing_else(start, caplog):
@@ -342,6 +356,20 @@ def test_a_second_server_is_refused_while_the_first_runs_and_once_the_journal_ha
     for journal in True, False:
         with pytest.raises(gp.CheckpointError, match="another server has written"):
             gp.serve(second, checkpoint=run.path, journal=journal)
+
+
+def test_a_start_that_failed_is_not_built_on(tmp_path):
+    server, path = gp.ParameterServer(), restore({}, tmp_path / "run") / "model"
+    server.initialize(ZERO)
+    server.save(path)
+    with (
+        mock.patch("safetensors.numpy.save_file", failing(errno.ENOSPC)),
+        pytest.raises(gp.CheckpointError, match="No space left"),
+    ):
+        gp.serve(server, checkpoint=path, journal=True)
+    with mock.patch.object(Schedule, "flush"), gp.serve(server, checkpoint=path, journal=True):
+        server.submit_update(0, [f32(1)])
+        assert gp.ParameterServer.load(path).current_round() == 1
 
 
 def test_what_a_journal_cannot_do_is_refused_and_leaves_no_file(tmp_path):

@@ -98,7 +98,6 @@ def test_a_hole_among_the_entries_of_one_unfinished_sync_is_a_torn_tail(
         writer.append(b"later", [memoryview(payload)[:100], memoryview(payload)[100:]])
         if synced_since and number == 1:
             writer.sync()
-    writer.close()
 
     with open(path, "r+b", buffering=0) as file:
         flipped = bytes([os.pread(file.fileno(), 1, sector)[0] ^ 4])

@@ -153,7 +153,7 @@ class Journal:
 
         After the `last` one, changes are no longer journalled.
         """
-        state, old, token = self._state, self._segment, secrets.token_bytes(16)
+        state, token = self._state, secrets.token_bytes(16)
         try:
             previous = self._seal()
             new = SegmentWriter(segment_path(self.path, self._number + 1), like=self.path)
@@ -164,7 +164,7 @@ class Journal:
                 for pending, saved, tensors in open_round(state):
                     places.append((pending, new.end))
                     new.append(_encode(ContributedEntry(saved, 0.0, None)), tensors.segments())
-                new.sync()
+                new.sync_alone()
                 on_failure.pop_all()
         except OSError as error:
             raise self.failure or CheckpointError(
@@ -178,8 +178,6 @@ class Journal:
         new.publish()  # whose failure `sync` reports
         for pending, start in places:
             pending.journalled_at = new.path, start
-        if old is not None:
-            old.close()
         self.sync()
         self._owed.clear()
         model = state.model
@@ -194,7 +192,7 @@ class Journal:
     def _seal(self) -> tuple[bytes, int] | None:
         """Syncs the segment that the next will continue, and gives its token and length."""
         if self._segment is not None:
-            self._segment.sync()
+            self._segment.sync_alone()
             return self._token, self._segment.end
         if self._end is None:
             return None
@@ -207,9 +205,9 @@ class Journal:
         """Stops journalling, and returns the end. One that has failed goes on refusing calls."""
         if self._state.journal is self and self._segment is not None:
             try:
-                self.sync()
-            except JournalFailedError:
-                self._segment.close()
+                self._segment.sync_alone()
+            except OSError:
+                self._segment.drop_unsynced()
                 return None
             self._stop(required=True)
         return self._end
@@ -217,7 +215,6 @@ class Journal:
     def _stop(self, required: bool) -> None:
         assert self._segment is not None
         self._state.journal = None
-        self._segment.close()
         identity = model_identity(self._state)
         self._end = JournalEnd(
             self._number, self._token, self._segment.end, self.run, identity, required

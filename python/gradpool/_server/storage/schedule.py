@@ -11,7 +11,8 @@ from ...errors import CheckpointError
 from ..coordinator import Coordinator
 from ..image import ServerImage
 from ..state import JournalFailedError
-from .checkpoint import Capture, Checkpointer, OverflowedError
+from .checkpoint import Capture, Checkpointer
+from .destination import OverflowedError
 from .journal import Journal
 
 _log = logging.getLogger("gradpool.checkpoint")
@@ -63,13 +64,15 @@ class Schedule:
 
     def claim(self) -> None:
         """Keeps other servers off the path, and changes no file yet. Raises CheckpointError."""
-        self._held.enter_context(self._checkpointer.claiming(self._path))
+        destination = self._checkpointer.destination(self._path)
+        destination.claim()
+        self._held.callback(destination.release)
 
     def start(self) -> None:
         """Begins to follow the server."""
         if self._wants_journal:
-            journalling = self._checkpointer.journalling(self._coordinator, self._path)
-            self._journal = self._held.enter_context(journalling)
+            self._journal = self._checkpointer.start_journal(self._coordinator, self._path)
+            self._held.callback(self._checkpointer.stop_journal, self._coordinator, self._journal)
             self._held.callback(self._stop_shortening)
         self._coordinator.closer.set_recorder(self, True)
         self._held.callback(self._coordinator.closer.set_recorder, self, False)

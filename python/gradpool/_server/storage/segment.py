@@ -8,6 +8,7 @@ import os
 import secrets
 import struct
 import threading
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
@@ -29,6 +30,7 @@ _HEADER = struct.Struct("<8sQQQ")
 _CRC_BYTES = 4
 _HEADER_BYTES = _HEADER.size + _CRC_BYTES
 _CHUNK = 1 << 20
+_PATIENCE_SECONDS = 1.0  # until a waiter looks again, in case a Ctrl-C cost it its waking
 _SECTOR = 512  # the unit in which a power cut loses data
 
 
@@ -44,6 +46,9 @@ class SegmentWriter:
 
     They raise OSError. After a failed sync nobody knows what the disk holds, even if a later one
     succeeds, so `failure` is set and every later call raises it.
+
+    The holder of that lock never waits for a thread in `sync`, which a signal handler may have
+    interrupted to wait for the lock. That is also why the file stays open while this object lives.
     """
 
     def __init__(self, path: str, *, like: str) -> None:
@@ -52,12 +57,21 @@ class SegmentWriter:
         self.end = 0  # of the last whole entry
         self.failure: OSError | None = None
         self._synced = 0
+        self._covered = 0  # what `_synced` will be after the sync in progress
+        self._syncer: int | None = None  # the thread that is in that sync
+        self._lock = threading.RLock()  # entered directly: a Condition's `with` is not Ctrl-C safe
+        self._sync_ended = threading.Condition(self._lock)
         self._marker = secrets.token_bytes(8)
-        self._changed = threading.Condition()  # guards `_synced`, `_syncer` and `failure`
-        self._syncer: int | None = None  # the thread that is syncing now
-        self._file = open(path + DRAFT, "wb", buffering=0)  # noqa: SIM115
+        self._fd = self._open(os.O_CREAT | os.O_TRUNC)
+        # Linux reports a failed write once to each open file, so syncs that overlap need one each.
+        self._shared_fd = self._open(0)
         with contextlib.suppress(OSError):
-            os.fchmod(self._file.fileno(), os.stat(like).st_mode)
+            os.fchmod(self._fd, os.stat(like).st_mode)
+
+    def _open(self, flags: int) -> int:
+        fd = os.open(self.path + DRAFT, os.O_WRONLY | flags, 0o666)
+        weakref.finalize(self, os.close, fd).atexit = False
+        return fd
 
     def append(self, message: bytes, payload: Sequence[memoryview] = ()) -> None:
         """Writes an entry, or raises and leaves the file as it was."""
@@ -78,43 +92,56 @@ class SegmentWriter:
 
     def take_back(self, end: int) -> None:
         """Removes for good whatever follows `end`, so that a refused call stays refused."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._syncer in (None, threading.get_ident()))
-            self.end, self._synced = end, min(self._synced, end)
+        self.end = end  # no calls among these lines, so no other thread runs either
+        self._covered = end if self._covered > end else self._covered
+        self._synced = end if self._synced > end else self._synced
+        try:
+            os.ftruncate(self._fd, end)
+            os.fsync(self._fd)
+        except OSError as error:
+            self.failure = self.failure or error
+
+    def sync_alone(self) -> None:
+        """`sync`, for the holder of the lock."""
+        if self.failure is None and self._synced < self.end:
             try:
-                os.ftruncate(self._file.fileno(), end)
-                os.fsync(self._file.fileno())
+                os.fsync(self._fd)
+                self._synced = self.end
             except OSError as error:
-                self.failure = self.failure or error
+                self.failure = error
+        if self.failure is not None:
+            raise self.failure
 
     def sync(self) -> None:
         """Returns once all that was appended is on the disk. Callers that overlap share a sync."""
-        wanted, this_thread = self.end, threading.get_ident()
-        if self._synced >= wanted and self.failure is None:
-            return
+        wanted = self.end
+        while self.failure is None and self._synced < wanted and self._synced < self.end:
+            self._lead_or_follow(wanted)
+        if self.failure is not None:
+            raise self.failure
+
+    def _lead_or_follow(self, wanted: int) -> None:
+        """Syncs for everyone, or waits for the thread that is doing so."""
+        this_thread = threading.get_ident()
         try:
-            with self._changed:
-                while True:
-                    if self.failure is not None:
-                        raise self.failure
-                    if self._synced >= min(wanted, self.end):
-                        return
-                    # A signal handler cannot wait for the sync that it has interrupted.
-                    if self._syncer in (None, this_thread):
-                        break
-                    self._changed.wait()
-                self._syncer, covered = this_thread, self.end
-            try:
-                os.fsync(self._file.fileno())
-                self._synced = max(self._synced, covered)
-            except OSError as error:
-                self.failure = error
-                raise
+            with self._lock:
+                # A signal handler cannot wait for the sync that it has interrupted.
+                if self._syncer not in (None, this_thread):
+                    self._sync_ended.wait(_PATIENCE_SECONDS)
+                    return
+                if self._synced >= wanted:
+                    return
+                self._syncer, self._covered = this_thread, self.end
+            os.fsync(self._shared_fd)
+            if self._covered > self._synced and self._syncer == this_thread:
+                self._synced = self._covered
+        except OSError as error:
+            self.failure = error
         finally:
             if self._syncer == this_thread:
-                with self._changed:
-                    self._syncer = None
-                    self._changed.notify_all()
+                self._syncer = None
+                with self._lock:
+                    self._sync_ended.notify_all()
 
     def publish(self) -> None:
         """Gives the synced file its name, so that no segment exists without its first entries."""
@@ -129,20 +156,16 @@ class SegmentWriter:
 
     def discard(self) -> None:
         """Removes a segment that was never published."""
-        self._file.close()
         with contextlib.suppress(OSError):
             os.unlink(self.path + DRAFT)
 
-    def close(self) -> None:
-        with self._changed, self._file:
-            self._changed.wait_for(lambda: self._syncer in (None, threading.get_ident()))
-            if self.failure is not None and not self._file.closed:
-                # After a failed sync Linux still shows the data, which a restart would then trust.
-                with contextlib.suppress(OSError):
-                    os.ftruncate(self._file.fileno(), self._synced)
+    def drop_unsynced(self) -> None:
+        """After a failed sync, Linux still shows the data, which a restart would then trust."""
+        with contextlib.suppress(OSError):
+            os.ftruncate(self._fd, self._synced)
 
     def _write(self, data: bytes | memoryview, position: int) -> int:
-        while (written := os.pwrite(self._file.fileno(), data, position)) < len(data):
+        while (written := os.pwrite(self._fd, data, position)) < len(data):
             data, position = data[written:], position + written
         return position + written
 
@@ -159,7 +182,7 @@ class SegmentWriter:
                 if boundary > start and hasattr(os, "posix_fadvise"):
                     # Linux takes this advice by starting to write, and does not wait.
                     length = boundary - start
-                    os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
+                    os.posix_fadvise(self._fd, start, length, os.POSIX_FADV_DONTNEED)
                     start = boundary
         return self._write(crc.to_bytes(_CRC_BYTES, "little"), position)
 

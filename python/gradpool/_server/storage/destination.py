@@ -1,0 +1,148 @@
+"""A path that a server saves to, and the rules on which file there a save may replace."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..._base.wording import listed
+from ...errors import CheckpointError
+from . import checkpoint_file, loading
+from .claim import Claim, InUseError, check_unclaimed
+from .journal import JournalEnd, delete_segments, segments_of
+from .manifest import Manifest
+
+_log = logging.getLogger("gradpool.checkpoint")
+
+
+class OverflowedError(CheckpointError):
+    """A save was refused, since it would have replaced finite values with NaNs or infinities."""
+
+
+class _OwnFile(NamedTuple):
+    """A checkpoint that this server loaded or wrote."""
+
+    checksum: str
+    manifest_hash: int  # unlike the checksum, equal for any two saves of one state
+    order: int  # of the capture that it holds
+    non_finite: set[str]
+
+
+class Destination:
+    """What one server knows of one path. Thread-safe, and never waits for the coordinator.
+
+    Attributes:
+        segments: The journal's files and their sizes, as this server last left or found them.
+        journal_end: Where the next journal at this path goes on from, if there was one before.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.segments: dict[int, int] = {}
+        self.journal_end: JournalEnd | None = None
+        self._lock = threading.RLock()
+        self._own: _OwnFile | None = None
+        self._claim: Claim | None = None
+        self._claimants = 0  # one server can have several endpoints
+
+    def note_load(self, loaded: loading.Loaded) -> None:
+        arrays, text, checksum = loaded.contents
+        self._own = _OwnFile(checksum, hash(text), 0, loaded.manifest.non_finite(arrays))
+        self.segments, self.journal_end = loaded.segments, loaded.journal_end
+
+    def claim(self) -> None:
+        """Keeps other servers off until `release`. Raises if this one should not write here."""
+        with self._lock, contextlib.ExitStack() as on_failure:
+            self._claimants += 1
+            on_failure.callback(self.release)
+            try:
+                if self._claim is None:
+                    self._claim = Claim(self.path)
+                    self._check_replaceable()
+            except OSError as error:
+                raise checkpoint_file.unwritable(self.path, error.strerror) from error
+            on_failure.pop_all()
+
+    def release(self) -> None:
+        with self._lock:
+            self._claimants -= 1
+            if self._claim is not None and not self._claimants:
+                self._claim.release()
+                self._claim = None
+
+    def _check_replaceable(self) -> None:
+        path = self.path
+        if not os.path.lexists(path):
+            self.journal_end = None  # its checkpoint has been deleted
+        elif self._own is None:
+            raise CheckpointError(
+                f"checkpoint {path!r} exists, and serving would overwrite it; resume from it with "
+                "ParameterServer.load(), or choose another path"
+            )
+        elif self._foreign_version() is not None or segments_of(path) != self.segments:
+            raise InUseError(
+                f"another server has written checkpoint {path!r} since this one used it, and "
+                "serving would overwrite that; load it again, or choose another path"
+            )
+        with checkpoint_file.scratch_beside(path):
+            pass  # better to fail now than after hours of training
+
+    def check_overflow(self, version: int, non_finite: set[str]) -> None:
+        """Raises if the file here has finite values in any of these arrays.
+
+        So a model that has always had infinities, such as a mask, can still be saved.
+        """
+        path, own = self.path, self._own
+        try:
+            if own is not None and own.checksum == checkpoint_file.peek(path).checksum:
+                before = own.non_finite
+            else:
+                arrays, text, _ = checkpoint_file.read(path)
+                before = loading.decoded(path, text).non_finite(arrays)
+        except CheckpointError:
+            names = listed(sorted(non_finite))
+            _log.error(
+                "version %d, saved to %r, has NaNs or infinities in %s", version, path, names
+            )
+            return
+        if spoiled := sorted(non_finite - before):
+            raise OverflowedError(
+                f"did not save version {version}, which has overflowed: it has NaNs or infinities "
+                f"in {listed(spoiled)}. The last good checkpoint is kept at {path!r}; resume from "
+                "it with a lower rate or with clip_grad_norm"
+            )
+
+    def replace(
+        self,
+        publish: Callable[[], str],
+        order: int,
+        manifest: Manifest,
+        text: str,
+        non_finite: set[str],
+    ) -> bool:
+        """Has `publish` put a draft in place. Returns False if a later capture has overtaken it."""
+        with self._lock:
+            if self._own is not None and self._own.order > order:
+                return False
+            if self._claim is None:
+                check_unclaimed(self.path)
+            # A claim does not bind `cp`, an earlier release, or a file system without locks.
+            elif (theirs := self._foreign_version()) is not None and theirs >= manifest.version:
+                raise CheckpointError(
+                    f"did not save version {manifest.version}: something else has put version "
+                    f"{theirs} at {self.path!r}, and that file is kept"
+                )
+            self._own = _OwnFile(publish(), hash(text), order, non_finite)
+            delete_segments(self.path, manifest.journal)
+            self.segments, self.journal_end = segments_of(self.path), None
+        return True
+
+    def _foreign_version(self) -> int | None:
+        """The version of the checkpoint here, unless there is none or it is this server's."""
+        with contextlib.suppress(CheckpointError):
+            text = checkpoint_file.peek(self.path).manifest
+            if self._own is None or self._own.manifest_hash != hash(text):
+                return loading.decoded(self.path, text).version
+        return None
