@@ -10,11 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from .._base.wording import listed, printable
-from .._protocol.stats import ParameterServerStats, WorkerStats
+from .._protocol.stats import ParameterServerStats, TransferStats, WorkerStats
 
 _STYLES = {"connected": "green", "disconnected": "yellow", "left": "dim", "lost": "bold red"}
 _MOST_ROWS = 32
 _MOST_REASONS = 3
+_MOST_TRANSFERS = 6
 _OTHER_LINES = 20  # what a screen shows besides the workers' rows
 
 
@@ -36,7 +37,13 @@ def _page(address: str, reading: ParameterServerStats | str, rows: int) -> Group
     if isinstance(reading, str):
         return Group(title, Text(reading, "red"))
     workers = [_workers(reading, rows)] if reading.workers else []
-    return Group(title, _summary(reading), *workers, *_refusals(reading.workers))
+    return Group(
+        title,
+        _summary(reading),
+        *workers,
+        *_transfers(reading.transfers),
+        *_refusals(reading.workers),
+    )
 
 
 def _summary(stats: ParameterServerStats) -> Table:
@@ -69,6 +76,21 @@ def _settings(settings: Mapping[str, Any]) -> str:
         elif value is not None:
             shown.append(f"{name}={value}")
     return printable(" ".join(shown))
+
+
+def _transfers(transfers: Sequence[TransferStats]) -> list[Text]:
+    """The oldest of the large payloads in transit."""
+    lines = []
+    for each in transfers[:_MOST_TRANSFERS]:
+        way = "upload from" if each.direction == "upload" else "download to"
+        who = "a client" if each.worker_id is None else f"worker {each.worker_id}"
+        done, total = map(filesize.decimal, (each.bytes_done, each.bytes_total))
+        cuts = f", cuts: {each.cuts:,}" if each.cuts else ""
+        text = f"{way} {who}: {done} of {total} in {each.seconds:,.0f} s, {each.state}{cuts}"
+        lines.append(Text(text, "" if each.state == "moving" else "yellow"))
+    if hidden := len(transfers) - len(lines):
+        lines.append(Text(f"and {hidden:,} more transfers; --json lists them"))
+    return lines
 
 
 def _refusals(workers: Sequence[WorkerStats]) -> list[Text]:

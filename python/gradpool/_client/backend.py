@@ -37,6 +37,7 @@ class Push:
     groups: OptimizerMap | None = None
     staleness: Staleness | None = None
     checked: bool = False  # whether the tensors are known to be finite
+    then_pull: bool = False  # whether a pull of the same tensors will follow in another call
 
 
 class Backend(Protocol):

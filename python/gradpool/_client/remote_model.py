@@ -53,8 +53,8 @@ class RemoteModel:
         staleness: Staleness | None = None,
         checked: bool = False,
     ) -> Accepted:
-        """Contributes gradients. If they are `checked` to be finite, they are not scanned again."""
-        push = Push(tensors, "gradient", weight, self._base, groups, staleness, checked)
+        """Contributes gradients, ahead of a `pull`. Those `checked` as finite are not scanned."""
+        push = Push(tensors, "gradient", weight, self._base, groups, staleness, checked, True)
         with self.core.call(scope) as call:
             if (theirs := self._other_order(call)) is not None:
                 self._reorder(push, theirs)

@@ -66,6 +66,7 @@ class Requester(abc.ABC):
         self._attempts = 0  # at connecting
         self._left: int | None = None  # after a leave, the last sequence number before it
         self._restart_unreported = False
+        self._resumed_bytes = 0  # the channel's, at the last cut
 
     @property
     @abc.abstractmethod
@@ -126,7 +127,8 @@ class Requester(abc.ABC):
                 except Broken as error:
                     self._disconnect()
                     _log.info("the connection to %s broke: %s", self.channel.name, error)
-                    if time.monotonic() - began > _STABLE_SECONDS:
+                    before, self._resumed_bytes = self._resumed_bytes, self.channel.resumed_bytes
+                    if self._resumed_bytes > before or time.monotonic() - began > _STABLE_SECONDS:
                         outage = None
                 except BaseException as error:
                     if self._attempts == attempt or not isinstance(error, ProtocolError):

@@ -170,6 +170,8 @@ class ServerProxy(Requester):
             None,
             pull,
             checked=push.checked,
+            preview=self._options.pull_encoding is None
+            and (push.then_pull if pull is None else pull.indices == indices),
         )
         if staleness is not None and staleness.exponent:
             if not self.revision:

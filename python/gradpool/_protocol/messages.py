@@ -91,6 +91,8 @@ class Pull(Message):
     in_place: bool = False  # a snapshot: worth sharing however small
     inline: bool = False  # not to be leased: the client could not take the last planes
     waited: float = 0.0  # seconds that the same call has waited in earlier requests
+    # Of a reply that was cut: its version, how many bytes the client has, and their digest.
+    resume: tuple[Count, Count, Identity] | None = None
 
 
 class Contribute(Message):
@@ -111,6 +113,7 @@ class Contribute(Message):
     attach: bool = False
     checked: bool = False
     staleness_exponent: float = 0.0  # 0 leaves the server's
+    preview: bool = False  # a pull of the same tensors will follow, so `PreviewPart`s are welcome
 
 
 class Vet(Message):
@@ -216,6 +219,8 @@ class Welcome(Message):
     revision: Count = 0  # the server's `REVISION`
     # If the node's last push was compressed and from another client, how many that one made.
     earlier_pushes: Count = 0
+    # Of an upload that was cut: its sequence number, and the bytes that a resend may leave out.
+    uploaded: tuple[Count, Count] | None = None
 
 
 class Description(Message):
@@ -247,11 +252,18 @@ class Lease(msgspec.Struct, array_like=True, gc=False):
 
 
 class Parameters(Message):
-    """The payload is the tensors asked for, unless there is a `lease`."""
+    """The payload is the tensors asked for, unless there is a `lease`.
+
+    It lacks its start if the client has that already, from `PreviewPart`s or from before a cut.
+    """
 
     version: Count
     lease: Lease | None = None
     weights: Weights | None = None  # as in `Weighed`
+
+
+class PreviewPart(Message):
+    """Comes ahead of a reply. Its payload continues the server's guess at the next version."""
 
 
 class NotYet(Message):
@@ -309,6 +321,7 @@ Reply: TypeAlias = (
     | Done
     | Accepted
     | Parameters
+    | PreviewPart
     | NotYet
     | Stats
     | Changes
@@ -344,6 +357,12 @@ def _decode(decoder: msgspec.msgpack.Decoder[_M], message: bytes) -> _M:
         return decoder.decode(message)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise errors.ProtocolError(f"malformed message: {printable(str(error))}") from None
+
+
+def pull_of(request: Request) -> Pull | None:
+    """The pull that a request is, or carries."""
+    pull = request.pull if isinstance(request, Contribute) else request
+    return pull if isinstance(pull, Pull) else None
 
 
 def tensor_label(kind: Kind, node: int | None) -> str:

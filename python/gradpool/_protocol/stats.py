@@ -20,6 +20,20 @@ class WorkerStats:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class TransferStats:
+    """A payload of 1 MiB or more that is on its way through a socket."""
+
+    worker_id: int | None
+    direction: Literal["upload", "download"]
+    state: Literal["moving", "queued", "cut"]
+    """A queued upload waits for memory, and a cut transfer for its client to resume it."""
+    bytes_done: int
+    bytes_total: int
+    seconds: float
+    cuts: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ParameterServerStats:
     """A server's counters at one moment."""
 
@@ -51,3 +65,5 @@ class ParameterServerStats:
     """By id. With very many nodes, those seen last."""
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The arguments of `ParameterServer` that are in effect, as JSON values."""
+    transfers: list[TransferStats] = dataclasses.field(default_factory=list)
+    """The large payloads in transit, oldest first, and 256 at most."""

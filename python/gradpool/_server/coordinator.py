@@ -20,6 +20,7 @@ from .contribution import Contribution
 from .image import ServerImage
 from .members import Members
 from .model import ServedModel
+from .preview import Previews
 from .records import Receipt, receipt_for
 from .round_closer import RoundCloser
 from .round_watch import ContributionRecord
@@ -27,6 +28,7 @@ from .shard_setup import ShardSetup
 from .staging import Staging
 from .state import ServerState
 from .state_lock import StateLock
+from .transfers import Transfers
 
 _log = logging.getLogger("gradpool.server")
 
@@ -55,6 +57,8 @@ class Coordinator:
         self.closer = RoundCloser(state, self._lock, self.staging)
         self.members = Members(state, self._lock, self.closer)
         self.setup = ShardSetup(state)
+        self.transfers = Transfers()
+        self.previews = Previews(state, self.read, self.transfers)
         self._rule = self.closer.rule
         self._quorum = state.settings.quorum or 0
         self._kinds_seen: set[Kind] = set()

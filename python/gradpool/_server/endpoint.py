@@ -110,6 +110,7 @@ class Endpoint(ProcessBound, Closing):
         # Nothing is accepted once the handlers have returned, so the last save misses no round.
         self._listener.join(_JOIN_SECONDS)
         self._keeper.join()
+        self._coordinator.transfers.sweep(everything=True)
         if journalled:
             members.end_outage()
 
@@ -137,6 +138,7 @@ class Endpoint(ProcessBound, Closing):
                 self._coordinator.closer.tick()
                 self._coordinator.closer.flush()
                 self._coordinator.closer.trim()
+                self._coordinator.transfers.sweep()
             except MemoryError:
                 _log.error("out of memory")
             if self._schedule is not None and (failure := self._schedule.failure):

@@ -83,7 +83,7 @@ class ServedModel:
             if self._fitting is self.stepper:
                 return
         # A chain, not a list: each connection's thread would cache freed lists of every size.
-        optimizers = self._optimizers(new.kind, chain(pending, [new]))
+        optimizers = self.optimizers_for(new.kind, chain(pending, [new]))
         if new.optimizers is not None and new.optimizers is not optimizers:
             self.stepper.check(new.optimizers, new.indices)
         if optimizers is None:
@@ -166,7 +166,9 @@ class ServedModel:
         self._written_at[:] = versions
         self._all_written_at = min(versions)
 
-    def _optimizers(self, kind: Kind, contributions: Iterable[Contribution]) -> OptimizerMap | None:
+    def optimizers_for(
+        self, kind: Kind, contributions: Iterable[Contribution]
+    ) -> OptimizerMap | None:
         """Those that step a round: of the lowest node that brought any, or else the server's."""
         if kind == "parameter":
             return self._for_parameters

@@ -129,11 +129,11 @@ class Session:
         try:
             try:
                 if request.encoding is None:
-                    contribution = self._contribution(request, tensors, staged)
+                    contribution = self.contribution_of(request, tensors, staged)
                     accepted = self._offer(request, contribution, waits)
                 else:
                     with coordinator.initialized().pending.decoding:
-                        contribution = self._contribution(request, tensors, staged)
+                        contribution = self.contribution_of(request, tensors, staged)
                         accepted = self._offer(request, contribution, waits)
             except Exception as error:
                 self._count_refusal(request, error)
@@ -154,9 +154,10 @@ class Session:
             contribution, numbered, checked=request.checked, lent=lent
         )
 
-    def _contribution(
+    def contribution_of(
         self, request: protocol.Contribute, tensors: Tensors, staged: Staged | None
     ) -> Contribution:
+        """What a request contributes. Only a compressed payload is read, to decode it."""
         node, layout = self._connection.node, self._coordinator.initialized().layout
         if node is None:
             raise ValueError("a client without a worker_id cannot contribute")

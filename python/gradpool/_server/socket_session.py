@@ -9,10 +9,13 @@ from .._base import limits
 from .._native import Pinned, Region, Tensors
 from .._protocol import messages as protocol
 from .._tensors.layout import Indices, Layout
-from .._transport import Broken, Connection, Deadline, Expired
+from .._transport import Broken, Connection, Deadline, Expired, Stalled
+from .._transport.segments import LARGE_BYTES
 from ..errors import GradpoolError, ProtocolError
 from . import uploads
+from .contribution import Contribution
 from .coordinator import Coordinator
+from .large_payloads import SessionTransfers
 from .session import Answer, Session
 from .staging import Staged
 from .state import JournalFailedError
@@ -21,10 +24,13 @@ _log = logging.getLogger("gradpool.server")
 
 _INLINE_BYTES = 32 << 10  # a smaller pull is cheaper through the socket than leased and released
 _WAIT_SECONDS = 0.5  # how soon a client that dies while it waits for a round is noticed
+_PREVIEW_SECONDS = 0.02  # how often a client that waits for a round is sent more of its preview
 
 
 class SocketSession:
     """Lives on its connection's thread."""
+
+    _large: SessionTransfers  # once the client has said hello
 
     def __init__(
         self, connection: Connection, coordinator: Coordinator, turns: uploads.Uploads
@@ -40,16 +46,21 @@ class SocketSession:
 
     def serve(self) -> None:
         """Returns when the connection has ended, and closes it."""
-        connection, session = self._connection, None
+        connection, session, stalled = self._connection, None, False
         try:
             connection.break_when_unacknowledged(protocol.UNACKNOWLEDGED_SECONDS)
             hello = protocol.decode_request(connection.receive(Deadline(limits.STALL_SECONDS)))
             if not isinstance(hello, protocol.Hello):
                 raise ProtocolError(f"expected Hello, not {type(hello).__name__}")
             session = Session(self._coordinator, hello, self._check_client)
+            self._large = SessionTransfers(connection, self._coordinator, self._turns, hello)
+            session.welcome.uploaded = self._large.uploaded
             connection.send(protocol.encode(session.welcome), None)
             while self._exchange(session):
                 pass
+        except Stalled as error:
+            _log.info("ending the connection from %s: %s", connection.peer, error)
+            stalled = session is not None
         except (Broken, Expired, JournalFailedError) as error:  # the client will ask again
             _log.debug("the connection from %s ended: %s", connection.peer, error)
         except (GradpoolError, ValueError, MemoryError) as error:
@@ -61,6 +72,9 @@ class SocketSession:
                 pinned.retire()  # the client may live on, and still be reading it
             self._leases.clear()
             self._arenas.clear()
+            if stalled:  # a suspended worker is not lost, so its session stays open meanwhile
+                self._large.expect_preview(0)
+                connection.outlast_stall()
             if session is not None:
                 session.close(dropped=True)
             connection.close()
@@ -73,7 +87,9 @@ class SocketSession:
         if isinstance(request, protocol.Release):
             self._release(request)
             return True
-        reply, tensors = self._answer(session, request)
+        large = self._large
+        resumed = large.resumed_download(request) if large.may_resume else None
+        reply, tensors = resumed or self._answer(session, request)
 
         fds: list[int] = []
         try:
@@ -86,13 +102,22 @@ class SocketSession:
                     reply.lease = self._lease(tensors, fds)
                     if reply.lease is not None:
                         tensors = None
-            message = protocol.encode(reply)
-            session.traffic.sent += len(message)
-            connection.send(message, None, () if tensors is None else tensors.segments(), fds)
+            if (
+                tensors is not None
+                and type(reply) is protocol.Parameters
+                and tensors.nbytes >= LARGE_BYTES
+            ):
+                session.traffic.sent += large.send(request, reply, tensors)
+            else:
+                message = protocol.encode(reply)
+                session.traffic.sent += len(message)
+                connection.send(message, None, () if tensors is None else tensors.segments(), fds)
         finally:
             for fd in fds:
                 os.close(fd)
         session.finish()
+        if large.may_resume:
+            large.drop_kept()
         return not isinstance(request, protocol.Goodbye)
 
     def _answer(self, session: Session, request: protocol.Request) -> Answer:
@@ -116,23 +141,39 @@ class SocketSession:
     def _receive(self, session: Session, request: protocol.Request) -> Tensors | Staged | None:
         size = self._connection.payload_left
         if isinstance(request, protocol.Contribute):
+            if self._large.wants_preview:
+                self._large.expect_preview(0)
             if request.arena is not None and not size:
                 return self._in_arena(request, request.arena)
             request.checked = False  # only a client that shares its memory is taken at its word
         expected = session.payload_layout(request)
         wanted = 0 if expected is None else expected[0].native.packed_bytes(expected[1])
-        if size != wanted:
+        resumes = self._large.may_resume and 0 < size < wanted >= LARGE_BYTES
+        if size != wanted and not resumes:
             raise ProtocolError(f"{type(request).__name__} came with {size} bytes, not {wanted}")
         if expected is None:
             return None
-        if size < uploads.FREE_BYTES:
+        if wanted < LARGE_BYTES:
             staged = self._stage(request, *expected)
             self._connection.receive_into(staged.tensors.segments(), None)
             return staged
-        with self._turns.turn(size) as progress:
-            staged = self._stage(request, *expected)
-            self._connection.receive_into(staged.tensors.segments(), None, progress)
-        return staged
+
+        def draft(tensors: Tensors) -> Contribution | None:
+            if not isinstance(request, protocol.Contribute) or not previewable:
+                return None
+            try:
+                contribution = session.contribution_of(request, tensors, None)
+            except (GradpoolError, ValueError, TypeError):
+                return None  # it will be refused in the same words once it has come
+            contribution.indices = tensors.indices
+            return contribution
+
+        # Of the model's own layout, and so not compressed.
+        model = self._coordinator.state.model
+        previewable = self._coordinator.previews.possible and model and expected[0] is model.layout
+        if previewable and isinstance(request, protocol.Contribute) and request.preview:
+            self._large.expect_preview(wanted)
+        return self._large.receive(request, wanted, lambda: self._stage(request, *expected), draft)
 
     def _stage(self, request: protocol.Request, layout: Layout, indices: Indices) -> Staged:
         if isinstance(request, protocol.Contribute):
@@ -192,4 +233,12 @@ class SocketSession:
         if self._connection.readable():
             raise Broken("the client hung up while it waited")
         self._evict_if_summed()
+        if self._large.wants_preview:
+            self._connection.tolerate_full_window()
+            self._large.send_preview()
+            if self._coordinator.previews.links_are_slow:  # but less often in a large round
+                return min(
+                    max(_PREVIEW_SECONDS, len(self._coordinator.state.rounds.pending) / 1000),
+                    _WAIT_SECONDS,
+                )
         return _WAIT_SECONDS

@@ -1,7 +1,7 @@
 """Authenticated, framed connections over TCP and Unix sockets. Knows nothing of training."""
 
 from .address import Address
-from .connection import Broken, Connection, too_long
+from .connection import Broken, Connection, Stalled, too_long
 from .deadline import Cancelled, Deadline, Expired
 from .dial import check_transport, dial, dial_any
 from .handshake import Credentials
@@ -16,6 +16,7 @@ __all__ = [
     "Deadline",
     "Expired",
     "Listener",
+    "Stalled",
     "check_transport",
     "dial",
     "dial_any",

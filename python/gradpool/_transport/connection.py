@@ -6,6 +6,7 @@ A frame is a short message followed by an optional payload of tensor bytes; see 
 import array
 import contextlib
 import errno
+import math
 import os
 import select
 import socket
@@ -18,17 +19,24 @@ from .._base import forks, limits
 from ..errors import ProtocolError
 from . import frames
 from .deadline import Deadline
+from .tcp_state import TcpState
 
 _QUICK_SECONDS = 1e-3  # while the peer answers this fast, a wait spins before it sleeps
 _SMALL_FRAME_BYTES = 16 << 10  # a frame this small is sent in one call that keeps the GIL
 _IOV_MAX = 1024  # the buffers that one sendmsg() takes
 _TLS_WRITE = 256 << 10  # the bytes handed to TLS at a time
 _MOST_FDS = 128  # received descriptors that may wait for `take_fds`
+_LOOK_SECONDS = 5.0  # how often a long wait asks the kernel why sent data has not arrived
+_QUICK_DELIVERY_SECONDS = 0.05
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Broken(Exception):
     """The connection closed, failed or stalled."""
+
+
+class Stalled(Broken):
+    """A frame in progress has stood still for too long. The peer may only be suspended."""
 
 
 class Connection:
@@ -52,6 +60,8 @@ class Connection:
         self._decoder = frames.Decoder(limits.HANDSHAKE_BYTES, 0)
         self._takes_fds = False
         self._fds: list[int] = []
+        self._unacknowledged_ms = 0  # see `break_when_unacknowledged`; 0 if it is not in use
+        self._tolerating = False  # whether that limit is lifted for now
         self._quick = False
         self._spinner = _native.Spinner()
         if not self.is_local:
@@ -67,11 +77,51 @@ class Connection:
         """Makes the kernel end the connection once sent data goes unacknowledged for that long.
 
         Keepalive probes only an idle connection, so it misses a link that dies in mid-transfer.
-        This also ends the connection if the peer stops reading for that long.
         """
         if not self.is_local and hasattr(socket, "TCP_USER_TIMEOUT"):
             with contextlib.suppress(OSError):
                 self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
+                self._unacknowledged_ms = seconds * 1000
+
+    def tolerate_full_window(self) -> bool:
+        """Lifts that limit while the peer's kernel is answering, and restores it otherwise.
+
+        The kernel would apply it to a peer that merely does not read, because it is suspended or
+        has no memory to spare. Waits call this every few seconds. Returns whether any sent data is
+        still outstanding.
+        """
+        if not self._unacknowledged_ms:
+            return False
+        try:
+            state = TcpState.of(self.socket)
+            if state.peer_is_not_reading != self._tolerating:
+                self._tolerating = state.peer_is_not_reading
+                limit = 0 if self._tolerating else self._unacknowledged_ms
+                self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
+        except OSError:
+            return False  # the wait will find out what is wrong
+        return state.outstanding
+
+    def await_delivery(self, began: float) -> None:
+        """After a slow send, waits until the kernel's buffer has reached the peer too.
+
+        Raises Broken if it never will. It gives up waiting on a peer that does not read.
+        """
+        pause, now = _QUICK_DELIVERY_SECONDS / 2, monotonic()
+        if not self._unacknowledged_ms or now - began < _QUICK_DELIVERY_SECONDS:
+            return
+        while self.tolerate_full_window() and monotonic() < now + limits.STALL_SECONDS:
+            if self._poll(select.POLLIN, pause):
+                break
+            pause = min(1.5 * pause, 1.0)
+        if not TcpState.of(self.socket).established:
+            raise Broken("the connection was closed")
+
+    def outlast_stall(self) -> None:
+        """Tells the peer that the connection has ended, and returns once it stirs or is dead."""
+        with contextlib.suppress(OSError, Broken):
+            socket.socket.shutdown(self.socket, socket.SHUT_WR)
+            self.wait(select.POLLIN, None, patient=True)
 
     def start_tls(self, context: ssl.SSLContext, hostname: str | None, deadline: Deadline) -> None:
         """Shakes hands as the client of `hostname`, or as the server if that is None."""
@@ -98,8 +148,13 @@ class Connection:
         deadline: Deadline | None,
         payload: Sequence[memoryview] = (),
         fds: Sequence[int] = (),
+        progress: Callable[[int], None] | None = None,
+        read: Callable[[], None] | None = None,
     ) -> None:
         """Sends a frame. `payload` is flat byte buffers, which are sent without a copy.
+
+        `progress` is told how many bytes are left after each write. `read` is called to take a
+        frame that arrives while the socket has no room.
 
         Raises ValueError, having sent nothing, for a message that the peer would refuse as too
         long. The peer could only hang up, which looks like a cut link and invites a resend.
@@ -124,9 +179,17 @@ class Connection:
                 else:
                     sent = self.socket.sendmsg(buffers[first : first + _IOV_MAX], rights)
             except OSError as error:
-                self._recover(error, select.POLLOUT, deadline)
+                if read is None or not isinstance(error, _WOULD_BLOCK):
+                    self._recover(error, select.POLLOUT, deadline)
+                    continue
+                if not self.buffered:
+                    self.wait(select.POLLOUT | select.POLLIN, deadline)
+                if self.buffered or self.readable():
+                    read()
                 continue
             left -= sent
+            if progress is not None:
+                progress(left)
             if not left:
                 return
             rights = []
@@ -157,10 +220,12 @@ class Connection:
     ) -> None:
         """Fills flat byte buffers with the next part of the payload.
 
-        `progress` is told the size of each read from the socket.
+        `progress` is told how many bytes each read has added.
         """
         for buffer in buffers:
             done = self._decoder.take_payload(buffer)
+            if done and progress is not None:
+                progress(done)
             while done < len(buffer):
                 count = self._read(memoryview(buffer)[done:], deadline)
                 done += count
@@ -190,16 +255,28 @@ class Connection:
         """Whether the peer has sent something or hung up."""
         return self.socket.fileno() < 0 or _native.readable(self.socket.fileno())
 
+    def writable(self) -> bool:
+        """Whether the socket has room for more."""
+        return self._poll(select.POLLOUT, 0)
+
     def wait(self, event: int, deadline: Deadline | None, patient: bool = False) -> None:
         """Waits for a `select.poll` event.
 
         Without a deadline it gives up after `limits.STALL_SECONDS`, unless it is `patient`.
         """
-        if deadline is not None:
-            while not self._poll(event, deadline.slice()):
-                pass
-        elif not self._poll(event, None if patient else limits.STALL_SECONDS):
-            raise Broken(f"stalled for {limits.STALL_SECONDS:g} s in the middle of a frame")
+        most = math.inf if patient or deadline is not None else limits.STALL_SECONDS
+        pause: float | None = min(most, _LOOK_SECONDS) if deadline is None else deadline.slice()
+        waited, next_look = 0.0, _LOOK_SECONDS
+        while not self._poll(event, pause):
+            waited += pause or 0.0
+            if waited >= most:
+                raise Stalled(f"stalled for {most:g} s in the middle of a frame")
+            if waited >= next_look:
+                next_look = waited + _LOOK_SECONDS
+                if not self.tolerate_full_window() and most == math.inf:
+                    pause = None  # an idle connection is left to keepalive
+            if deadline is not None:
+                pause = deadline.slice()
 
     def interrupt(self) -> None:
         """Ends the connection, waking a thread that waits on it."""

@@ -25,6 +25,10 @@ class Channel(Protocol):
     def name(self) -> str:
         """The server, for messages."""
 
+    @property
+    def resumed_bytes(self) -> int:
+        """A count that grows whenever a transfer has come further between two cuts."""
+
     def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply: ...
 
     def hung_up(self) -> bool:
@@ -56,6 +60,7 @@ class LocalChannel:
 
     transport = "local"
     name = "the server"
+    resumed_bytes = 0
 
     def __init__(self, server: ParameterServer) -> None:
         self._session: Session | None = None

@@ -7,7 +7,9 @@ from ..._protocol import messages as protocol
 from ..._protocol.messages import Reply, Request
 from ..._tensors.layout import Indices, Layout
 from ..._transport import Address, Broken, Connection, Credentials, Deadline, dial
+from ..._transport.segments import LARGE_BYTES
 from ...errors import ProtocolError
+from .large_payloads import ChannelTransfers
 from .shared_memory import Arenas, Planes
 
 _SMALL_TENSOR_BYTES = 8 << 10  # below this average, one copy beats a buffer for each tensor
@@ -25,6 +27,14 @@ class SocketChannel:
         self._arenas: Arenas | None = None
         self._planes = Planes()
         self._lease: protocol.Lease | None = None  # of the last reply
+        self._large = ChannelTransfers(self.name)
+        self._pulled: tuple[Request, protocol.Parameters] | None = (
+            None  # the last pull, and its reply
+        )
+
+    @property
+    def resumed_bytes(self) -> int:
+        return self._large.moved
 
     def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply:
         connection = dial(
@@ -33,7 +43,10 @@ class SocketChannel:
         self._connection = connection
         self.transport = "shm" if connection.is_local else "tcp"
         connection.break_when_unacknowledged(protocol.UNACKNOWLEDGED_SECONDS)
-        return self.call(hello, None, deadline)
+        reply = self.call(hello, None, deadline)
+        if isinstance(reply, protocol.Welcome):
+            self._large.connected(reply)
+        return reply
 
     def hung_up(self) -> bool:
         return self._connection is None or self._connection.readable()
@@ -42,18 +55,26 @@ class SocketChannel:
         """On one host, tensors go through shared memory if descriptors are to be had."""
         connection, reply = self._open(), None
         self._release(deadline)
+        if self._large.holds_something:
+            self._large.prepare(request)
         if connection.is_local and isinstance(request, protocol.Contribute):
             assert payload is not None
             reply = self._lend(request, payload, deadline)
         if reply is None:
             outgoing = () if payload is None else _outgoing(payload)
-            connection.send(protocol.encode(request), deadline, outgoing)
+            if payload is not None and payload.nbytes >= LARGE_BYTES:
+                self._large.send(connection, request, outgoing, deadline)
+            else:
+                connection.send(protocol.encode(request), deadline, outgoing)
             reply = protocol.decode_reply(connection.receive(deadline))
+            while type(reply) is protocol.PreviewPart:
+                self._large.take_preview(connection, deadline)
+                reply = protocol.decode_reply(connection.receive(deadline))
         self._lease = None
+        self._pulled = (request, reply) if type(reply) is protocol.Parameters else None
         if isinstance(reply, protocol.Parameters) and reply.lease is not None:
             if not self._planes.attach(reply.lease, connection):
-                pull = request.pull if isinstance(request, protocol.Contribute) else request
-                indices = pull.indices if isinstance(pull, protocol.Pull) else None
+                indices = pull.indices if (pull := protocol.pull_of(request)) else None
                 again = protocol.Pull(indices, reply.version, 0.0, inline=True)
                 return self.call(again, None, deadline)
             self._lease = reply.lease
@@ -123,6 +144,11 @@ class SocketChannel:
 
     def _read(self, target: Tensors, deadline: Deadline) -> None:
         connection = self._open()
+        pulled = self._pulled
+        if pulled and target.nbytes >= LARGE_BYTES and (pull := protocol.pull_of(pulled[0])):
+            return self._large.receive(
+                connection, pull, pulled[1].version, target.segments(), deadline
+            )
         if connection.payload_left != target.nbytes:
             raise ProtocolError(
                 f"{self.name} sent {connection.payload_left} bytes of tensors, not {target.nbytes}"

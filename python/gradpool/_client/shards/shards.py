@@ -150,6 +150,7 @@ class Shards:
             rejected_updates=max(s.rejected_updates for s in each),
             bytes_received=sum(s.bytes_received for s in each),
             bytes_sent=sum(s.bytes_sent for s in each),
+            transfers=[transfer for s in each for transfer in s.transfers],
             last_gradient_norm=math.hypot(*norms) if norms else None,
         )
 

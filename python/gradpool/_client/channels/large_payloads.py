@@ -1,0 +1,150 @@
+"""The client's side of large payloads: resuming one that was cut, and taking previews.
+
+Both come down to a payload without its first bytes. The server says in its `Welcome` how much of an
+upload it has, and the client says in its `Pull` how much of a download. A *preview* is the start of
+the reply to a push, which the server sends while the push is still arriving. It goes into memory of
+its own, and reaches the caller's arrays only as far as the real reply leaves those bytes out.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..._protocol import messages as protocol
+from ..._transport import Broken, Connection, Deadline, Expired, segments
+from ...errors import ProtocolError
+
+_log = logging.getLogger("gradpool.client")
+
+
+@dataclasses.dataclass(slots=True)
+class _Prefix:
+    """The first `count` bytes of a download."""
+
+    memory: Sequence[memoryview]
+    count: int = 0
+
+
+class ChannelTransfers:
+    """Belongs to one `SocketChannel`, across its connections."""
+
+    def __init__(self, server_name: str) -> None:
+        self._name = server_name
+        self.holds_something = False  # if not, small requests can pass this class by
+        self.moved = 0  # bytes that cut transfers have kept, which shows that an outage is over
+        self._uploaded: tuple[int, int] | None = None  # as in `Welcome`
+        self._last_upload = (0, 0)  # the same, of the one that last resumed
+        self._preview: _Prefix | None = None
+        self._preview_bytes = 0  # the most that the last push's preview can have
+        self._cut: tuple[protocol.Pull, int, _Prefix] | None = None  # with the version
+
+    def connected(self, welcome: protocol.Welcome) -> None:
+        self._uploaded, self._preview, self._preview_bytes = welcome.uploaded, None, 0
+        self.holds_something = self._uploaded is not None or self._cut is not None
+
+    def prepare(self, request: protocol.Request) -> None:
+        """Has a resent pull ask for the rest of its reply. Call it before each request."""
+        if isinstance(request, protocol.Hello):
+            return
+        if self._cut is not None:
+            pull, version, prefix = self._cut
+            if pull is protocol.pull_of(request):
+                pull.resume = version, prefix.count, segments.digest(prefix.memory, prefix.count)
+            else:
+                pull.resume = self._cut = None
+        if isinstance(request, protocol.Contribute):
+            self._preview, self._preview_bytes = None, 0
+        if self._uploaded is not None and self._uploaded[0] != getattr(request, "sequence", 0):
+            self._uploaded = None
+        self.holds_something = bool(self._cut or self._uploaded or self._preview_bytes)
+
+    def send(
+        self,
+        connection: Connection,
+        request: protocol.Request,
+        payload: Sequence[memoryview],
+        deadline: Deadline,
+    ) -> None:
+        """Sends a request with what the server lacks of its payload."""
+        size = sum(map(len, payload))
+        done, (uploaded, self._uploaded) = 0, (self._uploaded, None)
+        if uploaded is not None and 0 < uploaded[1] < size:
+            sequence, done = uploaded
+            self.moved += done - (self._last_upload[1] if self._last_upload[0] == sequence else 0)
+            self._last_upload, payload = uploaded, segments.after(payload, done)
+        previews = isinstance(request, protocol.Contribute) and request.preview
+        if previews:
+            self._preview_bytes, self.holds_something = size, True
+
+        def progress(left: int) -> None:
+            nonlocal done
+            done = max(size - left, 0)
+
+        def read() -> None:
+            if not isinstance(
+                protocol.decode_reply(connection.receive(deadline)), protocol.PreviewPart
+            ):
+                raise Broken("the server answered in the middle of an upload")
+            self.take_preview(connection, deadline)
+
+        try:
+            message = protocol.encode(request)
+            connection.send(message, deadline, payload, (), progress, read if previews else None)
+        except (Broken, Expired) as error:
+            self._report(error, "an upload to", done, size)
+            raise
+
+    def take_preview(self, connection: Connection, deadline: Deadline) -> None:
+        """Reads the payload of a `PreviewPart`."""
+        if self._preview is None:
+            self._preview = _Prefix([np.empty(self._preview_bytes, np.uint8).data])
+        preview, size = self._preview, connection.payload_left
+        room = preview.memory[0][preview.count : preview.count + size]
+        if len(room) < size:
+            raise ProtocolError(f"{self._name} sent a preview that was not asked for")
+        connection.receive_into([room], deadline)
+        preview.count += size
+
+    def receive(
+        self,
+        connection: Connection,
+        pull: protocol.Pull,
+        version: int,
+        target: Sequence[memoryview],
+        deadline: Deadline,
+    ) -> None:
+        """Fills `target` with a reply's payload, and before it the bytes that came earlier."""
+        size = sum(map(len, target))
+        earlier = self._preview
+        if self._cut is not None and self._cut[0] is pull:
+            earlier = self._cut[2]
+        prefix = _Prefix(target, size - connection.payload_left)
+        if not 0 <= prefix.count <= (earlier.count if earlier else 0):
+            raise ProtocolError(
+                f"{self._name} sent {connection.payload_left} bytes of tensors, not {size}"
+            )
+        if earlier is not None:
+            segments.copy_prefix(earlier.memory, target, prefix.count)
+        self._cut, self._preview, self._preview_bytes, pull.resume = None, None, 0, None
+        self.holds_something, skipped = False, prefix.count
+
+        def progress(count: int) -> None:
+            prefix.count += count
+
+        try:
+            connection.receive_into(segments.after(target, skipped), deadline, progress)
+        except (Broken, Expired) as error:
+            if isinstance(error, Broken):
+                self._cut, self.holds_something = (pull, version, prefix), True
+                self.moved += prefix.count - skipped if skipped else 0
+            self._report(error, "a download from", prefix.count, size)
+            raise
+
+    def _report(self, error: Broken | Expired, what: str, done: int, size: int) -> None:
+        """Says how far a transfer had come, or a slow link would look like a silent server."""
+        transfer, where = f"{what} {self._name}", f"{done / 1e6:.1f} of {size / 1e6:.1f} MB"
+        if isinstance(error, Expired):
+            raise Expired(f"{transfer} had reached {where}") from None
+        _log.warning("%s was cut at %s (%s); reconnecting", transfer, where, error)

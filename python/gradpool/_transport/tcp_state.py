@@ -1,0 +1,31 @@
+"""What Linux knows about the sending side of a TCP connection."""
+
+import socket
+import struct
+from typing import NamedTuple
+
+# tcpi_state, tcpi_probes, tcpi_unacked and tcpi_notsent_bytes of struct tcp_info.
+_TCP_INFO = struct.Struct("B2xB20xI116xI")
+_ESTABLISHED = 1
+
+
+class TcpState(NamedTuple):
+    established: bool
+    unanswered_probes: int
+    in_flight: int  # segments that the peer's kernel has yet to acknowledge
+    unsent: int  # bytes that wait for room in the peer's window
+
+    @classmethod
+    def of(cls, sock: socket.socket) -> "TcpState":
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        state, *counts = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+        return cls(state == _ESTABLISHED, *counts)
+
+    @property
+    def outstanding(self) -> bool:
+        return bool(self.in_flight or self.unsent)
+
+    @property
+    def peer_is_not_reading(self) -> bool:
+        """Whether the peer's kernel answers, but its process has let the window fill up."""
+        return bool(self.unsent) and not self.in_flight and self.unanswered_probes < 2
