@@ -270,6 +270,8 @@ def record_of(entry: ChangeEntry, payload: Array, state: ServerState) -> records
             sender = None if push is None else (state.clients.remember(push[0]), push[1])
             return records.Refused(node, total, reason, local_time(wall), sender)
         case MemberEntry(node, change, owner, wall):
+            if change == "excused" and not rounds.pending:
+                raise ValueError("a worker is excused from a round that has not begun")
             if owner is not None:
                 state.clients.restore_owner(node, *owner, said_goodbye=change == "closed")
             return records.MemberChanged(state.settings.check_node(node), change, local_time(wall))

@@ -84,7 +84,7 @@ class SavedWorker(Saved):
             rounds.join(node)
             if self.lost and rounds.is_member(node):
                 rounds.lose(node)
-        if self.excused:
+        if self.excused and rounds.pending:
             rounds.excused.add(node)
 
 
