@@ -39,8 +39,10 @@ add_library(
   cpp/step/combination.cpp
   cpp/step/optimizer.cpp
   cpp/step/passes.cpp
+  cpp/step/rows.cpp
   cpp/step/step.cpp
   cpp/store/layout.cpp
+  cpp/store/patch_log.cpp
   cpp/store/region.cpp
   cpp/store/store.cpp
   cpp/store/views.cpp)
@@ -85,6 +87,7 @@ if(SKBUILD)
     cpp/bindings/module.cpp
     cpp/bindings/compression.cpp
     cpp/bindings/dlpack.cpp
+    cpp/bindings/rows.cpp
     cpp/bindings/sockets.cpp
     cpp/bindings/step.cpp
     cpp/bindings/store.cpp

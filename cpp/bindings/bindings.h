@@ -98,6 +98,7 @@ void bind_compression(py::module_& module);
 void bind_sockets(py::module_& module);
 void bind_store(py::module_& module);
 void bind_step(py::module_& module);
+void bind_rows(py::module_& module);
 void bind_collective(py::module_& module);
 
 }  // namespace gradpool::python

@@ -43,6 +43,7 @@ PYBIND11_MODULE(_native, module) {
   python::bind_compression(module);
   python::bind_store(module);
   python::bind_step(module);
+  python::bind_rows(module);
   python::bind_collective(module);
 
   python::refuse_unconstructed(module);  // after every class

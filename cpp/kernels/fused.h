@@ -154,6 +154,7 @@ double run_format(const Pass& pass, size_t begin, size_t end) {
       break;
     case Optimizer::kAdam:
     case Optimizer::kAdamW:
+    case Optimizer::kSparseAdam:  // which differs only in its corrections
       range = run_range<Format, Adam<Format>>;
       break;
     case Optimizer::kAdagrad:

@@ -30,7 +30,16 @@ enum class DType : uint8_t {
 };
 
 // Every switch over these has no default, so the compiler lists what a new optimizer needs.
-enum class Optimizer : uint8_t { kNone, kSgd, kAdam, kAdamW, kAdagrad, kRmsProp, kYogi };
+enum class Optimizer : uint8_t {
+  kNone,
+  kSgd,
+  kAdam,
+  kAdamW,
+  kAdagrad,
+  kRmsProp,
+  kYogi,
+  kSparseAdam
+};
 
 // An optimizer and its hyperparameters, under the names torch.optim gives them.
 struct Rule {

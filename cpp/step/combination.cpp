@@ -64,6 +64,7 @@ Combination::Combination(std::shared_ptr<const Layout> layout,
     check(c, *layout_);
     unite(held, c.tensors->indices);
     cursors.emplace_back(*c.tensors);
+    if (c.counted) continue;
     weight_ += c.weight;
     withheld_ += Weight{c.weight} * (1 - c.damping);
   }

@@ -19,8 +19,9 @@ using Weight = long double;
 // One worker's gradients or parameters, for some or all of a model's tensors.
 struct Contribution {
   const Views* tensors;
-  double weight = 1;   // finite and not negative
-  double damping = 1;  // in [0, 1]; buffers are not damped
+  double weight = 1;     // finite and not negative
+  double damping = 1;    // in [0, 1]; buffers are not damped
+  bool counted = false;  // its weight is in the accumulator's already
 };
 
 // Asks for a trimmed mean. Of an element's n values, the int(fraction * n) lowest and as many

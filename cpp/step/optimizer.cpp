@@ -33,6 +33,8 @@ const char* name_of(Optimizer optimizer) {
       return "RMSprop";
     case Optimizer::kYogi:
       return "Yogi";
+    case Optimizer::kSparseAdam:
+      return "SparseAdam";
   }
   return nullptr;
 }
@@ -41,6 +43,7 @@ bool corrects_bias(Optimizer optimizer) {
   switch (optimizer) {
     case Optimizer::kAdam:
     case Optimizer::kAdamW:
+    case Optimizer::kSparseAdam:
       return true;
     case Optimizer::kNone:
     case Optimizer::kSgd:
@@ -61,6 +64,7 @@ uint8_t slots_of(const Rule& rule) {
     case Optimizer::kAdam:
     case Optimizer::kAdamW:
     case Optimizer::kYogi:
+    case Optimizer::kSparseAdam:
       return 0b011;
     case Optimizer::kAdagrad:
       return 0b001;

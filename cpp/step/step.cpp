@@ -5,8 +5,10 @@
 #include <cmath>
 #include <new>
 #include <stdexcept>
+#include <utility>
 
 #include "step/passes.h"
+#include "step/rows.h"
 
 namespace gradpool {
 namespace {
@@ -52,6 +54,8 @@ class Corrections {
       steps_ = steps;
       first_ = 1 - std::pow(rule.beta1, static_cast<double>(steps));
       second_ = std::sqrt(1 - std::pow(rule.beta2, static_cast<double>(steps)));
+      // SparseAdam adds eps before the second correction, which so only scales the step.
+      if (rule.optimizer == Optimizer::kSparseAdam) first_ /= std::exchange(second_, 1);
     }
     pass.correction1 = first_;
     pass.correction2 = second_;
@@ -135,15 +139,17 @@ double apply(const Combination& combination, const Step& step, const Views* curr
   }
 
   const std::vector<uint32_t>& indices = combination.indices();
+  const Layout& sizes = step.rows ? step.rows->gather(indices, passes) : layout;
   std::optional<Norm> norm;
   if (step.clip_norm && step.rules) {
-    norm = gradient_norm(layout, indices, passes);
+    norm = gradient_norm(sizes, indices, passes);
     clip(passes, *norm, *step.clip_norm);
   }
-  const double squares = run_passes(layout, indices, passes);
+  const double squares = run_passes(sizes, indices, passes);
+  if (step.rows) step.rows->scatter();
   for (const auto& [index, record] : records) step.state->set_record(index, record);
   if (norm) return norm->value();
-  return is_reliable(squares) ? std::sqrt(squares) : measure_again(layout, indices, passes);
+  return is_reliable(squares) ? std::sqrt(squares) : measure_again(sizes, indices, passes);
 }
 
 }  // namespace gradpool

@@ -11,6 +11,8 @@
 
 namespace gradpool {
 
+class RowPasses;
+
 // What to do with the combined contributions.
 struct Step {
   // Without rules, tensors take the combined value. Buffers always do.
@@ -20,6 +22,7 @@ struct Step {
   // current value less the combined one.
   bool parameters = false;
   std::optional<double> clip_norm;  // the most that the rules' gradient may measure
+  RowPasses* rows = nullptr;        // set by commit_rows
 };
 
 // Reads the combination's tensors from `current` and writes their next values to every target,

@@ -70,8 +70,8 @@ void Store::settle(Version& version, uint64_t amount) const {
   }
 }
 
-uint64_t Store::commit(const std::vector<uint32_t>& touched, const Writer& write,
-                       uint64_t advance) {
+uint64_t Store::commit(const std::vector<uint32_t>& touched, const Writer& write, uint64_t advance,
+                       const Patches& patches) {
   std::lock_guard lock(writer_);
   reclaim();
   Version* const previous = latest_;
@@ -82,6 +82,7 @@ uint64_t Store::commit(const std::vector<uint32_t>& touched, const Writer& write
 
   hold(*next);
   try {
+    if (!patches.empty() || !logs_.empty()) catch_up(*previous, *next, touched, patches);
     write(views(*previous, touched), views(*next, touched));
   } catch (...) {
     release(*next);
@@ -94,6 +95,20 @@ uint64_t Store::commit(const std::vector<uint32_t>& touched, const Writer& write
   const uint64_t word = current_.exchange(next->slot, std::memory_order_release);
   settle(*previous, kReplaced - word / kOnePin * kOnePin);
   return next->number;
+}
+
+// Gives each tensor that is to be patched its current values in the plane where `next` has it.
+void Store::catch_up(const Version& previous, const Version& next,
+                     const std::vector<uint32_t>& touched, const Patches& patches) {
+  std::erase_if(logs_, [&](const auto& log) {
+    return !patches.contains(log.first) && std::ranges::binary_search(touched, log.first);
+  });
+  for (const auto& [tensor, patch] : patches) {
+    const Views from = views(previous, {tensor}), to = views(next, {tensor});
+    const PatchLog::Copy current{previous.planes[previous.table[tensor]]->id, from.data[0]};
+    const PatchLog::Copy spare{next.planes[next.table[tensor]]->id, to.data[0]};
+    if (!logs_[tensor].prepare((*layout_)[tensor], current, spare, patch)) scan(from, &to, false);
+  }
 }
 
 void Store::share() {
@@ -230,6 +245,7 @@ void Store::drop_plane(const Plane& plane) {
     if (plane.resident[tensor]) resident_bytes_ -= (*layout_)[tensor].bytes;
     set_open(plane, tensor, false);
   }
+  for (auto& [tensor, log] : logs_) log.forget(plane.id);
   first_gap_ = std::min<size_t>(first_gap_, plane.index);
   planes_[plane.index].reset();
   ++planes_dropped_;
@@ -256,6 +272,7 @@ void Store::trim(std::chrono::steady_clock::duration idle) {
       if (plane->resident[i] && plane->holders[i] == 0) {
         if (has_spare[i] && plane->written <= cutoff) {
           plane->resident[i] = false;
+          if (const auto log = logs_.find(i); log != logs_.end()) log->second.forget(plane->id);
           resident_bytes_ -= tensor.bytes;
           freed = true;
         }

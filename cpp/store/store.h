@@ -16,11 +16,13 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "store/layout.h"
+#include "store/patch_log.h"
 #include "store/region.h"
 #include "store/views.h"
 
@@ -91,7 +93,9 @@ class Store {
 
   // Publishes a version `advance` after the current one, and returns its number. If anything
   // throws, nothing is published; nothing throws once `write` has returned.
-  uint64_t commit(const std::vector<uint32_t>& touched, const Writer& write, uint64_t advance = 1);
+  // Of a touched tensor that is in `patches`, `write` changes only those elements.
+  uint64_t commit(const std::vector<uint32_t>& touched, const Writer& write, uint64_t advance = 1,
+                  const Patches& patches = {});
 
   // Moves the model into shared planes, under the same version number.
   void share();
@@ -119,6 +123,8 @@ class Store {
   Plane* first_open_plane(uint32_t tensor);
   Plane* add_plane();
   void set_open(const Plane& plane, uint32_t tensor, bool open);
+  void catch_up(const Version& previous, const Version& next, const std::vector<uint32_t>& touched,
+                const Patches& patches);
   void hold(const Version& version);
   void release(const Version& version);
   void reclaim();
@@ -138,8 +144,9 @@ class Store {
   // Bit b of open_[w][tensor] says that plane 64 * w + b exists and no live version has the tensor
   // there.
   std::vector<std::vector<uint64_t>> open_;
-  Version* latest_ = nullptr;    // the current version
-  std::vector<Version*> spare_;  // reclaimed, for reuse
+  Version* latest_ = nullptr;          // the current version
+  std::vector<Version*> spare_;        // reclaimed, for reuse
+  std::map<uint32_t, PatchLog> logs_;  // of the tensors whose last commit was a patch
   uint32_t slots_ = 0;
   uint64_t next_plane_id_ = 0;
 };

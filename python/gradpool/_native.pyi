@@ -292,3 +292,24 @@ def apply(
     /,
 ) -> float:
     """Combines, steps from `outputs[0]` if there are rules, and writes every output."""
+
+# A tensor, how many elements of row 0 lie before it, int64 ids, and a row of values for each.
+_Rows = tuple[int, int, NDArray[Any], NDArray[Any]]
+
+def take_rows(table: Tensors, rows: _Rows, /) -> None:
+    """Fills in the rows' values. See cpp/step/rows.h."""
+
+def sum_rows(ids: NDArray[Any], values: NDArray[Any], /) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The distinct ids in increasing order, and the sum of each one's float32 or float64 rows."""
+
+def commit_rows(
+    store: Store,
+    contributions: tuple[tuple[Tensors | None, float, float, tuple[_Rows, ...]], ...],
+    accumulator: Accumulator | None,
+    rules: Rules,
+    state: OptimizerState,
+    clip_norm: float | None,
+    trim: float | None,
+    /,
+) -> float:
+    """`commit` for gradients with rows. Tensors that are None are in the accumulator."""

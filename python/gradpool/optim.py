@@ -8,7 +8,7 @@ import dataclasses as _dataclasses
 from ._base import checks as _checks
 from ._base.wording import quoted as _quoted
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "Yogi"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam", "Yogi"]
 
 
 @_dataclasses.dataclass(frozen=True)
@@ -77,6 +77,19 @@ class AdamW(_Optimizer):
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 1e-2
+
+
+@_dataclasses.dataclass(frozen=True)
+class SparseAdam(_Optimizer):
+    """Adam for `Rows`: it leaves the other rows, and their moments, alone.
+
+    One step count serves a whole tensor, and a dense gradient counts as all of its rows.
+    """
+
+    lr: float = 1e-3
+    _: _dataclasses.KW_ONLY
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
 
 
 @_dataclasses.dataclass(frozen=True)

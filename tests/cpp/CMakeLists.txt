@@ -9,7 +9,7 @@ else()
 endif()
 
 set(tests collective_test.cpp pool_test.cpp ranks.cpp rounded_model_test.cpp
-          scratch_test.cpp step_test.cpp store_test.cpp)
+          rows_test.cpp scratch_test.cpp step_test.cpp store_test.cpp)
 if(NOT GRADPOOL_SANITIZE STREQUAL "thread") # the rest use one thread
   list(APPEND tests codec_test.cpp combination_test.cpp fold_scan_test.cpp pass_test.cpp reference.cpp
        region_test.cpp)

@@ -14,7 +14,7 @@ from .._update.optimizers import Optimizers, PlainOptimizer
 from .strategy import Averaging, AveragingStrategy
 
 # What clients of the first release are shown for an optimizer that they cannot decode.
-_STAND_INS = {"Yogi": "Adam"}
+_STAND_INS = {"Yogi": "Adam", "SparseAdam": "Adam"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,13 @@ from .._tensors.layout import Layout
 from ..errors import TensorMismatchError
 
 Optimizer: TypeAlias = (
-    optim.SGD | optim.Adam | optim.AdamW | optim.Adagrad | optim.RMSprop | optim.Yogi
+    optim.SGD
+    | optim.Adam
+    | optim.AdamW
+    | optim.Adagrad
+    | optim.RMSprop
+    | optim.SparseAdam
+    | optim.Yogi
 )
 Optimizers: TypeAlias = Optimizer | Mapping[str, Optimizer]  # one for all, or one by tensor name
 

@@ -22,6 +22,7 @@ _ARRAYS: dict[str | None, tuple[str, ...]] = {
     "AdamW": ("exp_avg", "exp_avg_sq"),
     "Adagrad": ("sum",),
     "RMSprop": ("square_avg", "momentum_buffer", "grad_avg"),
+    "SparseAdam": ("exp_avg", "exp_avg_sq"),
     "Yogi": ("exp_avg", "exp_avg_sq"),
 }
 # For each class, the number by which the C++ core knows each array.

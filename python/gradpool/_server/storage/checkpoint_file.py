@@ -35,6 +35,7 @@ FEATURES = frozenset(
         "staleness_exponent",
         "repeats",
         "Yogi",
+        "SparseAdam",
         "journal",
     }
 )
