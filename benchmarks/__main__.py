@@ -10,6 +10,7 @@ import click
 
 from . import (
     all_reduce,
+    duplex,
     growth,
     journal,
     kernels,
@@ -36,6 +37,7 @@ _GROUPS = (
     load,
     journal,
     memory,
+    duplex,
     growth,
     wire,
     lora,
