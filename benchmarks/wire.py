@@ -1,11 +1,11 @@
-"""Compression: the bytes that a server counts for a push over TCP, and the speed of encoding."""
+"""Compression: the bytes that a server counts for a push or a pull, and the speed of encoding."""
 
 import math
 
 import numpy as np
 
 import gradpool as gp
-from gradpool._tensors.compression import Compression, push_encoding
+from gradpool._tensors.compression import Compression, PullCompression, push_encoding
 from gradpool._tensors.error_feedback import Compressor
 from gradpool._tensors.layout import Layout
 
@@ -16,7 +16,7 @@ from .timing import time_steps
 from .work import MB, Array, Work, verify
 
 # The most that one push may be off, relative to its largest gradient.
-_ROUNDING = {"fp16": 2**-11, "bf16": 2**-8, "int8": 1 / 127}
+_ROUNDING = {"fp16": 2**-11, "bf16": 2**-8, "int8": 1 / 127, "int4": 1 / 14}
 
 
 def _gradient(work: Work) -> Array:
@@ -50,6 +50,30 @@ def _push_once(work: Work, address: str, compression: Compression) -> list[float
     return [received]
 
 
+def _pulled_bytes(work: Work, compression: PullCompression) -> list[float]:
+    with serving(work, optimizer=gp.optim.SGD(1)) as (_, address):
+        return run(_pull_each_round, work, address, compression)
+
+
+def _pull_each_round(work: Work, address: str, compression: PullCompression) -> list[float]:
+    """The bytes of each pull after the first. The last must be off by one step's rounding only."""
+    gradient, counts = _gradient(work), []
+    with (
+        gp.ParameterServerClient(
+            address, 0, transport="tcp", pull_compression=compression
+        ) as client,
+        gp.ParameterServerClient(address) as observer,
+    ):
+        client.pull_parameters()
+        for _ in range(work.steps):
+            before = client.get_server_stats().bytes_sent
+            model = client.push_pull([gradient])["0"]
+            counts.append(client.get_server_stats().bytes_sent - before)
+        error = model - observer.pull_parameters()["0"]
+    verify([gradient + error], (1, [gradient]), tolerance=1.1 * _ROUNDING.get(compression, 0))
+    return counts
+
+
 def _encoding_speed(work: Work, compression: Compression) -> list[float]:
     return run(_encode, work, compression)
 
@@ -74,11 +98,13 @@ def _encode(work: Work, compression: Compression) -> list[float]:
     return [gradient.nbytes / seconds for seconds in time_steps(step, work)]
 
 
+_PULL = Work.of(4 * MB, steps=20)
 _PUSH, _ENCODE = Work.of(4 * MB, steps=1), Work.of(100 * MB, steps=7)
 _KINDS: dict[str, Compression] = {
     "fp16": "fp16",
     "bf16": "bf16",
     "int8": "int8",
+    "int4": "int4",
     "top-1%": gp.TopK(0.01),
 }
 
@@ -100,4 +126,15 @@ ROWS = [
             unit="B/s",
         ),
     )
+]
+ROWS += [
+    Row(
+        f"compression/{kind}-pull",
+        f"Bytes on the wire for a pull of 4 MB after each round, {kind}",
+        Contestant(GRADPOOL, _pulled_bytes, _PULL, (kind,)),
+        (Contestant(f"{GRADPOOL}, uncompressed", _pulled_bytes, _PULL, (None,)),),
+        target,
+        unit="B",
+    )
+    for kind, target in (("int8", 3.6), ("int4", 6.5))
 ]

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "compression/formats.h"
 #include "kernels/dispatch.h"
 #include "step/optimizer.h"
 #include "store/layout.h"
@@ -77,6 +78,18 @@ void maximum(benchmark::State& state, const Kernels* build) {
   void* output = arrays.add(bytes);
   measure(state, 3 * bytes,
           [&] { build->fold(Fold::kMax, DType::kInt64, terms.data(), 2, output, 0, bytes / 8); });
+}
+
+void quantize(benchmark::State& state, const Kernels* build, IntegerEncoding encoding,
+              bool encodes) {
+  const size_t bytes = state.range(0), count = bytes / 4;
+  Arrays arrays;
+  auto* const values = static_cast<float*>(arrays.add(bytes));
+  auto* const encoded = static_cast<std::byte*>(arrays.add(encoding.bytes(count)));
+  const Quantizer& quantizer = build->*encoding.quantizer;
+  measure(state, bytes + encoding.bytes(count), [&] {
+    encodes ? quantizer.encode(values, count, encoded) : quantizer.decode(encoded, count, values);
+  });
 }
 
 // A fused pass to measure.
@@ -175,6 +188,10 @@ void add_each_build(const std::string& name, Function function, Arguments... arg
   add_each_build("check", check, false);
   add_each_build("norm", norm);
   add_each_build("maximum_int64", maximum);
+  add_each_build("encode_int8", quantize, kInt8Encoding, true);
+  add_each_build("decode_int8", quantize, kInt8Encoding, false);
+  add_each_build("encode_int4", quantize, kInt4Encoding, true);
+  add_each_build("decode_int4", quantize, kInt4Encoding, false);
   for (const Fused& work : kFused) add_each_build(work.name, fused, work);
   return true;
 }();

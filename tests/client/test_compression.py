@@ -14,7 +14,7 @@ from gradpool._transport import Deadline
 from support.servers import assert_same_bits, f32
 
 SGD = gp.optim.SGD(1)
-ALL = ["fp16", "bf16", "int8", gp.TopK(0.1)]
+ALL = ["fp16", "bf16", "int8", "int4", gp.TopK(0.1)]
 
 
 def sent(client, gradient):
@@ -66,6 +66,17 @@ def test_int8_scales_each_block_on_its_own(rig):
     gradient = (rng.uniform(-1, 1, scales.size) * scales).astype("f")
     error = abs(sent(fresh(rig, "int8", gradient), gradient) - gradient)
     assert (error <= scales / 127 * 0.501).all()
+
+
+def test_int4_rounds_each_block_of_64_to_sevenths_of_its_largest(rig):
+    blocks = np.random.default_rng(0).normal(size=(5, 64)) * [[1e-30], [1], [0], [1e30], [1e-3]]
+    blocks = blocks.astype("f")
+    blocks[-1, -9:] = 0  # and left out, so that the last block is short and odd
+    scales = abs(blocks).max(axis=1, keepdims=True) / np.float32(7)
+    expected = np.rint(blocks / np.where(scales, scales, 1)) * scales
+    gradient = blocks.ravel()[:-9]
+    actual = sent(fresh(rig, "int4", gradient), gradient)
+    np.testing.assert_array_equal(actual, expected.ravel()[:-9])
 
 
 @pytest.mark.parametrize("compression", ALL)
@@ -129,7 +140,8 @@ def test_a_push_whose_wait_times_out_still_moves_the_residual(rig):
 
 
 @pytest.mark.parametrize(
-    ("compression", "ratio"), [("fp16", 1.95), ("bf16", 1.95), ("int8", 3.7), (gp.TopK(0.01), 40)]
+    ("compression", "ratio"),
+    [("fp16", 1.95), ("bf16", 1.95), ("int8", 3.7), ("int4", 7), (gp.TopK(0.01), 40)],
 )
 def test_fewer_bytes_reach_the_server(rig, compression, ratio):
     gradient = np.random.default_rng(4).normal(size=100_000).astype("f")
@@ -145,6 +157,7 @@ def test_fewer_bytes_reach_the_server(rig, compression, ratio):
         (Encoding("topk", 0.5), [np.uint32([1, 1]), f32(1, 1)], gp.ProtocolError),
         (Encoding("topk", 0.5), [np.uint32([0, 1]), f32(1, np.nan)], gp.NonFiniteError),
         (Encoding("int8"), [f32(np.inf), np.int8([1, 1, 1, 1])], gp.NonFiniteError),
+        (Encoding("int4"), [f32(np.nan), np.int8([1, 1])], gp.NonFiniteError),
         (Encoding("fp16"), [np.float16([0, 0, 0, np.inf])], gp.NonFiniteError),
     ],
 )

@@ -454,7 +454,7 @@ def test_a_tensor_over_2_gib_makes_the_round_trip(rig):
         (None, {"worker_id": -1}, ValueError, "worker_id"),
         (None, {"timeout": 0}, ValueError, "timeout"),
         (None, {"compression": "zip"}, ValueError, "'zip'"),
-        (None, {"pull_compression": "int8"}, ValueError, "'int8'"),
+        (None, {"pull_compression": "int2"}, ValueError, "'int2'"),
     ],
 )
 def test_bad_arguments_are_named(server, options, error, message):

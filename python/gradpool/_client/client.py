@@ -31,8 +31,9 @@ class ParameterServerClient(ProcessBound, Closing):
         transport: "shm", "tcp", or "auto" for shared memory when the server is on this host.
         timeout: The most seconds that a whole call may take.
         connect_timeout: The most seconds to spend connecting or reconnecting.
-        compression: For gradients, with error feedback: "fp16", "bf16", "int8" or `TopK`.
-        pull_compression: For pulled parameters: "fp16" or "bf16".
+        compression: For gradients, with error feedback: "fp16", "bf16", "int8", "int4" or `TopK`.
+        pull_compression: For pulled parameters: "fp16" or "bf16", or "int8" or "int4", which carry
+            the change since the last pull.
     """
 
     _remedy = "pass the server's address, and create a new client in each process"

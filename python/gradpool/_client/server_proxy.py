@@ -1,13 +1,16 @@
 """A client's requests to one server."""
 
+import functools
 import math
 
 from .._native import Tensors
 from .._protocol import messages as protocol
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array
+from .._tensors.compression import Encoding
 from .._tensors.error_feedback import Compressor
 from .._tensors.layout import Indices, Layout
+from .._tensors.rounded_pulls import ChangeReceiver
 from .._transport import Deadline
 from .._update.state import State, join_state, split_state, state_layout
 from .backend import ACCEPTED_NOTE, Push
@@ -29,6 +32,7 @@ class ServerProxy(Requester):
         self._is_shard = is_shard
         self._layout: Layout | None = None
         self._compressor: Compressor | None = None
+        self._receiver: ChangeReceiver | None = None  # for pulls of changes
         self._compressed = 0  # the sequence number of the push that the compressor last encoded
         self._weights: protocol.Weights | None = None  # of the last push, once its round has closed
 
@@ -60,10 +64,15 @@ class ServerProxy(Requester):
                     f"{self.channel.name} is shard {description.shard.index} of "
                     f"{description.shard.count}; give the client every shard's address, in order"
                 )
+            pushes, pulls = self._options.push_encoding, self._options.pull_encoding
+            if not self.revision:
+                _check_released_encodings(self.channel.name, pushes, pulls)
             if self._layout is None or self._layout.specs != tuple(description.specs):
-                self._layout = Layout(description.specs)
-                encoding = self._options.push_encoding
-                self._compressor = Compressor(self._layout, encoding) if encoding else None
+                layout = Layout(description.specs)
+                self._compressor = Compressor(layout, pushes) if pushes else None
+                if pulls and pulls.pulls_changes:
+                    self._receiver = ChangeReceiver(layout, pulls)
+                self._layout = layout
             self.channel.share(self._layout, self.settings.check_finite)
             self.description = description
         return self._layout
@@ -214,9 +223,18 @@ class ServerProxy(Requester):
     ) -> Pulled:
         """Sends `request`, which is or carries `pull`, and writes the reply's tensors."""
 
-        def take(_: protocol.Parameters) -> None:
+        receiver, written = self._receiver, True
+        if receiver is not None:
+            pull.held = receiver.progress(pull.indices)
+
+        def take(reply: protocol.Parameters) -> None:
+            nonlocal written
             if pull.encoding is None:
                 return self.channel.receive(self.layout, target, deadline)
+            if receiver is not None:
+                read = functools.partial(self.channel.receive, deadline=deadline)
+                written = receiver.receive(reply.catch_up, target, read)
+                return None
             encoded = pull.encoding.payload_layout(self.layout, pull.indices)
             received = encoded.native.empty(None)
             self.channel.receive(encoded, received, deadline)
@@ -225,6 +243,8 @@ class ServerProxy(Requester):
         pull.wait = min(patience, time_to_wait(deadline))
         reply = self.exchange(request, protocol.Parameters, deadline, payload, take)
         self.version, self._weights = reply.version, reply.weights or self._weights
+        if not written:  # a signal handler has pulled meanwhile, so the changes no longer fit
+            return self.pull(target, reply.version, deadline)
         return [(self.run, pull.indices, self.version)]
 
     # Other requests
@@ -262,7 +282,7 @@ class ServerProxy(Requester):
         try:
             super().close(dropped)
         finally:
-            self._compressor = None
+            self._compressor = self._receiver = None
             self.channel.share(None, False)
 
     def _forget_run(self) -> None:
@@ -271,3 +291,13 @@ class ServerProxy(Requester):
     def _took_effect(self, sequence: int) -> None:
         if self._compressor is not None and sequence == self._compressed:
             self._compressor.accept()
+
+
+def _check_released_encodings(server: str, pushes: Encoding | None, pulls: Encoding | None) -> None:
+    """Raises for the encodings that a server of protocol revision 0 lacks."""
+    if pushes is not None and pushes.kind == "int4":
+        raise ValueError(f"{server} is of a release without compression='int4'; use 'int8'")
+    if pulls is not None and pulls.pulls_changes:
+        raise ValueError(
+            f"{server} is of a release without pull_compression={pulls.kind!r}; use 'bf16'"
+        )

@@ -14,6 +14,7 @@ from .._base.checks import LARGEST_ID
 from .._base.wording import printable
 from .._tensors.compression import Encoding
 from .._tensors.layout import Spec
+from .._tensors.rounded_pulls import CatchUp, Progress
 from .._update.state import StateRecord
 from .settings import PlainSettings
 from .stats import ParameterServerStats
@@ -91,6 +92,7 @@ class Pull(Message):
     in_place: bool = False  # a snapshot: worth sharing however small
     inline: bool = False  # not to be leased: the client could not take the last planes
     waited: float = 0.0  # seconds that the same call has waited in earlier requests
+    held: Progress | None = None  # what the client has of these tensors, in a pull of changes
     # Of a reply that was cut: its version, how many bytes the client has, and their digest.
     resume: tuple[Count, Count, Identity] | None = None
 
@@ -260,6 +262,7 @@ class Parameters(Message):
     version: Count
     lease: Lease | None = None
     weights: Weights | None = None  # as in `Weighed`
+    catch_up: CatchUp | None = None  # what the payload holds instead, in a pull of changes
 
 
 class PreviewPart(Message):

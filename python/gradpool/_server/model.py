@@ -12,6 +12,7 @@ from .._native import Tensors
 from .._protocol.messages import Kind, Shard
 from .._protocol.settings import Settings
 from .._tensors.layout import Indices, Layout
+from .._tensors.rounded_pulls import RoundedCopies
 from .._update.optimizers import OptimizerMap
 from .._update.stepper import Stepper, Term
 from .contribution import Contribution
@@ -19,7 +20,7 @@ from .pending import HeldTensors, SummedTensors
 
 
 class ServedModel:
-    """Any thread may pin `store` and read `layout`. The rest needs the coordinator's lock."""
+    """Any thread may use `layout`, `rounded` and `store.pin`. The rest needs the state's lock."""
 
     def __init__(
         self,
@@ -57,11 +58,13 @@ class ServedModel:
         self._written_at = np.zeros(len(layout), np.int64)
         self._pushes_bring_optimizers = False
         self._fitting: Stepper | None = None  # whose state is known to fit the server's optimizer
+        self.rounded = RoundedCopies(layout)
         self.store = _native.Store(values, version, shared)
 
     @property
     def nbytes(self) -> int:
-        return self.store.resident_bytes + self.stepper.nbytes + self.pending.nbytes
+        held = self.stepper.nbytes + self.pending.nbytes + self.rounded.nbytes
+        return self.store.resident_bytes + held
 
     def check(self, new: Contribution, pending: Collection[Contribution]) -> None:
         """Raises unless the round could close with `new` in it."""
@@ -110,12 +113,15 @@ class ServedModel:
 
     def overwrite(self, values: Tensors, stepper: Stepper) -> None:
         """Replaces the current version and the optimizer state, or raises with neither changed."""
+        rounded = RoundedCopies(self.layout)
         previous, self.stepper = self.stepper, stepper  # first, in case of a Ctrl-C just after
         try:
             self.store.overwrite(values)
         except (MemoryError, OSError, ValueError):
             self.stepper = previous
             raise
+        finally:
+            self.rounded = rounded  # only now, or a pull could fill it with the old values
 
     def commit(
         self, contributions: list[Contribution], combined: Tensors | None, version: int
@@ -151,6 +157,8 @@ class ServedModel:
         )
         if optimizers is not None:
             self.gradient_norm = norm if math.isfinite(norm) else None
+        if self._all_written_at != version:
+            self.rounded.note_round(version, self._written_at)
 
     def written_since(self, version: int) -> Indices:
         """The tensors that rounds after `version` may have changed."""

@@ -1,5 +1,6 @@
 """The one request handler, which local, shared-memory and TCP clients all reach."""
 
+import functools
 import logging
 from collections.abc import Callable
 
@@ -203,9 +204,14 @@ class Session:
             return protocol.NotYet(lacking), None
         coordinator.setup.complete = True  # a released client says so in no other way
         model = coordinator.initialized()
-        pinned = model.store.pin(request.indices)
         self.traffic.pulls += 1
-        reply = protocol.Parameters(pinned.version, None, worker.last_weights if worker else None)
+        weights = worker.last_weights if worker else None
+        if request.encoding is not None and request.encoding.pulls_changes:
+            pin = functools.partial(model.store.pin, request.indices)
+            version, catch_up, payload = model.rounded.pull(request.encoding, request.held, pin)
+            return protocol.Parameters(version, None, weights, catch_up), payload
+        pinned = model.store.pin(request.indices)
+        reply = protocol.Parameters(pinned.version, None, weights)
         if request.encoding is None:
             return reply, pinned
         layout = request.encoding.payload_layout(model.layout, request.indices)

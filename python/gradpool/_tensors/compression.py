@@ -14,7 +14,8 @@ from .._native import Tensors
 from ..errors import ProtocolError
 from .layout import Indices, Layout, Spec
 
-_KINDS = ("fp16", "bf16", "int8", "topk")  # in the order of Codec::Kind
+_KINDS = ("fp16", "bf16", "int8", "topk", "int4")  # in the order of Codec::Kind
+_NAMED = tuple(kind for kind in _KINDS if kind != "topk")  # those that a user gives as a string
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +29,8 @@ class TopK:
         object.__setattr__(self, "fraction", fraction)
 
 
-Compression: TypeAlias = Literal["fp16", "bf16", "int8"] | TopK | None
-PullCompression: TypeAlias = Literal["fp16", "bf16"] | None
+Compression: TypeAlias = Literal["fp16", "bf16", "int8", "int4"] | TopK | None
+PullCompression: TypeAlias = Literal["fp16", "bf16", "int8", "int4"] | None
 
 
 class Encoding(msgspec.Struct, frozen=True, array_like=True):
@@ -38,9 +39,17 @@ class Encoding(msgspec.Struct, frozen=True, array_like=True):
     kind: str
     fraction: float = 1.0  # for top-k
 
+    @property
+    def pulls_changes(self) -> bool:
+        """Whether a pull in this encoding carries changes (see rounded_pulls.py), not values."""
+        return self.kind in ("int8", "int4")
+
+    def codec(self) -> _native.Codec:
+        return _codec(self)
+
     def payload_layout(self, layout: Layout, indices: Indices) -> Layout:
         """The layout of these tensors once encoded: one array of bytes."""
-        return _bytes_layout(_codec(self).payload_bytes(layout.native, indices))
+        return bytes_layout(_codec(self).payload_bytes(layout.native, indices))
 
     def encode(
         self,
@@ -62,18 +71,18 @@ def push_encoding(compression: object) -> Encoding | None:
     """What a `compression` argument means."""
     if isinstance(compression, TopK):
         return Encoding("topk", compression.fraction)
-    return _named("compression", compression, _KINDS[:3], "'fp16', 'bf16', 'int8' or gp.TopK(f)")
+    return _named("compression", compression, "'fp16', 'bf16', 'int8', 'int4' or gp.TopK(f)")
 
 
 def pull_encoding(compression: object) -> Encoding | None:
     """What a `pull_compression` argument means."""
-    return _named("pull_compression", compression, _KINDS[:2], "'fp16' or 'bf16'")
+    return _named("pull_compression", compression, "'fp16', 'bf16', 'int8' or 'int4'")
 
 
-def _named(argument: str, value: object, kinds: tuple[str, ...], choices: str) -> Encoding | None:
+def _named(argument: str, value: object, choices: str) -> Encoding | None:
     if value is None:
         return None
-    if not isinstance(value, str) or value not in kinds:
+    if not isinstance(value, str) or value not in _NAMED:
         raise ValueError(f"{argument} must be None, {choices}, not {quoted(value)}")
     return Encoding(value)
 
@@ -86,5 +95,6 @@ def _codec(encoding: Encoding) -> _native.Codec:
 
 
 @functools.lru_cache(maxsize=16)
-def _bytes_layout(size: int) -> Layout:
+def bytes_layout(size: int) -> Layout:
+    """The layout of a payload: one array of bytes."""
     return Layout([Spec("payload", "uint8", (size,), buffer=True)])
