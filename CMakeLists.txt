@@ -28,6 +28,7 @@ endif()
 
 add_library(
   gradpool_core STATIC
+  cpp/collective/all_to_all.cpp
   cpp/collective/collectives.cpp
   cpp/collective/exchange.cpp
   cpp/collective/reduction.cpp

@@ -71,6 +71,14 @@ auto run(Exchange& exchange, py::handle object, uint64_t signature, Collective c
   return result;
 }
 
+// The size of an array that must be one block of plain values.
+size_t flat_bytes(const py::array& array) {
+  if (!(array.flags() & py::array::c_style) || array.dtype().kind() == 'O') {
+    throw std::invalid_argument("an array is not contiguous, or holds objects");
+  }
+  return static_cast<size_t>(array.nbytes());
+}
+
 // The indices of the tensors that share memory with another, as tied weights do.
 std::vector<uint32_t> overlapping(const Tensors& tensors) {
   std::vector<std::pair<uintptr_t, size_t>> starts;  // with each tensor's position
@@ -143,6 +151,21 @@ void bind_collective(py::module_& module) {
              });
              if (!all) return std::nullopt;
              return std::vector<py::bytes>(all->begin(), all->end());
+           })
+      .def("all_to_all",
+           [](Exchange& self, py::handle network, uint64_t signature,
+              const std::vector<py::array>& outgoing, std::vector<py::array> incoming) {
+             std::vector<Bytes> sources;
+             std::vector<std::span<std::byte>> targets;
+             for (const py::array& array : outgoing) {
+               sources.emplace_back(static_cast<const std::byte*>(array.data()), flat_bytes(array));
+             }
+             for (py::array& array : incoming) {
+               targets.emplace_back(static_cast<std::byte*>(array.mutable_data()),
+                                    flat_bytes(array));
+             }
+             return run(self, network, signature,
+                        [&](const Call& call) { return all_to_all(call, sources, targets); });
            })
       .attr("HEADER_BYTES") = sizeof(Header);
 }

@@ -17,13 +17,6 @@ namespace {
 // faster than two rounds while a rank sends no more than this.
 constexpr size_t kOneHopBytes = 64 << 10;
 
-// Whether every rank sent the same signature in the last round.
-bool agreed(const Call& call) {
-  return std::ranges::all_of(call.exchange.world(), [&](uint32_t rank) {
-    return call.exchange.from(rank).header.signature == call.signature;
-  });
-}
-
 bool fits_one_hop(const Exchange& exchange, const Layout& layout) {
   const size_t peers = exchange.world().size() - 1;
   return peers == 0 || layout.bytes() <= std::min(kOneHopBytes / peers, exchange.slot_bytes());

@@ -1,10 +1,12 @@
-// All-reduce, broadcast and all-gather. Each opens with a round among all ranks that carries the
-// call's signature, a hash of its arguments. If the signatures differ, every rank returns nullopt
-// or false with nothing written, and the Exchange can be used again.
+// All-reduce, broadcast, all-gather and all-to-all. Each opens with a round among all ranks that
+// carries the call's signature, a hash of its arguments. If the signatures differ, every rank
+// returns nullopt or false with nothing written, and the Exchange can be used again.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -21,6 +23,13 @@ struct Call {
   Network& network;
   uint64_t signature;
 };
+
+// Whether every rank sent the same signature in the last round.
+inline bool agreed(const Call& call) {
+  return std::ranges::all_of(call.exchange.world(), [&](uint32_t rank) {
+    return call.exchange.from(rank).header.signature == call.signature;
+  });
+}
 
 struct ReduceOptions {
   Op op = Op::kMean;
@@ -47,5 +56,11 @@ bool broadcast(const Call& call, const Views& tensors, uint32_t root);
 // Returns every rank's message. They may differ in length; with none, this is a barrier. Throws
 // std::length_error for one that is longer than `limit`.
 std::optional<std::vector<std::string>> all_gather(const Call& call, Bytes message, size_t limit);
+
+// Sends outgoing[r] to each rank r, and fills incoming[r] with what r sent. If all ranks give a
+// single outgoing buffer, each one's goes to every rank. The caller sees to it that both ends of a
+// pair give the same length.
+bool all_to_all(const Call& call, std::span<const Bytes> outgoing,
+                std::span<const std::span<std::byte>> incoming);
 
 }  // namespace gradpool

@@ -219,6 +219,14 @@ class Exchange:
     def all_gather(
         self, network: object, signature: int, message: bytes, limit: int, /
     ) -> list[bytes] | None: ...
+    def all_to_all(
+        self,
+        network: object,
+        signature: int,
+        outgoing: Sequence[NDArray[Any]],
+        incoming: Sequence[NDArray[Any]],
+        /,
+    ) -> bool: ...
 
 def overlapping(tensors: Tensors, /) -> list[int]:
     """The indices of the tensors that share memory with another."""

@@ -1,7 +1,23 @@
 """Groups of ranks, and the collectives among them."""
 
 from .background import Background
+from .collective_thread import CollectiveThread
 from .communicator import Communicator
+from .gathering import gather_arrays
 from .group import Group, GroupStats, communicator_of
+from .layouts import LayoutCache
+from .meeting import meet
+from .messenger import Messenger
 
-__all__ = ["Background", "Communicator", "Group", "GroupStats", "communicator_of"]
+__all__ = [
+    "Background",
+    "CollectiveThread",
+    "Communicator",
+    "Group",
+    "GroupStats",
+    "LayoutCache",
+    "Messenger",
+    "communicator_of",
+    "gather_arrays",
+    "meet",
+]

@@ -11,7 +11,7 @@ import hashlib
 import math
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from time import monotonic
 from typing import Any, NoReturn, TypeVar
 
@@ -23,10 +23,12 @@ from .._base.checks import ClosedError
 from .._base.forks import ProcessBound
 from .._base.wording import printable
 from .._native import OPS, Exchange, Reduced, Tensors
+from .._tensors.arrays import Array
 from .._tensors.layout import Layout, Spec
 from .._transport import too_long
 from . import messages
 from .launchers import Placement
+from .links import LOOPBACK
 from .network import Network
 from .rendezvous import GroupSettings
 from .roles import form
@@ -54,6 +56,7 @@ class Communicator(ProcessBound):
         hosts: each rank's host label.
         address: where this rank reached rank 0, or on rank 0 where it listened; None in a group of
             one. Another service of rank 0's should listen on, and be dialled at, `address.host`.
+        ips: the IP address at which this rank reaches each rank.
         settings: this rank's `credentials`, `insecure`, `transport`, `timeout`, `connect_timeout`.
     """
 
@@ -62,6 +65,7 @@ class Communicator(ProcessBound):
         self.rank, self.world_size = place.rank, place.world_size
         self.settings = settings
         self.address, self.hosts, peers, exchange = form(place, settings)
+        self.ips = [peers[r].ip if r in peers else LOOPBACK for r in range(self.world_size)]
         self._exchange: Exchange | None = exchange
         self._network = Network(self.rank, peers, settings.timeout)
         self._sent = exchange.bytes_sent  # kept for after the close
@@ -118,6 +122,17 @@ class Communicator(ProcessBound):
             raise error
         return self._run(call, None, Exchange.all_gather, message, limits.MESSAGE_BYTES)
 
+    def all_to_all(
+        self, outgoing: Sequence[Array], incoming: Sequence[Array], *, call: str
+    ) -> None:
+        """Sends the bytes of `outgoing[r]` to each rank r, and fills `incoming[r]` with r's.
+
+        If `outgoing` has a single array, on every rank, it goes to all. The arrays are contiguous,
+        and may be empty. Nothing here checks that a pair's sizes match: put them into `call`, or
+        exchange them first.
+        """
+        self._run(call, None, Exchange.all_to_all, outgoing, incoming)
+
     def refuse(self, call: str, error: Exception) -> None:
         """Stands in for a collective whose arguments were bad, so that no other rank waits for it.
 
@@ -135,6 +150,20 @@ class Communicator(ProcessBound):
         if isinstance(self._failure, errors.WorkerLostError):
             return copy.copy(self._failure)
         return self._network.lost(needed)
+
+    def gone(self, ranks: Collection[int]) -> errors.WorkerLostError | None:
+        """The error to raise if all of `ranks` have left, whatever became of the others."""
+        return self._network.gone(ranks)
+
+    def check_usable(self) -> None:
+        """Raises what a collective would, if this rank has closed the group or left it."""
+        self._check_process()
+        if not self.usable:
+            self._raise_unusable()
+
+    def set_timeout(self, seconds: float) -> None:
+        """Changes how long a collective may wait for slow ranks."""
+        self._network.timeout = seconds
 
     def abort(self, error: BaseException) -> None:
         """Leaves at once. The others raise WorkerLostError for this rank, quoting `error`.

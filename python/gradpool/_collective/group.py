@@ -10,8 +10,10 @@ from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._base.wording import printable, quoted
+from .._tensors.arrays import Array
 from .._transport import Credentials, check_transport
 from .communicator import Communicator
+from .gathering import gather_arrays, gatherable
 from .launchers import detect_host, locate
 from .layouts import LayoutCache
 from .rendezvous import GroupSettings
@@ -122,6 +124,19 @@ class Group(ProcessBound, Closing):
             raise
         self._communicator.broadcast(layout, output.tensors, root)
         output.finish()
+
+    def all_gather(self, array: Any) -> list[Array]:
+        """Every rank's array, in rank order, as new NumPy arrays.
+
+        They must have the same dtype and shape, except that first dimensions may differ.
+        """
+        self._check_process()
+        try:
+            array = gatherable(array)
+        except Exception as error:
+            self._communicator.refuse("all_gather", error)
+            raise
+        return gather_arrays(self._communicator, array)
 
     def barrier(self) -> None:
         """Returns once every rank has called it."""

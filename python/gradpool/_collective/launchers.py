@@ -10,7 +10,7 @@ import re
 import socket
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,8 @@ class Placement(NamedTuple):
     # What identifies the job, if the address was derived: another job could derive the same one.
     job: str = ""
     alternatives: tuple[Address, ...] = ()  # the job's other nodes, where rank 0 may be instead
+    # Rank 0 calls it once it listens, with the port that it got. So `address` may have port 0.
+    announce: Callable[[int], None] | None = None
 
     @property
     def addresses(self) -> list[Address]:

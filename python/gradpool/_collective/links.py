@@ -15,6 +15,8 @@ from ..errors import ProtocolError
 from . import messages
 from .messages import SERVICE, LinkRequest
 
+LOOPBACK = "127.0.0.1"
+
 
 @dataclasses.dataclass
 class RankLink:
@@ -23,6 +25,7 @@ class RankLink:
     control: Connection | None = None
     data: Connection | None = None
     mailbox: Region | None = None
+    ip: str = LOOPBACK  # where that rank is, as seen from here
 
     @property
     def linked(self) -> bool:
@@ -44,6 +47,7 @@ class RankLink:
             messages.receive(self.control, deadline)
             self._attach(self.control)
         else:
+            self.ip = address.host
             messages.send(self.control, LinkRequest(rank), deadline)
             self.data = dial(address, SERVICE, credentials, "tcp", deadline)
             messages.send(self.data, LinkRequest(rank, for_data=True), deadline)
@@ -61,7 +65,7 @@ class RankLink:
             connection.close()
             raise ProtocolError(f"rank {request.rank} linked twice")
         if request.for_data:
-            self.data = connection
+            self.data, self.ip = connection, connection.peer.rpartition(":")[0].strip("[]")
             return
         self.control = connection
         if connection.is_local:

@@ -52,7 +52,7 @@ class Network(ProcessBound):
         self.completed = 0  # how many collectives this rank has finished
         self._rank = rank
         self._peers = peers
-        self._timeout = timeout
+        self.timeout = timeout
         self._lock = threading.RLock()  # reentrant, since a signal handler may close the group
         self._present = {r: peer.control for r, peer in peers.items() if peer.control}
         self._departed: dict[int, _Departure] = {}
@@ -107,6 +107,12 @@ class Network(ProcessBound):
             ]
             return self._loss(gone) if gone else None
 
+    def gone(self, ranks: Collection[int]) -> errors.WorkerLostError | None:
+        """The error for these ranks, if every one of them has left. Never waits."""
+        with self._lock:
+            self._read_goodbyes()
+            return self._loss(ranks) if ranks and self._departed.keys() >= set(ranks) else None
+
     def leave(self, error: BaseException | None = None) -> None:
         """Says goodbye, once, and ends the connections."""
         with self._lock:
@@ -155,8 +161,8 @@ class Network(ProcessBound):
                     needed.append(rank)
             if needed:
                 raise self._failure(needed)
-            if awaited and now - self.began > self._timeout:
-                reason = f"{self.call} timed out after {self._timeout:g} s, waiting for "
+            if awaited and now - self.began > self.timeout:
+                reason = f"{self.call} timed out after {self.timeout:g} s, waiting for "
                 self._verdict = RankGoodbye("timeout", reason + named(awaited), awaited)
                 raise errors.TimeoutError(self._verdict.reason)
 

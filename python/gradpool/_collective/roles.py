@@ -55,6 +55,10 @@ class _RankZero(Rendezvous):
                 self._report_to_other_rank_zero()
                 error.add_note("pass address=, or set $GRADPOOL_ADDRESS, to use another port")
             raise
+        if self.place.announce is not None:
+            assert self.listener is not None
+            self.address = self.listener.address
+            self.place.announce(self.address.port)
         while self.missing:
             self.take_arrival()
         members = [self._members[rank] for rank in range(self.size)]

@@ -3,9 +3,12 @@
 from .._base.extras import needs as _needs
 
 with _needs("torch", "gradpool.torch"):
+    from . import _backend
     from ._diloco import DiLoCo
     from ._hook import all_reduce_hook
     from ._module import load_parameters
     from ._optimizer import DistributedOptimizer
+
+_backend.register()
 
 __all__ = ["DiLoCo", "DistributedOptimizer", "all_reduce_hook", "load_parameters"]

@@ -1,0 +1,118 @@
+"""What torch builds on a process group, on the "gradpool" backend beside Gloo."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from support import namespaces
+from support.process_groups import SIZE, beside_gloo, sample
+
+
+def network(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 5))
+
+
+def train(model, rank, steps=3, inputs=lambda seed: sample(seed, (4, 8))):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(steps):
+        optimizer.zero_grad()
+        model(inputs(10 * step + rank)).square().mean().backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def data_parallel(rank, gloo):
+    def plain(group):
+        """Ranks begin with different weights, and the buckets are many."""
+        options = {"bucket_cap_mb": 1e-4, "gradient_as_bucket_view": True}
+        return train(DistributedDataParallel(network(rank), process_group=group, **options), rank)
+
+    def uneven(group):
+        model = network(rank)
+        model.register_parameter("unused", nn.Parameter(torch.ones(2)))
+        model = DistributedDataParallel(model, process_group=group, find_unused_parameters=True)
+        with model.join():
+            train(model, rank, steps=1 + rank)
+        return dict(model.named_parameters())
+
+    def hooked(group):
+        model = DistributedDataParallel(network(rank), process_group=group)
+        model.register_comm_hook(group, default_hooks.allreduce_hook)
+        return train(model, rank)
+
+    def sparse(group):
+        torch.manual_seed(rank)
+        model = nn.Sequential(nn.Embedding(4, 3, sparse=True), nn.Linear(3, 1))
+        model = DistributedDataParallel(model, process_group=group)
+        return train(model, rank, inputs=lambda seed: sample(seed, (2,), torch.int64).abs())
+
+    for variant in (plain, uneven, hooked, sparse):
+        assert_close(variant(None), variant(gloo))
+
+
+def sharded(seed, mesh):
+    model = network(seed)
+    for module in (model[0], model[3], model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def whole(model):
+    return {name: value.full_tensor() for name, value in model.named_parameters()}
+
+
+def fully_sharded_and_checkpointed(rank, gloo, folder):
+    mesh = init_device_mesh("cpu", (SIZE,))
+    model, reference = sharded(0, mesh), sharded(0, DeviceMesh.from_group(gloo, "cpu"))
+    hybrid = sharded(0, init_device_mesh("cpu", (SIZE, 1), mesh_dim_names=("copies", "shards")))
+    for each in (model, reference, hybrid):
+        train(each, rank)
+    assert_close(whole(model), whole(reference))
+    assert_close(whole(hybrid), whole(reference))
+
+    dcp.save(model.state_dict(), checkpoint_id=folder / "now")
+    dcp.async_save(model.state_dict(), checkpoint_id=folder / "later").result()
+    for name in ("now", "later"):
+        restored = sharded(1, mesh)
+        dcp.load(restored.state_dict(), checkpoint_id=folder / name)
+        assert_close(whole(restored), whole(model), rtol=0, atol=0)
+
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if rank else network(2).state_dict(), options=options)
+    assert_close(whole(model), dict(network(2).named_parameters()), rtol=0, atol=0)
+
+
+def distributed_tensors(rank):
+    mesh, values = init_device_mesh("cpu", (SIZE,)), sample(0, (7, 5))
+    rows = distribute_tensor(sample(rank, (7, 5)), mesh, [Shard(0)])
+    assert torch.equal(rows.redistribute(placements=[Replicate()]).to_local(), values)
+    gram = rows.T @ rows
+    assert gram.placements == (Partial(),)
+    assert torch.equal(gram.redistribute(placements=[Shard(1)]).full_tensor(), values.T @ values)
+    pending = gram.redistribute(placements=[Replicate()], async_op=True).to_local()
+    dist.all_reduce(pending)
+    assert torch.equal(pending, SIZE * values.T @ values)
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_ddp_fully_shard_and_checkpoints_give_what_they_give_on_gloo(hosts, tmp_path):
+    def main(rank, gloo):
+        data_parallel(rank, gloo)
+        fully_sharded_and_checkpointed(rank, gloo, tmp_path)
+        distributed_tensors(rank)
+
+    if hosts == 1:
+        beside_gloo(main)
+    else:
+        with namespaces.cluster(2) as (a, b):
+            beside_gloo(main, [a, b, b])
