@@ -375,6 +375,7 @@ MISTAKES = {
     "--init half.npz": "bfloat16",
     "--init good.npz --buffer x*": "matches no tensor",
     "--buffer w": "needs --init",
+    "--skip w": "--skip needs --init",
     "--round-log absent/rounds": "cannot write the round log",
     "--round-log saved --checkpoint ./saved": "a file of its own",
     "--strategy median --workers 3 --no-deterministic": "needs --deterministic",

@@ -3,6 +3,7 @@
 import click
 
 from .demo import demo
+from .export import export
 from .run import run
 from .serve import serve
 from .status import status
@@ -15,6 +16,7 @@ def main() -> None:
 
 
 main.add_command(demo)
+main.add_command(export)
 main.add_command(run)
 main.add_command(serve)
 main.add_command(status)

@@ -2,12 +2,16 @@
 
 import contextlib
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 
+from .._transport.handshake import trimmed_token
+
 FILE = click.Path(exists=True, dir_okay=False)
+CLIENT_WORDING = {"token=": "--token-file", "tls=": "--tls"}  # for `TerseCommand`
 
 token_file = click.option(
     "--token-file", type=FILE, help="A file that holds the token, instead of $GRADPOOL_TOKEN."
@@ -17,12 +21,37 @@ tls_key = click.option(
 )
 
 
-def read_token(path: str | None) -> str | None:
-    """None leaves the choice to $GRADPOOL_TOKEN."""
+def client_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the flags with which a command connects to a server. `client_credentials` reads them."""
+    for option in (
+        tls_key,
+        click.option("--tls-cert", type=FILE, help="A PEM certificate, for mutual TLS."),
+        click.option("--tls-ca", type=FILE, help="Connect with TLS, trusting this authority."),
+        click.option(
+            "--tls", is_flag=True, help="Connect with TLS, trusting the system's authorities."
+        ),
+        token_file,
+    ):
+        command = option(command)
+    return command
+
+
+def client_credentials(
+    token_file: str | None, tls: bool, tls_ca: str | None, tls_cert: str | None, tls_key: str | None
+) -> dict[str, Any]:
+    """A client's `token` and `tls` arguments."""
+    return {"token": read_token(token_file), "tls": _client_tls(tls, tls_ca, tls_cert, tls_key)}
+
+
+def read_token(path: str | None) -> bytes | None:
+    """The token in a file. None, for no file, leaves the choice to $GRADPOOL_TOKEN."""
     if path is None:
         return None
-    token = Path(path).read_text(errors="surrogateescape").strip()
-    if not token:
+    data = Path(path).read_bytes()
+    # UTF-16 without its byte-order mark can be valid UTF-8, but has NULs, which no variable holds.
+    if b"\0" in data or data.decode(errors="replace").encode() != data:
+        raise ValueError(f"the token file {path!r} is not UTF-8 text; save it as UTF-8")
+    if not (token := trimmed_token(data)):
         raise ValueError(f"the token file {path!r} is empty")
     return token
 
@@ -41,7 +70,7 @@ def server_tls(cert: str | None, key: str | None, client_ca: str | None) -> ssl.
     return context
 
 
-def client_tls(
+def _client_tls(
     wanted: bool, ca: str | None, cert: str | None, key: str | None
 ) -> ssl.SSLContext | None:
     if key and not cert:

@@ -64,8 +64,17 @@ _WORDING = {
 )
 @click.option(
     "--init",
+    multiple=True,
     metavar="FILE",
-    help="The first model, as .safetensors or .npz. Without it, a worker gives one.",
+    help="The first model: .safetensors, .npz, or a Hugging Face folder or index. Repeatable. "
+    "Without it, a worker gives one.",
+)
+@click.option(
+    "--skip",
+    "skipped",
+    multiple=True,
+    metavar="PATTERN",
+    help="Tensors in --init to leave out, such as 'cls.*'. Repeatable.",
 )
 @click.option(
     "--buffer",
@@ -108,7 +117,8 @@ def serve(
     checkpoint: str | None,
     checkpoint_every: int | None,
     journal: bool,
-    init: str | None,
+    init: tuple[str, ...],
+    skipped: tuple[str, ...],
     buffers: tuple[str, ...],
     token_file: str | None,
     insecure: bool,
@@ -131,11 +141,11 @@ def serve(
     if journal and checkpoint is None:
         raise click.UsageError("--journal needs --checkpoint")
     if round_log_path is not None and os.path.realpath(round_log_path) in (
-        os.path.realpath(path) for path in (checkpoint, init, token_file) if path
+        os.path.realpath(path) for path in (checkpoint, *init, token_file) if path
     ):
         raise click.UsageError("--round-log needs a file of its own")
-    if buffers and init is None:
-        raise click.UsageError("--buffer needs --init")
+    if (buffers or skipped) and not init:
+        raise click.UsageError(f"{'--buffer' if buffers else '--skip'} needs --init")
     _raise_descriptor_limit()
     token = access.read_token(token_file)
     tls = access.server_tls(tls_cert, tls_key, tls_client_ca)
@@ -147,8 +157,8 @@ def serve(
     else:
         defaults = coordinator_of(ParameterServer()).settings
         server = ParameterServer(**vars(settings.override(defaults, flags)))
-    if init is not None and coordinator_of(server).state.model is None:
-        initial.initialize(server, init, buffers)
+    if init and coordinator_of(server).state.model is None:
+        initial.initialize(server, init, buffers, skipped)
 
     with contextlib.ExitStack() as stack:
         if metrics is not None:

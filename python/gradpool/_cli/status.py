@@ -6,6 +6,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import click
 
@@ -20,7 +21,7 @@ from . import access
 from .failures import TerseCommand
 
 
-@click.command(cls=TerseCommand, wording={"token=": "--token-file", "tls=": "--tls"})
+@click.command(cls=TerseCommand, wording=access.CLIENT_WORDING)
 @click.argument("address")
 @click.option("--watch", is_flag=True, help="Refresh until Ctrl-C, through restarts too.")
 @click.option("--json", "as_json", is_flag=True, help="Print the stats as one line of JSON.")
@@ -28,22 +29,9 @@ from .failures import TerseCommand
     "--interval", default=1.0, show_default=True, help="Seconds between refreshes of --watch."
 )
 @click.option("--timeout", default=3.0, show_default=True, help="Seconds to wait for the server.")
-@access.token_file
-@click.option("--tls", is_flag=True, help="Connect with TLS, trusting the system's authorities.")
-@click.option("--tls-ca", type=access.FILE, help="Connect with TLS, trusting this authority.")
-@click.option("--tls-cert", type=access.FILE, help="A PEM certificate, for mutual TLS.")
-@access.tls_key
+@access.client_options
 def status(
-    address: str,
-    watch: bool,
-    as_json: bool,
-    interval: float,
-    timeout: float,
-    token_file: str | None,
-    tls: bool,
-    tls_ca: str | None,
-    tls_cert: str | None,
-    tls_key: str | None,
+    address: str, watch: bool, as_json: bool, interval: float, timeout: float, **flags: Any
 ) -> None:
     """Show the version, the open round, the traffic and the workers of the server at ADDRESS.
 
@@ -56,11 +44,10 @@ def status(
         return
     with ParameterServerClient(
         [each.strip() for each in address.split(",")],
-        token=access.read_token(token_file),
-        tls=access.client_tls(tls, tls_ca, tls_cert, tls_key),
         transport="tcp",
         timeout=checks.number("--timeout", timeout, above=0),
         connect_timeout=timeout,
+        **access.client_credentials(**flags),
     ) as client:
         _show(address, client.get_server_stats, watch, interval, as_json)
 

@@ -39,17 +39,22 @@ class Credentials:
     # Whether the proofs also cover the TLS session's identity. TLS without certificates needs that,
     # or a relay in the middle could pass the proofs on and read the traffic.
     bind_session: bool = False
+    # $GRADPOOL_TOKEN as it was set, if trimming changed it. A listener accepts that too, since
+    # released clients do not trim it.
+    untrimmed: bytes = dataclasses.field(default=b"", repr=False)
 
     @classmethod
     def of(cls, token: object, tls: object) -> "Credentials":
         """Checks a user's `token` and `tls` arguments. The default token is $GRADPOOL_TOKEN."""
-        if token is None:
-            token = os.environ.get("GRADPOOL_TOKEN", "")
-        if not isinstance(token, str | bytes):
+        if not isinstance(token, str | bytes | None):
             raise TypeError(f"token must be a string, not {type(token).__name__}")
         if tls is not None and not isinstance(tls, ssl.SSLContext):
             raise TypeError(f"tls must be an ssl.SSLContext, not {type(tls).__name__}")
-        return cls(os.fsencode(token), tls)
+        if token is not None:
+            return cls(os.fsencode(token), tls)
+        variable = os.environb.get(b"GRADPOOL_TOKEN", b"")
+        trimmed = trimmed_token(variable) or variable  # blanks alone must not turn the token off
+        return cls(trimmed, tls, untrimmed=variable if variable != trimmed else b"")
 
     def warn_if_unverified(self, stacklevel: int = 2) -> None:
         """Warns of a TLS context that would connect to any certificate at all.
@@ -66,6 +71,15 @@ class Credentials:
             )
 
 
+def trimmed_token(text: bytes) -> bytes:
+    """The token in a file's or a variable's text, whichever editor or shell it came through.
+
+    A byte-order mark, the whitespace around it and Windows' line ends are no part of it.
+    """
+    token = text.decode("utf-8-sig", "surrogateescape").strip().replace("\r\n", "\n")
+    return token.encode(errors="surrogateescape")
+
+
 class LocalOffer(msgspec.Struct, frozen=True):
     """A listener's invitation to reconnect through its Unix socket, and so share memory.
 
@@ -78,7 +92,8 @@ class LocalOffer(msgspec.Struct, frozen=True):
 
     def credentials(self, outer: Credentials) -> Credentials:
         """For the Unix socket, given those of the TCP connection."""
-        return Credentials(self.ticket + outer.token)
+        untrimmed = outer.untrimmed and self.ticket + outer.untrimmed
+        return Credentials(self.ticket + outer.token, untrimmed=untrimmed)
 
 
 class _HandshakeMessage(msgspec.Struct, tag=True, array_like=True):
@@ -163,8 +178,7 @@ def admit(
         _send(connection, Challenge(nonce, bool(credentials.token)), deadline)
         nonces = greeting.nonce + nonce + _session(connection, credentials)
         proof = _expect(connection, Proof, deadline)
-        if not hmac.compare_digest(proof.digest, _digest(credentials, b"client", nonces)):
-            raise AuthenticationError("the token is wrong")
+        credentials = _proved(credentials, proof, nonces)
         _send(connection, Admitted(_digest(credentials, b"server", nonces), local), deadline)
     except (AuthenticationError, ProtocolError, Broken) as error:
         with contextlib.suppress(Broken, Expired, OSError):
@@ -174,6 +188,15 @@ def admit(
             _linger(connection, deadline.within(1.0))
         raise
     connection.trust()
+
+
+def _proved(credentials: Credentials, proof: Proof, nonces: bytes) -> Credentials:
+    """The credentials with that spelling of the token which the client has proved."""
+    if hmac.compare_digest(proof.digest, _digest(credentials, b"client", nonces)):
+        return credentials
+    if credentials.untrimmed:
+        return _proved(Credentials(credentials.untrimmed), proof, nonces)
+    raise AuthenticationError("the token is wrong")
 
 
 def _session(connection: Connection, credentials: Credentials) -> bytes:

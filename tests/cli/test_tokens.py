@@ -1,0 +1,42 @@
+"""A token from a file and from $GRADPOOL_TOKEN, as editors and shells leave them."""
+
+import os
+
+import pytest
+
+import gradpool as gp
+from gradpool._cli.access import read_token
+
+TOKEN = "sécret\nsecond line"
+WINDOWS = "sécret\r\nsecond line\r\n"
+
+
+@pytest.mark.parametrize("text", [TOKEN, f" {TOKEN}\n\n", WINDOWS, f"\ufeff{WINDOWS}"])
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+def test_a_file_and_the_variable_give_the_same_token(text, transport, tmp_path, monkeypatch):
+    def connect(endpoint, token):
+        gp.ParameterServerClient(endpoint.address, token=token, transport=transport).close()
+
+    (path := tmp_path / "token").write_bytes(text.encode())
+    monkeypatch.setitem(os.environb, b"GRADPOOL_TOKEN", text.encode())
+    with gp.serve(gp.ParameterServer(), token=read_token(path)) as endpoint:
+        connect(endpoint, None)
+        connect(endpoint, TOKEN)
+    with gp.serve(gp.ParameterServer()) as endpoint:
+        connect(endpoint, read_token(path))
+        connect(endpoint, text)  # as a released client reads the variable
+        with pytest.raises(gp.AuthenticationError):
+            connect(endpoint, TOKEN[:-1])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_a_file_in_another_encoding_is_refused_by_name(encoding, tmp_path):
+    (path := tmp_path / "my-token").write_text("sécret" if encoding == "cp1252" else "x", encoding)
+    with pytest.raises(ValueError, match="my-token' is not UTF-8"):
+        read_token(str(path))
+
+
+def test_a_blank_variable_does_not_turn_the_token_off(monkeypatch):
+    monkeypatch.setenv("GRADPOOL_TOKEN", " ")
+    with gp.serve(gp.ParameterServer()) as endpoint, pytest.raises(gp.AuthenticationError):
+        gp.ParameterServerClient(endpoint.address, token="")
