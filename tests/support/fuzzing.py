@@ -35,6 +35,7 @@ from gradpool._server.storage.segment import SegmentReader
 from gradpool._server.uploads import Uploads
 from gradpool._tensors.compression import Encoding
 from gradpool._tensors.layout import Layout, Spec
+from gradpool._tensors.rounded_pulls import Progress
 from gradpool._transport import Broken, Connection, Credentials, frames, handshake
 from gradpool._update.optimizers import OptimizerMap
 from gradpool._update.state import StateRecord, TensorState
@@ -306,8 +307,11 @@ def _scripts(initialized):
     yield [protocol.Contribute(1, False, [0, 3], 1.0, 0, groups, (3, 0.5), None, pull)]
     yield [protocol.Vet(False, [0], None), protocol.Vet(True, None, None)]
     yield [protocol.Contribute(1, False, None, arena=0, attach=True), protocol.NoteRefusal()]
-    for encoding in Encoding("fp16"), Encoding("int8"), Encoding("topk", 0.1):
+    for encoding in Encoding("fp16"), Encoding("int8"), Encoding("int4"), Encoding("topk", 0.1):
         yield [protocol.Contribute(1, False, None, None, 0, groups, None, encoding), pull]
+    for kind in "int8", "int4":
+        changes = protocol.Pull([0, 2], None, 1.0, Encoding(kind), held=Progress(1, [1, 1]))
+        yield [changes, protocol.Contribute(1, False, [0], None, 0, groups, None, None, changes)]
     record = StateRecord("half", "Adam", 3, ["exp_avg", "exp_avg_sq", "master"])
     yield [protocol.SetState(1, [record]), protocol.Contribute(2, False, None, None, 0, groups)]
     yield [
@@ -381,6 +385,7 @@ _VALUES = [
         "median",
         "Yogi",
         "int8",
+        "int4",
         "topk",
         "fp16",
     ),
