@@ -10,6 +10,7 @@ import gradpool as gp
 from gradpool._client.client import core_of
 from gradpool._protocol import messages as protocol
 from gradpool._transport import Broken
+from support.proxy import DOWN, Proxy
 from support.servers import assert_same_bits, f32
 
 SGD = gp.optim.SGD(1)
@@ -156,6 +157,26 @@ def test_a_reply_that_is_interrupted_is_not_applied_twice(rig, kind, interruptio
     assert server.current_round() == 1
     assert_near(model["w"], server.snapshot()["w"], 1, kind)
     assert_same_bits(model, rig.client(pull_compression=kind).pull_parameters())
+
+
+def test_a_large_pull_that_is_cut_resumes(kind):
+    gradient = np.tile(np.tanh(normal(0)), 400)
+    server = gp.ParameterServer(optimizer=SGD)
+    server.initialize({"w": gradient})
+    options = {"transport": "tcp", "pull_compression": kind}
+    with (
+        gp.serve(server) as endpoint,
+        Proxy(endpoint.address) as proxy,
+        gp.ParameterServerClient(proxy.address, 0, **options) as client,
+        gp.ParameterServerClient(server, 1, pull_compression=kind) as other,
+    ):
+        other.pull_parameters()
+        for size in (gradient.nbytes, 400 * MOVE_BYTES[kind]):  # the whole tensor, then a move
+            expected = other.push_pull({"w": 3 * gradient})
+            proxy.cut(DOWN, int(0.7 * size))
+            assert_same_bits(client.pull_parameters(), expected)
+            assert proxy.disarm()
+    assert_near(expected["w"], server.snapshot()["w"], 3, kind)
 
 
 @pytest.mark.parametrize("journal", [False, True])
