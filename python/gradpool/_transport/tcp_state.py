@@ -4,8 +4,8 @@ import socket
 import struct
 from typing import NamedTuple
 
-# tcpi_state, tcpi_probes, tcpi_unacked and tcpi_notsent_bytes of struct tcp_info.
-_TCP_INFO = struct.Struct("B2xB20xI116xI")
+# tcpi_state, tcpi_probes, tcpi_unacked, tcpi_notsent_bytes and tcpi_snd_wnd of struct tcp_info.
+_TCP_INFO = struct.Struct("B2xB20xI116xI80xI")
 _ESTABLISHED = 1
 
 
@@ -14,11 +14,12 @@ class TcpState(NamedTuple):
     unanswered_probes: int
     in_flight: int  # segments that the peer's kernel has yet to acknowledge
     unsent: int  # bytes that wait for room in the peer's window
+    window: int  # that room; before Linux 5.4, which does not say, never 0
 
     @classmethod
     def of(cls, sock: socket.socket) -> "TcpState":
         info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        state, *counts = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+        state, *counts = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\1"))
         return cls(state == _ESTABLISHED, *counts)
 
     @property
@@ -28,4 +29,6 @@ class TcpState(NamedTuple):
     @property
     def peer_is_not_reading(self) -> bool:
         """Whether the peer's kernel answers, but its process has let the window fill up."""
-        return bool(self.unsent) and not self.in_flight and self.unanswered_probes < 2
+        # A peer that is short of memory can close its window on data that is already in flight.
+        blocked = not self.window if self.in_flight else bool(self.unsent)
+        return blocked and self.unanswered_probes < 2
