@@ -1,11 +1,13 @@
 """Fuzzes the frame, message, checkpoint and journal parsers with atheris: `make fuzz`.
 
 Usage: fuzz.py CORPUS_DIRECTORY [libFuzzer's flags]. Given files instead, it runs each once.
+$FUZZ_TARGETS keeps only the targets whose names start with it, such as "journal".
 """
 
 import collections
 import gc
 import logging
+import os
 import pathlib
 import random
 import sys
@@ -23,8 +25,14 @@ def instrument():
             atheris.instrument_func(each)
 
 
+def is_chosen(data):
+    target = fuzzing.TARGETS[data[0] % len(fuzzing.TARGETS)]
+    return target.__name__.startswith(os.environ.get("FUZZ_TARGETS", ""))
+
+
 def run(data):
-    fuzzing.run(data)
+    if data and is_chosen(data):
+        fuzzing.run(data)
 
 
 def mutate(data, max_size, seed):
@@ -38,7 +46,7 @@ if __name__ == "__main__":
     corpus = pathlib.Path(sys.argv[1])
     if not corpus.is_file():
         corpus.mkdir(parents=True, exist_ok=True)
-        for number, seed in enumerate(fuzzing.seeds()):
+        for number, seed in enumerate(filter(is_chosen, fuzzing.seeds())):
             (corpus / f"seed-{number}").write_bytes(seed)
     logging.getLogger("gradpool").setLevel(logging.ERROR)
     outcomes = collections.defaultdict(list)
