@@ -278,7 +278,7 @@ def test_two_wrappers_with_default_groups_do_not_deadlock_in_processes():
     assert_equal(*run_ranks(2, work))
 
 
-@pytest.mark.parametrize(("steps", "expected"), [((1, 1), [-1, -1]), ((1, 2), [-3, -1.5])])
+@pytest.mark.parametrize(("steps", "expected"), [((1, 1), [-1, -1]), ((1, 2), [-3, -5 / 3])])
 def test_two_dilocos_do_not_deadlock_when_one_worker_ends_early(steps, expected):
     servers = [gp.ParameterServer(num_nodes=2) for _ in range(2)]
 
@@ -296,7 +296,7 @@ def test_two_dilocos_do_not_deadlock_when_one_worker_ends_early(steps, expected)
                 opt.step()
 
     assert thread_outcomes(2, work) == [None, None]
-    assert [server.snapshot()["0"].item() for server in servers] == expected
+    assert [server.snapshot()["0"].item() for server in servers] == pytest.approx(expected)
 
 
 def test_two_dilocos_over_the_same_parameters_warn():

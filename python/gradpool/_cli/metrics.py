@@ -1,6 +1,6 @@
 """A server's stats for Prometheus, read at each scrape, so that steps pay nothing for them.
 
-No label holds a worker id or a tensor's name, so the number of series is fixed.
+The number of series is bounded: only connected DiLoCo workers have series of their own.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ _log = logging.getLogger("gradpool.server")
 
 _CONNECTIONS = 16
 _CONNECTION_SECONDS = 10.0  # Prometheus' own default limit for a scrape
+_MOST_WORKERS = 256  # with series of their own
 _STALENESS_BOUNDS = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, math.inf)
 _STATES = typing.get_args(typing.get_type_hints(WorkerStats)["state"])
 
@@ -105,6 +106,20 @@ def _cut(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
+def _reports(workers: list[WorkerStats]) -> Iterator[core.Metric]:
+    """What the connected DiLoCo workers said with their last pushes."""
+    steps = core.GaugeMetricFamily("gradpool_worker_steps", "At its last push.", labels=["worker"])
+    reports = core.GaugeMetricFamily(
+        "gradpool_worker_report", "As given to DiLoCo.step().", labels=["worker", "name"]
+    )
+    syncing = [w for w in workers if w.steps is not None and w.state == "connected"]
+    for worker in syncing[:_MOST_WORKERS]:
+        steps.add_metric([str(worker.worker_id)], worker.steps or 0)
+        for name, value in worker.report.items():
+            reports.add_metric([str(worker.worker_id), name], math.nan if value is None else value)
+    return iter([steps, reports] if syncing else [])
+
+
 class _Collector(registry.Collector):
     """Turns one reading of the stats into metrics."""
 
@@ -139,6 +154,7 @@ class _Collector(registry.Collector):
         for state in _STATES:
             workers.add_metric([state], sum(worker.state == state for worker in stats.workers))
         yield workers
+        yield from _reports(stats.workers)
 
         counts = stats.staleness_histogram.items()
         yield core.HistogramMetricFamily(

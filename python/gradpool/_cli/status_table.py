@@ -110,6 +110,11 @@ def _workers(stats: ParameterServerStats, rows: int) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption_justify="left")
     for heading in ("worker", "state", "contributions", "last one", "staleness", "round"):
         table.add_column(heading, justify="left" if heading in ("state", "round") else "right")
+    syncing = any(worker.steps is not None for worker in shown)
+    for heading in ("steps", "host", "report") if syncing else ():
+        table.add_column(
+            heading, justify="right" if heading == "steps" else "left", overflow="fold"
+        )
     for worker in shown:
         table.add_row(
             str(worker.worker_id),
@@ -118,10 +123,20 @@ def _workers(stats: ParameterServerStats, rows: int) -> Table:
             _ago(worker.seconds_since_update),
             "-" if worker.last_staleness is None else str(worker.last_staleness),
             "awaited" if worker.worker_id in awaited else "",
+            *(_diloco_cells(worker) if syncing else ()),
         )
     if hidden := len(stats.workers) - len(shown):
         table.caption = f"and {hidden:,} more; --json lists them"
     return table
+
+
+def _diloco_cells(worker: WorkerStats) -> tuple[str, str, str]:
+    report = " ".join(
+        f"{name}={'non-finite' if value is None else format(value, '.4g')}"
+        for name, value in worker.report.items()
+    )
+    steps = "-" if worker.steps is None else f"{worker.steps:,}"
+    return steps, printable(worker.host or "-"), printable(report)
 
 
 def _most_telling(workers: Sequence[WorkerStats], awaited: set[int], n: int) -> list[WorkerStats]:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Protocol
 
 from .._native import Tensors
-from .._protocol.messages import Accepted, Kind
+from .._protocol.messages import Accepted, Kind, SyncNote
 from .._protocol.settings import Settings, Staleness
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array
@@ -38,6 +38,7 @@ class Push:
     staleness: Staleness | None = None
     checked: bool = False  # whether the tensors are known to be finite
     then_pull: bool = False  # whether a pull of the same tensors will follow in another call
+    sync: SyncNote | None = None  # which a server of the first release is not sent
 
 
 class Backend(Protocol):

@@ -62,6 +62,9 @@ class WholeVersions(BaseVersions):
         for run, _, version in pulled:
             self._runs[run] = version, {}
 
+    def rewind(self, mark: Mark) -> None:
+        self._runs = {run: (version, {}) for run, version in mark.items()}
+
     def mark(self) -> Mark:
         return {run: whole for run, (whole, _) in self._runs.items() if whole is not None}
 

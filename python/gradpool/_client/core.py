@@ -9,12 +9,21 @@ from typing import TypeAlias, TypeVar
 from .._base import checks
 from .._base.forks import ProcessBound
 from .._native import Tensors
-from .._protocol.messages import Accepted, Kind, tensor_label
+from .._protocol.messages import (
+    Accepted,
+    Claimed,
+    ClaimId,
+    GetJobStatus,
+    JobStatus,
+    Kind,
+    tensor_label,
+)
 from .._protocol.settings import Settings
 from .._protocol.stats import ParameterServerStats
 from .._server.parameter_server import ParameterServer
 from .._tensors.arrays import Array
 from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
+from .._tensors.error_feedback import Residuals
 from .._tensors.layout import Indices, Layout, Output
 from .._tensors.snapshot import Snapshot
 from .._transport import Address, Credentials, Deadline, Expired, check_transport
@@ -157,6 +166,33 @@ class ClientCore(ProcessBound):
     def stats(self, scope: Deadline | None = None) -> ParameterServerStats:
         with self.call(scope) as call:
             return self._backend.stats(call)
+
+    def job_status(self, scope: Deadline | None = None) -> JobStatus | None:
+        """How far a DiLoCo job has come, which a server of the first release cannot say."""
+        with self.call(scope) as call:
+            first = self._proxies()[0]
+            return first.exchange(GetJobStatus(), JobStatus, call) if first.revision else None
+
+    def claim_id(self, scope: Deadline | None = None) -> int:
+        """A worker id that is free. Among shards, the first one chooses."""
+        with self.call(scope) as call:
+            first = self._proxies()[0]
+            if not first.revision:
+                raise ValueError("a server of the first release gives out no ids; pass a worker_id")
+            return first.exchange(ClaimId(), Claimed, call).node
+
+    def residuals(self) -> list[Residuals]:
+        """What compression owes each server, until the next push. A pull may be in progress."""
+        return [each for proxy in self._proxies() if (each := proxy.residuals()) is not None]
+
+    def restore_residuals(self, saved: list[Residuals]) -> bool:
+        """The inverse of `residuals`. Returns whether they fitted."""
+        with self.call():
+            proxies = self._proxies()
+            return not saved or (
+                len(saved) == len(proxies)
+                and all(map(ServerProxy.restore_residuals, proxies, saved))
+            )
 
     def get_state(self, scope: Deadline | None = None) -> State:
         """A copy of the server's optimizer state."""
@@ -304,6 +340,12 @@ class ClientCore(ProcessBound):
             return change(*arguments)
         finally:
             self._changing = False
+
+    def _proxies(self) -> list[ServerProxy]:
+        if isinstance(self._backend, Shards):
+            return self._backend.proxies
+        assert isinstance(self._backend, ServerProxy)
+        return [self._backend]
 
     def _new_backend(self, options: ClientOptions) -> Backend:
         channels: list[Channel] = [

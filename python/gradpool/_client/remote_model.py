@@ -1,7 +1,7 @@
 """The server's model as a wrapper sees it."""
 
 from .._native import Tensors
-from .._protocol.messages import Accepted
+from .._protocol.messages import Accepted, SyncNote
 from .._protocol.settings import Staleness
 from .._tensors.layout import Indices, Layout, Output
 from .._transport import Deadline
@@ -52,9 +52,12 @@ class RemoteModel:
         groups: OptimizerMap | None = None,
         staleness: Staleness | None = None,
         checked: bool = False,
+        sync: SyncNote | None = None,
+        then_pull: bool = True,
     ) -> Accepted:
         """Contributes gradients, ahead of a `pull`. Those `checked` as finite are not scanned."""
-        push = Push(tensors, "gradient", weight, self._base, groups, staleness, checked, True)
+        push = Push(tensors, "gradient", weight, self._base, groups, staleness, checked)
+        push.then_pull, push.sync = then_pull, sync
         with self.core.call(scope) as call:
             if (theirs := self._other_order(call)) is not None:
                 self._reorder(push, theirs)
@@ -89,6 +92,10 @@ class RemoteModel:
     def mark(self) -> Mark:
         """The moment of the last pull, for `changed_since`."""
         return self._base.mark()
+
+    def rewind(self, mark: Mark) -> None:
+        """Makes an earlier pull the base of the next push, whose tensors came with that one."""
+        self._base.rewind(mark)
 
     def changed_since(self, mark: Mark, scope: Deadline | None = None) -> Indices:
         """The tensors that rounds may have written after `mark`. None is all of them."""

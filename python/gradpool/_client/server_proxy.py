@@ -8,7 +8,7 @@ from .._protocol import messages as protocol
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array
 from .._tensors.compression import Encoding
-from .._tensors.error_feedback import Compressor
+from .._tensors.error_feedback import Compressor, Residuals
 from .._tensors.layout import Indices, Layout
 from .._tensors.rounded_pulls import ChangeReceiver
 from .._transport import Deadline
@@ -188,6 +188,8 @@ class ServerProxy(Requester):
                     f"{self.channel.name} is of a release that has no staleness exponent"
                 )
             request.staleness_exponent = staleness.exponent
+        if push.sync is not None and self.revision:
+            request.sync = push.sync
         if self._compressor is not None:
             if not self._connected:  # and so perhaps unsure whether the last push counted
                 self.connect(deadline)
@@ -254,6 +256,18 @@ class ServerProxy(Requester):
             return None
         request = protocol.GetChanges(mark[self.run])
         return self.exchange(request, protocol.Changes, deadline).indices
+
+    def residuals(self) -> Residuals | None:
+        return None if self._compressor is None else self._compressor.export(self._weights)
+
+    def restore_residuals(self, saved: Residuals) -> bool:
+        """Returns False, with nothing changed, if they are not of this model or are not needed."""
+        if self._compressor is None or not self._compressor.restore(saved):
+            return False
+        self.earlier_pushes = 0  # what they held back is not lost after all
+        if weights := saved[0].get("last_weights"):
+            self._weights = weights[0], weights[-1]
+        return True
 
     def force(self, deadline: Deadline) -> None:
         self.exchange(protocol.Force(self._number()), protocol.Done, deadline)

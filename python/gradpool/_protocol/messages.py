@@ -5,6 +5,7 @@ A request with a `sequence` changes the server, and takes effect once however of
 Where a message has a payload, it is tensors in the model's order, each padded to 64 bytes.
 """
 
+import sys
 from typing import Annotated, Literal, TypeAlias, TypeVar
 
 import msgspec
@@ -23,6 +24,10 @@ SERVICE = "server"
 # Counts the releases that added requests or fields. A client sends only what its server knows.
 REVISION = 1
 UNACKNOWLEDGED_SECONDS = 30  # after which a TCP connection with data in flight counts as dropped
+MOST_FRAGMENTS = 1 << 16
+MOST_REPORTED = 16  # numbers in a DiLoCo worker's report
+LONGEST_REPORT_NAME = 64
+LONGEST_HOST = 255
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
 Sequence = Annotated[int, msgspec.Meta(ge=1, le=LARGEST_ID)]
@@ -53,6 +58,29 @@ class Shard(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.index >= self.count:
             raise ValueError(f"there is no shard {self.index} of {self.count}")
+
+
+class Turn(msgspec.Struct, frozen=True, array_like=True):
+    """Which fragment of the model a DiLoCo push is."""
+
+    plan: Sequence  # a digest of the way the model is cut
+    count: Annotated[int, msgspec.Meta(ge=2, le=MOST_FRAGMENTS)]
+    fragment: Count
+    version: Count  # of the last round that the worker knows of
+
+
+class SyncNote(msgspec.Struct, frozen=True, array_like=True):
+    """What a DiLoCo worker says about its push, and about itself."""
+
+    steps: Count  # its position in the job
+    share: Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]  # of the node's weight
+    weighted: bool  # whether `share` sums the user's weights, or else is a fraction of the steps
+    turn: Turn | None  # None if the model is not cut into fragments
+    host: Annotated[str, msgspec.Meta(max_length=LONGEST_HOST)]
+    report: Annotated[
+        dict[Annotated[str, msgspec.Meta(max_length=LONGEST_REPORT_NAME)], float],
+        msgspec.Meta(max_length=MOST_REPORTED),
+    ]
 
 
 # Requests
@@ -116,6 +144,7 @@ class Contribute(Message):
     checked: bool = False
     staleness_exponent: float = 0.0  # 0 leaves the server's
     preview: bool = False  # a pull of the same tensors will follow, so `PreviewPart`s are welcome
+    sync: SyncNote | None = None
 
 
 class Vet(Message):
@@ -146,6 +175,14 @@ class GetChanges(Message):
     """Asks which tensors the rounds after version `since` have written."""
 
     since: Count
+
+
+class GetJobStatus(Message):
+    """Asks how far a DiLoCo job has come."""
+
+
+class ClaimId(Message):
+    """Asks for a node id that no worker has, which is then kept for this one for a while."""
 
 
 class GetWeights(Message):
@@ -200,6 +237,8 @@ Request: TypeAlias = (
     | Membership
     | GetStats
     | GetChanges
+    | GetJobStatus
+    | ClaimId
     | GetWeights
     | CompleteSetup
     | Excuse
@@ -283,6 +322,19 @@ class Changes(Message):
     indices: list[Index] | None  # None is every tensor, or that the server cannot tell
 
 
+class JobStatus(Message):
+    version: Count
+    steps: Count  # the highest in the last closed round
+    plan: Count  # as in `Turn`, or 0 for no fragments
+    plan_in_use: bool  # by another worker, so that a push with any other is refused
+    due: Count  # the next fragment of that plan
+    may_step_aside: bool  # whether rounds should go on without this node until it has the model
+
+
+class Claimed(Message):
+    node: Count
+
+
 class Weighed(Message):
     weights: Weights | None  # None unless the last contribution was compressed, and has closed
 
@@ -328,6 +380,8 @@ Reply: TypeAlias = (
     | NotYet
     | Stats
     | Changes
+    | JobStatus
+    | Claimed
     | Weighed
     | Marks
     | SavedState

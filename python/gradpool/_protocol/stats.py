@@ -17,6 +17,12 @@ class WorkerStats:
     """Its contributions that were refused."""
     last_refusal: str | None = None
     """Why its latest contribution was refused; None if it was accepted."""
+    steps: int | None = None
+    """A DiLoCo worker's position in the job at its last push."""
+    host: str | None = None
+    """The name of a DiLoCo worker's machine."""
+    report: dict[str, float | None] = dataclasses.field(default_factory=dict)
+    """What a DiLoCo worker last reported, with None for a number that is not finite."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 import msgspec
 
 from .._native import Tensors
-from .._protocol.messages import Kind, PushId
+from .._protocol.messages import Kind, PushId, SyncNote
 from .._protocol.settings import Staleness
 from .._update.optimizers import OptimizerMap
 from ..errors import StaleUpdateError
@@ -28,6 +28,7 @@ class Contribution(msgspec.Struct, eq=False):
     borrowed: bool = True
     staged: Staged | None = None
 
+    sync: SyncNote | None = None  # from a DiLoCo worker
     journalled_at: tuple[str, int] | None = None  # the file and the offset of its entry
 
     # Filled in on acceptance.
@@ -48,6 +49,8 @@ class Contribution(msgspec.Struct, eq=False):
             if own.limit is not None and (limit is None or own.limit < limit):
                 limit = own.limit
         staleness = 0 if self.base is None else version - self.base
+        if self.sync is not None and self.sync.turn is not None:
+            staleness //= self.sync.turn.count  # only the rounds that held its own tensors count
         if staleness < 0 or (limit is not None and staleness > limit):
             fault = (
                 "is in the future" if staleness < 0 else f"is past the staleness limit of {limit}"

@@ -14,7 +14,7 @@ from .._protocol.messages import Accepted, Done, Kind, PushId, Shard, tensor_lab
 from .._tensors.layout import Layout
 from .._update.state import State
 from ..errors import DuplicateUpdateError, GradpoolError, StaleUpdateError
-from . import records
+from . import progress, records
 from .clients import Numbered
 from .contribution import Contribution
 from .image import ServerImage
@@ -205,6 +205,8 @@ class Coordinator:
             self.members.make_room()
         if new.weight is None:
             new.weight = 1.0 if worker is None else worker.weight
+        if new.sync is not None or state.workers.any_synced:
+            progress.admit(new, state.progress, rounds, state.workers, state.clients)
         new.judge_staleness(self.settings.staleness, rounds.version)
         model.check(new, rounds.pending.values())
         if new.kind not in self._kinds_seen:

@@ -7,6 +7,7 @@ from .._protocol.settings import Settings
 from .._tensors.arrays import Array
 from .._tensors.layout import Layout
 from .._update.state import State
+from .progress import JobProgress
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,3 +45,4 @@ class ServerImage:
     state: State
     workers: list[WorkerImage]
     counters: Counters
+    progress: JobProgress = dataclasses.field(default_factory=JobProgress)

@@ -1,5 +1,6 @@
 """Decides who belongs to the rounds, as clients connect, leave and vanish."""
 
+import itertools
 import logging
 from time import monotonic
 from typing import Literal
@@ -13,6 +14,8 @@ from .state_lock import StateLock
 
 _log = logging.getLogger("gradpool.server")
 
+_CLAIM_SECONDS = 60.0  # for a worker to connect under the id that it was given
+
 
 class Members:
     """Thread-safe, but for `make_room`, which is for use inside a change."""
@@ -22,6 +25,7 @@ class Members:
         self._lock = lock
         self._closer = closer
         self._outage = False  # the server itself is ending the connections
+        self._claimed: dict[int, float] = {}  # ids given out but not yet used, and until when
 
     def connect(self, hello: Hello) -> ClientConnection:
         node = (
@@ -34,6 +38,7 @@ class Members:
         def decide() -> None:
             if node is not None and state.clients.owns_node(connection):
                 self.make_room()
+                self._claimed.pop(node, None)
                 worker = state.workers.by_id.get(node)
                 last = None if worker is None else worker.last_push
                 # A client that has left is a member again only if it has contributed since.
@@ -46,6 +51,42 @@ class Members:
         self._lock.change_soon(decide)
         self._closer.flush()
         return connection
+
+    def is_optional(self, node: int | None) -> bool:
+        """Whether rounds that would wait for a node, were it to connect, may go on without it."""
+        settings, rounds = self._state.settings, self._state.rounds
+        if settings.num_nodes is None:
+            return settings.quorum is None
+        spared = settings.min_updates_per_round is not None and node in rounds.lost
+        return spared or node in rounds.left
+
+    def claim_id(self) -> int:
+        """An id for a new worker: one never seen, or with `num_nodes`, that of one who has gone."""
+
+        def choose() -> int:
+            state, now = self._state, monotonic()
+            count, known = state.settings.num_nodes, state.workers.by_id
+            self._claimed = {node: until for node, until in self._claimed.items() if until > now}
+            ids = itertools.count() if count is None else range(count)
+            node = next((n for n in ids if n not in known and n not in self._claimed), None)
+            if node is None:
+                gone = [
+                    # One whose connection has only just dropped may be about to return.
+                    (worker.dropped_at is not None and state.rounds.is_member(n), n)
+                    for n, worker in known.items()
+                    if n in ids and not worker.connected and n not in self._claimed
+                ]
+                if not gone:
+                    raise ValueError(
+                        f"all {count} worker ids are taken; start the server with more workers, or "
+                        "with --quorum all"
+                    )
+                node = min(gone)[1]
+            self._claimed[node] = now + _CLAIM_SECONDS
+            return node
+
+        self._closer.tick(may_run_rule=False)
+        return self._lock.read(choose)
 
     def disconnect(self, connection: ClientConnection, dropped: bool) -> None:
         self._lock.change_soon(lambda: self._disconnect(connection, dropped))

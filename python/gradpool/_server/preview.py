@@ -209,6 +209,8 @@ class Previews:
                 )
                 if draft.weight is None:
                     draft.weight = 1.0 if worker is None else worker.weight
+                if draft.sync is not None:
+                    draft.weight *= draft.sync.share
                 try:
                     draft.judge_staleness(settings.staleness, rounds.version)
                 except GradpoolError:

@@ -1,6 +1,7 @@
 """A server's statistics, gathered when someone asks."""
 
 import heapq
+import math
 from time import monotonic
 from typing import Literal
 
@@ -62,6 +63,8 @@ def _worker_stats(state: ServerState, node: int, now: float) -> WorkerStats:
         presence = "lost"
     else:
         presence = "connected" if state.clients.is_connected(node) else "disconnected"
+    note = worker.last_sync
+    reported = {} if note is None else note.report
     return WorkerStats(
         worker_id=node,
         state=presence,
@@ -70,4 +73,7 @@ def _worker_stats(state: ServerState, node: int, now: float) -> WorkerStats:
         last_staleness=worker.last_staleness,
         refused=worker.refused,
         last_refusal=worker.last_refusal,
+        steps=None if note is None else note.steps,
+        host=None if note is None else note.host,
+        report={name: value if math.isfinite(value) else None for name, value in reported.items()},
     )

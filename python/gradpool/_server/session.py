@@ -17,6 +17,7 @@ from .._update.state import join_state, split_state, state_layout
 from ..errors import GradpoolError, NonFiniteError, ProtocolError, TensorMismatchError
 from .contribution import Contribution
 from .coordinator import Coordinator
+from .progress import plan_in_use
 from .report import report
 from .staging import Staged
 
@@ -37,6 +38,7 @@ class Session:
     ) -> None:
         self._coordinator = coordinator
         self._check_caller = check_caller
+        self._was_optional = coordinator.members.is_optional(hello.node)
         self._connection = coordinator.members.connect(hello)
         self._encoded: Staged | None = None  # the payload of the last compressed pull
         self.traffic = self._connection.traffic
@@ -190,6 +192,7 @@ class Session:
             request.encoding is not None,
             borrowed=staged is None,
             staged=staged,
+            sync=request.sync,
         )
 
     def _pull(self, request: protocol.Pull) -> Answer:
@@ -223,6 +226,19 @@ class Session:
     def finish(self) -> None:
         """The last answer's payload has been delivered."""
         self._encoded = None
+
+    def _job_status(self) -> protocol.JobStatus:
+        state, node = self._coordinator.state, self._connection.node
+        in_use = plan_in_use(node, state.rounds.pending.values(), state.workers, state.clients)
+        plan = state.progress.plan if in_use is None else in_use
+        return protocol.JobStatus(
+            state.rounds.version,
+            state.progress.steps,
+            plan,
+            in_use is not None,
+            state.progress.due if plan == state.progress.plan else 0,
+            self._was_optional,
+        )
 
     def _administer(self, request: Request, tensors: Tensors | None) -> Answer:
         coordinator, connection = self._coordinator, self._connection
@@ -271,6 +287,11 @@ class Session:
             case protocol.GetChanges(since):
                 written = coordinator.read(coordinator.initialized().written_since, since)
                 return protocol.Changes(written), None
+            case protocol.GetJobStatus():
+                coordinator.closer.tick(may_run_rule=False)
+                return coordinator.read(self._job_status), None
+            case protocol.ClaimId():
+                return protocol.Claimed(coordinator.members.claim_id()), None
             case protocol.Excuse():
                 coordinator.members.excuse(connection)
             case protocol.GetWeights():

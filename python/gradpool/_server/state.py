@@ -20,6 +20,7 @@ from .clients import ClientTable, Traffic
 from .contribution import Contribution
 from .image import Counters, ServerImage, WorkerImage
 from .model import ServedModel
+from .progress import JobProgress
 from .records import Record
 from .rounds import Rounds
 from .workers import Worker, WorkerTable
@@ -52,6 +53,7 @@ class ServerState:
         self.rounds = Rounds[Contribution](settings, version)
         self.workers = WorkerTable()
         self.clients = ClientTable(past or Traffic())
+        self.progress = JobProgress()
         self.in_flight: Record | None = None
         self.journal: RecordLog | None = None
         self._entry_start = 0  # in the journal, of the record in flight
@@ -131,6 +133,8 @@ class ServerState:
                 self.workers.count(last.contribution, last.number, record.version, last.at)
             if self.workers.any_compressed and self.rounds.version < record.version:
                 self.workers.note_weights(self.round_with(last))
+            if self.workers.any_synced and self.rounds.version < record.version:
+                self.progress = self.progress.after(self.round_with(last))
             if self.model.pending.accumulator is not None:
                 self.model.pending.accumulator.clear()
             self.rounds.close(record.version)
@@ -232,6 +236,7 @@ class ServerState:
                 dict(histogram),
                 model.gradient_norm,
             ),
+            self.progress,
         )
 
     @classmethod
@@ -252,4 +257,5 @@ class ServerState:
         table.by_id = {w.id: Worker(w.weight, w.updates, w.refused) for w in image.workers}
         table.accepted, table.rejected = counters.accepted, counters.rejected
         table.staleness.update(counters.staleness)
+        state.progress, table.any_synced = image.progress, image.progress.plan != 0
         return state

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable
 
-from .._protocol.messages import PushId, Weights
+from .._protocol.messages import PushId, SyncNote, Weights
 from .contribution import Contribution
 
 # Jobs whose workers take a new id each time would otherwise grow the table for ever. It keeps this
@@ -31,6 +31,7 @@ class Worker:
     connected: bool = False  # or was when the server went down, and is expected back
     left: bool = False
     dropped_at: float | None = None  # when its connection broke, unless it has returned
+    last_sync: SyncNote | None = None  # what came with its last push, if that was DiLoCo's
 
 
 class WorkerTable:
@@ -42,6 +43,7 @@ class WorkerTable:
         self.rejected = 0
         self.staleness: dict[int, int] = collections.defaultdict(int)  # a histogram
         self.any_compressed = False  # until then, no client needs `last_weights`
+        self.any_synced = False  # whether this server has seen a DiLoCo job
         self.crowded_at = 2 * _KEPT[False]  # the size at which to look for nodes to forget
 
     def entry(self, node: int) -> Worker:
@@ -58,7 +60,9 @@ class WorkerTable:
                 worker.compressed_pushes, self.any_compressed = earlier + 1, True
             else:
                 worker.compressed_pushes = 0
-            worker.last_weights = None
+            worker.last_weights, worker.last_sync = None, new.sync
+            if new.sync is not None:
+                self.any_synced = True
             worker.updates, worker.target_version = number, target_version
             worker.last_push, worker.last_staleness = new.push_id, new.staleness
             since = worker.last_update or worker.last_seen or now

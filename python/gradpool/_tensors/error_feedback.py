@@ -1,7 +1,7 @@
 """Error feedback: what compression leaves out of one push is added to later ones."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,17 +15,20 @@ _REMEMBERED_SHARES = 8
 # clipped that spike already, and repaying it would crowd out the real gradients for many steps.
 _SPIKE = 1024.0
 
+# A compressor's books for a checkpoint: its numbers, and its arrays by name.
+Residuals: TypeAlias = tuple[dict[str, list[float]], dict[str, Array]]
+
 
 class _Books(NamedTuple):
     """All that a `Compressor` remembers. It is replaced whole, so Ctrl-C cannot leave it torn."""
 
     residual: list[Array]
-    spare: list[Array]  # takes the next residual, until that push is known to count
+    # By index, the last pushed tensors' next residual, until that push is known to count.
+    spare: dict[int, Array]
     unit: float = 1.0  # the share of a round at which `residual` is owed
     shares: tuple[float, ...] = ()  # of the latest pushes
     weight: float | None = None  # that the last push was given
     others: float = 0.0  # the weight of the rest of its round
-    offered: list[int] | range = range(0)  # the tensors that `spare` holds a residual for
     accepted: bool = False  # whether the push that left those has counted
 
 
@@ -47,7 +50,7 @@ class Compressor:
             Spec(spec.name, spec.wide_dtype, (0,) if spec.buffer else spec.shape)
             for spec in layout.specs
         )
-        self._books = _Books(self._wide.zeros(), self._wide.zeros())
+        self._books = _Books(self._wide.zeros(), {})
 
     @property
     def unsettled(self) -> bool:
@@ -71,18 +74,50 @@ class Compressor:
         """
         self._settle(weight, last_weights)
         books, indices = self._books, gradients.indices
+        offered = list(range(len(self._layout))) if indices is None else indices
+        if list(books.spare) != offered:  # so that pushes of fragments cost only a fragment more
+            self._books = books = books._replace(spare={})
+            spare = {index: np.zeros_like(books.residual[index]) for index in offered}
+            self._books = books = books._replace(spare=spare)
         payload = self._encoding.payload_layout(self._layout, indices).native.empty(None)
         before = self._wide.read(books.residual, "residual {}")
-        after = self._wide.write(books.spare, "residual {}").tensors
+        after = self._wide.write(list(books.spare.values()), "residual {}", indices).tensors
         spike = math.inf if clip_norm is None else _SPIKE * clip_norm / books.unit
         self._encoding.encode(gradients, payload, before, after, spike)
-        offered = range(len(self._layout)) if indices is None else indices
-        self._books = books._replace(offered=offered)
         return payload
 
     def accept(self) -> None:
         """The last encoded push counted."""
         self._books = self._books._replace(accepted=True)
+
+    def export(self, last_weights: tuple[float, float] | None) -> Residuals:
+        """The books, with what the next `encode` will be told. The arrays are not copied."""
+        books, names = self._books, self._layout.names
+        arrays = {f"residual/{n}": array for n, array in zip(names, books.residual, strict=True)}
+        if books.accepted:
+            arrays |= {f"next/{names[index]}": array for index, array in books.spare.items()}
+        numbers = {
+            "state": [books.unit, books.others, float(books.accepted)],
+            "shares": list(books.shares),
+            "weight": [] if books.weight is None else [books.weight],
+            "last_weights": list(last_weights or ()),
+        }
+        return numbers, arrays
+
+    def restore(self, saved: Residuals) -> bool:
+        """Takes over an `export`'s arrays. Returns False if they are not those of this layout."""
+        (numbers, arrays), names = saved, self._layout.names
+        try:
+            residual = [arrays[f"residual/{name}"] for name in names]
+            spare = {i: arrays[f"next/{n}"] for i, n in enumerate(names) if f"next/{n}" in arrays}
+            self._wide.write(residual, "residual {}")
+            self._wide.write(list(spare.values()), "residual {}", list(spare))
+            unit, others, accepted = numbers["state"]
+            shares, weight = tuple(numbers["shares"]), next(iter(numbers["weight"]), None)
+        except (KeyError, ValueError):
+            return False
+        self._books = _Books(residual, spare, unit, shares, weight, others, bool(accepted))
+        return True
 
     def _settle(self, weight: float | None, last_weights: tuple[float, float] | None) -> None:
         """Takes in the last accepted push's residual, and scales all for a push of `weight`."""
@@ -103,18 +138,19 @@ class Compressor:
         unit = max(guesses, default=0.0) or books.unit
 
         residual, spare = books.residual.copy(), books.spare.copy()
-        counted = books.offered if books.accepted else ()
+        counted = books.spare if books.accepted else {}
         if share == books.unit == unit:
             for index in counted:
                 residual[index], spare[index] = spare[index], residual[index]
         else:
             # The push repaid `share` of the old residual's `unit`, and left a new one at `share`.
-            counted_set = set(counted)
             for index, old in enumerate(books.residual):
-                if index in counted_set:
+                if index in counted:
                     terms = [((books.unit - share) / unit, old), (share / unit, spare[index])]
-                else:
+                elif books.unit != unit:
                     terms = [(books.unit / unit, old)]
+                else:
+                    continue
                 residual[index] = _finite_sum(terms)
         self._books = _Books(residual, spare, unit, shares, last_weight, others)
 

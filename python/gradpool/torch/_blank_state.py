@@ -35,6 +35,8 @@ def blank_state(optimizer: torch.optim.Optimizer) -> defaultdict[torch.Tensor, A
 
     It comes from a step on copies of the parameters, which leaves the optimizer as it was.
     """
+    if parts := getattr(optimizer, "parts", None):  # a `CombinedOptimizer`
+        return defaultdict(dict, (item for part in parts for item in blank_state(part).items()))
     groups, state = optimizer.param_groups, optimizer.state
     originals: dict[torch.Tensor, torch.Tensor] = {}
 

@@ -127,5 +127,17 @@ def check_optimizer(optimizer: object) -> None:
         raise TypeError(f"expected a torch.optim.Optimizer, not {kind.__module__}.{kind.__name__}")
 
 
+def unscale(parameters: list[torch.Tensor], scale: float) -> None:
+    """Divides the gradients by a GradScaler's scale."""
+    if any(p.dtype is torch.float16 and p.requires_grad for p in parameters):
+        raise ValueError(
+            "GradScaler cannot unscale float16 gradients, since the small ones would become 0; "
+            "keep the trained parameters in float32, and use torch.autocast"
+        )
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad.detach().mul_(1 / scale)
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

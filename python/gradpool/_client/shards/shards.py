@@ -44,6 +44,10 @@ class Shards:
         self._failed: tuple[int, list[bytes]] | None = None  # the last push's number and runs
 
     @property
+    def proxies(self) -> list[ServerProxy]:
+        return self._proxies
+
+    @property
     def transport(self) -> str:
         transports = {proxy.transport for proxy in self._proxies}
         return next(name for name in ("tcp", "shm", "local") if name in transports)

@@ -37,6 +37,7 @@ FEATURES = frozenset(
         "Yogi",
         "SparseAdam",
         "journal",
+        "fragments",
     }
 )
 

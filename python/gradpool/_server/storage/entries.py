@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from ..._native import Tensors
-from ..._protocol.messages import Accepted, Done
+from ..._protocol.messages import Accepted, Done, SyncNote
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Layout
 from ..._update.optimizers import OptimizerMap
@@ -52,6 +52,24 @@ class SavedReceipt(Saved, array_like=True):
         return records.Receipt(state.clients.remember(self.client), self.sequence, outcome)
 
 
+class SavedSync(Saved, array_like=True):
+    """What came with a DiLoCo push."""
+
+    steps: Count
+    share: Weight
+    weighted: bool
+    turn: tuple[Count, Count, Count, Count] | None  # plan, fragments, fragment, version
+    host: str
+    report: dict[str, float]
+
+    @classmethod
+    def of(cls, note: SyncNote | None) -> Self | None:
+        return None if note is None else msgspec.convert(msgspec.to_builtins(note), cls)
+
+    def build(self) -> SyncNote:
+        return msgspec.convert(msgspec.to_builtins(self), SyncNote)
+
+
 class SavedContribution(Saved, array_like=True):
     """A contribution without its tensors, which are the entry's payload, uncompressed."""
 
@@ -65,6 +83,7 @@ class SavedContribution(Saved, array_like=True):
     optimizers: bytes | None  # as the push brought them
     push: tuple[Instance, Count] | None
     compressed: bool
+    sync: SavedSync | None = None
 
     @classmethod
     def of(cls, new: Contribution, number: int) -> Self:
@@ -80,6 +99,7 @@ class SavedContribution(Saved, array_like=True):
             None if new.optimizers is None else new.optimizers.encoded,
             new.push_id,
             new.compressed,
+            SavedSync.of(new.sync),
         )
 
     def build(
@@ -95,6 +115,7 @@ class SavedContribution(Saved, array_like=True):
             push_id=self.push,
             compressed=self.compressed,
             borrowed=False,
+            sync=None if self.sync is None else self.sync.build(),
             staleness=self.staleness,
             damping=self.damping,
             indices=tensors.indices,

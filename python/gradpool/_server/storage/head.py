@@ -18,6 +18,7 @@ from .entries import (
     SavedContribution,
     SavedOwner,
     SavedReceipt,
+    SavedSync,
     Weight,
     local_time,
     plain_text,
@@ -52,6 +53,7 @@ class SavedWorker(Saved):
     lost: bool
     excused: bool
     owner: SavedOwner | None
+    last_sync: SavedSync | None = None
 
     @classmethod
     def of(cls, state: ServerState, node: int, worker: Worker) -> Self:
@@ -59,6 +61,7 @@ class SavedWorker(Saved):
         values = {name: getattr(worker, name) for name in Worker.__dataclass_fields__}
         values |= {name: wall_time(values[name]) for name in _TIMES if values[name] is not None}
         values["last_refusal"] = worker.last_refusal and plain_text(worker.last_refusal)
+        values["last_sync"] = SavedSync.of(worker.last_sync)
         rounds = state.rounds
         return cls(
             **values,
@@ -71,6 +74,8 @@ class SavedWorker(Saved):
     def restore(self, state: ServerState, node: int) -> None:
         values = {name: getattr(self, name) for name in Worker.__dataclass_fields__}
         values |= {name: local_time(values[name]) for name in _TIMES if values[name] is not None}
+        values["last_sync"] = self.last_sync and self.last_sync.build()
+        state.workers.any_synced |= self.last_sync is not None
         state.workers.by_id[node] = Worker(**values)
         if self.owner is not None:
             state.clients.restore_owner(node, *self.owner)

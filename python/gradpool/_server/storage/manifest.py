@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from ..._base import checks
-from ..._protocol.messages import Shard
+from ..._protocol.messages import MOST_FRAGMENTS, Shard
 from ..._protocol.settings import Settings, Staleness
 from ..._protocol.strategy import AveragingStrategy
 from ..._tensors.arrays import FLOATS, Array, dtype_name
@@ -22,6 +22,7 @@ from ..._tensors.layout import Layout, Spec
 from ..._update.optimizers import Optimizer, PlainOptimizer
 from ..._update.state import StateRecord, join_state, state_layout
 from ..image import Counters, ServerImage, WorkerImage
+from ..progress import JobProgress
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=checks.LARGEST_ID)]
 
@@ -157,6 +158,21 @@ class SavedCounters(msgspec.Struct):
     refused_by_node: dict[Count, Count] = {}
 
 
+class SavedProgress(Saved):
+    """A DiLoCo job's. Without a `plan`, a reader that ignores it loses only a count of steps."""
+
+    steps: Count
+    plan: Count = 0
+    due: Annotated[int, msgspec.Meta(ge=0, lt=MOST_FRAGMENTS)] = 0
+
+    @classmethod
+    def of(cls, progress: JobProgress) -> Self | None:
+        return None if progress == JobProgress() else cls(**vars(progress))
+
+    def build(self) -> JobProgress:
+        return JobProgress(self.steps, self.plan, self.due)
+
+
 class JournalLink(Saved):
     """Names the segment of the journal that begins where this checkpoint ends."""
 
@@ -176,6 +192,7 @@ class Manifest(Saved):
     shard: SavedShard | None
     counters: SavedCounters | None = None  # None in files of the first release
     journal: JournalLink | None = None
+    progress: SavedProgress | None = None
 
     @classmethod
     def of(cls, image: ServerImage, journal: JournalLink | None) -> Self:
@@ -196,12 +213,15 @@ class Manifest(Saved):
             None if image.shard is None else SavedShard.of(image.shard),
             SavedCounters(**vars(image.counters), refused_by_node=refused),
             journal,
+            SavedProgress.of(image.progress),
         )
 
     def requires(self) -> set[str]:
         """The features without which a reader would get this file wrong."""
         stepped_by = {state.optimizer for state in self.state if state.optimizer is not None}
         features = self.settings.requires() | (stepped_by - _FORMAT_1_OPTIMIZERS)
+        if self.progress is not None and self.progress.plan:
+            features.add("fragments")
         return features | {"journal"} if self.journal and self.journal.required else features
 
     def array_names(self) -> list[str]:
@@ -235,6 +255,7 @@ class Manifest(Saved):
             join_state(records, arrays[len(layout) :]),
             self.build_workers(),
             self.build_counters(),
+            JobProgress() if self.progress is None else self.progress.build(),
         )
 
     def build_workers(self) -> list[WorkerImage]:

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import torch
 
-from .._client.user_warnings import warn
-from .._training.server_access import ServerAccess
-from ..errors import GradpoolError, ServerRestartedError
+from ..._client.user_warnings import warn
+from ..._training.server_access import ServerAccess
+from ...errors import GradpoolError, ServerRestartedError
 
 _open: "weakref.WeakSet[Sibling]" = weakref.WeakSet()
 _lock = threading.Lock()
@@ -19,9 +19,9 @@ class Sibling:
     """One open DiLoCo wrapper. Its siblings are the others that were created on its thread."""
 
     def __init__(self, access: ServerAccess, parameters: Iterable[torch.Tensor]) -> None:
-        self._access = access
+        self.access = access
         self._trained = {id(p) for p in parameters if p.requires_grad}
-        self._thread = threading.current_thread()
+        self.thread = threading.current_thread()
         self._restart: ServerRestartedError | None = None
         with _lock:
             others = list(_open)
@@ -49,8 +49,8 @@ class Sibling:
             return [
                 other
                 for other in _open
-                if other._thread is threading.current_thread()
-                and other._access.core.run != self._access.core.run
+                if other.thread is threading.current_thread()
+                and other.access.core.run != self.access.core.run
             ]
 
     def await_round(self, version: int, others: list["Sibling"]) -> None:
@@ -59,7 +59,7 @@ class Sibling:
         A worker with more data may be waiting for this one on a sibling's server, and so never come
         to this round. The sibling then leaves its job, until its own next sync.
         """
-        core = self._access.core
+        core = self.access.core
         with core.call() as call:  # for the client's timeout
             while others:
                 # In this order, so that a worker that has passed this round is not taken for stuck.
@@ -69,15 +69,15 @@ class Sibling:
                 if stats.current_version >= version or lost.intersection(stats.waiting_for):
                     return
                 for other in awaited:
-                    other._access.core.set_member(False)
+                    other.access.core.set_member(False)
                     others.remove(other)
                 time.sleep(call.slice())
 
     def _is_awaited(self) -> bool:
         try:
-            stats = self._access.core.stats()
+            stats = self.access.core.stats()
         except GradpoolError as error:  # which is for that wrapper's own next sync to meet
             if isinstance(error, ServerRestartedError):
                 self._restart = error
             return False
-        return stats.pending_updates > 0 and self._access.worker_id in stats.waiting_for
+        return stats.pending_updates > 0 and self.access.worker_id in stats.waiting_for

@@ -1,0 +1,119 @@
+"""The arithmetic between a model and its anchors."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ..._native import Tensors
+from ..._tensors.arrays import Array
+from ..._tensors.layout import Output
+from .._arrays import as_tensor
+from .._module import ModuleReplica
+
+Arrays = dict[int, Array]  # some of a model's tensors, by increasing index
+
+
+class Anchors:
+    """The server's values of each tensor, as a worker last took them in. They are on the host.
+
+    A parameter's drift is its anchor minus its values now.
+    """
+
+    def __init__(self, replica: ModuleReplica) -> None:
+        self._replica = replica
+        self._layout = replica.layout
+        self.tensors = self._layout.native.empty(None)
+        self._arrays = self.tensors.arrays()
+
+    def of(self, indices: list[int]) -> Arrays:
+        return {index: self._arrays[index] for index in indices}
+
+    def blank(self, indices: list[int]) -> Arrays:
+        """New memory for some tensors."""
+        return dict(zip(indices, self._layout.native.empty(indices).arrays(), strict=True))
+
+    def bound(self, arrays: Arrays) -> Output:
+        """Arrays in the form that is pushed from and pulled into."""
+        indices = None if len(arrays) == len(self._layout) else list(arrays)
+        return self._layout.write(list(arrays.values()), "tensor {}", indices)
+
+    def digest(self, indices: list[int]) -> str:
+        """Identifies some anchors by their names and bits, whichever server or run holds them."""
+        digest = hashlib.sha256()
+        for index in sorted(indices, key=self._layout.names.__getitem__):
+            digest.update(self._layout.names[index].encode())
+            digest.update(self._arrays[index].reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()
+
+    def travelling(self, indices: list[int]) -> list[int]:
+        """All but the parameters that are frozen and equal to their anchors.
+
+        Those are not pushed, so they are spared the outer weight decay too.
+        """
+        replica = self._replica
+
+        def is_at_rest(index: int) -> bool:
+            parameter = replica.parameters.get(index)
+            if parameter is None or parameter.requires_grad:
+                return False
+            now = replica.array(index, parameter, "tensor")[0]
+            return torch.equal(as_tensor(now), as_tensor(self._arrays[index]))
+
+        return [index for index in indices if not is_at_rest(index)]
+
+    def copy_model(self, target: Arrays) -> None:
+        self._model(list(target)).tensors.copy_to(self.bound(target).tensors, False)
+
+    def write_drift(self, target: Arrays) -> None:
+        """Fills `target` with each parameter's drift, and each buffer's values."""
+        current = self._model(list(target)).tensors.arrays()
+        for (index, out), now in zip(target.items(), current, strict=True):
+            if index in self._layout.buffers:
+                np.copyto(out, now)
+            else:
+                torch.sub(as_tensor(self._arrays[index]), as_tensor(now), out=as_tensor(out))
+
+    def reset_model(self, indices: list[int]) -> None:
+        """Gives some of the model's tensors the values of their anchors."""
+        with self._writing(indices) as model:
+            self.bound(self.of(indices)).tensors.copy_to(model, False)
+
+    def take_in(self, answer: Arrays, mix: float, pushed: Arrays) -> None:
+        """Makes the server's `answer` the anchors, and merges it into the model.
+
+        A parameter with `pushed` values keeps what it has moved since. Any other keeps `mix` of its
+        own values. A buffer keeps nothing, since a sum could take a variance below 0.
+        """
+        received = self.bound(answer).tensors
+        with self._writing(list(answer)) as model:
+            if not mix and not pushed:
+                received.copy_to(model, False)
+            else:
+                for (index, new), now in zip(answer.items(), model.arrays(), strict=True):
+                    if index in pushed:
+                        as_tensor(now).sub_(as_tensor(pushed[index])).add_(as_tensor(new))
+                    elif mix and self._is_trained(index):
+                        as_tensor(now).lerp_(as_tensor(new), 1 - mix)
+                    else:
+                        np.copyto(now, new)
+        received.copy_to(self.tensors, False)
+
+    def _is_trained(self, index: int) -> bool:
+        parameter = self._replica.parameters.get(index)
+        return parameter is not None and parameter.requires_grad
+
+    def _model(self, indices: list[int]) -> Output:
+        return self._replica.bind(None if len(indices) == len(self._layout) else indices)
+
+    @contextlib.contextmanager
+    def _writing(self, indices: list[int]) -> Iterator[Tensors]:
+        out = self._model(indices)
+        try:
+            yield out.tensors
+        except BaseException:
+            out.abandon()
+            raise
+        out.finish()

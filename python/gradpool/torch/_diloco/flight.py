@@ -1,0 +1,145 @@
+"""One fragment's trip to the server and back, which runs beside the training steps."""
+
+import contextlib
+import dataclasses
+import queue
+from collections.abc import Callable
+
+from ..._protocol.messages import SyncNote
+from ..._training.server_access import ServerAccess
+from ..._transport import Deadline
+from ..._transport.deadline import SLICE
+from ..._update.optimizers import OptimizerMap
+from ...errors import StaleUpdateError
+from ...optim import SGD
+from .anchors import Anchors, Arrays
+
+_OUTER_RATE = 0.7
+_DEFAULT_OUTER = OptimizerMap([SGD(_OUTER_RATE, momentum=0.9, nesterov=True)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """What all of one worker's flights share."""
+
+    access: ServerAccess
+    anchors: Anchors
+    outer: OptimizerMap | None  # the user's outer optimizer
+    first_buffers: list[int]  # the buffers that only the worker with the lowest id sends
+
+
+@dataclasses.dataclass(eq=False)
+class Flight:
+    """A push, and the pull of its round. It touches neither the model nor the anchors.
+
+    One thread calls `run`. Any other may wait, and may read the results once `done` is set.
+    """
+
+    route: Route
+    fragment: int
+    note: SyncNote
+    covered: int  # the steps in the push
+    weight: float  # the sum of their weights
+    arrays: Arrays  # the drift, and then the server's values
+    pushed: Arrays  # by the clock, the parameters' values at the push
+    resting: list[int]  # the fragment's frozen parameters, pulled only if others have changed them
+    # Called between the push and the pull, with the version that will hold the push.
+    before_pull: Callable[[int], None] = lambda version: None
+
+    scope: Deadline = dataclasses.field(default_factory=Deadline)
+    version: int | None = None  # that holds the push, once it is accepted
+    done: bool = False
+    error: BaseException | None = None
+    refusal: StaleUpdateError | None = None  # if the whole model was pulled in spite of one
+    unaveraged: int = 0  # if each push is a round of its own, how many workers were connected
+    # Not an Event, whose lock a signal handler could find held by the thread that it interrupts.
+    _news: queue.SimpleQueue[None] = dataclasses.field(default_factory=queue.SimpleQueue)
+
+    def run(self) -> None:
+        """Never raises, and does nothing the second time."""
+        if self.done:
+            return
+        try:
+            self._push_and_pull()
+        except BaseException as error:
+            self.error = error
+        self.done = True
+        self._news.put(None)
+
+    def push(self, preview: bool = False) -> None:
+        """With `preview`, the answer may begin to come meanwhile, into memory of its own."""
+        access, withheld = self.route.access, self._withheld()
+        drift = {index: array for index, array in self.arrays.items() if index not in withheld}
+        self.version = access.model.push(
+            self.route.anchors.bound(drift).tensors,
+            self.scope,
+            groups=self._outer_optimizer(),
+            sync=self.note,
+            then_pull=preview,
+        ).holding
+        self._news.put(None)
+
+    def await_push(self) -> None:
+        """Returns once the push is accepted, or has failed."""
+        self._wait(lambda: self.version is not None)
+
+    def await_answer(self) -> None:
+        """Returns once the flight is done, or cancelled."""
+        self._wait(lambda: False)
+
+    def cancel(self) -> None:
+        """Returns once `run` has ended, which must have been submitted."""
+        self.scope.cancelled = True
+        while not self.done:
+            self._await_news()
+
+    def _await_news(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._news.get(timeout=SLICE)
+
+    def _wait(self, enough: Callable[[], bool]) -> None:
+        while not (self.done or self.scope.cancelled or enough()):
+            self._await_news()
+
+    def _push_and_pull(self) -> None:
+        access, anchors = self.route.access, self.route.anchors
+        self.scope.check_cancelled()
+        base = access.model.mark()
+        try:
+            self.push(preview=not self.pushed)  # by the clock, it would be a third copy
+        except StaleUpdateError as error:
+            if self.note.turn is not None:
+                raise
+            self.refusal = error
+        if self.version is not None:
+            self.before_pull(self.version)
+        access.model.pull(anchors.bound(self.arrays), self.scope)
+        if self.resting:
+            changed = access.model.changed_since(base, self.scope)
+            if indices := sorted(
+                set(self.resting).intersection(self.resting if changed is None else changed)
+            ):
+                followed = anchors.blank(indices)
+                access.peek(anchors.bound(followed), self.scope)
+                self.arrays = dict(sorted((self.arrays | followed).items()))
+
+    def _outer_optimizer(self) -> OptimizerMap | None:
+        """What to push with. None leaves it to the server."""
+        core = self.route.access.core
+        if core.settings.quorum == 1 and core.settings.num_nodes != 1:
+            self.unaveraged = core.stats(self.scope).active_workers
+        if self.route.outer is not None or core.settings.optimizer is not None:
+            return self.route.outer
+        if self.unaveraged > 1:  # each push would be a whole step with momentum, which diverges
+            return OptimizerMap([SGD(_OUTER_RATE / self.unaveraged)])
+        return _DEFAULT_OUTER
+
+    def _withheld(self) -> set[int]:
+        """Under "first", the buffers, if a worker with a lower id is still part of the job."""
+        access, buffers = self.route.access, self.arrays.keys() & self.route.first_buffers
+        if not buffers:
+            return buffers
+        stats = access.core.stats(self.scope)
+        gone = {worker.worker_id for worker in stats.workers if worker.state in ("left", "lost")}
+        known = {worker.worker_id for worker in stats.workers}.union(stats.waiting_for)
+        return buffers if any(other < access.worker_id for other in known - gone) else set()

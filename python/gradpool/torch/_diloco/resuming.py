@@ -1,0 +1,122 @@
+"""Saves a worker's position, and resumes from it as far as the server still allows."""
+
+import logging
+
+import numpy as np
+
+from ..._protocol.messages import SyncNote
+from .flight import Flight
+from .saved import SavedFlight, SavedPosition, SavedResiduals
+from .syncer import Syncer
+
+_log = logging.getLogger("gradpool.training")
+
+
+def save(syncer: Syncer) -> SavedPosition:
+    """Waits for no peer, only for a push that is on its way, since that changes the residuals."""
+    position, flight, names = syncer.position, syncer.flight, syncer.replica.layout.names
+    if syncer.behind:
+        return SavedPosition(position.steps)
+    saved_flight = None
+    if flight is not None:
+        flight.await_push()
+        pushed = {names[index]: array for index, array in flight.pushed.items()}
+        saved_flight = SavedFlight(
+            flight.version, flight.note.steps, flight.covered, flight.weight, pushed
+        )
+    residuals = syncer.final_residuals if syncer.ended else syncer.access.core.residuals()
+    return SavedPosition(
+        position.steps,
+        _digests(syncer),
+        position.turn,
+        position.into_turn,
+        position.covered,
+        position.weights,
+        position.weighted,
+        saved_flight,
+        [SavedResiduals(*each) for each in residuals],
+    )
+
+
+def resume(syncer: Syncer, saved: SavedPosition) -> None:
+    """Takes the model as it is for that of a checkpoint, which was saved at this position."""
+    syncer.refresh_anchors()
+    digests = _digests(syncer)
+    syncer.position.weighted = None
+    if digests == saved.anchors:
+        _go_on(syncer, saved, answered=False)
+    elif _was_answered(syncer, saved, digests):
+        _go_on(syncer, saved, answered=True)
+    elif _offer_model(syncer):
+        syncer.position.steps = saved.steps
+    else:
+        _log.warning(
+            "worker %d: the job has moved on since this checkpoint, so it takes the server's model",
+            syncer.access.worker_id,
+        )
+        syncer.position.steps = saved.steps  # which a released server cannot improve on
+        syncer.give_way()
+        return
+    if not syncer.access.core.restore_residuals([(r.numbers, r.arrays) for r in saved.residuals]):
+        _log.warning("the checkpoint's compression residuals do not fit, and are left out")
+
+
+def _digests(syncer: Syncer) -> list[str]:
+    return list(map(syncer.anchors.digest, syncer.fragments.members))
+
+
+def _was_answered(syncer: Syncer, saved: SavedPosition, digests: list[str]) -> bool:
+    """Whether the server's one round since the checkpoint is that of the push then in flight."""
+    flight, found = saved.flight, syncer.status
+    return (
+        flight is not None
+        and found is not None
+        and found.version == flight.version
+        and found.steps >= flight.steps
+        and bool(flight.pushed) == syncer.schedule.by_clock
+        and len(digests) == len(saved.anchors) > saved.turn
+        and all(digests[p] == saved.anchors[p] for p in range(len(digests)) if p != saved.turn)
+    )
+
+
+def _go_on(syncer: Syncer, saved: SavedPosition, answered: bool) -> None:
+    position, flight = syncer.position, saved.flight
+    if answered:
+        syncer.flight = _landed(syncer, saved)
+    position.steps, position.weighted = saved.steps, saved.weighted
+    position.covered, position.weights = list(saved.covered), list(saved.weights)
+    position.turn = saved.turn if answered else syncer.due
+    position.into_turn = saved.into_turn if position.turn == saved.turn else 0
+    if flight is not None and not answered and saved.turn < len(saved.covered):
+        position.covered[saved.turn] += flight.covered  # the server lacks that push
+        position.weights[saved.turn] += flight.weight
+    syncer.behind = False
+    syncer.written.update(*syncer.fragments.members)  # other ranks get the first one's model
+
+
+def _landed(syncer: Syncer, saved: SavedPosition) -> Flight:
+    """The flight of the checkpoint as it would have ended, with the anchors as its answer."""
+    assert saved.flight is not None
+    was, anchors, index = saved.flight, syncer.anchors, syncer.replica.layout.index
+    answer = anchors.of(syncer.fragments.members[saved.turn])
+    pushed = anchors.blank(sorted(index[name] for name in was.pushed))
+    for name, array in was.pushed.items():
+        np.copyto(pushed[index[name]], array, casting="no")
+    note = SyncNote(was.steps, 0.0, False, None, "", {})
+    flight = Flight(syncer.route, saved.turn, note, was.covered, was.weight, answer, pushed, [])
+    flight.version, flight.done = was.version, True
+    return flight
+
+
+def _offer_model(syncer: Syncer) -> bool:
+    """Gives the model to a server that has not stepped. Returns whether it was taken."""
+    anchors, access = syncer.anchors, syncer.access
+    if access.core.version if syncer.status is None else syncer.status.version:
+        return False
+    for members in syncer.fragments.members:
+        anchors.copy_model(anchors.of(members))
+    taken = access.set_state(anchors.tensors, {})
+    syncer.refresh_anchors()
+    if taken:
+        syncer.give_way()
+    return taken

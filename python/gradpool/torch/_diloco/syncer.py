@@ -1,0 +1,434 @@
+"""One worker's part in a job: its turns, its unsent steps, and what it does after a failure."""
+
+import functools
+import logging
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from time import monotonic
+from typing import Any
+
+from ..._base import checks
+from ..._base.job_thread import JobThread
+from ..._protocol.messages import LONGEST_HOST, JobStatus, SyncNote, Turn
+from ..._training.server_access import ServerAccess
+from ..._update.optimizers import OptimizerMap
+from ...errors import NonFiniteError, ServerRestartedError, StaleUpdateError
+from .._module import ModuleReplica
+from .anchors import Anchors
+from .flight import Flight, Route
+from .fragments import Fragments
+from .joining import warn_of_no_averaging
+from .ranks import Outcome
+from .schedule import SyncSchedule
+from .siblings import Sibling
+
+_log = logging.getLogger("gradpool.training")
+
+
+class Position:
+    """Where a worker is in the job, and what it has not sent.
+
+    Attributes:
+        turn: The fragment whose turn it is.
+        into_turn: The steps since that turn began.
+        covered, weights: By fragment, the steps since its last push, and the sum of their weights.
+        weighted: Whether steps are given weights; None before the first.
+    """
+
+    def __init__(self, fragments: int) -> None:
+        self.steps = self.turn = self.into_turn = 0
+        self.covered, self.weights = [0] * fragments, [0.0] * fragments
+        self.weighted: bool | None = None
+        self.report: Mapping[str, Any] = {}
+
+    def count_step(self, weight: float | None, report: Mapping[str, Any] | None) -> None:
+        self.report = self.report if report is None else report
+        self.weighted = weight is not None
+        self.steps, self.into_turn = self.steps + 1, self.into_turn + 1
+        self.covered = [steps + 1 for steps in self.covered]
+        if weight:
+            self.weights = [total + weight for total in self.weights]
+
+    def begin_cycle(self, turn: int) -> None:
+        self.turn, self.into_turn = turn, 0
+        self.covered, self.weights = [0] * len(self.covered), [0.0] * len(self.covered)
+
+
+class Syncer:
+    """Keeps a module in step with a server. At most one fragment is in flight at a time.
+
+    `leave` may be called from another thread or a signal handler, at any moment of the other
+    methods. Those then raise `ClosedError`, or some error of their client's closing.
+
+    Attributes:
+        behind: The model and the anchors cannot be trusted until `catch_up`, after a failure.
+        written, dropped: The tensors that it has written and how many syncs it has dropped, since
+            the last `outcome`.
+    """
+
+    def __init__(
+        self,
+        replica: ModuleReplica,
+        access: ServerAccess,
+        fragments: Fragments,
+        schedule: SyncSchedule,
+        outer: OptimizerMap | None,
+        first_buffers: bool,
+    ) -> None:
+        self.access, self.fragments, self.schedule = access, fragments, schedule
+        self.replica, self.anchors = replica, Anchors(replica)
+        self.route = Route(access, self.anchors, outer, replica.buffers if first_buffers else [])
+        self.position = Position(schedule.fragments)
+        self.flight: Flight | None = None
+        self.behind = self.ended = False
+        self.written: set[int] = set()
+        self.dropped = 0
+        self.status: JobStatus | None = None  # as last asked for; None from a released server
+        self.final_residuals: list[Any] = []  # compression's, once the client is closed
+        self._shared = sorted(index for members in fragments.members for index in members)
+        self._version = 0  # the last round that this worker knows of
+        self._pushed_at = monotonic()
+        self._unaveraged, self._warned = 0, False
+        self._host = socket.gethostname().encode(errors="replace").decode()[:LONGEST_HOST]
+        self._lock = threading.RLock()  # between `leave` and the bookkeeping; never held in a wait
+        self._thread = JobThread("gradpool-diloco")
+        self._sibling = Sibling(access, replica.parameters.values())
+
+    def join(self, owns_client: bool) -> None:
+        """Initialises the server if need be, and gives the model the server's values."""
+        try:
+            self._join(owns_client)
+        except BaseException:
+            self.end(clean=False)
+            raise
+
+    def outcome(self) -> Outcome:
+        """Where the worker is now, and what has happened since the last call."""
+        written, dropped, self.written, self.dropped = self.written, self.dropped, set(), 0
+        return Outcome(
+            self.access.worker_id,
+            self.position.steps,
+            dropped,
+            self._quiet_steps(),
+            self.behind,
+            self.ended,
+            self.position.weighted,
+            self.status is None,
+            sorted(written),
+        )
+
+    def _join(self, owns_client: bool) -> None:
+        access, anchors, layout = self.access, self.anchors, self.replica.layout
+        local = sorted(set(range(len(layout))).difference(self._shared))
+        for indices in (*self.fragments.members, local):
+            anchors.copy_model(anchors.of(indices))
+        found = access.repeat(access.core.job_status)
+        self._check_fragments(found)
+        # A ready client was perhaps connected early, so that the first round would wait for it.
+        aside = found is not None and found.may_step_aside and (owns_client or found.version > 0)
+        if aside:
+            access.repeat(lambda: access.core.set_member(False))
+        access.attach(layout, anchors.tensors)
+
+        def download() -> None:
+            access.model.pull(anchors.bound(anchors.of(list(range(len(layout))))))
+            if aside:
+                self._pull_changes(access.model.mark())
+                access.core.set_member(True)
+
+        self._refresh(download)
+        anchors.reset_model(local)
+        self.written.update(local)
+        self.give_way()
+        self._thread.submit(lambda: None)  # starts it now, which a signal handler could not do
+        if access.core.settings.quorum == 1:
+            self._unaveraged = access.repeat(access.core.stats).active_workers
+        self._warn_once()
+
+    # The schedule
+
+    def _quiet_steps(self) -> int:
+        """How many of the coming steps will neither push nor take in an answer."""
+        if self.schedule.by_clock or self.behind:
+            return 0
+        due = self.schedule.turn_steps - (0 if self.flight else self.schedule.delay)
+        return max(due - self.position.into_turn - 1, 0)
+
+    def advance(self) -> None:
+        """Does what is due after a step."""
+        schedule, position = self.schedule, self.position
+        if schedule.by_clock:
+            if self.flight is not None and self.flight.done:
+                self._land(0.0)
+            if self.flight is None and monotonic() >= self._pushed_at + schedule.turn_seconds:
+                self._launch()
+        else:
+            if self.flight is None and position.into_turn + schedule.delay >= schedule.turn_steps:
+                self._launch()
+            if position.into_turn >= schedule.turn_steps:
+                self._land(schedule.mix)
+        self._warn_once()
+
+    def sync(self, last: bool = False) -> None:
+        """Sends every unsent step, and gives the model the server's values."""
+        if self.behind:
+            self.catch_up()
+        elif self.flight is not None:
+            self._land(self.schedule.mix)
+        if any(self.position.covered):
+            for _ in self.fragments.members:
+                self._launch(last)
+                if not self._land(0.0, keep_progress=False):
+                    break
+        elif not last:
+            self.refresh_anchors()
+            self.give_way(keep_steps=True)
+        elif self.schedule.mix:
+            self._reset_model()
+        self.position.into_turn, self._pushed_at = 0, monotonic()
+        self._warn_once()
+
+    def _launch(self, last: bool = False) -> None:
+        with self._lock:
+            self._check_open()
+            flight = self._prepare()
+            if last and (others := self._sibling.others()):  # a last sync may be early
+                flight.before_pull = functools.partial(self._sibling.await_round, others=others)
+            try:
+                self._sibling.check_restart()
+            except ServerRestartedError as error:
+                flight.error, flight.done = error, True
+            self._check_open()
+            try:
+                self.flight = flight
+                self.position.covered[flight.fragment] = 0
+                self.position.weights[flight.fragment] = 0.0
+                self._pushed_at = monotonic()
+                self._thread.submit(flight.run)
+            except BaseException:
+                self.behind = True
+                raise
+
+    def _prepare(self) -> Flight:
+        """The push of the fragment that is due. Nothing else changes."""
+        anchors, position, schedule = self.anchors, self.position, self.schedule
+        fragment, plan = position.turn, self.fragments.plan
+        members = self.fragments.members[fragment]
+        travelling = anchors.travelling(members)
+        drift = {i: self._scratch[i] for i in travelling} if not plan else anchors.blank(travelling)
+        anchors.write_drift(drift)
+        pushed = {}
+        if schedule.by_clock:
+            pushed = anchors.blank([i for i in travelling if i not in self.replica.layout.buffers])
+            anchors.copy_model(pushed)
+        covered, weight = position.covered[fragment], position.weights[fragment]
+        note = SyncNote(
+            position.steps,
+            weight if position.weighted else schedule.share(covered),
+            bool(position.weighted),
+            Turn(plan, schedule.fragments, fragment, self._version) if plan else None,
+            self._host,
+            {name: float(value) for name, value in position.report.items()},
+        )
+        self.access.model.rewind(self._marks[fragment])
+        resting = sorted(set(members).difference(travelling))
+        return Flight(self.route, fragment, note, covered, weight, drift, pushed, resting)
+
+    def _land(self, mix: float, keep_progress: bool = True) -> bool:
+        """Waits for the flight, and takes in its answer. Returns False if it was dropped."""
+        flight = self.flight
+        assert flight is not None
+        try:
+            if not self.ended:
+                flight.await_answer()
+            with self._lock:
+                self._check_open()
+                self._unaveraged = flight.unaveraged
+                if flight.error is not None:
+                    raise flight.error
+                if flight.refusal is not None:
+                    self._count_drop(flight.refusal)
+                    self.position.begin_cycle(0)
+                    mix, keep_progress = 0.0, False
+                self.written.update(flight.arrays)
+                self.anchors.take_in(flight.arrays, mix, flight.pushed if keep_progress else {})
+                self._marks[flight.fragment] = self.access.model.mark()
+                self._version = flight.version or self._version
+                self.position.turn = (flight.fragment + 1) % self.schedule.fragments
+                self.position.into_turn, self.flight = 0, None
+            return flight.refusal is None
+        except BaseException as error:
+            self.behind, flight.scope.cancelled = True, True
+            if not isinstance(error, StaleUpdateError | ServerRestartedError | NonFiniteError):
+                raise
+            if not isinstance(error, NonFiniteError):
+                self._count_drop(error)
+            self.catch_up()
+            if isinstance(error, NonFiniteError):  # which every later drift would have held too
+                raise
+            return False
+
+    def _count_drop(self, reason: Exception) -> None:
+        _log.warning("worker %d drops its unsynced steps: %s", self.access.worker_id, reason)
+        self.dropped += 1
+
+    def _warn_once(self) -> None:
+        if self._unaveraged > 1 and not self._warned:
+            self._warned = True
+            warn_of_no_averaging(self._unaveraged)
+
+    # Taking the server's model
+
+    def catch_up(self) -> None:
+        """Gives up the unsent steps and any flight, so that nothing counts twice."""
+        self.behind = True
+        self.refresh_anchors()
+        self.give_way(keep_steps=True)
+
+    def _abandon_flight(self) -> bool:
+        """Cancels the flight, if any. Returns whether it had met a restart of the server."""
+        if (flight := self.flight) is None:
+            return False
+        flight.scope.cancelled = True
+        self._thread.submit(flight.run)  # in case Ctrl-C came before it was submitted
+        self._check_open()
+        flight.cancel()
+        self.flight = None
+        return isinstance(flight.error, ServerRestartedError)
+
+    def refresh_anchors(self) -> None:
+        """Makes the anchors the server's values now. The model is `behind` until it is settled."""
+        if self.behind or self.flight is not None:
+            self.behind = True
+            out = self.anchors.bound(self.anchors.of(self._shared))
+            self._refresh(lambda: self.access.model.pull(out), self._abandon_flight())
+        else:
+            self.behind = True
+            self._refresh(lambda: self._pull_changes(*self._marks))
+
+    def give_way(self, keep_steps: bool = False) -> None:
+        """Gives the model the values of the anchors, and takes up the server's turn and steps."""
+        self._reset_model()
+        position = self.position
+        if self.status is not None and not keep_steps:
+            position.steps = self.status.steps
+        elif self.status is not None and self.fragments.plan:
+            position.steps = max(position.steps, self.status.steps)
+        position.begin_cycle(self.due)
+        self.behind, self._pushed_at = False, monotonic()
+
+    @property
+    def due(self) -> int:
+        """The fragment that the server had due when the anchors were refreshed."""
+        found = self.status
+        return found.due if found is not None and found.plan == self.fragments.plan else 0
+
+    def _reset_model(self) -> None:
+        self.written.update(self._shared)
+        for members in self.fragments.members:
+            self.anchors.reset_model(members)
+
+    def _refresh(self, pull: Callable[[], None], restarted: bool = False) -> None:
+        """Calls `pull`, which writes the anchors, and learns where the job is."""
+        access = self.access
+
+        def attempt() -> None:
+            nonlocal restarted
+            if restarted:
+                out = self.anchors.bound(self.anchors.of(self._shared))
+                access.recover(self.anchors.tensors, out)
+            else:
+                restarted = True  # if this is tried again
+                self._sibling.check_restart()
+                pull()
+            self.status = access.core.job_status()
+            if not self.fragments.plan:  # a whole model's push is cheapest from this memory
+                self._scratch = access.model.gradient_tensors().arrays()
+
+        access.repeat(attempt)
+        self._check_fragments(self.status)
+        self._marks = [access.model.mark()] * self.schedule.fragments
+        self._version = 0 if self.status is None else self.status.version
+
+    def _pull_changes(self, *marks: Any) -> None:
+        """Pulls the anchors that rounds have changed since the oldest of the `marks`."""
+        model = self.access.model
+        changed = model.changed_since(min(marks, key=lambda mark: sum(mark.values())))
+        indices = self._shared if changed is None else sorted({*changed} & {*self._shared})
+        if indices:
+            model.pull(self.anchors.bound(self.anchors.of(indices)))
+
+    def _check_fragments(self, found: JobStatus | None) -> None:
+        if found is None and self.fragments.plan:
+            raise ValueError("fragments need a newer server; this one is of the first release")
+        if found is not None and found.plan_in_use and found.plan != self.fragments.plan:
+            raise ValueError(
+                "this worker's fragments differ from those of the job's other workers; give all "
+                "the same fragments=, and with a count, the same frozen parameters"
+            )
+
+    # The end
+
+    def close(self) -> None:
+        """Syncs the unsent steps, and leaves."""
+        self._sibling.close()
+        if not self.behind:
+            self.sync(last=True)
+        self.end(clean=True)
+
+    def leave(self) -> None:
+        """Has one more push accepted, if it has any to give, and ends without waiting for peers."""
+        with self._lock:
+            if self.ended:
+                return
+            self.ended = True
+        clean = False
+        try:
+            self._last_push()
+            clean = True
+        finally:
+            self._disconnect(clean)
+
+    def _last_push(self) -> None:
+        flight = self.flight
+        try:
+            if self.behind:
+                return
+            if flight is not None:
+                self._thread.submit(flight.run)  # a signal may have come before it was submitted
+                flight.await_push()
+                if flight.version is None and (error := flight.refusal or flight.error):
+                    raise error
+            elif self.position.covered[self.position.turn]:
+                self._prepare().push()
+                self.position.covered[self.position.turn] = 0
+                self.position.weights[self.position.turn] = 0.0
+        except (StaleUpdateError, ServerRestartedError) as error:
+            self._count_drop(error)
+
+    def end(self, clean: bool) -> None:
+        """Leaves the job, or unless `clean`, lets the server take this worker for dead."""
+        with self._lock:
+            if self.ended:
+                return
+            self.ended = True
+        self._disconnect(clean)
+
+    def _disconnect(self, clean: bool) -> None:
+        access, left = self.access, False
+        try:
+            self._sibling.close()
+            if self.flight is not None:
+                self.flight.scope.cancelled = True
+            self._thread.stop()
+            self.final_residuals = access.core.residuals()
+            if clean:
+                access.repeat(lambda: access.core.set_member(False))
+                left = True
+        finally:
+            access.close(dropped=not left)
+
+    def _check_open(self) -> None:
+        if self.ended:
+            raise checks.ClosedError("this optimizer is closed")

@@ -1,0 +1,321 @@
+"""The optimizer that users see."""
+
+import datetime
+import numbers
+import ssl
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..._base import checks
+from ..._base.fixed_settings import fixed_settings
+from ..._base.wording import quoted
+from ..._client.client import ParameterServerClient
+from ..._protocol.messages import LONGEST_REPORT_NAME, MOST_REPORTED, Failure
+from ..._tensors.compression import Compression, PullCompression
+from ..._training.cautions import warn_if_optimizer_replaced
+from ..._training.names import plain_name
+from ..._training.options import BufferSync
+from ..._training.server_access import ServerOrClient
+from ..._update.optimizers import OptimizerMap, Optimizers
+from .._combined import as_one_optimizer
+from .._module import ModuleReplica
+from .._wrapper import Closure, OptimizerWrapper, parameters_of, unscale, wrapper_step
+from . import resuming
+from .fragments import Fragments, FragmentsArgument, count_fragments
+from .joining import connect
+from .ranks import HostRanks, Outcome
+from .saved import KEY, SavedPosition
+from .schedule import SyncSchedule
+from .syncer import Syncer
+
+
+@fixed_settings(but=["model"])
+class DiLoCo(OptimizerWrapper):
+    """Steps locally, and now and then pushes its drift as a gradient to a server.
+
+    The drift is the server's model at the last sync, called the anchor, minus the model now.
+
+    Construction initialises the server if needed, then overwrites the model with the server's.
+    Workers may join, die and return in mid-run; one that dies loses its steps since the last sync.
+    A clean close syncs the trailing steps and leaves.
+
+    Args:
+        model: The module that `inner_optimizer` trains.
+        inner_optimizer: Any torch optimizer, or a list of them. The state stays on this worker.
+        server: Anything that the client takes, or a ready client.
+        worker_id: The node id. Without one, the server gives a free one.
+        sync_every: The local steps between syncs of a tensor. With a timedelta, no step waits.
+        fragments: How many parts of the model take turns to sync, or those parts as modules.
+        delay: The steps that a fragment's sync may take before the worker waits for it.
+        mix: How much of its own values a fragment keeps when the server's arrive.
+        process_group: A torch.distributed group whose ranks are one worker.
+        outer_optimizer: By default the server's, else `SGD(0.7, momentum=0.9, nesterov=True)`.
+        share_frozen: False leaves out the parameters that are frozen now. They are never sent or
+            stored, so each worker loads its own. With True, they travel only when they change.
+        buffer_sync: What a sync gives the buffers: the workers' "mean", the values of the "first"
+            worker by id, or nothing if they are "local".
+        compression, pull_compression, token, tls, transport, timeout, connect_timeout: As for the
+            client. None is its default.
+
+    Attributes:
+        worker_id: As given, or the server's choice.
+        dropped_syncs: The syncs whose local steps were discarded, as stale or after a restart.
+    """
+
+    # Or GradScaler would skip step() on the worker that overflowed, and put it out of phase.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        inner_optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        server: ServerOrClient,
+        worker_id: int | None = None,
+        *,
+        sync_every: int | datetime.timedelta,
+        fragments: FragmentsArgument = 1,
+        delay: int = 0,
+        mix: float = 0.0,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+        outer_optimizer: Optimizers | None = None,
+        compression: Compression = None,
+        pull_compression: PullCompression = None,
+        share_frozen: bool = True,
+        buffer_sync: BufferSync = "mean",
+        token: str | None = None,
+        tls: ssl.SSLContext | None = None,
+        transport: str | None = None,
+        timeout: float | None = None,
+        connect_timeout: float | None = None,
+    ) -> None:
+        super().__init__(as_one_optimizer(inner_optimizer))
+        schedule = SyncSchedule.of(sync_every, count_fragments(fragments), delay, mix)
+        if process_group is not None and isinstance(
+            model, torch.nn.parallel.DistributedDataParallel
+        ):
+            model = model.module  # so that its tensors have the names that a lone worker's have
+        replica = ModuleReplica(model, share_frozen=share_frozen, buffer_sync=buffer_sync)
+        self._replica, self._own = replica, replica.inventory_of(self.optimizer)
+        parts = Fragments(replica, fragments)
+        if isinstance(given := outer_optimizer, Mapping):
+            given = {plain_name(name): each for name, each in given.items()}
+        outer = None if given is None else OptimizerMap.of(given, replica.layout)
+        options = {
+            "compression": compression,
+            "pull_compression": pull_compression,
+            "token": token,
+            "tls": tls,
+            "transport": transport,
+            "timeout": timeout,
+            "connect_timeout": connect_timeout,
+        }
+        options = {name: value for name, value in options.items() if value is not None}
+        self.dropped_syncs = 0
+        self._ranks = None if process_group is None else HostRanks(process_group, replica)
+        self._syncer: Syncer | None = None  # on the first rank
+        self._now = Outcome()
+
+        def join() -> None:
+            access = connect(server, worker_id, schedule.fragments, options)
+            try:
+                warn_if_optimizer_replaced(
+                    access.core.settings, outer_optimizer, "outer_optimizer="
+                )
+                syncer = Syncer(replica, access, parts, schedule, outer, buffer_sync == "first")
+            except BaseException:
+                access.close(dropped=True)
+                raise
+            syncer.join(owns_client=not isinstance(server, ParameterServerClient))
+            self._syncer = syncer
+
+        self._on_first_rank(join)
+        vars(self)["worker_id"] = self._now.worker_id
+
+    worker_id: int
+
+    @property
+    def steps(self) -> int:
+        """The job's position. It counts steps, and begins where the job was when this joined."""
+        return self._now.steps
+
+    @wrapper_step
+    def step(
+        self,
+        closure: Closure | None = None,
+        *,
+        weight: float | None = None,
+        report: Mapping[str, float | torch.Tensor] | None = None,
+    ) -> Any:
+        """One inner step, and what is due of the syncs.
+
+        After a sync that raised, the next step begins by pulling, so that nothing counts twice.
+
+        Args:
+            weight: This step's share of the next push, such as its tokens. Give it at every step on
+                every worker, or at none. The ranks of a `process_group` each give their own.
+            report: Up to 16 named numbers for `gradpool status`. The last travel with each push.
+        """
+        try:
+            return self._step(closure, weight, report)
+        except BaseException:
+            for name in ("found_inf", "grad_scale"):  # GradScaler removes them only on success
+                vars(self).pop(name, None)
+            raise
+
+    def sync(self) -> None:
+        """Sends the unsent steps, if any, waits for their rounds, and takes the server's model."""
+        self._check_open()
+        self._drive(Syncer.sync)
+
+    def leave(self) -> None:
+        """For a preemption notice: gives the server one more push, and closes.
+
+        It waits for no other worker, nor for the other ranks of a `process_group`. A signal handler
+        or another thread may call it. A call that it interrupts returns, and the next step raises.
+        """
+        self._check_process()
+        self._now.ended = True
+        if (syncer := self._syncer) is not None:
+            try:
+                syncer.leave()
+            finally:
+                self.dropped_syncs, syncer.dropped = self.dropped_syncs + syncer.dropped, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's, with one more entry that plain optimizers ignore."""
+        syncer = None if self._inherited else self._syncer
+        saved = SavedPosition(self.steps) if syncer is None else resuming.save(syncer)
+        return {**super().state_dict(), KEY: saved.entry()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """With that entry, takes the model as it is for the checkpoint's, so load the model first.
+
+        If the server still holds the checkpoint's anchors, the resume is exact. A server that has
+        not stepped takes the model. Otherwise the model gives way to the server's.
+        """
+        if KEY not in state_dict:
+            return super().load_state_dict(state_dict)
+        saved = SavedPosition.of(state_dict[KEY])
+        self._check_open()
+        super().load_state_dict({key: each for key, each in state_dict.items() if key != KEY})
+        self._drive(lambda syncer: resuming.resume(syncer, saved))
+
+    def _step(self, closure: Closure | None, weight: float | None, report: object) -> Any:
+        self._check_open()
+        self._replica.inventory.check_unchanged()
+        self._own.refresh()
+        reported = None if report is None else _checked_report(report)
+        if weight is not None:
+            weight = checks.number("weight", weight)
+        self._check_step(weight is not None, reported is not None)
+        if self._now.behind:
+            self._drive(Syncer.catch_up)
+
+        loss = None
+        if (scale := getattr(self, "grad_scale", None)) is not None:  # GradScaler.step sets both
+            unscale(parameters_of(self.optimizer), float(scale))
+        if not getattr(self, "found_inf", False):
+            loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        if self._now.ended:
+            return loss
+
+        if weight is not None and self._ranks is not None:
+            weight = self._ranks.total(weight)
+        self._now.steps, self._now.weighted = self._now.steps + 1, weight is not None
+        if self._syncer is not None:
+            self._syncer.position.count_step(weight, reported)
+        if self._now.quiet_steps:
+            self._now.quiet_steps -= 1
+        else:
+            self._drive(Syncer.advance)
+        return loss
+
+    def _check_open(self) -> None:
+        self._check_process()
+        if self._now.ended:
+            raise checks.ClosedError("this optimizer is closed")
+
+    def _check_step(self, weighted: bool, reports: bool) -> None:
+        if self._now.weighted not in (None, weighted):
+            raise ValueError(
+                f"this step has {'a' if weighted else 'no'} weight=, unlike the earlier ones; give "
+                "it at every step or at none"
+            )
+        if (weighted or reports) and self._now.old_server:
+            raise ValueError(
+                "weight= and report= need a newer server; this one is of the first release"
+            )
+
+    def _drive(self, action: Callable[[Syncer], None]) -> None:
+        def on_syncer() -> None:
+            assert self._syncer is not None
+            action(self._syncer)
+
+        self._on_first_rank(on_syncer)
+
+    def _on_first_rank(self, action: Callable[[], None]) -> None:
+        """Calls `action` there. Every rank then has its results, or raises its error."""
+        error: BaseException | None = None
+        outcome = Outcome()
+        if self._ranks is None or self._ranks.is_first:
+            try:
+                action()
+            except BaseException as raised:
+                # Only a `leave()` from elsewhere can have ended it, and then no error is news.
+                if not (self._now.ended and isinstance(raised, Exception)):
+                    error = raised
+            if self._syncer is not None:
+                outcome = self._syncer.outcome()
+        if self._ranks is not None:
+            if error is not None and not isinstance(error, Exception):
+                self._now = outcome
+                raise error
+            outcome.failure = None if error is None else Failure.of(error)
+            outcome = self._ranks.hand_on(outcome)
+        previous, self._now = self._now, outcome
+        outcome.ended |= previous.ended
+        self.dropped_syncs += outcome.dropped
+        if error is None and outcome.failure is not None:
+            error = outcome.failure.error()
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # or its traceback would keep this frame, and so itself
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._now.ended or self._inherited:
+            return
+        try:
+            if error is None:
+                self._drive(Syncer.close)
+        finally:
+            self._now.ended = True
+            if self._syncer is not None:
+                self._syncer.end(clean=False)
+
+
+def _checked_report(report: object) -> dict[str, float | torch.Tensor]:
+    """A copy of a `report`. Tensors are read only at a push, since that would wait for a GPU."""
+    if not isinstance(report, Mapping):
+        raise TypeError(f"report must be a dict such as {{'loss': loss}}, not {quoted(report)}")
+    if len(report) > MOST_REPORTED:
+        raise ValueError(f"report has {len(report)} entries; it may have {MOST_REPORTED}")
+    checked: dict[str, float | torch.Tensor] = {}
+    for name, value in report.items():
+        if not isinstance(name, str):
+            raise TypeError(f"a name in report must be a string, not {quoted(name)}")
+        if not 0 < len(name) <= LONGEST_REPORT_NAME or not name.isprintable():
+            raise ValueError(
+                f"a name in report must be 1 to {LONGEST_REPORT_NAME} printable characters, not "
+                f"{quoted(name)}"
+            )
+        if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
+            checked[name] = value.detach().clone()
+        elif isinstance(value, numbers.Real):
+            checked[name] = float(value)
+        else:
+            raise TypeError(f"report[{quoted(name)}] must be a number, not {quoted(value)}")
+    return checked
