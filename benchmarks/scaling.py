@@ -27,7 +27,7 @@ from support.ranks import CONTEXT, PATIENCE, run_ranks
 
 ENV = {"GRADPOOL_TOKEN": "scaling"}
 WORKERS = 2
-LEAST_LINK_USE = 0.85
+LEAST_LINK_USE = 0.7
 LEAST_SPEED_UP = {2: 1.7, 4: 3.0}
 
 
@@ -118,8 +118,8 @@ def predict(strategy: str, hosts: int, per_host: int) -> tuple[float, float, flo
     """The cost model, in models: what the busiest host sends, and the least and most time."""
     ranks = hosts * per_host
     remote = ranks - per_host
-    if strategy == "parameter_server":  # all come in before any goes out
-        return remote, 2 * remote, 2 * remote
+    if strategy == "parameter_server":  # the preview goes out while the pushes come in
+        return remote, remote, remote
     if strategy == "asynchronous":  # the two directions overlap as far as the ranks drift apart
         return remote, remote, 2 * remote
     sent = 2 * (hosts - 1) / hosts * (per_host if strategy == "all_reduce" else 1)
@@ -138,15 +138,15 @@ def row(*cells: object) -> None:
 
 def report_shards(setup: Setup) -> list[str]:
     """Returns the targets that were missed."""
-    heading("shards", "models sent by one", "step", "link busy with tensors", "speed-up")
+    heading("shards", "models sent by one", "step", "link busy each way", "speed-up")
     missed, steps = [], {}
     for shards in (1, *LEAST_SPEED_UP):
         steps[shards], sent = measure_shards(setup, shards)
-        use = setup.seconds(2 * WORKERS / shards) / steps[shards]
+        use = setup.seconds(WORKERS / shards) / steps[shards]
         speed_up = steps[1] / steps[shards]
         row(shards, f"{sent:.2f}", f"{steps[shards]:.2f} s", f"{use:.0%}", f"{speed_up:.2f}x")
         if shards == 1 and use < LEAST_LINK_USE:
-            missed.append(f"one shard using {LEAST_LINK_USE:.0%} of its link")
+            missed.append(f"one shard using {LEAST_LINK_USE:.0%} of its link each way")
         if speed_up < LEAST_SPEED_UP.get(shards, 0):
             missed.append(f"{shards} shards at {LEAST_SPEED_UP[shards]}x")
     return missed
