@@ -19,14 +19,17 @@ class RemoteModel:
     It keeps a base version of its own, that of its last pull, so nothing else that the client is
     used for, such as a snapshot for evaluation, makes the wrapper's gradients look fresh. A server
     that somebody else initialised may hold the tensors in another order; only then are they bound
-    again.
+    again. It may also hold the tensors named in `spare`, which the wrapper lacks and leaves alone.
 
     Each method is one call, which ends early if `scope` passes or is cancelled.
     """
 
-    def __init__(self, core: ClientCore, layout: Layout) -> None:
+    def __init__(
+        self, core: ClientCore, layout: Layout, spare: frozenset[str] = frozenset()
+    ) -> None:
         self.core = core
         self.layout = layout
+        self.spare = spare
         self._base = WholeVersions()
         self._compared: Layout | None = None  # the server's layout, once it is known to match
         self._same_order = False
@@ -104,34 +107,46 @@ class RemoteModel:
             indices = self.core.changed_since(mark, call)
             if theirs is None or indices is None:
                 return indices
-            return sorted(self.layout.index[theirs.names[index]] for index in indices)
+            names = {theirs.names[index] for index in indices} - self.spare
+            return sorted(self.layout.index[name] for name in names)
 
     def gradient_tensors(self, scope: Deadline | None = None) -> Tensors:
         """Writable tensors, the same memory at each call, that are the cheapest to push from."""
         with self.core.call(scope) as call:
             theirs = self._other_order(call) or self.layout
             arrays = theirs.by_name(self.core.gradient_arrays(call))
-            return self.layout.write(arrays, "gradient {}").tensors
+            return self.layout.write(
+                [arrays[name] for name in self.layout.names], "gradient {}"
+            ).tensors
 
     def set_state(self, values: Tensors, state: State, scope: Deadline | None = None) -> bool:
         """Replaces the server's parameters and state. Returns False if it has begun to step."""
         with self.core.call(scope) as call:
             if (theirs := self._other_order(call)) is not None:
-                values = theirs.adopt(values, self.layout)
+                arrays = self.layout.by_name(values.arrays())
+                if self.spare:  # which keep their values
+                    kept = theirs.native.empty(theirs.select(self.spare)[1])
+                    self.core.pull(Output(kept), None, WholeVersions(), call)
+                    arrays |= theirs.by_name(kept.arrays(), kept.indices)
+                values = theirs.read(arrays, "tensor {}")
             return self.core.set_state(values, state, call)
 
     def _other_order(self, call: Call) -> Layout | None:
         """The server's layout if its order is not the wrapper's, and None if it is."""
         theirs = self.core.describe(call)
         if theirs is not self._compared:
-            theirs.check_same(self.layout, "the given model", "the server's", buffers=True)
+            used = theirs
+            if self.spare:
+                used = Layout(spec for spec in theirs.specs if spec.name not in self.spare)
+            used.check_same(self.layout, "the given model", "the server's", buffers=True)
             self._same_order, self._compared = theirs.names == self.layout.names, theirs
         return None if self._same_order else theirs
 
     def _reorder(self, push: Push, theirs: Layout) -> None:
         push.tensors = theirs.adopt(push.tensors, self.layout)
         if push.groups is not None:
-            push.groups = push.groups.select([self.layout.index[name] for name in theirs.names])
+            # A spare tensor is never pushed, so any group will do for it.
+            push.groups = push.groups.select([self.layout.index.get(n, 0) for n in theirs.names])
 
 
 class _ReorderedOutput(Output):

@@ -1,12 +1,13 @@
 """How a wrapper reaches its server, and goes on after the server restarts."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
 from .._base import checks
+from .._base.wording import quoted
 from .._client.client import ParameterServerClient, core_of
 from .._client.core import ClientCore, Server
 from .._client.remote_model import RemoteModel
@@ -16,8 +17,8 @@ from .._tensors.compression import Compression, PullCompression, pull_encoding, 
 from .._tensors.layout import Layout, Output
 from .._transport import Deadline
 from .._update.state import State
-from ..errors import NotInitializedError, ServerRestartedError
-from .names import plain_name
+from ..errors import NotInitializedError, ServerRestartedError, TensorMismatchError
+from .names import spelling_of
 
 _log = logging.getLogger("gradpool.training")
 
@@ -120,12 +121,13 @@ class ServerAccess:
 
     def peek(self, out: Output, scope: Deadline | None = None) -> None:
         """A pull that does not count when the next push's staleness is judged."""
-        RemoteModel(self.core, self.model.layout).pull(out, scope)
+        RemoteModel(self.core, self.model.layout, self.model.spare).pull(out, scope)
 
     def get_state(self, scope: Deadline | None = None) -> State:
         """The server's optimizer state, under the wrapper's names."""
         own = dict(zip(self.model.layout.names, self._layout.names, strict=True))
-        return {own[name]: saved for name, saved in self.core.get_state(scope).items()}
+        state = self.core.get_state(scope)
+        return {own[name]: saved for name, saved in state.items() if name in own}
 
     def set_state(self, values: Tensors, state: State, scope: Deadline | None = None) -> bool:
         """Replaces the server's parameters and state. Returns False if it has begun to step."""
@@ -150,25 +152,28 @@ class ServerAccess:
 
     def _attach(self, initial: Tensors | None, scope: Deadline | None) -> bool:
         """Returns whether it initialised the server."""
-        names: Iterable[str]
         try:
-            names = self.core.layout(scope).names
+            theirs, spare, doubles = spelling_of(self._layout, self.core.layout(scope).names)
         except NotInitializedError:
             optimizer = self.core.settings.optimizer
             names = optimizer if isinstance(optimizer, Mapping) else ()
-        self.model = RemoteModel(self.core, _spelled_as(self._layout, names))
-        if initial is not None:
+            theirs, spare, doubles = spelling_of(self._layout, names).theirs, frozenset(), {}
+        for second, first in doubles.items():  # of which one would go stale, and then be exported
+            raise TensorMismatchError(
+                f"the given model lacks {quoted(second)} as a tensor apart from {quoted(first)}, "
+                "but the server's has both; leave it out there, as with `gradpool serve --skip`"
+            )
+        self.model = RemoteModel(self.core, _renamed(self._layout, theirs), spare)
+        if initial is not None and not spare:
             return self.model.initialize(initial, scope)
         self.model.check(scope)
         return False
 
 
-def _spelled_as(layout: Layout, names: Iterable[str]) -> Layout:
-    """A layout with those of a server's `names` that carry `torch.compile`'s prefix."""
-    theirs = {plain_name(name): name for name in names if name not in layout.index}
-    if theirs.keys().isdisjoint(layout.names):
+def _renamed(layout: Layout, names: Mapping[str, str]) -> Layout:
+    if not names:
         return layout
-    return Layout(msgspec.structs.replace(s, name=theirs.get(s.name, s.name)) for s in layout.specs)
+    return Layout(msgspec.structs.replace(s, name=names.get(s.name, s.name)) for s in layout.specs)
 
 
 def _check_ready(

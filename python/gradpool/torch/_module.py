@@ -12,10 +12,11 @@ from .._base.wording import quoted
 from .._native import Tensors
 from .._tensors.arrays import Array, ModelLike, mark_written
 from .._tensors.layout import Indices, Layout, Output, Spec
-from .._training.names import plain_name
+from .._training.names import AliasedLayout, plain_name, spelling_of
 from .._training.options import BufferSync, check_buffer_sync
 from .._training.replica import agreed_layout
 from .._training.team import RollCall, Team
+from ._aliases import aliases_of, obsolete_in
 from ._arrays import Order, memory_order, real_view, store, to_array
 from ._inventory import ModuleInventory, OptimizerInventory
 
@@ -52,7 +53,8 @@ class ModuleReplica:
             )
         if not specs:
             raise ValueError("the model has neither parameters nor buffers")
-        self._arrange(Layout(specs), [None] * len(specs))
+        self._aliases, self._obsolete = aliases_of(model), obsolete_in(model)
+        self._arrange(specs, [None] * len(specs))
 
     def agree(self, team: Team) -> None:
         """Takes rank 0's order of tensors, and each tensor's memory order if all ranks share it."""
@@ -63,7 +65,7 @@ class ModuleReplica:
         everyone = [msgspec.msgpack.decode(n, type=list[Order]) for n in roll.notes.values()]
         orders = [each[0] if len(set(each)) == 1 else None for each in zip(*everyone, strict=True)]
         specs = [self._spec(name, order) for name, order in zip(layout.names, orders, strict=True)]
-        self._arrange(Layout(specs), orders)
+        self._arrange(specs, orders)
 
     def inventory_of(self, optimizer: torch.optim.Optimizer) -> OptimizerInventory:
         return OptimizerInventory(optimizer, self.inventory, self.layout.index)
@@ -132,7 +134,8 @@ class ModuleReplica:
         buffer = name in self.inventory.buffers or not view.is_floating_point()
         return Spec(name, str(view.dtype).removeprefix("torch."), tuple(view.shape), buffer)
 
-    def _arrange(self, layout: Layout, orders: list[Order]) -> None:
+    def _arrange(self, specs: list[Spec], orders: list[Order]) -> None:
+        layout: Layout = AliasedLayout(specs, self._aliases, self._obsolete)
         self.layout, self._orders = layout, orders
         self._labels = [quoted(name) for name in layout.names]
         self.parameters = {layout.index[n]: p for n, p in self.inventory.parameters.items()}
@@ -180,8 +183,11 @@ def load_parameters(model: torch.nn.Module, pulled: ModelLike) -> None:
         if len(plain) != len(pulled):
             raise ValueError("a pulled tensor is there twice, with and without '_orig_mod.'")
         # A server initialised from a state_dict() also has the other names of a tied tensor.
-        aliases = set(map(plain_name, model.state_dict(keep_vars=True))) - set(replica.layout.names)
-        pulled = {name: value for name, value in plain.items() if name not in aliases}
+        theirs, spare, doubles = spelling_of(replica.layout, plain)
+        own = {other: name for name, other in theirs.items()}
+        unused = set(map(plain_name, model.state_dict(keep_vars=True))) - set(replica.layout.names)
+        unused = (unused - own.keys()).union(spare, doubles)
+        pulled = {own.get(name, name): value for name, value in plain.items() if name not in unused}
     tensors = replica.layout.read(pulled, "pulled tensor {}", partial=True)
     indices = range(len(tensors)) if tensors.indices is None else tensors.indices
     for index, array in zip(indices, tensors.arrays(), strict=True):
