@@ -14,10 +14,10 @@ from .work import KB, MB, Array, Work, verify_mean
 
 
 @contextlib.contextmanager
-def gloo_group(size: int) -> Iterator[None]:
+def process_group(size: int, backend: str = "gloo") -> Iterator[None]:
     import torch.distributed as dist
 
-    dist.init_process_group("gloo", rendezvous(), rank=rank(), world_size=size)
+    dist.init_process_group(backend, rendezvous(), rank=rank(), world_size=size)
     yield
     dist.destroy_process_group()
 
@@ -48,7 +48,7 @@ def _gloo_rank(work: Work, size: int) -> list[float]:
         torch.distributed.all_reduce(tensor)
         tensor.mul_(1 / size)
 
-    with gloo_group(size):
+    with process_group(size):
         return _time(work, size, array, mean)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .all_reduce import gloo_group
+from .all_reduce import process_group
 from .processes import rank, ranks, require, run
 from .rows import GRADPOOL, Contestant, Row
 from .timing import time_steps
@@ -22,15 +22,21 @@ def _gradpool_rank(work: Work) -> list[float]:
     return seconds
 
 
-def _ddp_rank(work: Work) -> list[float]:
+def _ddp_rank(work: Work, backend: str = "gloo") -> list[float]:
     """Gradients live in DDP's buckets, which are reduced during the backward pass."""
     from torch.nn.parallel import DistributedDataParallel
 
     model, adamw = _build(work)
-    with gloo_group(_RANKS):
+    with process_group(_RANKS, backend):
         seconds = _time(work, DistributedDataParallel(model, gradient_as_bucket_view=True), adamw)
     _verify(work, model)
     return seconds
+
+
+def _backend_rank(work: Work) -> list[float]:
+    import gradpool.torch  # noqa: F401 (registers the backend)
+
+    return _ddp_rank(work, "gradpool")
 
 
 def _build(work: Work) -> tuple[Any, Any]:
@@ -89,5 +95,12 @@ ROWS = [
         Contestant(GRADPOOL, _train, _WORK, (_gradpool_rank,)),
         (Contestant("DDP", _train, _WORK, (_ddp_rank,)),),
         1.3,
-    )
+    ),
+    Row(
+        "training/backend",
+        "DDP on the gradpool backend against DDP on Gloo",
+        Contestant(GRADPOOL, _train, _WORK, (_backend_rank,)),
+        (Contestant("DDP", _train, _WORK, (_ddp_rank,)),),
+        1.2,
+    ),
 ]

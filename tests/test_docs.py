@@ -63,6 +63,11 @@ PRELUDES = {
                 endpoint.close()
             server = gp.ParameterServer()
     """,
+    "frameworks": """
+        import os, unittest.mock
+        alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+        stack.enter_context(unittest.mock.patch.dict(os.environ, alone, JAX_PLATFORMS="cpu"))
+    """,
     "pytorch": LINEAR
     + """
     torch.distributed.init_process_group(
@@ -129,6 +134,7 @@ def test_the_ray_code_runs(tmp_path):
     ("name", "ranks", "printed"),
     [
         ("README", 2, "tensor([[1., 1., 1., 1.]])"),
+        ("frameworks", 2, "tensor([[1., 1., 1., 1.]])"),
         ("groups", 3, "[1. 1. 1. 1.]"),
         ("strategies", 4, "[1. 2. 3.]"),
     ],

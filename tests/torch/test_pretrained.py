@@ -47,8 +47,9 @@ def saved(model, folder, edit=lambda tensors: tensors):
     return folder
 
 
-def serving(folder):
-    initial.initialize(server := gp.ParameterServer(), [str(folder)], (), ())
+def serving(folder, quorum=None):
+    server = gp.ParameterServer(expected_updates_per_round=quorum)
+    initial.initialize(server, [str(folder)], (), ())
     return gp.serve(server)
 
 
@@ -70,6 +71,12 @@ def diloco(model, address):
     return gradpool.torch.DiLoCo(model, sgd(model), address, 0, sync_every=2, outer_optimizer=outer)
 
 
+def streaming(model, address):
+    outer = gp.optim.SGD(1.0)
+    options = {"sync_every": 2, "fragments": 2, "outer_optimizer": outer}
+    return gradpool.torch.DiLoCo(model, sgd(model), address, 0, **options)
+
+
 def on_server(model, address):
     return gradpool.torch.DistributedOptimizer(
         model, sgd(model), "parameter_server", server=address
@@ -87,13 +94,13 @@ def check_export(source, original, folder, expected):
     assert_close(loaded.state_dict(), expected.state_dict())
 
 
-@pytest.mark.parametrize("wrap", [diloco, on_server])
+@pytest.mark.parametrize("wrap", [diloco, streaming, on_server])
 @pytest.mark.parametrize("form", FILES)
 def test_a_model_goes_in_is_trained_and_loads_back(form, wrap, tmp_path):
     reference, model = tiny(0), tiny(1)
     original = saved(reference, tmp_path / "in", FILES[form])
     train(reference, sgd(reference))
-    with serving(original) as endpoint:
+    with serving(original, "all" if wrap is streaming else None) as endpoint:
         with wrap(model, endpoint.address) as optimizer:
             optimizer.load_state_dict(optimizer.state_dict())  # which uploads the model again
             train(model, optimizer)

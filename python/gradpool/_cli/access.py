@@ -1,6 +1,7 @@
 """The token and TLS, from flags. A token is never an argument, where any user could read it."""
 
 import contextlib
+import os
 import ssl
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -43,7 +44,7 @@ def client_credentials(
     return {"token": read_token(token_file), "tls": _client_tls(tls, tls_ca, tls_cert, tls_key)}
 
 
-def read_token(path: str | None) -> bytes | None:
+def read_token(path: str | None) -> str | None:
     """The token in a file. None, for no file, leaves the choice to $GRADPOOL_TOKEN."""
     if path is None:
         return None
@@ -53,7 +54,7 @@ def read_token(path: str | None) -> bytes | None:
         raise ValueError(f"the token file {path!r} is not UTF-8 text; save it as UTF-8")
     if not (token := trimmed_token(data)):
         raise ValueError(f"the token file {path!r} is empty")
-    return token
+    return os.fsdecode(token)
 
 
 def server_tls(cert: str | None, key: str | None, client_ca: str | None) -> ssl.SSLContext | None:

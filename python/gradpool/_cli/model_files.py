@@ -168,6 +168,8 @@ def _reading(path: str, expected: str) -> Iterator[None]:
 
 def _foreign_kind(path: str) -> str | None:
     """What a file that could not be read is instead, and what to do about it."""
+    if not os.path.isfile(path):  # opening a pipe again could wait for ever
+        return None
     with contextlib.suppress(*_UNREADABLE), open(path, "rb") as file:
         start = file.read(32)
         if start.startswith(b"PK"):

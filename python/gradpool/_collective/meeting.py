@@ -44,7 +44,7 @@ class KeyValueStore(Protocol):
     def check(self, keys: list[str], /) -> bool: ...
 
 
-class _Answer(msgspec.Struct):
+class _Applicant(msgspec.Struct):
     host: str  # the label of the rank's machine
     key: str  # where it expects its invitation
 
@@ -95,7 +95,7 @@ def _invite(
         error = _too_late(missing, timeout)
         store.set(f"{meeting}/timeout", str(error))
         raise error
-    answers = [msgspec.json.decode(store.get(key), type=_Answer) for key in keys]
+    answers = [msgspec.json.decode(store.get(key), type=_Applicant) for key in keys]
     public, interface = [], LOOPBACK
     if any(answer.host != host for answer in answers):
         public = _own_addresses(store_host)
@@ -113,7 +113,7 @@ def _await_invitation(
     store: KeyValueStore, rank: int, world_size: int, host: str, deadline: Deadline, timeout: float
 ) -> _Invitation:
     """Another rank's part. It answers every meeting that it sees, since the first may be over."""
-    own = _Answer(host, f"gradpool/{secrets.token_hex(16)}")
+    own = _Applicant(host, f"gradpool/{secrets.token_hex(16)}")
     meeting, under_way = "", False
 
     def ended() -> bool:

@@ -2,7 +2,7 @@
 
     sender: Offer, with the bytes if they are few
     receiver, once a receive matches: Wanted, unless it has the bytes    sender: Delivery
-    receiver: Receipt
+    receiver: Acknowledgement
 
 So large messages go straight into their receive's memory, and what waits unreceived is bounded by
 the sends that are unfinished. They cannot share the collectives' links, on which all ranks move in
@@ -43,7 +43,7 @@ _SERVICE = "group's messenger"
 _SMALL_BYTES = 16 << 10  # a message this small travels with its offer, which saves a round trip
 _DIAL_SECONDS = 60.0
 _CHECK_SECONDS = 0.05  # between looks for lost ranks
-_GRACE_SECONDS = 2.0  # for a rank's last receipts to arrive after the news that it has left
+_GRACE_SECONDS = 2.0  # for a rank's last letters to arrive after the news that it has left
 
 
 class _Letter(msgspec.Struct, tag=True, array_like=True):
@@ -67,11 +67,11 @@ class Delivery(_Letter):
     """The message's bytes follow as the frame's payload."""
 
 
-class Receipt(_Letter):
+class Acknowledgement(_Letter):
     problem: str  # why the message was not taken, if it was not
 
 
-_decoder = msgspec.msgpack.Decoder(Offer | Wanted | Delivery | Receipt)
+_decoder = msgspec.msgpack.Decoder(Offer | Wanted | Delivery | Acknowledgement)
 
 
 @dataclasses.dataclass(eq=False)
@@ -236,10 +236,10 @@ class Messenger:
             self._post(offer.rank, Wanted(self._rank, offer.number))
 
     def _acknowledge(self, passage: _Passage, letter: _Letter, problem: str = "") -> None:
-        """Sends a receipt, and only then ends the receive, since the process may exit after it."""
+        """Tells the sender, and only then ends the receive, since the process may exit after it."""
         error = errors.TensorMismatchError(problem) if problem else None
-        receipt = Receipt(self._rank, letter.number, problem)
-        self._post(letter.rank, receipt, then=functools.partial(self._end, passage, error))
+        reply = Acknowledgement(self._rank, letter.number, problem)
+        self._post(letter.rank, reply, then=functools.partial(self._end, passage, error))
 
     def _post(
         self,
@@ -324,7 +324,7 @@ class Messenger:
                 connection.receive_into([passage.buffer], self._lifetime)
                 with self._lock:
                     self._acknowledge(passage, letter)
-            case Receipt(_, number, problem):
+            case Acknowledgement(_, number, problem):
                 error = errors.TensorMismatchError(printable(problem)) if problem else None
                 self._end(self._sends.pop(number), error)
 

@@ -53,7 +53,9 @@ def spelling_of(layout: Layout, names: Iterable[str]) -> Spelling:
     for name in layout.names if others else ():
         found = [name] if name in names else []
         found += [others.pop(each) for each in (name, *aliases.get(name, ())) if each in others]
-        if found and found[0] != name:
+        if not found:
+            continue
+        if found[0] != name:
             theirs[name] = found[0]
         doubles |= dict.fromkeys(found[1:], found[0])
     spare = (name for name in others.values() if any(re.search(each, name) for each in obsolete))

@@ -1,6 +1,6 @@
 """torch's collectives on CPU tensors, made from a `Communicator`'s.
 
-Each method checks its arguments and returns a `Plan`, to run now or later on another thread. Its
+Each method checks its arguments and returns a `PlannedCall`, to run now or on another thread. Its
 `call` spells out all that the ranks must agree on, so that ranks which differ raise before anything
 is written.
 """
@@ -18,7 +18,7 @@ from ..._collective import Communicator, LayoutCache, gather_arrays
 from ..._tensors.arrays import Array, as_array
 from ...errors import TensorMismatchError
 from .failures import UnusableArgumentError
-from .memory import Destination, apart, described, flat, overwrite, raw, usable
+from .memory import WrittenTensor, apart, described, flat, overwrite, raw, usable
 
 _NATIVE_OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max"}
 _FOLDS: dict[str, Callable[..., Tensor]] = {
@@ -45,7 +45,7 @@ _OPS_OF_DTYPE = {
 _NOTHING = np.empty(0, np.uint8)
 
 
-class Plan(NamedTuple):
+class PlannedCall(NamedTuple):
     """A collective whose arguments have been checked."""
 
     call: str
@@ -72,25 +72,27 @@ class TensorCollectives:
         if not 0 <= rank < self._size:
             raise UnusableArgumentError(f"there is no rank {rank} in a group of {self._size}")
 
-    def barrier(self) -> Plan:
-        return Plan("barrier()", lambda: self._communicator.all_gather(b"", call="barrier()"), [])
+    def barrier(self) -> PlannedCall:
+        return PlannedCall(
+            "barrier()", lambda: self._communicator.all_gather(b"", call="barrier()"), []
+        )
 
-    def broadcast(self, tensor: Tensor, root: int) -> Plan:
+    def broadcast(self, tensor: Tensor, root: int) -> PlannedCall:
         self.check_rank(root)
         receiving = root != self._rank
         tensor = usable(tensor, written=receiving)
         call = f"broadcast of {described(tensor)} "
 
         def run() -> None:
-            destination = Destination(tensor)
+            destination = WrittenTensor(tensor)
             layout, output = self._layouts.write(raw(destination.flat))
             self._communicator.broadcast(layout, output.tensors, root, call=call)
             if receiving:
                 destination.finish()
 
-        return Plan(call.strip(), run, [tensor] if receiving else [])
+        return PlannedCall(call.strip(), run, [tensor] if receiving else [])
 
-    def reduce(self, tensor: Tensor, op: str, root: int | None = None) -> Plan:
+    def reduce(self, tensor: Tensor, op: str, root: int | None = None) -> PlannedCall:
         """Reduces into every rank's tensor, or only into the root's."""
         if root is not None:
             self.check_rank(root)
@@ -103,7 +105,7 @@ class TensorCollectives:
         call = f"{name} of {described(tensor, shape=True)} "
 
         def run() -> None:
-            destination = Destination(tensor if receiving else tensor.clone())
+            destination = WrittenTensor(tensor if receiving else tensor.clone())
             values = _real(destination.flat)
             if op in _NATIVE_OPS:
                 layout, output = self._layouts.write(as_array(values, "a tensor"), read_first=True)
@@ -116,9 +118,9 @@ class TensorCollectives:
                 self._move([own], shares, whole_call)
             destination.finish()
 
-        return Plan(call.strip(), run, [tensor] if receiving else [])
+        return PlannedCall(call.strip(), run, [tensor] if receiving else [])
 
-    def reduce_coalesced(self, tensors: Sequence[Tensor], op: str) -> Plan:
+    def reduce_coalesced(self, tensors: Sequence[Tensor], op: str) -> PlannedCall:
         """An all-reduce of several tensors, joined into one for each dtype."""
         tensors = [usable(tensor, written=True) for tensor in tensors]
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
@@ -136,9 +138,9 @@ class TensorCollectives:
                 for tensor, part in zip(alike, _cut(joined, alike), strict=True):
                     overwrite(tensor, part)
 
-        return Plan(call, run, list(tensors))
+        return PlannedCall(call, run, list(tensors))
 
-    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> Plan:
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> PlannedCall:
         tensor = usable(tensor)
         outputs = self._one_for_each_rank(outputs, tensor, written=True)
         call = f"all_gather of {_sizes(outputs)}"
@@ -148,20 +150,20 @@ class TensorCollectives:
             in_place = own.data_ptr() == tensor.data_ptr()  # as `fully_shard` gathers
             self._move([tensor] if in_place else apart([tensor], outputs), outputs, call)
 
-        return Plan(call, run, outputs)
+        return PlannedCall(call, run, outputs)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor) -> Plan:
+    def all_gather_single(self, output: Tensor, tensor: Tensor) -> PlannedCall:
         output, tensor = usable(output, written=True), usable(tensor)
         self._check_whole(output, tensor, "output", "input")
 
         def run() -> None:
-            destination = Destination(output)
+            destination = WrittenTensor(output)
             self.all_gather(destination.flat.tensor_split(self._size), tensor).run()
             destination.finish()
 
-        return Plan(f"all_gather of {described(tensor)}", run, [output])
+        return PlannedCall(f"all_gather of {described(tensor)}", run, [output])
 
-    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Plan:
+    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> PlannedCall:
         self.check_rank(root)
         tensor = usable(tensor)
         call = f"gather to rank {root} of {described(tensor)}"
@@ -171,9 +173,9 @@ class TensorCollectives:
             outgoing = self._only(root, apart([tensor], outputs)[0])
             self._move(outgoing, outputs or [None] * self._size, call)
 
-        return Plan(call, run, outputs)
+        return PlannedCall(call, run, outputs)
 
-    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> Plan:
+    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> PlannedCall:
         self.check_rank(root)
         output = usable(output, written=True)
         call = f"scatter from rank {root} of {described(output)}"
@@ -183,9 +185,9 @@ class TensorCollectives:
             outgoing = apart(inputs, [output])
             self._move(outgoing or [None] * self._size, self._only(root, output), call)
 
-        return Plan(call, run, [output])
+        return PlannedCall(call, run, [output])
 
-    def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> Plan:
+    def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> PlannedCall:
         output = usable(output, written=True)
         inputs = self._one_for_each_rank(inputs, output, written=False)
         _check_op(output, op)
@@ -195,9 +197,9 @@ class TensorCollectives:
             result = self._fold_shares([_real(flat(each)) for each in inputs], op, call)
             overwrite(output, result.view(output.dtype))
 
-        return Plan(call, run, [output])
+        return PlannedCall(call, run, [output])
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, op: str) -> Plan:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, op: str) -> PlannedCall:
         output, tensor = usable(output, written=True), usable(tensor)
         self._check_whole(tensor, output, "input", "output")
         _check_op(output, op)
@@ -205,9 +207,9 @@ class TensorCollectives:
         def run() -> None:
             self.reduce_scatter(output, flat(tensor).tensor_split(self._size), op).run()
 
-        return Plan(f"reduce_scatter of {described(output)} ({op})", run, [output])
+        return PlannedCall(f"reduce_scatter of {described(output)} ({op})", run, [output])
 
-    def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Plan:
+    def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> PlannedCall:
         self._check_count(inputs)
         self._check_count(outputs)
         inputs = [usable(tensor) for tensor in inputs]
@@ -221,11 +223,11 @@ class TensorCollectives:
             _check_shares([msgspec.msgpack.decode(each, type=_Shares) for each in encoded], call)
             self._move(apart(inputs, outputs), outputs, call)
 
-        return Plan(call, run, list(outputs))
+        return PlannedCall(call, run, list(outputs))
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_rows: Sequence[int], input_rows: Sequence[int]
-    ) -> Plan:
+    ) -> PlannedCall:
         """The rows are each rank's part of the first dimension, or empty for equal parts."""
         output, tensor = usable(output, written=True), usable(tensor)
         _check_dtypes([output, tensor])
@@ -233,14 +235,14 @@ class TensorCollectives:
         sent = self._split(tensor, input_rows, "input")
 
         def run() -> None:
-            destination = Destination(output)
+            destination = WrittenTensor(output)
             parts = destination.flat.split_with_sizes(expected)
             self.all_to_all(parts, flat(tensor).split_with_sizes(sent)).run()
             destination.finish()
 
-        return Plan(f"all_to_all of {tensor.dtype}", run, [output])
+        return PlannedCall(f"all_to_all of {tensor.dtype}", run, [output])
 
-    def in_turn(self, name: str, plans: Sequence[Plan]) -> Plan:
+    def in_turn(self, name: str, plans: Sequence[PlannedCall]) -> PlannedCall:
         """Several collectives as one, which writes nothing unless the ranks agree on them all."""
         call = f"{name}({'; '.join(plan.call for plan in plans)})"
 
@@ -250,9 +252,9 @@ class TensorCollectives:
             for plan in plans:
                 plan.run()
 
-        return Plan(call, run, [tensor for plan in plans for tensor in plan.written])
+        return PlannedCall(call, run, [tensor for plan in plans for tensor in plan.written])
 
-    def _sum_sparse(self, tensor: Tensor, op: str) -> Plan:
+    def _sum_sparse(self, tensor: Tensor, op: str) -> PlannedCall:
         """Gathers every rank's entries, and adds up those that have the same index."""
         if op != "SUM":
             raise UnusableArgumentError(f"a sparse tensor can be reduced only by SUM, not by {op}")
@@ -270,13 +272,13 @@ class TensorCollectives:
             total = torch.sparse_coo_tensor(joined, values, shape, check_invariants=True)
             overwrite(tensor, total.coalesce())
 
-        return Plan(call, run, [tensor])
+        return PlannedCall(call, run, [tensor])
 
     def _move(
         self, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None], call: str
     ) -> None:
         """`Communicator.all_to_all` for tensors. None stands for nothing to send or to receive."""
-        destinations = [None if each is None else Destination(each) for each in incoming]
+        destinations = [None if each is None else WrittenTensor(each) for each in incoming]
         sources: list[Array] = [_NOTHING if each is None else raw(each) for each in outgoing]
         targets = [_NOTHING if each is None else raw(each.flat) for each in destinations]
         self._communicator.all_to_all(sources, targets, call=call)

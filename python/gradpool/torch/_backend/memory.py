@@ -66,7 +66,7 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
         tensor.copy_(values if values.is_sparse else values.view(tensor.shape))
 
 
-class Destination:
+class WrittenTensor:
     """A tensor that a call writes: `flat` is its own memory, or a stand-in until `finish`."""
 
     __slots__ = ("_tensor", "flat")

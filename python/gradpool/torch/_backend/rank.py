@@ -3,7 +3,6 @@
 import atexit
 import functools
 import os
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -13,9 +12,9 @@ import torch
 from ... import errors
 from ..._collective import CollectiveThread, Communicator, Messenger
 from ..._tensors.arrays import mark_written
-from .collectives import Plan, TensorCollectives
+from .collectives import PlannedCall, TensorCollectives
 from .failures import for_torch
-from .memory import Destination, described, raw, usable
+from .memory import WrittenTensor, described, raw, usable
 from .work import BackendWork
 
 _EXIT_SECONDS = 5.0  # for collectives that nobody waited for to finish before the process exits
@@ -42,7 +41,7 @@ class BackendRank:
     def start(
         self,
         name: str,
-        prepare: Callable[[TensorCollectives], Plan],
+        prepare: Callable[[TensorCollectives], PlannedCall],
         result: list[torch.Tensor],
         options: Any,
     ) -> BackendWork:
@@ -91,7 +90,7 @@ class BackendRank:
             self._collectives.check_rank(rank)
         plain = usable(tensor, written=True)
         mark_written([plain])
-        destination = Destination(plain)
+        destination = WrittenTensor(plain)
         buffer = raw(destination.flat).data
         start = functools.partial(
             self._messenger.receive, buffer, described(plain), rank, tag, destination.finish
@@ -109,6 +108,7 @@ class BackendRank:
         if self._pid != os.getpid():
             return
         self._pid = None
+        _open.discard(self)
         try:
             self._thread.drain(seconds)
         finally:
@@ -116,7 +116,7 @@ class BackendRank:
             self._messenger.close()
             self._thread.stop()
 
-    def _run(self, plan: Plan, timeout: float) -> None:
+    def _run(self, plan: PlannedCall, timeout: float) -> None:
         self._communicator.set_timeout(timeout)
         try:
             plan.run()
@@ -153,7 +153,7 @@ class BackendRank:
             raise self._translate(error) from None
 
 
-_open: weakref.WeakSet[BackendRank] = weakref.WeakSet()
+_open: set[BackendRank] = set()
 
 
 @atexit.register
