@@ -312,6 +312,9 @@ def _scripts(initialized):
     for kind in "int8", "int4":
         changes = protocol.Pull([0, 2], None, 1.0, Encoding(kind), held=Progress(1, [1, 1]))
         yield [changes, protocol.Contribute(1, False, [0], None, 0, groups, None, None, changes)]
+    note = protocol.SyncNote(3, 0.5, False, protocol.Turn(1, 2, 0, 0), "host", {"loss": 1.0})
+    fragment = protocol.Contribute(1, False, [0], None, 0, groups, sync=note)
+    yield [protocol.ClaimId(), protocol.GetJobStatus(), fragment]
     record = StateRecord("half", "Adam", 3, ["exp_avg", "exp_avg_sq", "master"])
     yield [protocol.SetState(1, [record]), protocol.Contribute(2, False, None, None, 0, groups)]
     yield [

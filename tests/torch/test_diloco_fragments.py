@@ -3,6 +3,8 @@
 import datetime
 import functools
 import json
+import re
+import sys
 import time
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import gradpool as gp
 import gradpool.torch as gpt
 from support.diloco import EVERYONE, counters, run, served, together, values
 from support.modules import assert_equal, copied, seeded
+from support.ranks import run_ranks
 from support.servers import Rig, eventually, f32
 
 # Printed by torchft 0.2.0 with init_sync=False. Its alpha is our mix.
@@ -234,3 +237,30 @@ def test_four_bits_each_way_learn_as_well_as_plain_diloco():
         exact = held_out(**streaming) if streaming else plain
         loss, accuracy = held_out(compression="int4", pull_compression="int4", **streaming)
         assert loss < 1.1 * min(plain[0], exact[0]) and accuracy > exact[1] - 0.02
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("options", "copies"),
+    [({"delay": 1, "mix": 0.5}, 1), ({"sync_every": AT_ONCE}, 1), ({"compression": "int8"}, 2)],
+    ids=str,
+)
+def test_memory_stays_within_the_anchors_the_residuals_and_two_fragments(options, copies):
+    def work(rank, address):
+        def resident(name):
+            return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+        model = nn.ParameterList([torch.ones(1 << 21) for _ in range(8)])
+        for parameter in model:
+            parameter.grad = torch.ones_like(parameter)
+        inner = optim.SGD(model.parameters(), 1)
+        inner.step()
+        Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+        before = resident("VmRSS")
+        with gpt.DiLoCo(model, inner, address, fragments=8, **{"sync_every": 16} | options) as opt:
+            run(opt, 20)
+        return (resident("VmHWM") - before) / 1024
+
+    with gp.serve(gp.ParameterServer(**EVERYONE)) as endpoint:
+        [mebibytes] = run_ranks(1, work, endpoint.address)
+    assert 64 < mebibytes < copies * 64 + 2 * 8 + 7.5  # the last for code, threads and a payload

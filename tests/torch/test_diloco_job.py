@@ -204,7 +204,7 @@ def through_a_file(state):
     "options",
     [
         {},
-        {"compression": "int8"},
+        {"compression": "int4", "pull_compression": "int4"},
         {"fragments": 2, "delay": 1, "mix": 0.5, "compression": gp.TopK(0.3)},
         {"compression": "int8", "shards": 2},
     ],

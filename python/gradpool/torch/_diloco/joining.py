@@ -61,5 +61,6 @@ def _check(settings: Settings, fragments: int) -> None:
 def warn_of_no_averaging(workers: int) -> None:
     warn(
         f"this server averages nothing: its quorum is 1, so each push of its {workers} workers is "
-        'an outer step of its own; start it with --quorum all (expected_updates_per_round="all")'
+        'an outer step of its own; start it with --quorum all (expected_updates_per_round="all"), '
+        "or shards with --workers N"
     )

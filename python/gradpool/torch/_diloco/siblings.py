@@ -9,6 +9,7 @@ import torch
 
 from ..._client.user_warnings import warn
 from ..._training.server_access import ServerAccess
+from ..._transport import Deadline
 from ...errors import GradpoolError, ServerRestartedError
 
 _open: "weakref.WeakSet[Sibling]" = weakref.WeakSet()
@@ -53,14 +54,14 @@ class Sibling:
                 and other.access.core.run != self.access.core.run
             ]
 
-    def await_round(self, version: int, others: list["Sibling"]) -> None:
+    def await_round(self, version: int, others: list["Sibling"], scope: Deadline) -> None:
         """Waits for the round of this wrapper's last sync, while it could end in a deadlock.
 
         A worker with more data may be waiting for this one on a sibling's server, and so never come
         to this round. The sibling then leaves its job, until its own next sync.
         """
         core = self.access.core
-        with core.call() as call:  # for the client's timeout
+        with core.call(scope) as call:  # for the client's timeout
             while others:
                 # In this order, so that a worker that has passed this round is not taken for stuck.
                 awaited = [other for other in others if other._is_awaited()]

@@ -4,13 +4,14 @@ import functools
 import logging
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from time import monotonic
-from typing import Any
 
 from ..._base import checks
 from ..._base.job_thread import JobThread
+from ..._client.base_versions import Mark
 from ..._protocol.messages import LONGEST_HOST, JobStatus, SyncNote, Turn
+from ..._tensors.error_feedback import Residuals
 from ..._training.server_access import ServerAccess
 from ..._update.optimizers import OptimizerMap
 from ...errors import NonFiniteError, ServerRestartedError, StaleUpdateError
@@ -19,40 +20,12 @@ from .anchors import Anchors
 from .flight import Flight, Route
 from .fragments import Fragments
 from .joining import warn_of_no_averaging
+from .position import Position
 from .ranks import Outcome
 from .schedule import SyncSchedule
 from .siblings import Sibling
 
 _log = logging.getLogger("gradpool.training")
-
-
-class Position:
-    """Where a worker is in the job, and what it has not sent.
-
-    Attributes:
-        turn: The fragment whose turn it is.
-        into_turn: The steps since that turn began.
-        covered, weights: By fragment, the steps since its last push, and the sum of their weights.
-        weighted: Whether steps are given weights; None before the first.
-    """
-
-    def __init__(self, fragments: int) -> None:
-        self.steps = self.turn = self.into_turn = 0
-        self.covered, self.weights = [0] * fragments, [0.0] * fragments
-        self.weighted: bool | None = None
-        self.report: Mapping[str, Any] = {}
-
-    def count_step(self, weight: float | None, report: Mapping[str, Any] | None) -> None:
-        self.report = self.report if report is None else report
-        self.weighted = weight is not None
-        self.steps, self.into_turn = self.steps + 1, self.into_turn + 1
-        self.covered = [steps + 1 for steps in self.covered]
-        if weight:
-            self.weights = [total + weight for total in self.weights]
-
-    def begin_cycle(self, turn: int) -> None:
-        self.turn, self.into_turn = turn, 0
-        self.covered, self.weights = [0] * len(self.covered), [0.0] * len(self.covered)
 
 
 class Syncer:
@@ -85,8 +58,9 @@ class Syncer:
         self.written: set[int] = set()
         self.dropped = 0
         self.status: JobStatus | None = None  # as last asked for; None from a released server
-        self.final_residuals: list[Any] = []  # compression's, once the client is closed
+        self.final_residuals: list[Residuals] = []  # compression's, once the client is closed
         self._shared = sorted(index for members in fragments.members for index in members)
+        self._marks: list[Mark] = []  # by fragment, when its anchors were pulled
         self._version = 0  # the last round that this worker knows of
         self._pushed_at = monotonic()
         self._unaveraged, self._warned = 0, False
@@ -135,9 +109,8 @@ class Syncer:
             access.model.pull(anchors.bound(anchors.of(list(range(len(layout))))))
             if aside:
                 self._pull_changes(access.model.mark())
-                access.core.set_member(True)
 
-        self._refresh(download)
+        self._refresh(download, rejoin=aside)
         anchors.reset_model(local)
         self.written.update(local)
         self.give_way()
@@ -194,7 +167,9 @@ class Syncer:
             self._check_open()
             flight = self._prepare()
             if last and (others := self._sibling.others()):  # a last sync may be early
-                flight.before_pull = functools.partial(self._sibling.await_round, others=others)
+                flight.before_pull = functools.partial(
+                    self._sibling.await_round, others=others, scope=flight.scope
+                )
             try:
                 self._sibling.check_restart()
             except ServerRestartedError as error:
@@ -329,7 +304,9 @@ class Syncer:
         for members in self.fragments.members:
             self.anchors.reset_model(members)
 
-    def _refresh(self, pull: Callable[[], None], restarted: bool = False) -> None:
+    def _refresh(
+        self, pull: Callable[[], None], restarted: bool = False, *, rejoin: bool = False
+    ) -> None:
         """Calls `pull`, which writes the anchors, and learns where the job is."""
         access = self.access
 
@@ -342,6 +319,8 @@ class Syncer:
                 restarted = True  # if this is tried again
                 self._sibling.check_restart()
                 pull()
+            if rejoin or self.fragments.plan:  # first, or a round could pass and change the turn
+                access.core.set_member(True)
             self.status = access.core.job_status()
             if not self.fragments.plan:  # a whole model's push is cheapest from this memory
                 self._scratch = access.model.gradient_tensors().arrays()
@@ -351,13 +330,18 @@ class Syncer:
         self._marks = [access.model.mark()] * self.schedule.fragments
         self._version = 0 if self.status is None else self.status.version
 
-    def _pull_changes(self, *marks: Any) -> None:
+    def _pull_changes(self, *marks: Mark) -> None:
         """Pulls the anchors that rounds have changed since the oldest of the `marks`."""
-        model = self.access.model
-        changed = model.changed_since(min(marks, key=lambda mark: sum(mark.values())))
-        indices = self._shared if changed is None else sorted({*changed} & {*self._shared})
-        if indices:
+        model, oldest = self.access.model, min(marks, key=lambda mark: sum(mark.values()))
+
+        def changed() -> list[int]:
+            indices = model.changed_since(oldest)
+            return self._shared if indices is None else sorted({*indices} & {*self._shared})
+
+        if indices := changed():
             model.pull(self.anchors.bound(self.anchors.of(indices)))
+            if changed() != indices:  # a round came in between, so some anchors are still old
+                model.rewind(oldest)
 
     def _check_fragments(self, found: JobStatus | None) -> None:
         if found is None and self.fragments.plan:
