@@ -3,6 +3,7 @@
 import copy
 import threading
 
+import pytest
 import torch
 from torch import nn
 
@@ -63,3 +64,16 @@ def copied(owner):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def tiny_gpt2(folder):
+    """Saves a random language model and its tokenizer, and returns a text file to learn."""
+    transformers = pytest.importorskip("transformers")
+    vocabulary = {letter: number for number, letter in enumerate("abcdefg")}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    config = transformers.GPT2Config(
+        vocab_size=8, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=7, eos_token_id=7
+    )
+    seeded(lambda: transformers.GPT2LMHeadModel(config)).save_pretrained(folder)
+    (text := folder / "text.txt").write_text("abcdefg" * 100)
+    return text

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import gradpool as gp
-from support.modules import seeded
+from support.modules import tiny_gpt2
 
 pytestmark = pytest.mark.timeout(300)  # their imports alone are slow on a busy machine
 
@@ -35,14 +35,7 @@ def test_the_convolutional_network_learns_digits_under_torchrun():
 def test_a_language_model_learns_with_diloco_and_a_restarted_worker_resumes(
     tmp_path, monkeypatch, capsys
 ):
-    transformers = pytest.importorskip("transformers")
-    vocabulary = {letter: number for number, letter in enumerate("abcdefg")}
-    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(tmp_path)
-    config = transformers.GPT2Config(
-        vocab_size=8, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=7, eos_token_id=7
-    )
-    seeded(lambda: transformers.GPT2LMHeadModel(config)).save_pretrained(tmp_path)
-    (text := tmp_path / "text.txt").write_text("abcdefg" * 100)
+    text = tiny_gpt2(tmp_path)
 
     def life(address):
         arguments = [text, "--server", address, "--worker", 0, "--model", tmp_path, "--lr", 0.005]
