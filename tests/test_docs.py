@@ -42,12 +42,8 @@ PRELUDES = {
         def loss(replica):
             return replica(torch.ones(4)).sum()
     """,
-    "diloco": LINEAR
-    + """
-    addresses = [served(gp.ParameterServer(expected_updates_per_round="all"))]
-    worker_id, batches = 0, torch.ones(3, 4)
-    def loss_of(model, batch):
-        return model(batch).sum()
+    "diloco": """
+        addresses = [served(gp.ParameterServer(expected_updates_per_round="all"))]
     """,
     "federated": """
         import torch
