@@ -17,6 +17,7 @@ from click.testing import CliRunner
 
 import gradpool as gp
 from gradpool._cli import main
+from gradpool._client.client import core_of
 from support.processes import Process, Script, ServerProcess, gradpool
 from support.ranks import run_ranks
 from support.servers import assert_same_bits, eventually, f32
@@ -41,7 +42,7 @@ def save_stepped(path="saved", **settings):
 def served(flags):
     """The settings and the model of a server started with these flags."""
     with ServerProcess(*flags.split()) as server, gp.ParameterServerClient(server.address) as c:
-        return vars(c._settings), c.pull_parameters() if "--init" in flags else None
+        return vars(core_of(c).settings), c.pull_parameters() if "--init" in flags else None
 
 
 def settings_of(**settings):
