@@ -87,7 +87,7 @@ class _Passage:
     doubted: float | None = None  # when its other end was first seen to be gone
 
 
-class _Route(NamedTuple):
+class _Outbox(NamedTuple):
     """The way to one rank: where it listens, and the thread that writes to it."""
 
     address: Address
@@ -115,7 +115,7 @@ class Messenger:
         self._receives: dict[int, list[_Passage]] = collections.defaultdict(list)
         self._offers: dict[int, list[Offer]] = collections.defaultdict(list)
         self._wanted: dict[tuple[int, int], _Passage] = {}  # by the offer's rank and number
-        self._routes: dict[int, _Route] = {}
+        self._outboxes: dict[int, _Outbox] = {}
         self._outgoing: dict[int, Connection] = {}
         self._incoming: set[Connection] = set()
         self._cut: dict[int, str] = {}  # the ranks whose connection failed, with the reason
@@ -177,8 +177,8 @@ class Messenger:
         self._listener.close()
         self._listener.join(1.0)
         self._watcher.stop()
-        for route in self._routes.values():
-            route.writer.stop()
+        for outbox in self._outboxes.values():
+            outbox.writer.stop()
         for connection in self._outgoing.values():
             connection.close()
         for passage in list(self._unfinished):
@@ -251,10 +251,10 @@ class Messenger:
         """Queues a letter on that rank's writer, so that no reader ever waits to write."""
         if self._lifetime.cancelled:
             return
-        if rank not in self._routes:
+        if rank not in self._outboxes:
             address = Address(self._communicator.ips[rank], int.from_bytes(self._ports[rank]))
-            self._routes[rank] = _Route(address, JobThread("gradpool-send"))
-        self._routes[rank].writer.submit(
+            self._outboxes[rank] = _Outbox(address, JobThread("gradpool-send"))
+        self._outboxes[rank].writer.submit(
             functools.partial(self._write, rank, letter, payload, then)
         )
 
@@ -278,7 +278,7 @@ class Messenger:
     def _dial(self, rank: int) -> Connection:
         hosts, settings = self._communicator.hosts, self._communicator.settings
         connection = dial(
-            self._routes[rank].address,
+            self._outboxes[rank].address,
             _SERVICE,
             settings.credentials,
             "auto" if hosts[rank] == hosts[self._rank] else "tcp",
