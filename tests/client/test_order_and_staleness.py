@@ -76,7 +76,7 @@ def test_a_pull_that_one_shard_fails_moves_no_base(rig):
     ]
     client = rig.client(0, shards=shards, timeout=1)
     client.initialize_parameters([f32(0, 0)])
-    shards[0].submit_update(1, [f32(0)])
+    shards[0].submit_update(1, [f32(0)], base_version=0)
     with pytest.raises(gp.TimeoutError):
         client.pull_parameters(min_version=1)
     assert client.push_pull([f32(2, 2)])["0"].tolist() == [-1, -2]

@@ -4,6 +4,7 @@ Each is one whole call. `base` holds the versions that the caller has been hande
 early if `scope` passes or is cancelled.
 """
 
+import functools
 from collections.abc import Iterable
 
 from .._base import checks
@@ -22,6 +23,7 @@ from .core import ClientCore
 from .user_warnings import warn
 
 _OUTPUT = "output {}"  # how errors name an entry of `out`
+_label = functools.lru_cache(maxsize=1024)(tensor_label)
 
 
 def initialize(
@@ -71,14 +73,14 @@ def push_pull(
     optimizer: Optimizers | None,
     staleness: Staleness | None,
 ) -> dict[str, Array]:
-    with core.call(scope) as call:
+    with Call(core.lock, scope) as call:
         layout, push = _push(
             core, base, call, "gradient", gradients, weight, base_version, optimizer, staleness
         )
         if out is None:
             output = Output(layout.native.empty(None))
         else:
-            output = layout.write(layout.match_list(out), _OUTPUT)
+            output = layout.write(layout.match_list(out) if layout.renumbered else out, _OUTPUT)
         core.push_pull(push, output, base, call)
         return layout.by_name(output.arrays())
 
@@ -136,10 +138,12 @@ def _push(
     """The server's layout, and a contribution bound to it."""
     if core.options.node is None:
         raise ValueError("a client without a worker_id cannot contribute; give it one")
-    layout, label = core.describe(call), tensor_label(kind, core.options.node)
+    layout, label = core.describe(call), _label(kind, core.options.node)
+    if layout.renumbered:
+        model = layout.match_list(model)
     try:
         return layout, Push(
-            layout.read(layout.match_list(model), label, partial=kind == "gradient"),
+            layout.read(model, label, partial=kind == "gradient"),
             kind,
             None if weight is None else checks.number("weight", weight),
             base if base_version is None else checks.integer("base_version", base_version),

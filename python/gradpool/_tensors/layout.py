@@ -205,12 +205,13 @@ class Layout:
         A user's list names its entries "0", "1" and so on. A layout can hold those names in another
         order, as one read from a file does ("0", "1", "10", "2"); the list then becomes a mapping.
         """
-        if isinstance(model, list | tuple) and self._renumbered and len(model) == len(self.specs):
+        if isinstance(model, list | tuple) and self.renumbered and len(model) == len(self.specs):
             return named(model)
         return model
 
     @functools.cached_property
-    def _renumbered(self) -> bool:
+    def renumbered(self) -> bool:
+        """Whether the names are a list's, in another order. If not, `match_list` does nothing."""
         numbers = [str(index) for index in range(len(self))]
         return self.names != numbers and self.index.keys() == set(numbers)
 
