@@ -10,6 +10,7 @@ import click
 
 from . import (
     all_reduce,
+    diloco,
     duplex,
     growth,
     journal,
@@ -34,6 +35,7 @@ _GROUPS = (
     all_reduce,
     training,
     overlap,
+    diloco,
     load,
     journal,
     memory,
