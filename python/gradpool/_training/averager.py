@@ -9,8 +9,9 @@ from .._tensors.arrays import Array
 from .._tensors.layout import Layout
 from .._update.optimizers import OptimizerMap
 from ..errors import NonFiniteError
-from .gradients import RankGradients, non_finite, travelling_of
+from .gradients import RankGradients, non_finite, sparse_of, travelling_of
 from .options import StrategyOptions
+from .sparse import SparseGradient, average_sparse
 from .subset import Subset
 from .team import Notes, RollCall, Team
 
@@ -27,6 +28,7 @@ class Mean:
         refusal: The error to raise if some rank's tensors were not finite. The mean is then spoilt.
         optimizers: The ones that the ranks agreed on.
         in_place: This rank's tensors that now hold their mean. The others' is in `means`.
+        sparse: The means of sparse gradients, which are not among `indices`.
     """
 
     indices: list[int]
@@ -34,6 +36,7 @@ class Mean:
     refusal: NonFiniteError | None
     optimizers: OptimizerMap | None
     in_place: Collection[int]
+    sparse: dict[int, SparseGradient] = dataclasses.field(default_factory=dict)
 
 
 class GradientAverager:
@@ -88,7 +91,25 @@ class GradientAverager:
         else:
             own.agree(notes, self._team.rank, self._layout, self._options.buffer_sync)
             travelling = own.travelling
-        return self._mean_of(own, [self._reduce_now(own, travelling)])
+        mean = self._mean_of(own, [self._reduce_now(own, travelling)])
+        if own is None or own.sparse or len(set(notes.values())) > 1:
+            self._add_sparse(mean, own, notes)
+        return mean
+
+    def _add_sparse(self, mean: Mean, own: RankGradients | None, proposals: Notes) -> None:
+        """Averages the sparse gradients, if any rank has some."""
+        if not (tables := sparse_of(proposals)):
+            return
+        held = [] if own is None else own.tensors.indices
+        mean.sparse, refused = average_sparse(
+            self._team.communicator,
+            self._layout,
+            {} if own is None else own.sparse,
+            tables if held is None else tables.intersection(held),
+            mean.weights,
+        )
+        if refused is not None and mean.refusal is None:
+            mean.refusal = non_finite(self._layout, *refused)
 
     def _reduce_now(self, own: RankGradients | None, tensors: Subset) -> tuple["Bucket", Reduced]:
         """Reduces some tensors in one call, on the team's communicator."""

@@ -11,6 +11,7 @@ from .._tensors.layout import Layout
 from .._update.optimizers import OptimizerMap
 from ..errors import NonFiniteError
 from .options import BufferSync
+from .sparse import SparseGradient
 from .subset import Subset
 from .team import Notes
 
@@ -22,6 +23,7 @@ class _Proposal(msgspec.Struct, array_like=True):
     has_buffers: bool
     optimizers: bytes
     chosen: bool
+    sparse: list[int]
 
 
 _decoder = msgspec.msgpack.Decoder(_Proposal)
@@ -39,6 +41,7 @@ class RankGradients:
         chosen: Whether `optimizers` was given for this step, and so outranks a default.
         in_place: The tensors whose mean is to be written over them.
         has_buffers: False if it withholds some of its buffers.
+        sparse: Its sparse gradients, by tensor. Those travel apart from the others.
     """
 
     tensors: Tensors
@@ -48,13 +51,14 @@ class RankGradients:
     chosen: bool = False
     in_place: Collection[int] = ()
     has_buffers: bool = True
+    sparse: dict[int, SparseGradient] = dataclasses.field(default_factory=dict)
 
     def proposal(self) -> bytes:
         """This rank's note in the roll call that precedes the exchange."""
         encoded = b"" if self.optimizers is None else self.optimizers.encoded
         has_buffers = self.has_buffers and self.weight > 0
         return msgspec.msgpack.encode(
-            _Proposal(self.travelling.mask, has_buffers, encoded, self.chosen)
+            _Proposal(self.travelling.mask, has_buffers, encoded, self.chosen, list(self.sparse))
         )
 
     def agree(self, notes: Notes, rank: int, layout: Layout, buffer_sync: BufferSync) -> None:
@@ -84,7 +88,15 @@ class RankGradients:
 
 def travelling_of(notes: Notes, layout: Layout) -> Subset:
     """The tensors that travel in a step with these proposals."""
-    return Subset.union(len(layout), {_decoder.decode(note).travelling for note in notes.values()})
+    proposals = list(map(_decoder.decode, set(notes.values())))
+    dense = Subset.union(len(layout), {each.travelling for each in proposals})
+    sparse = {index for each in proposals for index in each.sparse}
+    return Subset.of(len(layout), dense.members - sparse) if sparse else dense
+
+
+def sparse_of(notes: Notes) -> set[int]:
+    """The tensors whose gradient is sparse on any rank, in a step with these proposals."""
+    return {index for note in set(notes.values()) for index in _decoder.decode(note).sparse}
 
 
 def checked_weight(weight: object) -> float:

@@ -154,6 +154,7 @@ class OverlappingAverager(GradientAverager):
         if (trained := travelling.members - layout.buffers) != self.planned or order:
             self._plan(trained, order)
         self._readiness.begin_step(self._members)
+        self._add_sparse(mean, own, proposals)
         return mean
 
     def _finish_buckets(self, own: RankGradients | None) -> list[Reduced]:

@@ -30,8 +30,9 @@ def to_array(tensor: torch.Tensor, order: Order, label: str) -> tuple[Array, boo
     """A tensor's values as a contiguous array, and whether that is the tensor's own memory."""
     if tensor.layout is not torch.strided:
         raise TypeError(
-            f"{label} is sparse, which gradpool does not support; "
-            "for an embedding, pass sparse=False"
+            f"{label} is sparse ({tensor.layout}); only the all_reduce and hierarchical strategies "
+            "take sparse gradients, in the COO layout. To keep an embedding on a server, use "
+            "gradpool.torch.RemoteEmbedding, or pass sparse=False"
         )
     # torch conjugates and negates lazily, by a flag on a tensor whose memory stays as it was.
     flagged = tensor.is_conj() or tensor.is_neg()

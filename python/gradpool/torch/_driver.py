@@ -12,6 +12,7 @@ from .._training.gradients import RankGradients, checked_weight, gradient_label
 from .._training.subset import Subset
 from .._training.team import Team
 from ..errors import NonFiniteError
+from . import _sparse
 from ._module import ModuleReplica
 from ._wrapper import Closure
 
@@ -28,6 +29,8 @@ class Driver(abc.ABC):
         self._own = replica.inventory_of(optimizer)
         self._label = gradient_label(team.rank)
         self._spoiled: list[int] = []  # see note_refusal
+        # The parameters whose gradients have been, or will be, sparse. None if those are refused.
+        self._tables: set[int] | None = None
 
     @property
     def dropped_steps(self) -> int:
@@ -94,13 +97,18 @@ class Driver(abc.ABC):
         replica = self._replica
         arrays: list[Array | None] = [None] * len(replica.layout.specs)
         travelling, in_place = bytearray(len(arrays)), set()
+        tables, sparse = self._tables, {}
         for index, parameter in parameters.items():
             if (gradient := parameter.grad) is None:
-                travelling[index] = parameter.requires_grad
+                travelling[index] = parameter.requires_grad and not (tables and index in tables)
                 continue
-            travelling[index] = True
             same = gradient.dtype is parameter.dtype
             converted = gradient if same else gradient.to(parameter.dtype)
+            if tables is not None and gradient.is_sparse and gradient.sparse_dim():
+                tables.add(index)
+                sparse[index] = _sparse.from_torch(converted)
+                continue
+            travelling[index] = True
             arrays[index], direct = replica.array(index, converted, "gradient")
             if direct and same:
                 in_place.add(index)
@@ -116,6 +124,7 @@ class Driver(abc.ABC):
             Subset.flagged(bytes(travelling)),
             in_place=in_place,
             has_buffers=not self._spoiled,
+            sparse=sparse,
         )
 
 

@@ -44,6 +44,12 @@ class ModuleInventory:
                 self.buffers[name] = module, key
         self._remember_tree()
 
+    def sparse_tables(self) -> list[str]:
+        """The shared parameters that belong to an embedding with `sparse=True`."""
+        kinds = torch.nn.Embedding | torch.nn.EmbeddingBag
+        weights = {id(m.weight) for m in self._model.modules() if isinstance(m, kinds) and m.sparse}
+        return [name for name, parameter in self.parameters.items() if id(parameter) in weights]
+
     def check_unchanged(self) -> None:
         """Raises if the module now has a parameter that would not be kept in step."""
         now = list(chain.from_iterable(map(_values, self._tables)))

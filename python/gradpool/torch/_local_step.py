@@ -19,7 +19,7 @@ from .._training.options import StrategyOptions
 from .._training.overlap import overlapping_averager
 from .._training.replica import copy_from, make_equal
 from .._training.team import RollCall, Team
-from . import _sharing
+from . import _sharing, _sparse
 from ._backward_hooks import BackwardHooks
 from ._comparison import OptimizerComparison
 from ._driver import Driver, overflow
@@ -57,6 +57,7 @@ class LocalStep(Driver):
         self._early: Mean | None = None  # of a `synchronize` that no backward pass has followed
         self._watchers: list[RemovableHandle] = []
         self._uncleared: set[int] = set()  # see note_refusal
+        self._tables = {replica.layout.index[name] for name in replica.inventory.sparse_tables()}
 
     def start(self) -> None:
         copy_from(self._team, self._replica, None, 0)
@@ -155,6 +156,7 @@ class LocalStep(Driver):
             self._hooks = None
         replica = self._replica
         trained = [index for index, p in replica.parameters.items() if p.requires_grad]
+        trained = [index for index in trained if index not in (self._tables or ())]
         averager = overlapping_averager(
             self._team, replica.layout, self._options, trained, self._overlap
         )
@@ -215,13 +217,15 @@ class LocalStep(Driver):
                 continue
             tensor, array = replica.tensor(index), self._averager.mean_arrays[index]
             if index in parameters:
-                if tensor.grad is None:
+                if tensor.grad is None or tensor.grad.is_sparse:
                     tensor.grad = torch.empty_like(
                         tensor, dtype=getattr(tensor, "grad_dtype", None)
                     )
                 replica.store(index, tensor.grad, array)
             elif mean.refusal is None:
                 replica.store(index, tensor, array)
+        for index, rows in mean.sparse.items():
+            parameters[index].grad = _sparse.to_torch(rows, parameters[index])
         return mean
 
     def _check_and_clip(self, mean: Mean) -> None:
@@ -231,11 +235,13 @@ class LocalStep(Driver):
             return
         parameters = list(self._own.parameters.values())
         gradients = _gradients(parameters)
-        if all(gradient.dtype is not torch.float16 for gradient in gradients):
+        # torch's norm would overflow in float16, and takes no sparse tensor.
+        if all(each.dtype is not torch.float16 and not each.is_sparse for each in gradients):
             torch.nn.utils.clip_grad_norm_(parameters, self._clip)
-        elif (factor := self._clip / (_norm(gradients) + 1e-6)) < 1:  # torch's norm would overflow
-            for gradient in gradients:
-                gradient.detach().mul_(factor)
+        elif (factor := self._clip / (_norm(gradients) + 1e-6)) < 1:
+            with torch.no_grad():  # not detach(), whose result a sparse tensor would not follow
+                for gradient in gradients:
+                    gradient.mul_(factor)
 
 
 def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -248,7 +254,7 @@ def _norm(gradients: list[torch.Tensor]) -> float:
     return math.hypot(
         *(
             float(torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)))
-            for g in gradients
+            for g in map(_sparse.elements, gradients)
         )
     )
 
@@ -271,7 +277,7 @@ def _check_weight(given: float, used: float) -> None:
 
 
 def _overflowed(parameter: torch.Tensor) -> bool:
-    return parameter.grad is not None and not parameter.grad.isfinite().all()
+    return parameter.grad is not None and not _sparse.elements(parameter.grad).isfinite().all()
 
 
 class _NoWeight(Exception):

@@ -131,6 +131,9 @@ def _differences(
 
 def _describe(value: Any, tensors: list[torch.Tensor]) -> Any:
     """A nested value without its tensors' contents. The tensors are appended to `tensors`."""
+    if torch.is_tensor(value) and value.is_sparse:  # as SGD's momentum of a sparse gradient is
+        parts = _describe([value._indices(), value._values()], tensors)
+        return "sparse", parts, list(value.shape), value.is_coalesced()
     if torch.is_tensor(value):
         tensors.append(value)
         strides = torch.empty_like(value, device="meta").stride()  # dense, in the same order
@@ -154,6 +157,11 @@ def _build(described: Any, parameter: torch.Tensor, tensors: list[torch.Tensor])
     if not isinstance(described, list):
         return described
     kind, *items = described
+    if kind == "sparse":  # over the memory of its parts, which is filled later
+        indices, values = _build(items[0], parameter, tensors)
+        return torch.sparse_coo_tensor(
+            indices, values, items[1], is_coalesced=items[2], check_invariants=False
+        )
     if kind == "tensor":
         dtype, shape, strides, is_cpu = items
         device = "cpu" if is_cpu else parameter.device
