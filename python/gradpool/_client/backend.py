@@ -1,7 +1,8 @@
 """What a client needs of its servers, whether there is one or several."""
 
-import dataclasses
 from typing import Protocol
+
+import msgspec
 
 from .._native import Tensors
 from .._protocol.messages import Accepted, Kind, SyncNote
@@ -26,8 +27,7 @@ class WaitExpired(Exception):
     """The server waited for a version in vain. The text says what the round lacks."""
 
 
-@dataclasses.dataclass(slots=True)
-class Push:
+class Push(msgspec.Struct):
     """A contribution that has passed the client's checks."""
 
     tensors: Tensors

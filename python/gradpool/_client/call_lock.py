@@ -44,12 +44,14 @@ class Call(Deadline):
 
     def __init__(self, owner: CallLock, scope: Deadline | None) -> None:
         seconds = owner.timeout + GRACE_SECONDS
-        super().__init__(seconds if scope is None else min(seconds, scope.at - monotonic()), scope)
+        if scope is not None:
+            seconds = min(seconds, scope.at - monotonic())
+        Deadline.__init__(self, seconds, scope)
         self._owner = owner
 
     def __enter__(self) -> Self:
         owner = self._owner
-        if not owner.lock.acquire(blocking=False):
+        if not owner.lock.acquire(False):
             while not owner.lock.acquire(timeout=SLICE):
                 self.check_cancelled()
                 if monotonic() > self.at - GRACE_SECONDS:

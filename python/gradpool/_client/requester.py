@@ -305,4 +305,5 @@ class Requester(abc.ABC):
 
 def time_to_wait(deadline: Deadline) -> float:
     """How long the server should wait on behalf of a call."""
-    return max(deadline.remaining() - GRACE_SECONDS, 0.0)
+    left = deadline.at - GRACE_SECONDS - time.monotonic()
+    return left if left > 0 else 0.0

@@ -5,7 +5,9 @@ A request with a `sequence` changes the server, and takes effect once however of
 Where a message has a payload, it is tensors in the model's order, each padded to 64 bytes.
 """
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Annotated, Literal, TypeAlias, TypeVar
 
 import msgspec
@@ -401,19 +403,20 @@ _replies: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 encode = msgspec.msgpack.encode
 
 
-def decode_request(message: bytes) -> Request:
-    return _decode(_requests, message)
+def _decoding(decode: Callable[[bytes], _M]) -> Callable[[bytes], _M]:
+    """A decoder that raises ProtocolError for whatever it cannot take."""
+
+    def checked(message: bytes) -> _M:
+        try:
+            return decode(message)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise errors.ProtocolError(f"malformed message: {printable(str(error))}") from None
+
+    return checked
 
 
-def decode_reply(message: bytes) -> Reply:
-    return _decode(_replies, message)
-
-
-def _decode(decoder: msgspec.msgpack.Decoder[_M], message: bytes) -> _M:
-    try:
-        return decoder.decode(message)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise errors.ProtocolError(f"malformed message: {printable(str(error))}") from None
+decode_request = _decoding(_requests.decode)
+decode_reply = _decoding(_replies.decode)
 
 
 def pull_of(request: Request) -> Pull | None:
@@ -422,6 +425,7 @@ def pull_of(request: Request) -> Pull | None:
     return pull if isinstance(pull, Pull) else None
 
 
+@functools.lru_cache(maxsize=1024)
 def tensor_label(kind: Kind, node: int | None) -> str:
     """How errors name a tensor of a contribution, with {} for the tensor's name."""
     return f"{kind} {{}} from worker {node}"

@@ -141,6 +141,8 @@ class RoundCloser:
         """
         state, rounds = self._state, self._state.rounds
         self.tick(may_run_rule=False)
+        if state.model is not None and rounds.version >= version:
+            return None
         began = monotonic()
         while state.model is None or rounds.version < version:
             pause = check_caller()

@@ -129,15 +129,20 @@ class Session:
         contribution = None
         # A sender that stays for the round's result lends its tensors, which saves copying them.
         waits = pull is not None and not coordinator.settings.repeats
+        numbered = self._connection, request.sequence
         try:
             try:
                 if request.encoding is None:
                     contribution = self.contribution_of(request, tensors, staged)
-                    accepted = self._offer(request, contribution, waits)
+                    accepted = coordinator.contribute(
+                        contribution, numbered, checked=request.checked, lent=waits
+                    )
                 else:
                     with coordinator.initialized().pending.decoding:
                         contribution = self.contribution_of(request, tensors, staged)
-                        accepted = self._offer(request, contribution, waits)
+                        accepted = coordinator.contribute(
+                            contribution, numbered, checked=True, lent=waits
+                        )
             except Exception as error:
                 self._count_refusal(request, error)
                 raise
@@ -149,25 +154,18 @@ class Session:
             if contribution is not None and waits:
                 coordinator.end_loan(contribution)
 
-    def _offer(
-        self, request: protocol.Contribute, contribution: Contribution, lent: bool
-    ) -> protocol.Accepted:
-        numbered = self._connection, request.sequence
-        return self._coordinator.contribute(
-            contribution, numbered, checked=request.checked, lent=lent
-        )
-
     def contribution_of(
         self, request: protocol.Contribute, tensors: Tensors, staged: Staged | None
     ) -> Contribution:
         """What a request contributes. Only a compressed payload is read, to decode it."""
-        node, layout = self._connection.node, self._coordinator.initialized().layout
+        node = self._connection.node
         if node is None:
             raise ValueError("a client without a worker_id cannot contribute")
         resent = request.sequence == self._connection.client.applied  # and so without its tensors
         if request.parameters and request.indices is not None and not resent:
             raise TensorMismatchError(f"the parameters from worker {node} lack some tensors")
         if request.encoding is not None:
+            layout = self._coordinator.initialized().layout
             decoded = self._coordinator.staging.take(layout, request.indices)
             request.encoding.decode(tensors, decoded.tensors)
             if staged is not None:
@@ -177,7 +175,6 @@ class Session:
             if (index := tensors.first_refused()) is not None:
                 name = quoted(layout.names[index])
                 raise NonFiniteError(f"compressed gradient {name} from worker {node} is not finite")
-            request.checked = True
         return Contribution(
             node,
             "parameter" if request.parameters else "gradient",

@@ -26,6 +26,7 @@ class Waiters:
             self._gates.discard(gate)
 
     def wake_all(self) -> None:
-        gates, self._gates = self._gates, set()
-        for gate in list(gates):
-            gate.release()
+        if self._gates:
+            gates, self._gates = self._gates, set()
+            for gate in list(gates):
+                gate.release()

@@ -28,6 +28,8 @@ from .arrays import (
 
 Indices = list[int] | None  # increasing; None is every tensor
 
+_LISTS = (list, tuple)  # built once, unlike `list | tuple`
+
 
 class Spec(msgspec.Struct, frozen=True, array_like=True):
     """One tensor of a model."""
@@ -205,7 +207,7 @@ class Layout:
         A user's list names its entries "0", "1" and so on. A layout can hold those names in another
         order, as one read from a file does ("0", "1", "10", "2"); the list then becomes a mapping.
         """
-        if isinstance(model, list | tuple) and self.renumbered and len(model) == len(self.specs):
+        if self.renumbered and isinstance(model, _LISTS) and len(model) == len(self.specs):
             return named(model)
         return model
 
@@ -261,7 +263,7 @@ class Layout:
     def _arrange(self, model: Any, what: str) -> tuple[list[Any], Indices]:
         """A model's entries in this layout's order, and their indices."""
         if type(model) is not dict:
-            if isinstance(model, list | tuple):
+            if isinstance(model, _LISTS):
                 if len(model) != len(self.specs):
                     raise TensorMismatchError(
                         f"{what.format('list')} has {len(model)} entries; "

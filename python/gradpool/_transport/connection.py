@@ -161,7 +161,7 @@ class Connection:
         """
         if len(message) > limits.MESSAGE_BYTES:
             raise too_long(message)
-        size = sum(map(len, payload))
+        size = sum(map(len, payload)) if payload else 0
         head = frames.encode(message, size)
         left = len(head) + size
         self.bytes_sent += left

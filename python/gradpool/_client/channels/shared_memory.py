@@ -82,12 +82,12 @@ class Planes:
     def __init__(self) -> None:
         self._mapped: dict[int, Region] = {}
         self._loans = DropWatch[tuple[int, int]]()  # each lease, and the count of forks before it
-        self._held = 0  # leases that the server has not been given back
+        self.held = 0  # leases that the server has not been given back
 
     @property
     def leased(self) -> bool:
         """Whether any lease has yet to be released."""
-        return self._held > 0
+        return self.held > 0
 
     def attach(self, lease: protocol.Lease, connection: Connection) -> bool:
         """Maps a lease's new planes. Without a free descriptor, ends it and returns False."""
@@ -124,7 +124,7 @@ class Planes:
         """The message for the leases that have ended since the last one."""
         if not (ended := self._loans.collect()):
             return None
-        self._held -= len(ended)
+        self.held -= len(ended)
         message = protocol.Release([], [])
         for lease, children in ended:
             (message.leases if children == forks.children else message.retired).append(lease)
@@ -132,7 +132,7 @@ class Planes:
 
     def _lend(self, lease: protocol.Lease) -> Token:
         """The lease ends when the result is dropped."""
-        self._held += 1
+        self.held += 1
         return self._loans.lend((lease.id, forks.children))
 
 

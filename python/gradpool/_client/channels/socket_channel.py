@@ -53,13 +53,14 @@ class SocketChannel:
 
     def call(self, request: Request, payload: Tensors | None, deadline: Deadline) -> Reply:
         """On one host, tensors go through shared memory if descriptors are to be had."""
-        connection, reply = self._open(), None
-        self._release(deadline)
+        connection, reply = self._connection or self._open(), None
+        if self._planes.held:
+            self._release(deadline)
         if self._large.holds_something:
             self._large.prepare(request)
         if connection.is_local and isinstance(request, protocol.Contribute):
             assert payload is not None
-            reply = self._lend(request, payload, deadline)
+            reply = self._lend(connection, request, payload, deadline)
         if reply is None:
             outgoing = () if payload is None else _outgoing(payload)
             if payload is not None and payload.nbytes >= LARGE_BYTES:
@@ -117,10 +118,14 @@ class SocketChannel:
             self._arenas.disconnected()
 
     def _lend(
-        self, request: protocol.Contribute, payload: Tensors, deadline: Deadline
+        self,
+        connection: Connection,
+        request: protocol.Contribute,
+        payload: Tensors,
+        deadline: Deadline,
     ) -> Reply | None:
         """Contributes through shared memory. Returns None if that cannot be done."""
-        connection, arenas = self._open(), self._arenas
+        arenas = self._arenas
         if arenas is None or request.encoding is not None:
             return None
         if (fds := arenas.lend(request, payload)) is None:
@@ -143,15 +148,15 @@ class SocketChannel:
             self._open().send(protocol.encode(release), deadline)
 
     def _read(self, target: Tensors, deadline: Deadline) -> None:
-        connection = self._open()
+        connection, size = self._connection or self._open(), target.nbytes
         pulled = self._pulled
-        if pulled and target.nbytes >= LARGE_BYTES and (pull := protocol.pull_of(pulled[0])):
+        if pulled and size >= LARGE_BYTES and (pull := protocol.pull_of(pulled[0])):
             return self._large.receive(
                 connection, pull, pulled[1].version, target.segments(), deadline
             )
-        if connection.payload_left != target.nbytes:
+        if connection.payload_left != size:
             raise ProtocolError(
-                f"{self.name} sent {connection.payload_left} bytes of tensors, not {target.nbytes}"
+                f"{self.name} sent {connection.payload_left} bytes of tensors, not {size}"
             )
         connection.receive_into(target.segments(), deadline)
 

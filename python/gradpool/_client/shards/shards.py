@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from time import monotonic
 
+import msgspec
+
 from ..._base.wording import listed
 from ..._native import Tensors
 from ..._protocol import messages as protocol
@@ -201,7 +203,7 @@ class Shards:
             proxy.sequence = sequence
             groups = None if push.groups is None else push.groups.select(part.tensors)
             tensors = part.select(indices, arrays, False)
-            pushes.append(dataclasses.replace(push, tensors=tensors, groups=groups))
+            pushes.append(msgspec.structs.replace(push, tensors=tensors, groups=groups))
         self._vet(push, pushes, deadline)
         return pushes
 
