@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import queue
 import threading
 from unittest import mock
 
@@ -332,3 +333,19 @@ def test_what_a_journal_cannot_do_is_refused_and_leaves_no_file(tmp_path):
         with pytest.raises(ValueError, match=reason):
             gp.serve(server, **{"checkpoint": tmp_path / "model", "journal": True} | options)
     assert os.listdir(tmp_path) == []
+
+
+def test_a_watcher_is_told_of_no_round_that_a_power_cut_could_undo(start):
+    run, seen = start(optimizer=COUNTING), queue.SimpleQueue()
+    client, go_on, sync = run.client(0), threading.Event(), os.fsync
+    client.pull_parameters()
+    with (
+        run.server.watch_rounds(seen.put),
+        mock.patch.object(os, "fsync", lambda fd: go_on.wait(60) and sync(fd)),
+    ):
+        run.threads.submit(client.push_gradients, [f32(-1)])
+        eventually(lambda: run.server._core.state.rounds.version)
+        with pytest.raises(queue.Empty):
+            seen.get(timeout=0.2)
+        go_on.set()
+        assert seen.get(timeout=60).version == 1

@@ -205,7 +205,9 @@ class ParameterServer(ProcessBound):
         """
         if not callable(callback):
             raise TypeError(f"callback must be a function, not {type(callback).__name__}")
-        return RoundWatch(callback, self._coordinator.closer.set_feed)
+        return RoundWatch(
+            lambda record: callback(self._durable(record)), self._coordinator.closer.set_feed
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint of the closed rounds, atomically. Training goes on meanwhile."""
