@@ -14,6 +14,7 @@ from ._protocol.strategy import AveragingStrategy
 from ._server.endpoint import serve
 from ._server.parameter_server import ParameterServer
 from ._tensors.compression import TopK
+from ._tensors.rows import Rows
 from ._tensors.snapshot import Snapshot
 from ._training.async_sgd import AsyncSGD, AsyncSGDConfig
 from ._training.distributed import DistributedOptimizer
@@ -58,6 +59,7 @@ __all__ = [
     "ParameterServerClient",
     "ParameterServerStats",
     "ProtocolError",
+    "Rows",
     "ServerRestartedError",
     "ServerUnavailableError",
     "Snapshot",

@@ -20,7 +20,7 @@ from .._tensors.snapshot import Snapshot
 from .._transport import Cancelled, Deadline
 from .._update.optimizers import Optimizers
 from ..errors import ServerRestartedError
-from . import user_calls
+from . import row_calls, user_calls
 from .backend import GRACE_SECONDS
 from .base_versions import BaseVersions, ProvisionalVersions
 from .client import ParameterServerClient
@@ -133,6 +133,12 @@ class AsyncParameterServerClient(ProcessBound):
     ) -> dict[str, Array]:
         """Writable copies of some or all tensors, from a single version."""
         return await self._call_with_base(user_calls.pull, names, out, min_version)
+
+    async def pull_rows(
+        self, name: str, indices: Any, *, out: Any = None, min_version: int | None = None
+    ) -> Array:
+        """Some rows of one tensor, in the order of `indices`, from a single version."""
+        return await self._call_with_base(row_calls.pull_rows, name, indices, out, min_version)
 
     async def snapshot(self, *, min_version: int | None = None) -> Snapshot:
         """A pull of read-only arrays, which copies nothing locally or over shared memory."""

@@ -1,5 +1,6 @@
 """What a client needs of its servers, whether there is one or several."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import msgspec
@@ -10,6 +11,7 @@ from .._protocol.settings import Settings, Staleness
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array
 from .._tensors.layout import Indices, Layout
+from .._tensors.rows import TableRows
 from .._transport import Deadline
 from .._update.optimizers import OptimizerMap
 from .._update.state import State
@@ -39,6 +41,13 @@ class Push(msgspec.Struct):
     checked: bool = False  # whether the tensors are known to be finite
     then_pull: bool = False  # whether a pull of the same tensors will follow in another call
     sync: SyncNote | None = None  # which a server of the first release is not sent
+    rows: Sequence[TableRows] = ()  # gradients of other tensors than `tensors`
+
+    @property
+    def indices(self) -> Indices:
+        """The tensors that it holds, whole or in rows."""
+        whole = self.tensors.indices
+        return sorted([*(whole or ()), *(r.tensor for r in self.rows)]) if self.rows else whole
 
 
 class Backend(Protocol):
@@ -78,6 +87,9 @@ class Backend(Protocol):
     def push_pull(self, push: Push, target: Tensors, deadline: Deadline) -> Pulled: ...
 
     def pull(self, target: Tensors, min_version: int | None, deadline: Deadline) -> Pulled: ...
+
+    def pull_rows(self, rows: TableRows, min_version: int | None, deadline: Deadline) -> Pulled:
+        """Fills in the rows' values."""
 
     def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
         """Every tensor of one version, in arrays that nothing else will write."""

@@ -2,6 +2,7 @@
 
 import ssl
 from collections.abc import Iterable
+from typing import Any
 
 from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
@@ -12,7 +13,7 @@ from .._tensors.arrays import Array, ModelLike
 from .._tensors.compression import Compression, PullCompression
 from .._tensors.snapshot import Snapshot
 from .._update.optimizers import Optimizers
-from . import user_calls
+from . import row_calls, user_calls
 from .base_versions import BaseVersions
 from .core import ClientCore, Server
 
@@ -91,6 +92,7 @@ class ParameterServerClient(ProcessBound, Closing):
 
         A missing or None entry counts as zero. `optimizer` and `staleness` hold for this push
         alone. `base_version` defaults to the oldest version at which these tensors were pulled.
+        An entry that is `Rows` or a sparse torch tensor costs only its rows.
         """
         return user_calls.contribute(
             core_of(self),
@@ -148,6 +150,15 @@ class ParameterServerClient(ProcessBound, Closing):
         list given as `out` is in the order of `names`.
         """
         return user_calls.pull(core_of(self), self._base, None, names, out, min_version)
+
+    def pull_rows(
+        self, name: str, indices: Any, *, out: Any = None, min_version: int | None = None
+    ) -> Array:
+        """Some rows of one tensor, in the order of `indices`, from a single version.
+
+        The result has shape `indices.shape + tensor.shape[1:]`. It waits as `pull_parameters` does.
+        """
+        return row_calls.pull_rows(core_of(self), self._base, None, name, indices, out, min_version)
 
     def snapshot(self, *, min_version: int | None = None) -> Snapshot:
         """A pull of read-only arrays, which copies nothing locally or over shared memory."""

@@ -25,12 +25,13 @@ from .._tensors.arrays import Array
 from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
 from .._tensors.error_feedback import Residuals
 from .._tensors.layout import Indices, Layout, Output
+from .._tensors.rows import TableRows
 from .._tensors.snapshot import Snapshot
 from .._transport import Address, Credentials, Deadline, Expired, check_transport
 from .._update.state import State
 from ..errors import NotInitializedError, ServerUnavailableError
 from .backend import GRACE_SECONDS, Backend, Push
-from .base_versions import BaseVersions, Mark
+from .base_versions import BaseVersions, Mark, Pulled
 from .call_lock import Call, CallLock
 from .channels.channel import Channel, LocalChannel
 from .channels.socket_channel import SocketChannel
@@ -257,6 +258,10 @@ class ClientCore(ProcessBound):
             raise
         out.finish()
         base.record(pulled)
+
+    def pull_rows(self, rows: TableRows, min_version: int | None, call: Call) -> Pulled:
+        """Fills in the rows' values."""
+        return self._backend.pull_rows(rows, min_version, call)
 
     def snapshot(self, min_version: int | None, base: BaseVersions, call: Call) -> Snapshot:
         """Every tensor of one version, in read-only arrays."""

@@ -219,7 +219,7 @@ class Requester(abc.ABC):
             request.pull.wait = min(request.pull.wait, time_to_wait(deadline))
         if self.applied < request.sequence:
             return request, payload
-        request.indices, request.encoding = [], None
+        request.indices, request.encoding, request.rows = [], None, None
         return request, self.layout.native.empty([])
 
     def _unexpected(self, reply: protocol.Reply, expected: type[_Reply]) -> NoReturn:

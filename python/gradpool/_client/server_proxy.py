@@ -6,13 +6,17 @@ import math
 from .._native import Tensors
 from .._protocol import messages as protocol
 from .._protocol.stats import ParameterServerStats
+from .._tensors import row_payload
 from .._tensors.arrays import Array
 from .._tensors.compression import Encoding
 from .._tensors.error_feedback import Compressor, Residuals
 from .._tensors.layout import Indices, Layout
 from .._tensors.rounded_pulls import ChangeReceiver
+from .._tensors.row_payload import RowSet
+from .._tensors.rows import TableRows
 from .._transport import Deadline
 from .._update.state import State, join_state, split_state, state_layout
+from . import row_requests
 from .backend import ACCEPTED_NOTE, Push
 from .base_versions import Mark, Pulled
 from .channels.channel import Channel
@@ -118,7 +122,7 @@ class ServerProxy(Requester):
     def vet(self, push: Push, deadline: Deadline) -> None:
         """Raises if the server would refuse a push for its kind or optimizer. Sends no tensors."""
         optimizer = None if push.groups is None else push.groups.encoded
-        request = protocol.Vet(push.kind == "parameter", push.tensors.indices, optimizer)
+        request = protocol.Vet(push.kind == "parameter", push.indices, optimizer)
         self.exchange(request, protocol.Done, deadline)
 
     def push_pull(
@@ -147,6 +151,20 @@ class ServerProxy(Requester):
         pull.waited = waited
         return self._fetch(pull, pull, None, target, deadline, patience)
 
+    def pull_rows(
+        self,
+        rows: TableRows,
+        min_version: int | None,
+        deadline: Deadline,
+        patience: float = math.inf,
+        waited: float = 0.0,
+    ) -> Pulled:
+        wait = min(patience, time_to_wait(deadline))
+        pull = protocol.Pull([rows.tensor], min_version, wait, waited=waited)
+        reply = row_requests.fetch(self, pull, rows, deadline)
+        self.version, self._weights = reply.version, reply.weights or self._weights
+        return [(self.run, pull.indices, self.version)]
+
     def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
         if self._options.pull_encoding is not None:
             decoded = self.layout.native.empty(None)
@@ -168,12 +186,13 @@ class ServerProxy(Requester):
         staleness, payload, base = push.staleness, push.tensors, push.base
         indices, layout = payload.indices, self._layout
         assert layout is not None
+        held = push.indices if push.rows else indices
         request = protocol.Contribute(
             self._number(),
             push.kind == "parameter",
             indices,
             push.weight,
-            base if isinstance(base, int) else base.oldest(self.run, layout, indices),
+            base if isinstance(base, int) else base.oldest(self.run, layout, held),
             None if push.groups is None else push.groups.encoded,
             None if staleness is None else (staleness.limit, staleness.factor),
             None,
@@ -197,6 +216,10 @@ class ServerProxy(Requester):
                 request.encoding = self._options.push_encoding
                 payload = self._compress(self._compressor, push, deadline)
                 self._compressed = request.sequence
+        if push.rows:
+            row_requests.check_release(self)
+            request.rows = list(map(RowSet.of, push.rows))
+            payload = row_payload.pack(layout, payload, push.rows)
         return request, payload
 
     def _compress(self, compressor: Compressor, push: Push, deadline: Deadline) -> Tensors:

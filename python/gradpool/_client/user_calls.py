@@ -13,6 +13,7 @@ from .._protocol.messages import Accepted, Kind, tensor_label
 from .._protocol.settings import Staleness, check_staleness
 from .._tensors.arrays import Array, ModelLike
 from .._tensors.layout import Layout, Output
+from .._tensors.rows import holds_rows, read_with_rows
 from .._tensors.snapshot import Snapshot
 from .._transport import Deadline
 from .._update.optimizers import OptimizerMap, Optimizers
@@ -20,6 +21,7 @@ from .backend import Push
 from .base_versions import BaseVersions
 from .call_lock import Call
 from .core import ClientCore
+from .row_calls import add_rows
 from .user_warnings import warn
 
 _OUTPUT = "output {}"  # how errors name an entry of `out`
@@ -142,14 +144,26 @@ def _push(
     if layout.renumbered:
         model = layout.match_list(model)
     try:
-        return layout, Push(
-            layout.read(model, label, partial=kind == "gradient"),
+        sparse = None
+        try:
+            tensors = layout.read(model, label, partial=kind == "gradient")
+        except TypeError:  # rows are looked for only now, which spares a dense push the search
+            if kind != "gradient" or not holds_rows(model):
+                raise
+            tensors = None
+        if tensors is None:
+            tensors, sparse = read_with_rows(layout, model, label)
+        push = Push(
+            tensors,
             kind,
             None if weight is None else checks.number("weight", weight),
             base if base_version is None else checks.integer("base_version", base_version),
             None if optimizer is None else OptimizerMap.of(optimizer, layout),
             None if staleness is None else check_staleness(staleness),
         )
+        if sparse is not None:
+            add_rows(core, layout, push, *sparse)
+        return layout, push
     except (ValueError, TypeError):
         core.note_refusal(call)
         raise

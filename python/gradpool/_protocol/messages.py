@@ -18,6 +18,7 @@ from .._base.wording import printable
 from .._tensors.compression import Encoding
 from .._tensors.layout import Spec
 from .._tensors.rounded_pulls import CatchUp, Progress
+from .._tensors.row_payload import RowSet
 from .._update.state import StateRecord
 from .settings import PlainSettings
 from .stats import ParameterServerStats
@@ -125,6 +126,7 @@ class Pull(Message):
     held: Progress | None = None  # what the client has of these tensors, in a pull of changes
     # Of a reply that was cut: its version, how many bytes the client has, and their digest.
     resume: tuple[Count, Count, Identity] | None = None
+    rows: tuple[RowSet, bytes] | None = None  # only these of the one tensor, with their int64 ids
 
 
 class Contribute(Message):
@@ -147,6 +149,7 @@ class Contribute(Message):
     staleness_exponent: float = 0.0  # 0 leaves the server's
     preview: bool = False  # a pull of the same tensors will follow, so `PreviewPart`s are welcome
     sync: SyncNote | None = None
+    rows: list[RowSet] | None = None  # of tensors other than `indices`; see _tensors/row_payload.py
 
 
 class Vet(Message):

@@ -1,10 +1,13 @@
 """What one node gives to a round."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from .._native import Tensors
 from .._protocol.messages import Kind, PushId, SyncNote
 from .._protocol.settings import Staleness
+from .._tensors.rows import TableRows
 from .._update.optimizers import OptimizerMap
 from ..errors import StaleUpdateError
 from .staging import Staged
@@ -29,12 +32,13 @@ class Contribution(msgspec.Struct, eq=False):
     staged: Staged | None = None
 
     sync: SyncNote | None = None  # from a DiLoCo worker
+    rows: Sequence[TableRows] = ()  # gradients beside `tensors`; never borrowed, and never summed
     journalled_at: tuple[str, int] | None = None  # the file and the offset of its entry
 
     # Filled in on acceptance.
     staleness: int = 0
     damping: float = 1.0
-    indices: list[int] | None = None  # of the tensors that it holds; None is all
+    indices: list[int] | None = None  # the tensors that it holds, whole or in rows; None is all
 
     def judge_staleness(self, policy: Staleness, version: int) -> None:
         """Sets the staleness and the damping, or raises if the server's `policy` refuses it."""

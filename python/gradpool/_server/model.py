@@ -14,9 +14,11 @@ from .._protocol.settings import Settings
 from .._tensors.layout import Indices, Layout
 from .._tensors.rounded_pulls import RoundedCopies
 from .._update.optimizers import OptimizerMap
+from .._update.row_rules import check_optimizers
 from .._update.stepper import Stepper, Term
 from .contribution import Contribution
 from .pending import HeldTensors, SummedTensors
+from .tables import Tables
 
 
 class ServedModel:
@@ -59,6 +61,8 @@ class ServedModel:
         self._pushes_bring_optimizers = False
         self._fitting: Stepper | None = None  # whose state is known to fit the server's optimizer
         self.rounded = RoundedCopies(layout)
+        self.tables = Tables(layout, shard)
+        self._has_had_rows = False
         self.store = _native.Store(values, version, shared)
 
     @property
@@ -74,6 +78,8 @@ class ServedModel:
                     f"worker {new.node} sent {new.kind}s to a round that holds {first.kind}s"
                 )
             break
+        if new.rows or self._has_had_rows:
+            self._check_rows(new, pending)
         if new.optimizers is not None:
             self._pushes_bring_optimizers = True
         optimizers = self._for_parameters if new.kind == "parameter" else self._for_gradients
@@ -99,6 +105,22 @@ class ServedModel:
         # One worker's optimizer also steps the tensors that only the others hold.
         for each in chain(pending if optimizers is new.optimizers else (), [new]):
             self.stepper.check(optimizers, each.indices)
+
+    def _check_rows(self, new: Contribution, pending: Collection[Contribution]) -> None:
+        """Raises unless the round's optimizers, which `new` may decide, can step all its rows."""
+        self._has_had_rows = True
+        if new.rows:
+            if self._averaging.rule is not None:
+                raise ValueError(
+                    "a custom rule takes whole tensors, not Rows; push dense gradients"
+                )
+            self.tables.check_cuts(new, pending)
+            # Until now, it has listed only the tensors that it holds whole.
+            new.indices = sorted({*(new.indices or ()), *(rows.tensor for rows in new.rows)})
+        optimizers = self.optimizers_for(new.kind, chain(pending, [new]))
+        if optimizers is not None:
+            for each in chain(pending if optimizers is new.optimizers else (), [new]):
+                check_optimizers(optimizers, self.layout, each.rows)
 
     def check_own_optimizer(self) -> None:
         """Raises if the settings' optimizer is of another class than the state is for."""
@@ -146,15 +168,28 @@ class ServedModel:
                 self._all_written_at = version
             else:
                 self._written_at[indices] = version
-        norm = self.stepper.commit(
-            self.store,
-            tuple(terms[::-1]) if combined is None else ((combined, 1.0, 1.0),),
-            self.pending.accumulator,
-            optimizers,
-            kind == "parameter",
-            clip=kind == "gradient" or self._averaging.optimizer is None,
-            trim=self._averaging.trim,
-        )
+        if self._has_had_rows and any(each.rows for each in contributions):
+            assert optimizers is not None
+            norm = self.stepper.commit_rows(
+                self.store,
+                tuple(
+                    (c.tensors, (c.weight or 0.0) if weighs else 1.0, c.damping, tuple(c.rows))
+                    for c in contributions
+                ),
+                self.pending.accumulator,
+                optimizers,
+                self._averaging.trim,
+            )
+        else:
+            norm = self.stepper.commit(
+                self.store,
+                tuple(terms[::-1]) if combined is None else ((combined, 1.0, 1.0),),
+                self.pending.accumulator,
+                optimizers,
+                kind == "parameter",
+                clip=kind == "gradient" or self._averaging.optimizer is None,
+                trim=self._averaging.trim,
+            )
         if optimizers is not None:
             self.gradient_norm = norm if math.isfinite(norm) else None
         if self._all_written_at != version:

@@ -230,6 +230,7 @@ class Previews:
         alike = all(
             each.kind == "gradient"
             and isinstance(each.tensors, Tensors)
+            and not each.rows
             and each.indices == contributions[0].indices
             for each in contributions
         )

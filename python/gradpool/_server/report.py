@@ -25,6 +25,7 @@ def _stats(coordinator: Coordinator) -> ParameterServerStats:
     now = monotonic()
     traffic = state.clients.traffic()
     held = sum(c.tensors.nbytes for c in rounds.pending.values() if c.tensors is not None)
+    held += sum(rows.values.nbytes for c in rounds.pending.values() for rows in c.rows)
     memory = held + coordinator.staging.free_bytes + (model.nbytes if model else 0)
     recent = [at for at in coordinator.closer.close_times if at > now - _RATE_SECONDS]
     span = now - recent[0] if recent else 0.0

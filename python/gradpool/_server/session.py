@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .._base import checks
 from .._base.wording import quoted
@@ -11,6 +11,7 @@ from .._protocol import messages as protocol
 from .._protocol.messages import Reply, Request
 from .._protocol.settings import Staleness
 from .._tensors.layout import Indices, Layout, Spec
+from .._tensors.rows import TableRows
 from .._transport import Broken, Cancelled
 from .._update.optimizers import OptimizerMap
 from .._update.state import join_state, split_state, state_layout
@@ -64,6 +65,8 @@ class Session:
         """Which tensors come with a request."""
         if isinstance(request, protocol.Contribute):
             layout = self._coordinator.initialized().layout
+            if request.rows:
+                return self._coordinator.initialized().tables.push_layout(request), None
             if request.encoding is None:
                 return layout, request.indices
             return request.encoding.payload_layout(layout, request.indices), None
@@ -157,13 +160,17 @@ class Session:
     def contribution_of(
         self, request: protocol.Contribute, tensors: Tensors, staged: Staged | None
     ) -> Contribution:
-        """What a request contributes. Only a compressed payload is read, to decode it."""
+        """What a request contributes. Its payload is read only to decode it or check its rows."""
         node = self._connection.node
         if node is None:
             raise ValueError("a client without a worker_id cannot contribute")
         resent = request.sequence == self._connection.client.applied  # and so without its tensors
         if request.parameters and request.indices is not None and not resent:
             raise TensorMismatchError(f"the parameters from worker {node} lack some tensors")
+        rows: Sequence[TableRows] = ()
+        if request.rows:
+            tables = self._coordinator.initialized().tables
+            tensors, rows = tables.split(request, tensors, node, self._coordinator.settings)
         if request.encoding is not None:
             layout = self._coordinator.initialized().layout
             decoded = self._coordinator.staging.take(layout, request.indices)
@@ -187,7 +194,8 @@ class Session:
             else Staleness(*request.staleness, exponent=request.staleness_exponent),
             (self._connection.client.instance, request.sequence),
             request.encoding is not None,
-            borrowed=staged is None,
+            borrowed=staged is None and not rows,  # a client makes a payload with rows afresh
+            rows=rows,
             staged=staged,
             sync=request.sync,
         )
@@ -206,6 +214,9 @@ class Session:
         model = coordinator.initialized()
         self.traffic.pulls += 1
         weights = worker.last_weights if worker else None
+        if request.rows is not None:
+            version, rows = model.tables.take(model.store, *request.rows)
+            return protocol.Parameters(version, None, weights), rows
         if request.encoding is not None and request.encoding.pulls_changes:
             pin = functools.partial(model.store.pin, request.indices)
             version, catch_up, payload = model.rounded.pull(request.encoding, request.held, pin)

@@ -11,6 +11,7 @@ from .._base.wording import quoted
 from .._native import Tensors
 from .._tensors.arrays import Array, numpy_dtype
 from .._tensors.layout import Indices, Layout, Output, Spec
+from .._tensors.rows import TableRows
 from ..errors import TensorMismatchError
 from .optimizers import OptimizerMap, class_name
 from .state import SLOTS, State, TensorState, checked_spec
@@ -96,6 +97,22 @@ class Stepper:
         limit = self._clip if clip else None
         return _native.commit(
             store, terms, accumulator, rules, self._state, parameters, limit, trim
+        )
+
+    def commit_rows(
+        self,
+        store: _native.Store,
+        terms: tuple[tuple[Tensors | None, float, float, tuple[TableRows, ...]], ...],
+        accumulator: _native.Accumulator | None,
+        optimizers: OptimizerMap,
+        trim: float | None,
+    ) -> float:
+        """`commit` for gradients that each end with their rows.
+
+        Tensors that are None are in the accumulator, and so is their weight.
+        """
+        return _native.commit_rows(
+            store, terms, accumulator, optimizers.native, self._state, self._clip, trim
         )
 
     def export(self, *, copy: bool = True) -> State:

@@ -8,7 +8,14 @@ with _needs("torch", "gradpool.torch"):
     from ._hook import all_reduce_hook
     from ._module import load_parameters
     from ._optimizer import DistributedOptimizer
+    from ._remote_embedding import RemoteEmbedding
 
 _backend.register()
 
-__all__ = ["DiLoCo", "DistributedOptimizer", "all_reduce_hook", "load_parameters"]
+__all__ = [
+    "DiLoCo",
+    "DistributedOptimizer",
+    "RemoteEmbedding",
+    "all_reduce_hook",
+    "load_parameters",
+]

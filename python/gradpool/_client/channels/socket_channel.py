@@ -126,7 +126,7 @@ class SocketChannel:
     ) -> Reply | None:
         """Contributes through shared memory. Returns None if that cannot be done."""
         arenas = self._arenas
-        if arenas is None or request.encoding is not None:
+        if arenas is None or request.encoding is not None or request.rows:
             return None
         if (fds := arenas.lend(request, payload)) is None:
             return None

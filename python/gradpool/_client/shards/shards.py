@@ -15,6 +15,7 @@ from ..._protocol.settings import Settings
 from ..._protocol.stats import ParameterServerStats
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Indices, Layout
+from ..._tensors.rows import TableRows
 from ..._transport import Deadline
 from ..._update.state import State
 from ..backend import ACCEPTED_NOTE, GRACE_SECONDS, Push, WaitExpired
@@ -22,7 +23,7 @@ from ..base_versions import Mark, Pulled
 from ..channels.channel import Channel
 from ..requester import ClientOptions
 from ..server_proxy import ServerProxy
-from . import setup, shard_checks
+from . import row_parts, setup, shard_checks
 from .fan_out import FanOut
 from .partition import Part
 
@@ -111,6 +112,16 @@ class Shards:
         if self._failed is not None:
             self._excuse_failed_push(*self._failed, deadline)
         return self._gather(target, min_version, deadline, None)
+
+    def pull_rows(self, rows: TableRows, min_version: int | None, deadline: Deadline) -> Pulled:
+        assert self._layout is not None
+        if self._failed is not None:
+            self._excuse_failed_push(*self._failed, deadline)
+        shares = [row_parts.share_of(part, rows, fill=False) for part in self._parts]
+        pulled = self._gather(self._layout.native.empty([]), min_version, deadline, None, shares)
+        for share in filter(None, shares):
+            share.merge_into(rows.values)
+        return pulled
 
     def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
         assert self._layout is not None
@@ -203,7 +214,8 @@ class Shards:
             proxy.sequence = sequence
             groups = None if push.groups is None else push.groups.select(part.tensors)
             tensors = part.select(indices, arrays, False)
-            pushes.append(msgspec.structs.replace(push, tensors=tensors, groups=groups))
+            rows = row_parts.pushed_to(part, push.rows) if push.rows else ()
+            pushes.append(msgspec.structs.replace(push, tensors=tensors, groups=groups, rows=rows))
         self._vet(push, pushes, deadline)
         return pushes
 
@@ -242,7 +254,7 @@ class Shards:
         trip, so it is skipped for the classes and tensors that last passed.
         """
         kind = push.kind, None if push.groups is None else push.groups.classes
-        indices = push.tensors.indices
+        indices = push.indices
         if self._vetted in ((kind, None), (kind, indices)):
             return
         try:
@@ -258,8 +270,11 @@ class Shards:
         min_version: int | None,
         deadline: Deadline,
         pushes: list[Push] | None,
+        rows: Sequence[row_parts.RowShare | None] = (),
     ) -> Pulled:
         """Pulls from every shard, after pushing if there are `pushes`.
+
+        A shard that has a share in `rows` fills that, in place of its part of `target`.
 
         Waits come in short spells, so that one shard's error is not held up by another's round.
         """
@@ -275,7 +290,11 @@ class Shards:
                     pulled.extend(proxy.push_pull(pushes[index], own, deadline, _LOOK_SECONDS))
                 else:
                     waited = monotonic() - waiting_since[index] if index in waiting_since else 0.0
-                    pulled.extend(proxy.pull(own, min_version, deadline, _LOOK_SECONDS, waited))
+                    timing = min_version, deadline, _LOOK_SECONDS, waited
+                    if rows and (share := rows[index]):
+                        pulled.extend(proxy.pull_rows(share.rows, *timing))
+                    else:
+                        pulled.extend(proxy.pull(own, *timing))
             except WaitExpired as lacking:
                 waiting_since.setdefault(index, monotonic() - _LOOK_SECONDS)
                 return lacking

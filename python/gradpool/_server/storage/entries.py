@@ -7,6 +7,7 @@ so a replay judges nothing again and reads no clock. Like the manifest's, these 
 import time
 import zlib
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Annotated, Literal, Self, TypeAlias, assert_never
 
 import msgspec
@@ -14,8 +15,10 @@ import numpy as np
 
 from ..._native import Tensors
 from ..._protocol.messages import Accepted, Done, SyncNote
+from ..._tensors import row_payload
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Layout
+from ..._tensors.row_payload import RowSet
 from ..._update.optimizers import OptimizerMap
 from ..._update.state import join_state, split_state, state_layout
 from .. import records
@@ -84,15 +87,18 @@ class SavedContribution(Saved, array_like=True):
     push: tuple[Instance, Count] | None
     compressed: bool
     sync: SavedSync | None = None
+    # Its rows, as the fields of `RowSet`. The payload is then as in _tensors/row_payload.py.
+    rows: list[tuple[Count, Count, Count, Count]] | None = None
 
     @classmethod
     def of(cls, new: Contribution, number: int) -> Self:
         assert new.weight is not None
+        tables = {each.tensor for each in new.rows}
         return cls(
             new.node,
             number,
             new.kind,
-            new.indices,
+            [i for i in new.indices or () if i not in tables] if tables else new.indices,
             new.weight,
             new.staleness,
             new.damping,
@@ -100,7 +106,18 @@ class SavedContribution(Saved, array_like=True):
             new.push_id,
             new.compressed,
             SavedSync.of(new.sync),
+            rows=[msgspec.structs.astuple(RowSet.of(each)) for each in new.rows] or None,
         )
+
+    def payload_in(self, stored: Array, model: Layout) -> Tensors:
+        """An entry's bytes in the form that `payload_of` gave them, and that `build` takes."""
+        if not self.rows:
+            return tensors_in(stored, model, self.indices)
+        sets, dense_bytes = (
+            list(starmap(RowSet, self.rows)),
+            model.native.packed_bytes(self.indices),
+        )
+        return tensors_in(stored, row_payload.payload_layout(model, dense_bytes, sets))
 
     def build(
         self, state: ServerState, tensors: Tensors, at: float, receipt: records.Receipt | None
@@ -120,6 +137,12 @@ class SavedContribution(Saved, array_like=True):
             damping=self.damping,
             indices=tensors.indices,
         )
+        if self.rows:
+            model, sets = state.initialized(), list(starmap(RowSet, self.rows))
+            model.tables.check_sets(sets, self.indices)
+            new.tensors, new.rows = row_payload.unpack(tensors, sets, model.layout, self.indices)
+            model.tables.check_ids(new.rows)
+            new.indices = self.indices
         rounds = state.rounds
         state.initialized().check(new, rounds.pending.values())
         partial = self.kind == "parameter" and new.indices is not None
@@ -213,12 +236,12 @@ def entry_of(record: records.Record, state: ServerState) -> tuple[ChangeEntry, T
             saved, tensors = None, None
             if last is not None:
                 saved = SavedContribution.of(last.contribution, last.number)
-                tensors = last.contribution.tensors
+                tensors = payload_of(last.contribution, state)
             sample = sample_of(state.initialized())
             return ClosedEntry(version, saved, sample, wall_time(at), _saved(receipt)), tensors
         case records.Contributed(new, number, _, _, at, receipt):
             saved = SavedContribution.of(new, number)
-            return ContributedEntry(saved, wall_time(at), _saved(receipt)), new.tensors
+            return ContributedEntry(saved, wall_time(at), _saved(receipt)), payload_of(new, state)
         case records.Initialized(model, receipt):
             specs = list(map(SavedTensor.of, model.layout.specs))
             shard = None if model.shard is None else SavedShard.of(model.shard)
@@ -257,13 +280,13 @@ def record_of(entry: ChangeEntry, payload: Array, state: ServerState) -> records
         case ClosedEntry(version, saved, _, wall):
             at, last = local_time(wall), None
             if saved is not None:
-                tensors = tensors_in(payload, state.initialized().layout, saved.indices)
+                tensors = saved.payload_in(payload, state.initialized().layout)
                 last = saved.build(state, tensors, at, receipt)
             if version != rounds.version + 1 or not (last or rounds.pending):
                 raise ValueError(f"version {version} cannot follow: {rounds.describe()}")
             return records.RoundClosed(version, last, None, at, receipt)
         case ContributedEntry(saved, wall):
-            tensors = tensors_in(payload, state.initialized().layout, saved.indices)
+            tensors = saved.payload_in(payload, state.initialized().layout)
             return saved.build(state, tensors, local_time(wall), receipt)
         case InitializedEntry(specs, shard):
             if state.model is not None or not specs:
@@ -302,6 +325,13 @@ def record_of(entry: ChangeEntry, payload: Array, state: ServerState) -> records
             return records.Forgotten(nodes)
         case _:
             assert_never(entry)
+
+
+def payload_of(new: Contribution, state: ServerState) -> Tensors | None:
+    """A contribution's tensors and rows, or None once its tensors are in a running sum."""
+    if new.rows and new.tensors is not None:
+        return row_payload.pack(state.initialized().layout, new.tensors, new.rows)
+    return new.tensors
 
 
 def tensors_in(payload: Array, layout: Layout, indices: Sequence[int] | None = None) -> Tensors:

@@ -21,8 +21,8 @@ from .entries import (
     SavedSync,
     Weight,
     local_time,
+    payload_of,
     plain_text,
-    tensors_in,
     wall_time,
 )
 from .manifest import Count, Saved, SavedCounters, SavedSettings
@@ -173,7 +173,7 @@ def open_round(state: ServerState) -> Iterator[tuple[Contribution, SavedContribu
     Those that have gone into a running sum are read back from the journal, one at a time.
     """
     for (_, number), pending in state.rounds.pending.items():
-        tensors = pending.tensors
+        saved, tensors = SavedContribution.of(pending, number), payload_of(pending, state)
         if tensors is None:
             if pending.journalled_at is None:
                 raise ValueError(
@@ -183,5 +183,5 @@ def open_round(state: ServerState) -> Iterator[tuple[Contribution, SavedContribu
             path, start = pending.journalled_at
             with open(path, "rb") as file:
                 payload = next(SegmentReader(file).entries(start, start + 1)).payload
-            tensors = tensors_in(payload, state.initialized().layout, pending.indices)
-        yield pending, SavedContribution.of(pending, number), tensors
+            tensors = saved.payload_in(payload, state.initialized().layout)
+        yield pending, saved, tensors

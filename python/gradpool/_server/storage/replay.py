@@ -92,7 +92,7 @@ def _replay_segment(
             entry = stored and entries.decode(stored.message)
             if stored is None or not isinstance(entry, ContributedEntry):
                 raise ValueError("it lacks a contribution to the open round")
-            tensors = entries.tensors_in(stored.payload, image.layout, entry.contribution.indices)
+            tensors = entry.contribution.payload_in(stored.payload, image.layout)
             end = stored.end
             yield entry.contribution, tensors, (path, stored.start)
 
