@@ -255,7 +255,8 @@ def test_a_checkpoint_gives_way_to_a_job_that_went_on_and_starts_a_server_that_h
         run(opt, 3)
         saved = copy.deepcopy((model.state_dict(), opt.state_dict()))
         run(opt, 3)
-    optim.SGD(model.parameters()).load_state_dict(saved[1])
+    for closed_or_plain in (opt, optim.SGD(model.parameters())):
+        closed_or_plain.load_state_dict(saved[1])
     for target, expected in ((server, 6), (gp.ParameterServer(), 3)):
         model, opt = counters(target, 0, sync_every=2)
         with opt:
@@ -383,7 +384,7 @@ def test_the_ranks_of_a_process_group_are_one_worker(tmp_path):
                     opt.load_state_dict(opt.state_dict())
         return opt.worker_id, opt.steps, copied(model)
 
-    def work(rank, address):
+    def work(rank, address, clock_address):
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
         model, options = linear(), {"process_group": dist.group.WORLD}
         with pytest.raises(ValueError, match="worker_id must be"):
@@ -391,12 +392,17 @@ def test_the_ranks_of_a_process_group_are_one_worker(tmp_path):
         result = train(
             model, nn.parallel.DistributedDataParallel(model), address, [rank], **options
         )
+        clocked, opt = counters(clock_address, sync_every=AT_ONCE, **options)
+        with opt:
+            run(opt, 20)
+        assert values(clocked) == [-20]
         dist.destroy_process_group()
         return result
 
     rounds = []
     with Rig("tcp") as rig, rig.start(num_nodes=1).watch_rounds(rounds.append):
-        first, second = run_ranks(2, work, rig.target(), env={"GLOO_SOCKET_IFNAME": "lo"})
+        addresses = rig.target(), rig.target(gp.ParameterServer(**EVERYONE))
+        first, second = run_ranks(2, work, *addresses, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert first[:2] == second[:2] == (0, 8)
     assert_equal(first[2], second[2])
     alone = linear()

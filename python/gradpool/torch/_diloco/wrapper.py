@@ -198,9 +198,10 @@ class DiLoCo(OptimizerWrapper):
         if KEY not in state_dict:
             return super().load_state_dict(state_dict)
         saved = SavedPosition.of(state_dict[KEY])
-        self._check_open()
+        self._check_process()
         super().load_state_dict({key: each for key, each in state_dict.items() if key != KEY})
-        self._drive(lambda syncer: resuming.resume(syncer, saved))
+        if not self._now.ended:
+            self._drive(lambda syncer: resuming.resume(syncer, saved))
 
     def _step(self, closure: Closure | None, weight: float | None, report: object) -> Any:
         self._check_open()
