@@ -47,6 +47,7 @@ $(GRADPOOL_RELEASED)/surface.txt: | $(VENV)/has-tools
 chaos: $(VENV)/has-gradpool
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
 	PYTHONPATH=tests $(BIN)/python -m support.chaos --journal $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m support.elastic_chaos $(ARGS)
 
 fuzz: $(VENV)/has-gradpool $(VENV)/group-fuzz
 	mkdir -p $(BUILD)/fuzz

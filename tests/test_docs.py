@@ -45,6 +45,11 @@ PRELUDES = {
     "diloco": """
         addresses = [served(gp.ParameterServer(expected_updates_per_round="all"))]
     """,
+    "elastic": """
+        import os, unittest.mock
+        variables = {"GRADPOOL_SERVER": served(gp.ParameterServer())}
+        stack.enter_context(unittest.mock.patch.dict(os.environ, variables))
+    """,
     "federated": """
         import torch
         model, silo_id, data, last = {"w": np.zeros(2, "f")}, 0, range(5), 1

@@ -18,6 +18,7 @@ from ._tensors.rows import Rows
 from ._tensors.snapshot import Snapshot
 from ._training.async_sgd import AsyncSGD, AsyncSGDConfig
 from ._training.distributed import DistributedOptimizer
+from ._training.elastic.settings import Elastic
 from ._training.local_server import LocalParameterServer
 from ._training.strategies.choice import GradientSyncStrategy
 from ._update.average import average
@@ -48,6 +49,7 @@ __all__ = [
     "CheckpointError",
     "DistributedOptimizer",
     "DuplicateUpdateError",
+    "Elastic",
     "GradientSyncStrategy",
     "GradpoolError",
     "Group",

@@ -14,7 +14,9 @@ import click
 
 from .. import _native
 from .._base import cgroups
+from .._training.elastic.membership import REPLACEMENT
 from .lines import WholeLines
+from .replacements import Replacements
 
 _GRACE_SECONDS = 3.0  # between asking the ranks to stop and killing them
 _REPORT_SECONDS = 0.5  # after a failure, for the other ranks to raise their own errors
@@ -27,20 +29,23 @@ _GUARD = "trap '' INT TERM HUP; echo; read _; kill -s KILL 0"
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-n", "--ranks", type=click.IntRange(min=1), required=True, help="How many ranks.")
 @click.option("-m", "--module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
+@click.option("--elastic", is_flag=True, help="Serve gp.Elastic(), and replace a rank that dies.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(ranks: int, module: bool, script: str, args: tuple[str, ...]) -> None:
+def run(ranks: int, module: bool, elastic: bool, script: str, args: tuple[str, ...]) -> None:
     """Run a Python script as N ranks on this machine.
 
-    When one rank fails, the rest are stopped and its exit status is returned.
+    When one rank fails, the rest are stopped and its exit status is returned. With --elastic it is
+    replaced instead, for as long as the job gets further.
     """
     if not module and not os.path.exists(script):
         raise click.BadParameter(f"{script!r} does not exist", param_hint="SCRIPT")
     command = [sys.executable, "-m" if module else "--", script, *args]
-    if os.isatty(1):  # Python writes to a terminal a line at a time anyway
-        sys.exit(launch(ranks, command))
-    lines = WholeLines()
-    status = launch(ranks, [command[0], "-u", *command[1:]], lines=lines)
+    with Replacements(ranks) if elastic else contextlib.nullcontext() as replacements:
+        if os.isatty(1):  # Python writes to a terminal a line at a time anyway
+            sys.exit(launch(ranks, command, replacements=replacements))
+        lines, unbuffered = WholeLines(), [command[0], "-u", *command[1:]]
+        status = launch(ranks, unbuffered, lines=lines, replacements=replacements)
     lines.finish(_GRACE_SECONDS / ranks if status - 128 in _STOPPING else None)
     sys.exit(status)
 
@@ -52,36 +57,53 @@ def launch(
     name: str = "run",
     variables: dict[str, str] | None = None,
     lines: WholeLines | None = None,
+    replacements: Replacements | None = None,
 ) -> int:
     """Runs `command` once for each rank and returns the job's exit status. Main thread only.
 
     `name` is the subcommand's, for messages. `variables` override the ranks' environment.
-    Their stdout is this process's own, or goes through `lines`.
+    Their stdout is this process's own, or goes through `lines`. `replacements` decides which
+    ranks that fail are started again.
     """
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(_caught_signals())
         environment = _environment(ranks, *(stack.enter_context(_port()) for _ in range(2)))
-        environment |= variables or {}
+        environment |= (variables or {}) | (replacements.variables if replacements else {})
         processes: list[subprocess.Popen[bytes]] = []
         stack.callback(lambda: [process.wait() for process in processes])
         group = stack.enter_context(_guarded_group())
-        for rank in range(ranks):
+
+        def start(rank: int, **more: str) -> subprocess.Popen[bytes]:
             # Reading a terminal from outside its foreground group would freeze the whole job.
             stdin = None if rank == 0 and not os.isatty(0) else subprocess.DEVNULL
-            own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank), **more}
             with lines.pipe() if lines else contextlib.nullcontext() as stdout:
-                processes.append(
-                    subprocess.Popen(
-                        command, env=own, stdin=stdin, stdout=stdout, process_group=group
-                    )
+                return subprocess.Popen(
+                    command, env=own, stdin=stdin, stdout=stdout, process_group=group
                 )
 
+        processes.extend(map(start, range(ranks)))
+        replaced: set[int] = set()
         while True:
             received = _next(signals)
             if received != signal.SIGCHLD:
                 status = 128 + received
                 break
             codes = [process.poll() for process in processes]
+            for rank, code in enumerate(codes):
+                if not code or replacements is None:
+                    continue
+                verdict = replacements.judge(processes[rank].pid, replacement=rank in replaced)
+                if verdict == "replace":
+                    click.echo(
+                        f"gradpool {name}: rank {rank} {_fate(code)}; replacing it", err=True
+                    )
+                    processes[rank], codes[rank] = start(rank, **{REPLACEMENT: "1"}), None
+                    replaced.add(rank)
+                elif verdict == "ignore":
+                    codes[rank] = 0
+            if replacements is not None:
+                replacements.expect(codes.count(None))
             # A rank that was killed is likelier the cause than one that then raised an error.
             if failures := sorted(
                 (code > 0, rank, code) for rank, code in enumerate(codes) if code

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from .._base.wording import listed, printable
 from .._protocol.stats import ParameterServerStats, TransferStats, WorkerStats
+from .status_elastic import elastic_tables
 
 _STYLES = {"connected": "green", "disconnected": "yellow", "left": "dim", "lost": "bold red"}
 _MOST_ROWS = 32
@@ -36,6 +37,9 @@ def _page(address: str, reading: ParameterServerStats | str, rows: int) -> Group
     title = Text(printable(address), "bold")
     if isinstance(reading, str):
         return Group(title, Text(reading, "red"))
+    if reading.elastic is not None and not reading.num_parameters:  # so there is nothing else
+        return Group(title, *elastic_tables(reading.elastic, rows))
+    elastic = elastic_tables(reading.elastic, rows) if reading.elastic else []
     workers = [_workers(reading, rows)] if reading.workers else []
     return Group(
         title,
@@ -43,6 +47,7 @@ def _page(address: str, reading: ParameterServerStats | str, rows: int) -> Group
         *workers,
         *_transfers(reading.transfers),
         *_refusals(reading.workers),
+        *elastic,
     )
 
 

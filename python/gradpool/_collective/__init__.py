@@ -4,7 +4,7 @@ from .background import Background
 from .collective_thread import CollectiveThread
 from .communicator import Communicator
 from .gathering import gather_arrays
-from .group import Group, GroupStats, communicator_of
+from .group import Group, GroupStats, communicator_of, keyed_group
 from .layouts import LayoutCache
 from .meeting import meet
 from .messenger import Messenger
@@ -19,5 +19,6 @@ __all__ = [
     "Messenger",
     "communicator_of",
     "gather_arrays",
+    "keyed_group",
     "meet",
 ]

@@ -36,7 +36,7 @@ from .roles import form
 _T = TypeVar("_T")
 
 
-class _Call(msgspec.Struct, array_like=True):
+class _SpelledCall(msgspec.Struct, array_like=True):
     """A call spelled out. The ranks exchange these only to explain why signatures differed."""
 
     name: str
@@ -239,7 +239,7 @@ class Communicator(ProcessBound):
             except BaseException as error:
                 self.abort(error)
                 raise
-        raise _mismatch([msgspec.msgpack.decode(each, type=_Call) for each in calls])
+        raise _mismatch([msgspec.msgpack.decode(each, type=_SpelledCall) for each in calls])
 
     def _remember(self, layout: Layout) -> int:
         digest = self._digests[layout] = _digest(msgspec.msgpack.encode(layout.specs))
@@ -252,11 +252,13 @@ class Communicator(ProcessBound):
 
 
 def _spell_out(call: str, layout: Layout | None, signature: int) -> bytes:
-    """An encoded `_Call`. A layout that is too long for a message is left out."""
-    encoded = msgspec.msgpack.encode(_Call(call, layout.specs if layout else ()))
+    """An encoded `_SpelledCall`. A layout that is too long for a message is left out."""
+    encoded = msgspec.msgpack.encode(_SpelledCall(call, layout.specs if layout else ()))
     if len(encoded) <= limits.MESSAGE_BYTES:
         return encoded
-    return msgspec.msgpack.encode(_Call(f"{call} on tensors with the hash {signature:x}", ()))
+    return msgspec.msgpack.encode(
+        _SpelledCall(f"{call} on tensors with the hash {signature:x}", ())
+    )
 
 
 def _later_error(error: BaseException) -> Exception:
@@ -283,7 +285,7 @@ def _with_options(call: str, op: str, hierarchical: bool, check: bool) -> str:
     return f"{call}({', '.join(filter(None, options))})"
 
 
-def _mismatch(calls: list[_Call]) -> errors.TensorMismatchError:
+def _mismatch(calls: list[_SpelledCall]) -> errors.TensorMismatchError:
     """The error for calls that differ. Every rank words it alike, from the first that differs."""
     first = calls[0]
     for rank, call in enumerate(calls):

@@ -11,11 +11,12 @@ from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._base.wording import printable, quoted
 from .._tensors.arrays import Array
-from .._transport import Credentials, check_transport
+from .._transport import Address, Credentials, Deadline, check_transport
 from .communicator import Communicator
 from .gathering import gather_arrays, gatherable
-from .launchers import detect_host, locate
+from .launchers import Placement, detect_host, locate
 from .layouts import LayoutCache
+from .links import peer_credentials
 from .rendezvous import GroupSettings
 
 
@@ -74,7 +75,10 @@ class Group(ProcessBound, Closing):
             connect_timeout=checks.seconds("connect_timeout", connect_timeout),
         )
         settings.credentials.warn_if_unverified()
-        self._communicator = Communicator(locate(rank, world_size, address), settings)
+        self._open(locate(rank, world_size, address), settings)
+
+    def _open(self, place: Placement, settings: GroupSettings) -> None:
+        self._communicator = Communicator(place, settings)
         self._layouts = LayoutCache()
 
     @property
@@ -169,3 +173,32 @@ class Group(ProcessBound, Closing):
 def communicator_of(group: Group) -> Communicator:
     """The collectives beneath a group, for the packages that build training on them."""
     return group._communicator
+
+
+def keyed_group(
+    rank: int,
+    size: int,
+    address: Address,
+    *,
+    key: bytes,
+    credentials: Credentials,
+    transport: str,
+    timeout: float,
+    connect_timeout: float,
+    lost_after: float,
+    scope: Deadline,
+) -> Group:
+    """A group whose ranks a server has introduced to each other, and given a secret `key`.
+
+    Any rank may be rank 0, so none has a certificate: with TLS, all links are authenticated by the
+    key. Cancelling `scope` makes the forming raise Cancelled.
+    """
+    credentials = peer_credentials(credentials, key, listening=rank == 0)
+    host = printable(detect_host())
+    settings = GroupSettings(
+        host, credentials, False, transport, timeout, connect_timeout, lost_after, scope
+    )
+    group = Group.__new__(Group)
+    ProcessBound.__init__(group)
+    Group._open(group, Placement(rank, size, address if size > 1 else None), settings)
+    return group

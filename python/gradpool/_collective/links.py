@@ -6,7 +6,9 @@ tensors. The other stays idle, so keepalive probes it and a goodbye never waits 
 """
 
 import dataclasses
+import math
 import os
+import socket
 import ssl
 
 from .._native import Region
@@ -71,6 +73,16 @@ class RankLink:
         if connection.is_local:
             self._attach(connection)
             messages.send(connection, LinkRequest(rank), deadline, [mailbox.fd])
+
+    def break_when_silent(self, seconds: float) -> None:
+        """Has the kernel end a TCP link whose other end has not answered for about that long."""
+        if self.control is not None and not self.control.is_local:
+            interval = math.ceil(seconds / 100)  # since Linux sends at most 127 probes
+            probes = max(math.ceil(seconds / interval) - 1, 1)
+            sock = self.control.socket
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
 
     def close(self) -> None:
         for connection in (self.control, self.data):

@@ -64,11 +64,11 @@ class Network(ProcessBound):
     def carry(self, transfers: list[tuple[int, list[memoryview], memoryview]]) -> None:
         """Sends each rank its buffers and fills its inbox, all at once so that none blocks."""
         poller = select.poll()
-        pending: dict[int, _Transfer] = {}
+        pending: dict[int, _RankTransfer] = {}
         for rank, outgoing, inbox in transfers:
             data = self._peers[rank].data
             assert data is not None
-            pending[data.socket.fileno()] = _Transfer(rank, data.socket, outgoing, inbox)
+            pending[data.socket.fileno()] = _RankTransfer(rank, data.socket, outgoing, inbox)
         ready, due = list(pending), monotonic() + _CHECK_SECONDS
         while True:
             for fd in ready:
@@ -221,7 +221,7 @@ class Network(ProcessBound):
         return errors.WorkerLostError("; ".join(list(dict.fromkeys(reasons.values()))[:8]), reasons)
 
 
-class _Transfer:
+class _RankTransfer:
     """One round's message to a rank, and its message back."""
 
     __slots__ = ("_expected", "_inbox", "_outgoing", "_received", "_socket", "rank", "waited")

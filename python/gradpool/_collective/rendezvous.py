@@ -50,6 +50,9 @@ class GroupSettings(NamedTuple):
     transport: str
     timeout: float
     connect_timeout: float
+    # For an elastic job: how soon a silent link breaks, and what cancels the forming of the group.
+    lost_after: float | None = None
+    scope: Deadline | None = None
 
 
 class Formed(NamedTuple):
@@ -72,7 +75,7 @@ class Rendezvous(abc.ABC):
         self.me = RankInfo(
             self.rank, self.size, place.job, settings.host, transport, revision=REVISION
         )
-        self.deadline = Deadline(settings.connect_timeout)
+        self.deadline = Deadline(settings.connect_timeout, settings.scope)
         self.listener: Listener | None = None
         self.bootstrap: dict[int, Connection] = {}  # between rank 0 and each other rank
         self.peers = {rank: RankLink() for rank in range(self.size) if rank != self.rank}
@@ -125,6 +128,9 @@ class Rendezvous(abc.ABC):
                 peer.close()
             raise
         self._stop()
+        if self.settings.lost_after is not None:
+            for peer in self.peers.values():
+                peer.break_when_silent(self.settings.lost_after)
         return Formed(self.address, [member.host for member in members], self.peers, exchange)
 
     def listen(self, address: Address, credentials: Credentials) -> Listener:

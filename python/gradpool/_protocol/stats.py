@@ -40,6 +40,42 @@ class TransferStats:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class ElasticMember:
+    """One rank of an elastic job."""
+
+    rank: int
+    host: str
+    pid: int
+    steps: int
+    state: Literal["connected", "lost"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ElasticEvent:
+    """A rank's coming or going, at the job's `steps`."""
+
+    what: Literal["joined", "left", "lost"]
+    host: str
+    pid: int
+    steps: int
+    seconds_ago: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ElasticStats:
+    """The elastic job that a server holds, or last held."""
+
+    generation: int
+    steps: int
+    finished: bool
+    members: list[ElasticMember]
+    waiting: int
+    """Newcomers that have yet to be admitted."""
+    events: list[ElasticEvent]
+    """The last hundred, oldest first."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ParameterServerStats:
     """A server's counters at one moment."""
 
@@ -73,3 +109,5 @@ class ParameterServerStats:
     """The arguments of `ParameterServer` that are in effect, as JSON values."""
     transfers: list[TransferStats] = dataclasses.field(default_factory=list)
     """The large payloads in transit, oldest first, and 256 at most."""
+    elastic: ElasticStats | None = None
+    """None unless the server has been asked to hold an elastic job."""

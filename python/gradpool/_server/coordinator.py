@@ -15,6 +15,7 @@ from .._tensors.layout import Layout
 from .._update.state import State
 from ..errors import DuplicateUpdateError, GradpoolError, StaleUpdateError
 from . import progress, records
+from .arbiter import Arbiter
 from .clients import Numbered
 from .contribution import Contribution
 from .image import ServerImage
@@ -57,6 +58,7 @@ class Coordinator:
         self.closer = RoundCloser(state, self._lock, self.staging)
         self.members = Members(state, self._lock, self.closer)
         self.setup = ShardSetup(state)
+        self.arbiter = Arbiter()  # apart from `state`: it is relearnt after a restart, not saved
         self.transfers = Transfers()
         self.previews = Previews(state, self.read, self.transfers)
         self._rule = self.closer.rule

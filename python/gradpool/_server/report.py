@@ -49,6 +49,7 @@ def _stats(coordinator: Coordinator) -> ParameterServerStats:
         last_gradient_norm=model.gradient_norm if model else None,
         workers=[_worker_stats(state, node, now) for node in sorted(latest)],
         settings=state.settings.summary(),
+        elastic=coordinator.arbiter.stats(),
         transfers=coordinator.transfers.report(),
     )
 

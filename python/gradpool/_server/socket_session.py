@@ -13,6 +13,7 @@ from .._transport import Broken, Connection, Deadline, Expired, Stalled
 from .._transport.segments import LARGE_BYTES
 from ..errors import GradpoolError, ProtocolError
 from . import uploads
+from .arbiter import is_report
 from .contribution import Contribution
 from .coordinator import Coordinator
 from .large_payloads import SessionTransfers
@@ -49,7 +50,10 @@ class SocketSession:
         connection, session, stalled = self._connection, None, False
         try:
             connection.break_when_unacknowledged(protocol.UNACKNOWLEDGED_SECONDS)
-            hello = protocol.decode_request(connection.receive(Deadline(limits.STALL_SECONDS)))
+            first = connection.receive(Deadline(limits.STALL_SECONDS))
+            if is_report(first):
+                return self._coordinator.arbiter.serve(connection, first)
+            hello = protocol.decode_request(first)
             if not isinstance(hello, protocol.Hello):
                 raise ProtocolError(f"expected Hello, not {type(hello).__name__}")
             session = Session(self._coordinator, hello, self._check_client)

@@ -1,8 +1,8 @@
 """`DistributedOptimizer` for NumPy arrays."""
 
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,9 +19,13 @@ from .._tensors.compression import Compression
 from .._tensors.layout import Indices, Layout, Output
 from .._update.optimizers import OptimizerMap, Optimizers
 from .._update.state import State, TensorState
+from .elastic.carry import Stateful
+from .elastic.progress import ElasticProgress, check_arguments
+from .elastic.settings import Elastic
 from .gradients import RankGradients, checked_weight, gradient_label
 from .job import Job
 from .options import StrategyOptions
+from .progress import TrainingProgress, ShowsProgress
 from .replica import agreed_layout
 from .server_access import ServerOrClient
 from .strategies.all_reduce import AllReduce
@@ -30,9 +34,11 @@ from .strategies.strategy import Strategy
 from .subset import Subset
 from .team import Team
 
+_ArraysJob: TypeAlias = "Job[_Arrays, Strategy]"
+
 
 @fixed_settings()
-class DistributedOptimizer(Closing):
+class DistributedOptimizer(ShowsProgress, Closing):
     """Trains one model on every rank of a group. The same loop runs under any strategy.
 
     Construction overwrites `parameters` with rank 0's, or with those of a server that is already
@@ -49,7 +55,11 @@ class DistributedOptimizer(Closing):
         clip_grad_norm: The most that the combined gradient's global norm may be.
         staleness: For the server strategies: how late gradients are damped and dropped.
         compression: For the server strategies: "fp16", "bf16", "int8" or `TopK`.
+        elastic: In place of `group`, for the collective strategies: lets ranks die, leave and join.
+        carry: With `elastic`, objects such as schedulers, whose `state_dict()` a newcomer takes.
     """
+
+    _progress: TrainingProgress[_ArraysJob]
 
     def __init__(
         self,
@@ -63,6 +73,8 @@ class DistributedOptimizer(Closing):
         clip_grad_norm: float | None = None,
         staleness: Staleness | None = None,
         compression: Compression = None,
+        elastic: Elastic | None = None,
+        carry: Iterable[Stateful] = (),
     ) -> None:
         def describe(uses_server: bool) -> _Arrays:
             torch = sys.modules.get("torch")
@@ -84,8 +96,20 @@ class DistributedOptimizer(Closing):
             return served
 
         options = StrategyOptions(server, clip_grad_norm, staleness, compression)
-        self._job = Job(strategy, group, options, describe, build)
-        layout = self._job.replica.layout
+        check_arguments(elastic, carry, strategy, group, server)
+        if elastic is None:
+            self._progress = TrainingProgress(Job(strategy, group, options, describe, build))
+        else:
+            buffers = buffers if isinstance(buffers, str) else list(buffers)  # read again each time
+            describe(False)  # so that a mistake is raised before the job is disturbed
+            trainee = _ArraysTrainee(strategy, options, describe)
+            self._progress = ElasticProgress(elastic, carry, trainee)
+        self._given_optimizer = optimizer
+        self._attach(self._progress.job)
+
+    def _attach(self, job: _ArraysJob) -> None:
+        """Sets up what depends on the job, of which an elastic one has a new one now and then."""
+        self._job, layout, optimizer = job, job.replica.layout, self._given_optimizer
         self._optimizers = None if optimizer is None else OptimizerMap.of(optimizer, layout)
         self._everything = Subset.of(len(layout), range(len(layout)))
         self._label = gradient_label(self._job.team.rank)
@@ -94,7 +118,7 @@ class DistributedOptimizer(Closing):
     @property
     def strategy(self) -> GradientSyncStrategy:
         """The one in use."""
-        return self._job.kind
+        return self._progress.job.kind
 
     @property
     def dropped_steps(self) -> int:
@@ -113,12 +137,25 @@ class DistributedOptimizer(Closing):
         A missing or None entry counts as zero, and a buffer's entry is its value. `weight` is this
         rank's share of the mean, such as its batch size. `optimizer` holds for this step alone.
         """
+        if self._progress.share == 0:
+            gradients = {}
+
+        def work(job: _ArraysJob, weight: float | None) -> None:
+            if job is not self._job:
+                self._attach(job)
+            self._step(gradients, weight, optimizer)
+
+        self._progress.step(work, weight)
+
+    def _step(
+        self, gradients: ModelLike, weight: float | None, optimizer: Optimizers | None
+    ) -> None:
         strategy, replica = self._job.running, self._job.replica
 
         def contribute() -> RankGradients:
             layout = replica.layout
             tensors = layout.read(replica.arranged(gradients), self._label, partial=True)
-            if self._forgotten.values:
+            if self._forgotten.values and self._progress.share != 0:
                 self._forgotten.check(tensors)
             return RankGradients(
                 tensors,
@@ -134,7 +171,7 @@ class DistributedOptimizer(Closing):
 
     def join(self) -> None:
         """Waits while other ranks still step. Then all have the same parameters and state."""
-        self._job.running.join()
+        self._progress.join(lambda job: job.running.join())
         self._forgotten.remember()
 
     def state_dict(self) -> dict[str, Any]:
@@ -143,21 +180,24 @@ class DistributedOptimizer(Closing):
             "state": {
                 name: {"optimizer": saved.optimizer, "step": saved.steps}
                 | {key: array.copy() for key, array in saved.arrays.items()}
-                for name, saved in self._job.strategy.state().items()
+                for name, saved in self._progress.job.strategy.state().items()
             }
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes up a `state_dict()` and the current parameters. Every rank must call it."""
-        self._job.running.load(lambda: _parsed(state))
+        self._progress.load(
+            lambda job: job.running.load(lambda: _parsed(state)),
+            alone=lambda job: _collective(job).restore(_parsed(state)),
+        )
         self._forgotten.remember()
 
     def close(self) -> None:
         """Joins, then releases the server and the group if they are its own."""
-        self._job.close(None, self.join)
+        self._progress.close(None, self.join)
 
     def _close_after(self, error: BaseException) -> None:
-        self._job.close(error, self.join)
+        self._progress.close(error, self.join)
 
 
 class _Arrays:
@@ -195,6 +235,55 @@ class _Arrays:
         if self.layout is not own and isinstance(model, list | tuple) and len(model) == len(own):
             return dict(zip(own.names, model, strict=True))
         return model
+
+
+class _ArraysTrainee:
+    """An elastic job's `Trainee`. The optimizer's state passes from each job to the next."""
+
+    def __init__(
+        self, strategy: object, options: StrategyOptions, describe: Callable[[bool], _Arrays]
+    ) -> None:
+        self._strategy = strategy
+        self._options = options
+        self._describe = describe
+
+    def start_job(
+        self, group: Group, prepare: Callable[[_ArraysJob], None], last: "_ArraysJob | None"
+    ) -> _ArraysJob:
+        def build(job: _ArraysJob) -> Strategy:
+            prepare(job)
+            strategy = AllReduce(job.team, job.replica, job.options)
+            if last is not None and (job.team.rank == 0 or job.team.already_equal):
+                strategy.restore(last.strategy.state())
+            return strategy
+
+        return Job(self._strategy, group, self._options, self._describe, build)
+
+    def keep_state(self) -> Callable[[], object]:
+        return _nothing  # the last job still has it
+
+    def keep_gradients(self, job: _ArraysJob) -> Callable[[], object]:
+        return _nothing  # they are only read
+
+    def unstepped(self, job: _ArraysJob) -> list[int]:
+        return []
+
+    def hyperparameters(self) -> bytes:
+        return b""  # a gp.optim optimizer never changes
+
+    def take_hyperparameters(self, encoded: bytes) -> None:
+        pass
+
+
+def _nothing() -> None:
+    pass
+
+
+def _collective(job: _ArraysJob) -> AllReduce:
+    """An elastic job's strategy."""
+    strategy = job.running
+    assert isinstance(strategy, AllReduce)
+    return strategy
 
 
 class _ForgottenBuffers:

@@ -112,6 +112,16 @@ class Job(ProcessBound, Generic[_Replica, _Strategy]):
             self._release(failed=error is not None)
         return joins
 
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, which must not be used."""
+        return self._inherited
+
+    def discard(self) -> None:
+        """Closes without a word to the other ranks. `strategy` still gives the state."""
+        if not self._closed:
+            self._release(failed=True)
+
     def _release(self, failed: bool) -> None:
         self._closed = True
         self.team.disband()

@@ -61,7 +61,7 @@ def differing(team: Team, replica: Replica, indices: Indices, *, everyone: bool)
 
 def copy_from(team: Team, replica: Replica, indices: Indices, root: int) -> None:
     """Overwrites some or all tensors on every rank with the root's."""
-    if team.size == 1 or indices == []:
+    if team.size == 1 or indices == [] or team.already_equal:
         return
     with RollCall(team, "the copying of parameters", everyone=True):
         output, layout = replica.bind(indices), replica.layout

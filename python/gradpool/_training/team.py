@@ -24,13 +24,16 @@ import msgspec
 from .._base.wording import printable
 from .._collective import Communicator
 from .._protocol.messages import Failure
-from ..errors import GradpoolError, TensorMismatchError
+from ..errors import GradpoolError, TensorMismatchError, WorkerLostError
 
 Notes: TypeAlias = Mapping[int, bytes]  # by rank, in order
 
 _JOIN = "join()"
 _STANDING_BY = "the join() of an optimizer with another group"
 _WAITING = (_JOIN, _STANDING_BY)
+_LEAVING = "close() of an elastic optimizer"
+
+Batch: TypeAlias = tuple[int, int, int, int]  # its number; and the count, size and seed of all
 
 
 class _Answer(msgspec.Struct, array_like=True):
@@ -41,6 +44,8 @@ class _Answer(msgspec.Struct, array_like=True):
     everyone: bool
     note: bytes = b""
     failure: Failure | None = None
+    batch: Batch | None = None
+    summons: bool = False
 
 
 _decoder = msgspec.msgpack.Decoder(_Answer)
@@ -69,6 +74,10 @@ class Team:
             that the others pass, so that it can take part in the collective that follows. It is
             weak, so that a dropped optimizer frees its memory and its group at once.
         behind: Whether this rank has sat out some of this job's steps, and not joined it since.
+        batch: The batch that this rank has a share of, which must be the others' too.
+        summons: Whether this rank knows that a newcomer waits to join. Any thread may set it.
+        summoned: Whether some rank has said so in a roll call, which all ranks learn at once.
+        already_equal: Whether the job's start may skip copying the model and the optimizer's state.
     """
 
     def __init__(self, communicator: Communicator) -> None:
@@ -77,6 +86,8 @@ class Team:
         self.number = 0  # until `enrol`
         self.attend: weakref.WeakMethod[Callable[[str, Notes], None]] | None = None
         self.behind = False
+        self.batch: Batch | None = None
+        self.summons = self.summoned = self.already_equal = False
         self.jobs = _GroupJobs(frozenset())
 
     def enrol(self) -> None:
@@ -119,6 +130,17 @@ class Team:
                 raise
         self.behind = False
         return None if min(counts) == max(counts) else counts.index(max(counts))
+
+    def take_leave(self) -> bool:
+        """Tells the ranks of an elastic job that this one is leaving. Returns whether all are.
+
+        Once it has returned, every other rank has finished the steps that this one has. Those that
+        stay raise WorkerLostError from the roll call that they are in.
+        """
+        own = msgspec.msgpack.encode(_Answer(self.number, _LEAVING, False, summons=self.summons))
+        answers = list(map(_decoder.decode, self.communicator.all_gather(own, call=_CALL)))
+        self.summoned = any(answer.summons for answer in answers)
+        return all(answer.topic == _LEAVING for answer in answers)
 
     def _other_groups(self) -> list[tuple[Communicator, _GroupJobs]]:
         """The other groups of these ranks whose jobs are stepped by this thread."""
@@ -171,14 +193,21 @@ class RollCall:
         failure = None if error is None else Failure.of(error)
         if error is None and team.behind and not self._everyone:
             failure = Failure.of(ValueError(_BEHIND))
+        summons = team.summons
         own = msgspec.msgpack.encode(
-            _Answer(team.number, self._topic, self._everyone, self.note, failure)
+            _Answer(
+                team.number, self._topic, self._everyone, self.note, failure, team.batch, summons
+            )
         )
         messages = communicator.all_gather(own, call=_CALL)
         if failure is None and messages.count(own) == team.size:  # the usual case
+            team.summoned |= summons
             self.notes = dict.fromkeys(range(team.size), self.note)
             return
         answers = list(map(_decoder.decode, messages))
+        if leaving := [rank for rank, answer in enumerate(answers) if answer.topic == _LEAVING]:
+            raise WorkerLostError(f"rank {leaving[0]} has left the job", leaving)
+        team.summoned |= any(answer.summons for answer in answers)
         self.notes = _notes(answers, team.number, self._topic)
         if error is not None:
             return
@@ -251,6 +280,15 @@ def _check_topics(answers: list[_Answer]) -> None:
                 f"rank {first} and rank {rank} are in {lead.topic} of different optimizers; "
                 "every rank must call them in the same order"
             )
+        elif answer.batch != lead.batch and not lead.everyone and busy:
+            problem = (
+                f"rank {first} has {_described(lead.batch)}, but rank {rank} has "
+                f"{_described(answer.batch)}; every rank must call batches() alike"
+            )
         else:
             continue
         raise TensorMismatchError(printable(problem))
+
+
+def _described(batch: Batch | None) -> str:
+    return "batch {} of batches({}, {}, seed={})".format(*batch) if batch else "no batch"

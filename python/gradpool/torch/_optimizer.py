@@ -1,5 +1,6 @@
 """`DistributedOptimizer` for a PyTorch module."""
 
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,8 +12,12 @@ from .._client.user_warnings import warn
 from .._collective import Group
 from .._protocol.settings import Staleness
 from .._tensors.compression import Compression
+from .._training.elastic.carry import Stateful
+from .._training.elastic.progress import ElasticProgress, check_arguments
+from .._training.elastic.settings import Elastic
 from .._training.job import Job
 from .._training.options import BufferSync, StrategyOptions
+from .._training.progress import TrainingProgress, ShowsProgress
 from .._training.server_access import ServerOrClient
 from .._training.strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy
 from .._training.team import RollCall
@@ -22,12 +27,13 @@ from ._hook import GROUP_OF_ONE, torch_world_size
 from ._local_step import LocalStep
 from ._module import ModuleReplica
 from ._server_step import ServerStep
+from ._trainee import ModuleTrainee, TorchJob
 from ._translation import Translator
 from ._wrapper import Closure, OptimizerWrapper, check_optimizer, parameters_of, wrapper_step
 
 
 @fixed_settings(but=["model"])
-class DistributedOptimizer(OptimizerWrapper):
+class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
     """Wraps a torch optimizer, so that an unedited model and loop train on every rank of a group.
 
     Construction overwrites the model with rank 0's, or with that of a server that is already
@@ -36,7 +42,7 @@ class DistributedOptimizer(OptimizerWrapper):
     those that `gp.optim` has.
 
     Args:
-        strategy, group, server, clip_grad_norm, staleness, compression: As for
+        strategy, group, server, clip_grad_norm, staleness, compression, elastic, carry: As for
             `gp.DistributedOptimizer`.
         share_frozen: False leaves out the parameters that are frozen now. They are never sent,
             copied or stored, so each rank loads its own.
@@ -48,6 +54,8 @@ class DistributedOptimizer(OptimizerWrapper):
 
     # Or GradScaler would skip step() on the rank that overflowed, and leave the others waiting.
     _step_supports_amp_scaling = True
+
+    _progress: TrainingProgress[TorchJob]
 
     def __init__(
         self,
@@ -63,6 +71,8 @@ class DistributedOptimizer(OptimizerWrapper):
         share_frozen: bool = True,
         buffer_sync: BufferSync = "mean",
         overlap: bool | None = None,
+        elastic: Elastic | None = None,
+        carry: Iterable[Stateful] = (),
     ) -> None:
         def describe(uses_server: bool) -> ModuleReplica:
             check_optimizer(torch_optimizer)
@@ -79,18 +89,39 @@ class DistributedOptimizer(OptimizerWrapper):
                 Translator(torch_optimizer, own, len(replica.layout)).current()
             return replica
 
-        def build(job: Job[ModuleReplica, Driver]) -> Driver:
-            if group is None and job.team.size == 1 < torch_world_size():
+        def build(job: TorchJob) -> Driver:
+            if group is None and elastic is None and job.team.size == 1 < torch_world_size():
                 warn(f"this DistributedOptimizer averages nothing: {GROUP_OF_ONE}")
             if job.kind not in SERVER_STRATEGIES:
                 return LocalStep(job.team, job.replica, job.options, torch_optimizer, overlap)
             served = SERVER_STRATEGIES[job.kind](job.team, job.replica, job.options)
             return ServerStep(served, job.replica, torch_optimizer)
 
+        def elastic_job(generation: Group, prepare: Callable[[TorchJob], None]) -> TorchJob:
+            def prepare_and_build(job: TorchJob) -> Driver:
+                prepare(job)
+                return build(job)
+
+            return Job(strategy, generation, options, describe, prepare_and_build)
+
         options = StrategyOptions(server, clip_grad_norm, staleness, compression, buffer_sync)
-        self._job = Job(strategy, group, options, describe, build)
-        self._driver = self._job.strategy
+        check_arguments(elastic, carry, strategy, group, server)
+        self._is_elastic = elastic is not None
+        if elastic is None:
+            self._progress = TrainingProgress(Job(strategy, group, options, describe, build))
+        else:
+            trainee = ModuleTrainee(torch_optimizer, elastic_job)
+            describe(False)  # so that a mistake is raised before the job is disturbed
+            self._progress = ElasticProgress(elastic, carry, trainee)
         super().__init__(torch_optimizer)
+
+    @property
+    def _job(self) -> TorchJob:
+        return self._progress.job
+
+    @property
+    def _driver(self) -> Driver:
+        return self._progress.job.strategy
 
     @property
     def strategy(self) -> GradientSyncStrategy:
@@ -108,18 +139,27 @@ class DistributedOptimizer(OptimizerWrapper):
 
         `weight` is this rank's share of the mean, such as its batch size.
         """
-        driver = self._job.running
+        progress, loss = self._progress, None
+        progress.job.running  # noqa: B018 (raises once it is closed)
+        if closure is not None and self._is_elastic:  # once, since the step may be tried again
+            with torch.enable_grad():
+                loss, closure = closure(), None
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # its scheduler looks
         found_inf = getattr(self, "found_inf", None)  # GradScaler.step sets it, and grad_scale
         try:
+            overflowed = None if found_inf is None else bool(found_inf)
+            if progress.share == 0 and not progress.synchronized:
+                self._drop_gradients()
+                overflowed = None if found_inf is None else False
             if (scale := getattr(self, "grad_scale", None)) is not None:
                 self._unscale(float(scale))
-            return driver.step(closure, weight, None if found_inf is None else bool(found_inf))
+            own = progress.step(lambda job, w: job.running.step(closure, w, overflowed), weight)
+            return own if loss is None else loss
         except Exception as error:
             if isinstance(error, NonFiniteError):
-                driver.note_refusal()
+                self._driver.note_refusal()
                 if found_inf is not None:
-                    return None
+                    return loss
             for name in ("found_inf", "grad_scale"):  # GradScaler removes them only on success
                 vars(self).pop(name, None)
             raise
@@ -129,7 +169,9 @@ class DistributedOptimizer(OptimizerWrapper):
 
         For the collective strategies. A non-finite gradient is reported by the step.
         """
-        self._job.running.synchronize(weight)
+        if self._progress.share == 0:
+            self._drop_gradients()
+        self._progress.synchronize(lambda job, w: job.running.synchronize(w), weight)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """A `with` block for backward passes that only accumulate, so need not be sent early.
@@ -139,22 +181,28 @@ class DistributedOptimizer(OptimizerWrapper):
         return self._driver.no_sync()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._driver.forget_gradients()
+        self._progress.job.strategy.forget_gradients()
         super().zero_grad(set_to_none)
 
     def join(self) -> None:
         """Waits while other ranks still step. Then all have the same model and optimizer."""
-        self._job.running.join()
-        with RollCall(self._job.team, "the reading of the state", everyone=True):
-            self._driver.mirror_state()
+        self._progress.join(_join)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes up rank 0's model as it is now. Every rank must call it."""
         self._blank = None
-        self._job.running.load_state_dict(state_dict)
+        self._progress.load(
+            lambda job: job.running.load_state_dict(state_dict),
+            alone=lambda job: self.optimizer.load_state_dict(state_dict),
+        )
 
     def _state_dict(self) -> dict[str, Any]:
         return self._driver.state_dict()
+
+    def _drop_gradients(self) -> None:
+        """For an empty share, whose loss is a mean of nothing, and may have left NaNs."""
+        for parameter in self._job.replica.parameters.values():
+            parameter.grad = None
 
     def _unscale(self, scale: float) -> None:
         """Divides by a GradScaler's scale, before averaging since each rank has its own."""
@@ -170,5 +218,11 @@ class DistributedOptimizer(OptimizerWrapper):
 
     def _close(self, error: BaseException | None) -> None:
         self._blank = None
-        if self._job.close(error, self._driver.join):
+        if self._progress.close(error, self._driver.join):
             self._driver.mirror_state()
+
+
+def _join(job: TorchJob) -> None:
+    job.running.join()
+    with RollCall(job.team, "the reading of the state", everyone=True):
+        job.strategy.mirror_state()

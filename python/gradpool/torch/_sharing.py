@@ -52,6 +52,12 @@ def share_hyperparameters(team: Team, optimizer: torch.optim.Optimizer, root: in
             group[key] = value
 
 
+def take_hyperparameters(optimizer: torch.optim.Optimizer, encoded: bytes) -> None:
+    """Takes all of another rank's `hyperparameters`."""
+    for group, key, value in _differences(optimizer, {0: encoded}):
+        group[key] = value
+
+
 def share_state(
     team: Team,
     optimizer: torch.optim.Optimizer,
@@ -59,7 +65,7 @@ def share_state(
     root: int,
 ) -> None:
     """Gives every rank a copy of the root's state. `parameters` are matched by position."""
-    if team.size == 1:
+    if team.size == 1 or team.already_equal:
         return
     tensors: list[torch.Tensor] = []
     with RollCall(team, "the description of the state", everyone=True) as described:

@@ -64,6 +64,10 @@ class AllReduce(Strategy):
         self._stepper = stepper
         self._catch_up(0)
 
+    def restore(self, state: State) -> None:
+        """Takes up a state on this rank alone."""
+        self._stepper.restore(state)
+
     def finish(self) -> None:
         pass
 
@@ -73,7 +77,7 @@ class AllReduce(Strategy):
     def _catch_up(self, root: int) -> None:
         """Gives every rank the root's parameters and optimizer state."""
         team, communicator = self.team, self.team.communicator
-        if team.size == 1:
+        if team.size == 1 or team.already_equal:
             return
         copy_from(team, self.replica, None, root)
         with RollCall(team, "the description of the state", everyone=True) as roll:

@@ -1,0 +1,214 @@
+"""One rank's place in an elastic job: applying for each generation, and forming its group."""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import threading
+from time import monotonic
+from typing import Literal
+
+from ... import errors
+from ..._base import forks
+from ..._base.forks import ProcessBound
+from ..._base.wording import printable
+from ..._collective import Group, communicator_of, keyed_group
+from ..._protocol.elastic import Application, Generation, JobView, RankReport, Standing
+from ..._transport import Address, Credentials, Deadline, Expired
+from ..team import Team
+from .reporter import Reporter
+from .settings import Elastic
+
+_log = logging.getLogger("gradpool.elastic")
+
+REPLACEMENT = "GRADPOOL_REPLACEMENT"  # set by `gradpool run --elastic` for a rank that it restarts
+_LEAST_FORMING_SECONDS = 5.0
+_QUIET_SECONDS = 10.0  # after which a rank that waits logs what for
+
+
+class RankMembership(ProcessBound):
+    """Keeps the server informed, and acts on its answers.
+
+    The rank's own thread calls the methods. The reporter's thread reads the attributes, and ends a
+    generation that the server says is broken.
+
+    Attributes:
+        standing, steps: What this rank's model is worth, and how far it has come.
+        generation: The last that it was given a place in.
+        team: The job that trains in that generation, once it has started.
+        busy_since: When the rank's present call began, by `monotonic`; None between calls.
+    """
+
+    def __init__(self, settings: Elastic) -> None:
+        super().__init__()
+        self.standing: Standing = "new"
+        self.steps = settings.steps
+        self.generation: Generation | None = None
+        self.team: Team | None = None
+        self.busy_since: float | None = None
+        self._settings = settings
+        self._server = Address.parse(settings.server)
+        self._credentials = Credentials.of(settings.token, settings.tls)
+        self._id, self._host = secrets.token_hex(8), socket.gethostname()
+        self._replacement = bool(os.environ.get(REPLACEMENT))
+        self._changed = threading.Condition()
+        self._application: Application | None = None
+        self._view = JobView()  # the latest answer to that application
+        self._farewell: Literal["left", "finished"] | None = None
+        self._closed = False
+        self._forming = Deadline()  # cancelled to end the forming of `generation`
+        self._group: Group | None = None
+        self._port: socket.socket | None = None  # keeps the port that this rank offered
+        self._reporter = Reporter(
+            self._server, self._credentials, settings.lost_after, self._compose, self._receive
+        )
+
+    def apply(self, deadline: Deadline, *, edited: bool, closing: bool) -> Generation | None:
+        """Gives up the present generation, and waits for a place in another.
+
+        Returns None for a `closing` rank that the job has gone on without.
+        """
+        self.abandon()
+        port = self._port = forks.close_in_children(socket.socket())
+        port.setsockopt(
+            socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
+        )  # so that rank 0 can listen there
+        port.bind(("", 0))
+        with self._changed:
+            self._application = Application("", port.getsockname()[1], edited, closing)
+            self._view = JobView()
+            self._reporter.hurry()
+            speak_at = monotonic() + _QUIET_SECONDS
+            while self._application is not None:
+                if closing and self._view.excluded:
+                    return None
+                self._check_hope()
+                if monotonic() > speak_at:
+                    _log.warning("the elastic job is waiting for %s", self._awaited())
+                    speak_at += 30 * _QUIET_SECONDS
+                try:
+                    self._changed.wait(deadline.slice())
+                except Expired:
+                    raise errors.TimeoutError(
+                        f"the elastic job waited {self._settings.timeout:g} s for {self._awaited()}"
+                    ) from None
+            return self.generation
+
+    def form(self) -> Group:
+        """The group of the generation that `apply` returned."""
+        generation, settings = self.generation, self._settings
+        assert generation is not None
+        rank = generation.members.index(self._id)
+        everywhere = "::" if ":" in self._server.host else "0.0.0.0"
+        host = generation.ip or (self._server.host if rank else everywhere)
+        self._group = keyed_group(
+            rank,
+            len(generation.members),
+            Address(host, generation.port),
+            key=generation.key.encode(),
+            credentials=self._credentials,
+            transport=settings.transport,
+            timeout=settings.timeout,
+            connect_timeout=max(settings.lost_after, _LEAST_FORMING_SECONDS),
+            lost_after=settings.lost_after,
+            scope=self._forming,
+        )
+        return self._group
+
+    def started(self, team: Team, steps: int) -> None:
+        """Notes that this rank now has the job's model."""
+        with self._changed:
+            self.team, self.steps, self.standing = team, steps, "member"
+        self._reporter.hurry()
+
+    def abandon(self) -> None:
+        """Leaves the present generation's group, so that the others give it up too."""
+        with self._changed:
+            group, port, self._group, self._port, self.team = (
+                self._group,
+                self._port,
+                None,
+                None,
+                None,
+            )
+        if group is not None:
+            group.close()
+        if port is not None:
+            port.close()
+
+    def close(self, farewell: Literal["left", "finished"] | None = None) -> None:
+        """Without a `farewell`, the server takes this rank for dead."""
+        if self._inherited or self._closed:
+            return
+        self.abandon()
+        with self._changed:
+            self._farewell, self._closed, self._application = farewell, True, None
+        self._reporter.close(farewell=farewell is not None)
+
+    def _check_hope(self) -> None:
+        """Raises if waiting cannot help."""
+        if self._view.refusal:
+            raise errors.WorkerLostError(printable(self._view.refusal), [])
+        problem = self._reporter.problem
+        # A member waits even so, since its server may yet be restarted with the right settings.
+        wrong = errors.AuthenticationError | errors.ProtocolError | ValueError
+        if self.generation is None and isinstance(problem, wrong):
+            raise problem
+
+    def _awaited(self) -> str:
+        if (problem := self._reporter.problem) is not None:
+            return f"its server ({problem})"
+        return printable(self._view.waiting_for) or f"its server at {self._server}"
+
+    def _compose(self, ip: str) -> RankReport | None:
+        with self._changed:
+            if self._closed and self._farewell is None:
+                return None
+            own = self._application
+            return RankReport(
+                self._id,
+                self._host,
+                os.getpid(),
+                self._settings.min_size,
+                self._settings.lost_after,
+                self._replacement,
+                self.standing,
+                self.steps,
+                self.generation,
+                own and Application(ip, own.port, own.edited, own.closing),
+                self._farewell,
+            )
+
+    def _receive(self, report: RankReport, view: JobView) -> None:
+        with self._changed:
+            if self._application is not None:
+                if report.application is not None and report.generation == self.generation:
+                    self._take_answer(view)
+                return
+            if report.generation != self.generation:
+                return  # the answer is about a generation that is over
+            if self.team is not None:
+                self.team.summons = view.newcomers
+            # A member that has only lost the server may be training well. So a broken generation
+            # is ended here only while it forms, or once a call has been held up.
+            since = self.busy_since
+            held_up = since is not None and monotonic() - since > self._settings.lost_after / 2
+            if not (view.excluded or (view.broken and (self.team is None or held_up))):
+                return
+            self._forming.cancelled, group = True, self._group
+        if group is not None:
+            reason = (
+                "the job has gone on without this rank" if view.excluded else "a rank is silent"
+            )
+            with contextlib.suppress(OSError):
+                communicator_of(group).abort(errors.WorkerLostError(reason, []))
+
+    def _take_answer(self, view: JobView) -> None:
+        self._view, given, last = view, view.generation, self.generation
+        if given is not None and given != last and self._id in given.members:
+            follows = last is not None and (given.job, given.number) == (last.job, last.number + 1)
+            if self.standing == "member" and not follows:
+                self.standing = "returning"
+            self.generation, self._application, self._forming = given, None, Deadline()
+        self._changed.notify_all()

@@ -1,0 +1,54 @@
+"""`Elastic`, the public description of an elastic job."""
+
+import dataclasses
+import os
+import ssl
+
+from ..._base import checks, limits
+from ..._transport import Address, Credentials, check_transport
+
+
+@dataclasses.dataclass(frozen=True)
+class Elastic:
+    """Makes a `DistributedOptimizer` elastic: any rank may die or leave, and others may join.
+
+    Args:
+        server: The address of a `gradpool serve`, by default $GRADPOOL_SERVER. It only decides
+            which ranks belong.
+        min_size: Training begins once there are this many ranks, and waits while there are fewer.
+        steps: How far this rank has come, if it has loaded a checkpoint.
+        token, tls: As for a client of that server. They protect the links between ranks too.
+        transport: Between the ranks, as for a `Group`.
+        lost_after: The seconds of silence after which a rank or a link counts as lost.
+        timeout: The seconds that a call may wait for slow ranks, for more ranks or for the server.
+    """
+
+    server: str | None = None
+    _: dataclasses.KW_ONLY
+    min_size: int = 1
+    steps: int = 0
+    token: str | bytes | None = dataclasses.field(default=None, repr=False)
+    tls: ssl.SSLContext | None = None
+    transport: str = "auto"
+    lost_after: float = 10.0
+    timeout: float = 1800.0
+
+    def __post_init__(self) -> None:
+        server = os.environ.get("GRADPOOL_SERVER") or None if self.server is None else self.server
+        if server is None:
+            raise ValueError(
+                "an elastic job needs a server: pass the address of a `gradpool serve`, set "
+                "$GRADPOOL_SERVER, or start the script with `gradpool run --elastic`"
+            )
+        Address.parse(server)
+        Credentials.of(self.token, self.tls).warn_if_unverified(stacklevel=3)
+        checked = {
+            "server": server,
+            "min_size": checks.integer("min_size", self.min_size, at_least=1, at_most=limits.RANKS),
+            "steps": checks.integer("steps", self.steps),
+            "transport": check_transport(self.transport),
+            "lost_after": checks.number("lost_after", self.lost_after, above=0, at_most=86400),
+            "timeout": checks.seconds("timeout", self.timeout),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)

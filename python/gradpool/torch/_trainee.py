@@ -1,0 +1,70 @@
+"""What an elastic job needs of a torch model and its optimizer, beyond a step."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+
+from .._collective import Group
+from .._training.job import Job
+from . import _sharing
+from ._driver import Driver
+from ._module import ModuleReplica
+from ._wrapper import check_optimizer, parameters_of
+
+TorchJob: TypeAlias = Job[ModuleReplica, Driver]
+
+
+class ModuleTrainee:
+    """A `Trainee`. `make_job` is given a group, and a function to call before the job starts."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        make_job: Callable[[Group, Callable[[TorchJob], None]], TorchJob],
+    ) -> None:
+        check_optimizer(optimizer)
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ValueError(
+                "elastic= cannot take LBFGS: it changes the model several times within one step, "
+                "so a step that loses a rank could not be undone"
+            )
+        self._optimizer = optimizer
+        self._make_job = make_job
+
+    def start_job(
+        self, group: Group, prepare: Callable[[TorchJob], None], last: TorchJob | None
+    ) -> TorchJob:
+        return self._make_job(group, prepare)  # the optimizer itself holds the state
+
+    def keep_state(self) -> Callable[[], object]:
+        state = self._optimizer.state
+        kept = dict(state)  # enough, since a job's start replaces each entry whole
+
+        def put_back() -> None:
+            state.clear()
+            state.update(kept)
+
+        return put_back
+
+    def keep_gradients(self, job: TorchJob) -> Callable[[], object]:
+        kept = [
+            (parameter, None if parameter.grad is None else parameter.grad.detach().clone())
+            for parameter in job.replica.parameters.values()
+        ]
+
+        def put_back() -> None:
+            for parameter, gradient in kept:
+                parameter.grad = None if gradient is None else gradient.clone()
+
+        return put_back
+
+    def unstepped(self, job: TorchJob) -> list[int]:
+        stepped = set(map(id, parameters_of(self._optimizer)))
+        return [index for index, p in job.replica.parameters.items() if id(p) not in stepped]
+
+    def hyperparameters(self) -> bytes:
+        return _sharing.hyperparameters(self._optimizer)
+
+    def take_hyperparameters(self, encoded: bytes) -> None:
+        _sharing.take_hyperparameters(self._optimizer, encoded)
