@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MOST_REPEATED_CLASS_NAMES = 3
-# Members of torch's own classes that gradpool.torch reads. Ours may happen to have these names too.
-TORCH_MEMBERS = {"_buffers", "_modules", "_parameters", "_version"}
+# Members of torch's own classes that gradpool reads. Ours may happen to have these names too.
+TORCH_MEMBERS = {"_buffers", "_indices", "_modules", "_parameters", "_values", "_version"}
 
 
 class Module:
@@ -100,7 +100,7 @@ def trespasses(modules: list[Module]) -> Iterator[str]:
         bounds = dict(re.findall(r'TypeVar\("(\w+)", bound="?(\w+)', module.path.read_text()))
         for line, name, source in used_members(module.tree, {}):
             own = bounds.get(source, source) in classes[module.package]
-            own |= module.package == "torch" and name in TORCH_MEMBERS
+            own |= module.package in ("torch", "_tensors") and name in TORCH_MEMBERS
             if not own and (others := owners[name] - {module.package}):
                 yield f"{module.path}:{line}: {name} is private to {' or '.join(sorted(others))}"
         for line, path in imported_paths(module):

@@ -25,7 +25,7 @@ from .elastic.settings import Elastic
 from .gradients import RankGradients, checked_weight, gradient_label
 from .job import Job
 from .options import StrategyOptions
-from .progress import TrainingProgress, ShowsProgress
+from .progress import ShowsProgress, TrainingProgress
 from .replica import agreed_layout
 from .server_access import ServerOrClient
 from .strategies.all_reduce import AllReduce

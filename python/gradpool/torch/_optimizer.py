@@ -17,7 +17,7 @@ from .._training.elastic.progress import ElasticProgress, check_arguments
 from .._training.elastic.settings import Elastic
 from .._training.job import Job
 from .._training.options import BufferSync, StrategyOptions
-from .._training.progress import TrainingProgress, ShowsProgress
+from .._training.progress import ShowsProgress, TrainingProgress
 from .._training.server_access import ServerOrClient
 from .._training.strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy
 from .._training.team import RollCall
