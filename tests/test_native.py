@@ -43,6 +43,8 @@ def sound_calls():
     layout, tensors, store = made["Layout"], made["Tensors"], made["Store"]
     rules, state, accumulator = made["Rules"], made["OptimizerState"], made["Accumulator"]
     terms = ((tensors, 1.0, 1.0),)
+    rows = (0, 1, np.array([0, 5]), np.ones((2, 8), np.float32))  # both cut by the tensor's ends
+    with_rows = ((layout.empty([]), 1.0, 1.0, (rows,)), (tensors, 1.0, 1.0, ()))
     return [
         (n.Layout, [(np.dtype("f4"), 0, (2, 3), False)]),
         (n.Layout.packed_bytes, layout, [0, 2]),
@@ -72,6 +74,10 @@ def sound_calls():
         (n.Accumulator.add, accumulator, tensors, 1.0, 1.0),
         (n.commit, store, terms, accumulator, rules, state, False, 1.0, None),
         (n.commit, store, terms, None, rules, state, True, 1.0, 0.5),
+        (n.commit_rows, store, with_rows, None, rules, state, 1.0, 0.5),
+        (n.commit_rows, store, with_rows[:1], accumulator, rules, state, None, None),
+        (n.take_rows, made["Pinned"], rows),
+        (n.sum_rows, *rows[2:]),
         (n.apply, layout, terms, True, (tensors,), rules, state, 1.0),
         (n.OptimizerState.record, state, 0),
         (n.OptimizerState.array, state, 0, 0),

@@ -16,6 +16,7 @@ from gradpool._tensors import row_payload
 from gradpool._tensors.layout import Layout
 from gradpool._tensors.row_payload import RowSet
 from gradpool._tensors.rows import TableRows
+from gradpool._transport import Broken
 from gradpool.torch import RemoteEmbedding
 from support.servers import TRANSPORTS, Rig, assert_same_bits
 
@@ -131,8 +132,8 @@ def test_rounds_equal_torch(rig, name, shards, workers):
 @pytest.mark.parametrize(
     "settings", [{"deterministic": False}, {"clip_grad_norm": 2.0}, {"repeats": True}], ids=str
 )
-def test_rows_work_beside_other_settings(rig, name, settings):
-    clients = cluster(rig, 1, 3, model(), optimizer=getattr(gp.optim, name)(0.1), **settings)
+def test_rows_work_beside_other_settings(local, name, settings):
+    clients = cluster(local, 1, 3, model(), optimizer=getattr(gp.optim, name)(0.1), **settings)
     reference = Reference(name, model(), settings.get("clip_grad_norm"))
     train(clients[:1] * 3 if "repeats" in settings else clients, reference)
     reference.check(clients[0].pull_parameters())
@@ -293,6 +294,27 @@ def test_an_optimizer_that_could_not_step_anothers_rows_is_refused(local):
     with pytest.raises(ValueError, match="SparseAdam"):
         first.push_gradients({"bias": np.ones(3)}, optimizer=gp.optim.Adam())
     assert first.push_gradients({}) == 1
+
+
+@pytest.mark.parametrize("lost", ["request", "reply"])
+def test_a_large_push_and_pull_take_effect_once_across_a_broken_connection(lost, monkeypatch):
+    with Rig("tcp") as rig:
+        rig.start([np.zeros((9000, 64), np.float32)], optimizer=SGD)
+        client, ids = rig.client(0), np.arange(0, 9000, 2)
+        channel, cut = core_of(client)._backend.channel, set()
+
+        def call(request, *arguments, real=channel.call):
+            if not getattr(request, "rows", None) or type(request) in cut:
+                return real(request, *arguments)
+            cut.add(type(request))
+            if lost == "reply":
+                real(request, *arguments)
+            raise Broken("cut")
+
+        monkeypatch.setattr(channel, "call", call)
+        client.push_gradients([gp.Rows(ids, np.ones((len(ids), 64)))])
+        assert (client.pull_rows("0", ids) == -1).all()
+        assert len(cut) == 2
 
 
 def test_a_custom_rule_refuses_rows(local):

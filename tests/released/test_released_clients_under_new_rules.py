@@ -26,6 +26,7 @@ RULES = {
     "custom": lambda: {"strategy": STRATEGY.custom(last_one_wins)},
     "yogi": lambda: {"optimizer": gp.optim.Yogi(0.1)},
     "yogi for each tensor": lambda: {"optimizer": dict.fromkeys(FLOATS, gp.optim.Yogi(0.1))},
+    "sparse adam": lambda: {"optimizer": gp.optim.SparseAdam(0.1)},
     "exponent": lambda: {"staleness": gp.Staleness(exponent=0.5)},
     "repeats": lambda: {"repeats": True},
 }

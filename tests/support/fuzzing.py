@@ -36,6 +36,7 @@ from gradpool._server.uploads import Uploads
 from gradpool._tensors.compression import Encoding
 from gradpool._tensors.layout import Layout, Spec
 from gradpool._tensors.rounded_pulls import Progress
+from gradpool._tensors.row_payload import RowSet
 from gradpool._transport import Broken, Connection, Credentials, frames, handshake
 from gradpool._update.optimizers import OptimizerMap
 from gradpool._update.state import StateRecord, TensorState
@@ -56,6 +57,11 @@ SETTINGS = [
     {"expected_updates_per_round": 3, "repeats": True, "staleness": gp.Staleness(exponent=0.5)},
     None,  # no model yet
 ]
+ROW_SETTINGS = [
+    {"optimizer": gp.optim.SparseAdam(), "clip_grad_norm": 1.0},
+    {"optimizer": gp.optim.Adagrad(), "num_nodes": 2, "deterministic": False},
+    {"optimizer": gp.optim.SGD(), "num_nodes": 2, "strategy": gp.AveragingStrategy.median()},
+]
 HELLO = protocol.Hello(b"fuzz", 0)
 _MOST_REQUESTS = 12  # so that the replies, which nobody reads meanwhile, fit in the socket
 _MOST_PAYLOAD = 4096
@@ -72,7 +78,7 @@ def run(data):
 def check_reach(outcomes):
     """Fails unless some inputs got past the parsers, given what `run` returned for each target."""
     for target, returned in outcomes.items():
-        if target in (stream, requests):
+        if target in (stream, requests, rows):
             kinds = {type(reply) for replies in returned for reply in replies or ()}
             missing = {protocol.Accepted, protocol.Parameters, protocol.Failure} - kinds
             assert not missing, f"no input to {target.__name__} was answered with {missing}"
@@ -100,8 +106,28 @@ def stream(variant, pieces):
 
 def requests(variant, pieces):
     """Pairs of a message and a pattern for its payload, framed with the size that is due."""
+    return _serve(_server(variant), _framed(_server(0), pieces))
+
+
+def rows(variant, pieces):
+    """The same, to a shard that has "half" from mid-row on. What is refused changes nothing."""
+
+    def shard():
+        server = gp.ParameterServer(**ROW_SETTINGS[variant % len(ROW_SETTINGS)])
+        layout, values = Layout.of(MODEL)
+        whole = [Spec("half", "bfloat16", (3, 2)) if s.name == "half" else s for s in layout.specs]
+        server._coordinator.initialize(layout, values, protocol.Shard(1, 2, "model", whole))
+        return server
+
+    replies = _serve(server := shard(), _framed(shard(), pieces))
+    if not server.stats().total_pushes:
+        assert all((array == MODEL[name]).all() for name, array in server.snapshot().items())
+    return replies
+
+
+def _framed(server, pieces):
     data = _frame(protocol.encode(HELLO))
-    sizer = Session(_server(0)._coordinator, HELLO, None)
+    sizer = Session(server._coordinator, HELLO, None)
     for message, pattern in list(zip(pieces[::2], pieces[1::2], strict=False))[:_MOST_REQUESTS]:
         size = 0
         try:
@@ -112,7 +138,7 @@ def requests(variant, pieces):
         except TypeError as error:  # the one refusal of this class; any other is a fault
             assert "has dtype" in str(error)
         data += _frame(message, bytes(itertools.islice(itertools.cycle(pattern or b"\0"), size)))
-    return _serve(_server(variant), data)
+    return data
 
 
 def checkpoint_bytes(variant, pieces):
@@ -156,6 +182,7 @@ def journal_entries(variant, pieces):
 TARGETS = [
     *(stranger, stream, requests),
     *(checkpoint_bytes, checkpoint_parts, journal_bytes, journal_entries),
+    rows,
 ]
 
 
@@ -275,6 +302,13 @@ def seeds():
     greeting = [handshake.Greeting("server", bytes(32)), handshake.Proof(bytes(32))]
     yield seed(stranger, 0, [_frame(protocol.encode(message)) for message in greeting])
     yield seed(journal_bytes, 0, [path.read_bytes() for path in sorted(_JOURNAL.glob("*.[0-9]"))])
+    for variant in range(len(ROW_SETTINGS)):
+        for tensor, width, skip, ids in (0, 3, 0, [0, 1]), (1, 2, 1, [0, 2]):
+            wanted, encoded = RowSet(tensor, 2, width, skip), np.array(ids).tobytes()
+            push = protocol.Contribute(1, False, [], rows=[wanted])
+            pull = protocol.Pull([tensor], 0, 0.0, rows=(wanted, encoded))
+            # The ids come first in the payload, and again as the values.
+            yield seed(rows, variant, [protocol.encode(push), encoded, protocol.encode(pull), b""])
     for variant, settings in enumerate(SETTINGS):
         yield seed(journal_entries, variant, _journalled(variant)[2])
         for script in _scripts(initialized=settings is not None):
@@ -363,6 +397,9 @@ def _journalled(variant):
             if "optimizer" in (settings := SETTINGS[variant] or {}):
                 own = settings["optimizer"]
                 client.push_gradients({"w": MODEL["w"]}, optimizer=own, base_version=2)
+            elif "strategy" not in settings:
+                sparse = {"half": gp.Rows([4, 1], np.ones(2)), "wide": MODEL["wide"]}
+                client.push_gradients(sparse, optimizer=gp.optim.SGD(), base_version=2)
             with contextlib.suppress(gp.StaleUpdateError, gp.DuplicateUpdateError):
                 client.submit_update(MODEL, base_version=99)
             client.leave()
