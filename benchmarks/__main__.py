@@ -23,6 +23,7 @@ from . import (
     report,
     rules,
     server,
+    sparse,
     training,
     wire,
 )
@@ -33,6 +34,7 @@ _GROUPS = (
     kernels,
     rules,
     server,
+    sparse,
     all_reduce,
     training,
     overlap,

@@ -23,7 +23,7 @@ class SparseGradient(NamedTuple):
     values: Array  # a flat row for each
 
 
-class _Rows(msgspec.Struct, array_like=True):
+class _SentGradient(msgspec.Struct, array_like=True):
     """A `SparseGradient` in a message. Its values are of the tensor's dtype."""
 
     dimensions: int
@@ -33,7 +33,7 @@ class _Rows(msgspec.Struct, array_like=True):
 
 
 # By tensor. None says that the rank has a dense gradient for it.
-_decoder = msgspec.msgpack.Decoder(dict[int, _Rows | None])
+_decoder = msgspec.msgpack.Decoder(dict[int, _SentGradient | None])
 
 
 def average_sparse(
@@ -48,9 +48,9 @@ def average_sparse(
     `dense` lists this rank's dense gradients that are sparse on another rank, which is a TypeError
     on all. A mean has the rows of the ranks with weight, and the same bits on every rank.
     """
-    message: dict[int, _Rows | None] = dict.fromkeys(dense)
+    message: dict[int, _SentGradient | None] = dict.fromkeys(dense)
     for index, (dimensions, ids, values) in own.items():
-        message[index] = _Rows(dimensions, values.shape[1], ids.tobytes(), values.tobytes())
+        message[index] = _SentGradient(dimensions, values.shape[1], ids.tobytes(), values.tobytes())
     heard = list(map(_decoder.decode, _gather(communicator, msgspec.msgpack.encode(message))))
     shares = np.array(weights) / (max(weights) or 1)  # so that their sum cannot overflow
     shares /= shares.sum() or 1
@@ -77,7 +77,7 @@ def average_sparse(
     return means, min(refused, default=None)
 
 
-def _alike(given: dict[int, _Rows | None], name: str) -> dict[int, _Rows]:
+def _alike(given: dict[int, _SentGradient | None], name: str) -> dict[int, _SentGradient]:
     """One tensor's gradients by rank. Raises unless all are sparse, and in the same way."""
     sparse = {rank: rows for rank, rows in given.items() if rows is not None}
     first = min(sparse)

@@ -40,7 +40,7 @@ class RemoteEmbedding(torch.nn.Module):
         self._spec = layout.specs[layout.index[name]]
         row_width(self._spec, f"tensor {quoted(name)}")
         # The gradients since the last push, each after the number and the versions of its pull.
-        self._gradients: list[tuple[int, BaseVersions, Array, Array]] = []
+        self._collected: list[tuple[int, BaseVersions, Array, Array]] = []
         self._pulls = 0
 
     def forward(self, indices: torch.Tensor) -> torch.Tensor:
@@ -72,7 +72,7 @@ class RemoteEmbedding(torch.nn.Module):
         forgotten even if it raises: a stale or non-finite one would only be refused again. The
         arguments are those of `push_gradients`, and staleness counts from the oldest lookup.
         """
-        spec, gradients, self._gradients = self._spec, self._gradients, []
+        spec, gradients, self._collected = self._spec, self._collected, []
         ids = [np.empty(0, np.int64)] + [each[2] for each in gradients]
         values = [np.empty((0, *spec.shape[1:]), numpy_dtype(spec.dtype))]
         values += [each[3] for each in gradients]
@@ -88,7 +88,7 @@ class RemoteEmbedding(torch.nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forgets the gradients since the last push."""
-        self._gradients = []
+        self._collected = []
 
     def extra_repr(self) -> str:
         return f"{self._spec.name!r}, shape={self._spec.shape}"
@@ -102,4 +102,4 @@ def _collect(
     if (alive := table()) is not None:
         values = as_array(gradient.detach().to_dense().cpu(), "the gradient")
         shape = (ids.size, *values.shape[ids.ndim :])
-        alive._gradients.append((pull, base, ids.reshape(-1), values.reshape(shape)))
+        alive._collected.append((pull, base, ids.reshape(-1), values.reshape(shape)))
