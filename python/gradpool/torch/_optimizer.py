@@ -29,7 +29,14 @@ from ._module import ModuleReplica
 from ._server_step import ServerStep
 from ._trainee import ModuleTrainee, TorchJob
 from ._translation import Translator
-from ._wrapper import Closure, OptimizerWrapper, check_optimizer, parameters_of, wrapper_step
+from ._wrapper import (
+    Closure,
+    OptimizerWrapper,
+    check_optimizer,
+    parameters_of,
+    unscale,
+    wrapper_step,
+)
 
 
 @fixed_settings(but=["model"])
@@ -152,7 +159,7 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
                 self._drop_gradients()
                 overflowed = None if found_inf is None else False
             if (scale := getattr(self, "grad_scale", None)) is not None:
-                self._unscale(float(scale))
+                unscale(parameters_of(self.optimizer), float(scale))  # each rank has its own
             own = progress.step(lambda job, w: job.running.step(closure, w, overflowed), weight)
             return own if loss is None else loss
         except Exception as error:
@@ -203,18 +210,6 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
         """For an empty share, whose loss is a mean of nothing, and may have left NaNs."""
         for parameter in self._job.replica.parameters.values():
             parameter.grad = None
-
-    def _unscale(self, scale: float) -> None:
-        """Divides by a GradScaler's scale, before averaging since each rank has its own."""
-        parameters = parameters_of(self.optimizer)
-        if any(p.dtype is torch.float16 and p.requires_grad for p in parameters):
-            raise ValueError(
-                "GradScaler cannot unscale float16 gradients, since the small ones would become 0; "
-                "keep the trained parameters in float32, and use torch.autocast"
-            )
-        for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.grad.detach().mul_(1 / scale)
 
     def _close(self, error: BaseException | None) -> None:
         self._blank = None
