@@ -187,14 +187,15 @@ def test_after_a_restart_each_tensor_comes_whole(tmp_path, kind, journal):
     with gp.serve(server, **options) as endpoint:
         client = gp.ParameterServerClient(endpoint.address, 0, pull_compression=kind)
         client.pull_parameters()
-        client.push_pull({"a": normal(2), "b": normal(3)})
+        rounded = client.push_pull({"a": normal(2), "b": normal(3)})
     server = gp.ParameterServer.load(tmp_path / "checkpoint")
     with gp.serve(server, endpoint.address, **options), client:
         if not journal:
             with pytest.raises(gp.ServerRestartedError):
                 client.pull_parameters(["a"])
         assert_same_bits(
-            client.pull_parameters(["a"]) | client.pull_parameters(["b"]), server.snapshot()
+            client.pull_parameters(["a"]) | client.pull_parameters(["b"]),
+            rounded if journal else server.snapshot(),
         )
 
 

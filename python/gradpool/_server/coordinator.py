@@ -3,6 +3,7 @@
 Each public method takes the lock around a function that decides, and applies a record.
 """
 
+import functools
 import logging
 import secrets
 from collections.abc import Callable
@@ -11,7 +12,9 @@ from typing import TypeVar
 
 from .._native import Tensors
 from .._protocol.messages import Accepted, Done, Kind, PushId, Shard, tensor_label
-from .._tensors.layout import Layout
+from .._tensors.compression import Encoding
+from .._tensors.layout import Indices, Layout
+from .._tensors.rounded_pulls import CatchUp, Progress
 from .._update.state import State
 from ..errors import DuplicateUpdateError, GradpoolError, StaleUpdateError
 from . import progress, records
@@ -124,6 +127,24 @@ class Coordinator:
         effective = self._lock.change(decide)
         self.closer.flush()
         return effective
+
+    def pull_changes(
+        self, encoding: Encoding, held: Progress | None, indices: Indices
+    ) -> tuple[int, CatchUp, Tensors]:
+        """See `RoundedCopies.pull`. Under a journal, a restart would give the same bits."""
+        model, kind = self.initialized(), encoding.kind
+        pin = functools.partial(model.store.pin, indices)
+
+        def follow() -> None:
+            if new := model.rounded.unfollowed(kind, indices):
+                self.state.apply(records.Followed(kind, new, None))
+
+        if self.state.journal is None and not model.rounded.followed:
+            return model.rounded.pull(encoding, held, pin)
+        pin()  # which refuses bad indices before they are recorded
+        self._lock.change_soon(follow)
+        # Under the lock, since a round's moves come just after its commit.
+        return model.rounded.pull(encoding, held, functools.partial(self.read, pin))
 
     def sync(self) -> None:
         """Returns once the journal, if there is one, holds all that the caller can have seen."""

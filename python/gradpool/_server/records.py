@@ -109,7 +109,15 @@ class Forgotten(msgspec.Struct):
     nodes: list[int]
 
 
+class Followed(msgspec.Struct):
+    """These tensors' rounded copies, for pulls of changes, move with each round from now on."""
+
+    kind: str  # of the encoding
+    indices: list[int]
+    values: Tensors | None  # to begin from; None is the current version
+
+
 RareRecord: TypeAlias = (
-    Initialized | Restored | Answered | Refused | MemberChanged | WeightSet | Forgotten
+    Initialized | Restored | Answered | Refused | MemberChanged | WeightSet | Forgotten | Followed
 )
 Record: TypeAlias = Contributed | RoundClosed | RareRecord

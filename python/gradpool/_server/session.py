@@ -1,6 +1,5 @@
 """The one request handler, which local, shared-memory and TCP clients all reach."""
 
-import functools
 import logging
 from collections.abc import Callable, Sequence
 
@@ -218,8 +217,9 @@ class Session:
             version, rows = model.tables.take(model.store, *request.rows)
             return protocol.Parameters(version, None, weights), rows
         if request.encoding is not None and request.encoding.pulls_changes:
-            pin = functools.partial(model.store.pin, request.indices)
-            version, catch_up, payload = model.rounded.pull(request.encoding, request.held, pin)
+            version, catch_up, payload = coordinator.pull_changes(
+                request.encoding, request.held, request.indices
+            )
             return protocol.Parameters(version, None, weights, catch_up), payload
         pinned = model.store.pin(request.indices)
         reply = protocol.Parameters(pinned.version, None, weights)

@@ -75,10 +75,16 @@ class ServerState:
         if type(record) is records.RoundClosed:
             assert self.model is not None
             self.model.commit(self.round_with(record.last), record.combined, record.version)
+            if self.model.rounded.followed:
+                self.model.rounded.advance(self.model.store)
         elif type(record) is records.Contributed:
             self.initialized().add(record.contribution)
         elif type(record) is records.Restored:
             self.initialized().overwrite(record.values, record.stepper)
+        elif type(record) is records.Followed:
+            model, values = self.initialized(), record.values
+            exact = model.store.pin(record.indices)
+            model.rounded.follow(record.kind, record.indices, values or exact, exact.version)
         self._update_tables(record)
         self.in_flight = None
 
@@ -121,6 +127,8 @@ class ServerState:
                 return self.initialized().pending.has_added(record.position)
             case records.Restored():
                 return self.initialized().stepper is record.stepper
+            case records.Followed():
+                return not self.initialized().rounded.unfollowed(record.kind, record.indices)
         return True
 
     def _update_tables(self, record: Record) -> None:
@@ -158,6 +166,8 @@ class ServerState:
                 if shard is not None:
                     self.initialized().shard = shard
             case records.Answered(receipt):
+                pass
+            case records.Followed():
                 pass
             case records.Refused(node, total, reason, at, push):
                 self.workers.count_refusal(node, total, reason, at)

@@ -4,6 +4,7 @@ cpp/compression/rounded_model.h explains the scheme.
 """
 
 import contextlib
+import functools
 import secrets
 from collections.abc import Callable
 from typing import Annotated
@@ -39,12 +40,21 @@ class CatchUp(msgspec.Struct, array_like=True):
 class RoundedCopies:
     """A server's rounded copies of its model: one for each encoding that has been pulled.
 
-    They are a cache, which is neither saved nor journalled. Thread-safe.
+    A tensor normally makes its moves when it is next pulled, so its bits depend on the timing of
+    pulls, which a journal cannot replay. Under a journal it is *followed* from its first pull on:
+    it moves as each round closes.
+
+    Any thread may `pull`. The rest needs the lock of the server's state.
+
+    Attributes:
+        followed: By kind of encoding, those tensors.
     """
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._copies: dict[str, _native.RoundedModel] = {}
+        self.followed: dict[str, frozenset[int]] = {}
+        self._reached: dict[str, Progress] = {}  # by those tensors, at the last round
 
     @property
     def nbytes(self) -> int:
@@ -65,11 +75,8 @@ class RoundedCopies:
         self, encoding: Encoding, held: Progress | None, pin: Callable[[], Pinned]
     ) -> tuple[int, CatchUp, Tensors]:
         """The version, plan and payload that bring a client up to the tensors that `pin` gives."""
-        copy = self._copies.get(encoding.kind)
-        if copy is None:
-            history = 1 + secrets.randbelow(2**62)
-            made = _native.RoundedModel(self._layout.native, encoding.codec(), history)
-            copy = self._copies.setdefault(encoding.kind, made)
+        kind = encoding.kind
+        copy = self._copies.get(kind) or self._copies.setdefault(kind, self._new_copy(kind))
         held = held or Progress(0, [])
         while True:  # again if another client's pull of a later version gets there first
             pinned = pin()
@@ -77,6 +84,42 @@ class RoundedCopies:
                 history, moves, sent, payload = found
                 tensors = bytes_layout(payload.size).read([payload], "{}")
                 return pinned.version, CatchUp(Progress(history, moves), sent), tensors
+
+    def unfollowed(self, kind: str, indices: Indices) -> list[int]:
+        """Those of these tensors that are not followed yet."""
+        followed = self.followed.get(kind, frozenset())
+        if len(followed) == len(self._layout):
+            return []
+        return sorted(set(range(len(self._layout)) if indices is None else indices) - followed)
+
+    def follow(self, kind: str, indices: list[int], values: Tensors, version: int) -> None:
+        """Begins to follow more tensors, from these values. `version` is the current one."""
+        copy = self._copies[kind] if kind in self.followed else self._new_copy(kind)
+        copy.pull(values, version, 0, [])
+        self._copies[kind] = copy
+        self._reached.pop(kind, None)
+        self.followed[kind] = self.followed.get(kind, frozenset()).union(indices)
+
+    def advance(self, store: _native.Store) -> None:
+        """Moves the followed tensors after a round."""
+        with contextlib.suppress(MemoryError):  # the next pull then does it
+            for kind, indices in self.followed.items():
+                pin = functools.partial(store.pin, sorted(indices))
+                _, catch_up, _ = self.pull(Encoding(kind), self._reached.get(kind), pin)
+                self._reached[kind] = catch_up.reached
+
+    def export(self, kind: str, store: _native.Store) -> Tensors:
+        """The followed tensors' rounded values."""
+        encoding, indices = Encoding(kind), sorted(self.followed[kind])
+        _, _, whole = self.pull(encoding, None, functools.partial(store.pin, indices))
+        values, rest = self._layout.native.empty(indices), whole.arrays()[0]
+        for array in values.arrays():
+            array.reshape(-1).view(np.uint8)[:], rest = rest[: array.nbytes], rest[array.nbytes :]
+        return values
+
+    def _new_copy(self, kind: str) -> _native.RoundedModel:
+        history = 1 + secrets.randbelow(2**62)
+        return _native.RoundedModel(self._layout.native, Encoding(kind).codec(), history)
 
 
 class ChangeReceiver:

@@ -214,6 +214,15 @@ class ForgottenEntry(_Entry, tag="forgotten"):
     nodes: list[Count]
 
 
+class FollowedEntry(_Entry, tag="followed"):
+    """The payload is the tensors' rounded values, or nothing if they begin as the exact ones."""
+
+    kind: Annotated[str, msgspec.Meta(pattern=r"^int[48]\Z")]
+    indices: Annotated[
+        list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]], msgspec.Meta(min_length=1)
+    ]
+
+
 ChangeEntry: TypeAlias = (
     InitializedEntry
     | RestoredEntry
@@ -224,6 +233,7 @@ ChangeEntry: TypeAlias = (
     | MemberEntry
     | WeightEntry
     | ForgottenEntry
+    | FollowedEntry
 )
 
 decode = msgspec.msgpack.Decoder[ChangeEntry](ChangeEntry).decode
@@ -267,6 +277,8 @@ def entry_of(record: records.Record, state: ServerState) -> tuple[ChangeEntry, T
             return WeightEntry(node, weight), None
         case records.Forgotten(nodes):
             return ForgottenEntry(nodes), None
+        case records.Followed(kind, indices, rounded):
+            return FollowedEntry(kind, indices), rounded
         case _:
             assert_never(record)
 
@@ -323,6 +335,10 @@ def record_of(entry: ChangeEntry, payload: Array, state: ServerState) -> records
             return records.WeightSet(node, weight)
         case ForgottenEntry(nodes):
             return records.Forgotten(nodes)
+        case FollowedEntry(kind, indices):
+            layout = state.initialized().layout
+            rounded = tensors_in(payload, layout, indices) if payload.size else None
+            return records.Followed(kind, indices, rounded)
         case _:
             assert_never(entry)
 

@@ -14,6 +14,7 @@ from ..contribution import Contribution
 from ..state import ServerState
 from ..workers import Worker
 from .entries import (
+    FollowedEntry,
     Instance,
     SavedContribution,
     SavedOwner,
@@ -185,3 +186,10 @@ def open_round(state: ServerState) -> Iterator[tuple[Contribution, SavedContribu
                 payload = next(SegmentReader(file).entries(start, start + 1)).payload
             tensors = saved.payload_in(payload, state.initialized().layout)
         yield pending, saved, tensors
+
+
+def rounded_copies(state: ServerState) -> Iterator[tuple[FollowedEntry, Tensors]]:
+    """What pulls of changes would be given now, which no checkpoint holds."""
+    if (model := state.model) is not None:
+        for kind, indices in model.rounded.followed.items():
+            yield FollowedEntry(kind, sorted(indices)), model.rounded.export(kind, model.store)

@@ -18,7 +18,7 @@ from ...errors import CheckpointError
 from .. import records
 from ..state import JournalFailedError, ServerState
 from .entries import ContributedEntry, entry_of
-from .head import Head, open_round
+from .head import Head, open_round, rounded_copies
 from .manifest import JournalLink
 from .segment import DRAFT, SegmentWriter
 
@@ -122,6 +122,7 @@ class Journal:
                 pass  # only a count, and the next one's total makes up for it
             case (
                 records.Forgotten()
+                | records.Followed()
                 | records.MemberChanged(change="joined" | "closed" | "dropped" | "lost")
             ):
                 self._owed.append(message)
@@ -164,6 +165,9 @@ class Journal:
                 for pending, saved, tensors in open_round(state):
                     places.append((pending, new.end))
                     new.append(_encode(ContributedEntry(saved, 0.0, None)), tensors.segments())
+                round_bytes = new.end - head_bytes
+                for entry, tensors in rounded_copies(state):
+                    new.append(_encode(entry), tensors.segments())
                 new.sync_alone()
                 on_failure.pop_all()
         except OSError as error:
@@ -173,7 +177,7 @@ class Journal:
 
         # From the rename on, a restart ignores whatever is added to the old segment.
         self._segment, self._token, self._number = new, token, self._number + 1
-        self._round_bytes = new.end - head_bytes
+        self._round_bytes = round_bytes
         state.journal = self
         new.publish()  # whose failure `sync` reports
         for pending, start in places:

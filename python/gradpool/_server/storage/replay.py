@@ -64,7 +64,10 @@ def replayed(
 def with_settings(state: ServerState, settings: Settings) -> ServerState:
     """The same server, open round and all, under other settings."""
     carried = ((saved, tensors, old.journalled_at) for old, saved, tensors in open_round(state))
-    return _assembled(state.image(), settings, Head.of(state, b"", None, b""), carried)
+    changed = _assembled(state.image(), settings, Head.of(state, b"", None, b""), carried)
+    if state.model is not None:
+        changed.initialized().rounded = state.model.rounded
+    return changed
 
 
 def _assembled(
