@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable
+from time import monotonic
 from typing import Self
 
 from .._base import checks
@@ -38,8 +39,10 @@ def plan_in_use(
     """
     for first in pending:
         return _plan(first.sync)
+    now = monotonic()
     for node, worker in workers.by_id.items():
-        if node != asker and worker.last_push and not worker.left and clients.is_connected(node):
+        there = clients.is_connected(node) or worker.is_expected_back(now)
+        if node != asker and worker.last_push and not worker.left and there:
             owner = clients.owner_of(node)
             if owner is not None and owner[0] == worker.last_push[0]:
                 return _plan(worker.last_sync)

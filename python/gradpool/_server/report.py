@@ -32,12 +32,18 @@ def _stats(coordinator: Coordinator) -> ParameterServerStats:
     latest = heapq.nlargest(
         _REPORTED_WORKERS, workers.by_id, key=lambda node: workers.by_id[node].last_seen
     )
+    active = state.clients.active()
+    if state.journal is not None:  # whose restart must not shrink the n of DiLoCo's SGD(0.7 / n)
+        active += sum(
+            worker.is_expected_back(now) and not state.clients.is_connected(node)
+            for node, worker in workers.by_id.items()
+        )
     return ParameterServerStats(
         num_parameters=len(model.layout) if model else 0,
         total_pushes=workers.accepted,
         total_pulls=traffic.pulls,
         current_version=rounds.version,
-        active_workers=state.clients.active(),
+        active_workers=active,
         memory_usage_mb=memory / 2**20,
         pending_updates=len(rounds.pending),
         waiting_for=rounds.waiting_for(),

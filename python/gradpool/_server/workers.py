@@ -33,6 +33,10 @@ class Worker:
     dropped_at: float | None = None  # when its connection broke, unless it has returned
     last_sync: SyncNote | None = None  # what came with its last push, if that was DiLoCo's
 
+    def is_expected_back(self, now: float) -> bool:
+        """Whether an outage of the server has cut it off, and it may not have noticed yet."""
+        return self.connected and self.dropped_at is not None and now < self.dropped_at
+
 
 class WorkerTable:
     """Not thread-safe, but for looking a node up. Counting may be repeated without effect."""

@@ -1,0 +1,56 @@
+"""DiLoCo's workers cannot tell that their journalled server has restarted."""
+
+import pytest
+
+from gradpool._server import state
+from support.diloco import EVERYONE, counters, run, served, together, values
+from support.journalled import Journalled
+from support.servers import eventually
+
+
+@pytest.mark.filterwarnings("ignore:this server averages nothing")
+def test_the_first_worker_back_does_not_step_as_if_it_were_alone(tmp_path, monkeypatch):
+    with Journalled(tmp_path / "run", None) as job:
+        opts = [counters(job.address, outer_optimizer=None)[1] for _ in range(2)]
+        job.restart()
+        run(opts[0], 1)
+        assert served(job.server) == pytest.approx([-0.7 / 2])
+
+        monkeypatch.setattr(state, "_RECONNECT_SECONDS", 0)
+        job.restart()
+        eventually(lambda: not job.server.stats().active_workers)
+        for opt in opts:
+            opt.close()
+
+
+def test_other_fragments_are_refused_before_the_jobs_workers_are_back(tmp_path):
+    with (
+        Journalled(tmp_path / "run", None, **EVERYONE) as job,
+        counters(job.address, 0, size=2, fragments=2)[1] as opt,
+    ):
+        run(opt, 1)
+        job.restart()
+        with pytest.raises(ValueError, match="fragments differ"):
+            counters(job.address, 1, size=2)[1].leave()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_fragments_in_flight_cross_restarts_with_the_same_bits(rig, tmp_path, checkpointed):
+    def train(address, between_steps):
+        options = {"size": 2, "fragments": 2, "sync_every": 4, "delay": 1, "mix": 0.25}
+        options |= {"outer_optimizer": None, "compression": "int4", "pull_compression": "int4"}
+        workers = [counters(address, node, slope=node + 0.3, **options) for node in range(2)]
+        for step in range(8):
+            together(rig, *(lambda w=w, s=step: w[1].step(weight=s + 1) for w in workers))
+            between_steps()
+        together(rig, *(opt.close for _, opt in workers))
+        return [(values(model), opt.steps, opt.dropped_syncs) for model, opt in workers]
+
+    def restart():
+        if checkpointed:
+            job.server.save(job.path)
+        job.restart()
+
+    rig.start(**EVERYONE)
+    with Journalled(tmp_path / "run", None, **EVERYONE) as job:
+        assert train(job.address, restart) == train(rig.target(), lambda: None)
