@@ -3,8 +3,9 @@
 import dataclasses
 import secrets
 import ssl
+import weakref
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 from .._base import checks
 from .._base.forks import ProcessBound
@@ -48,6 +49,11 @@ _Result = TypeVar("_Result")
 _FEW_PUSHES = 10  # in one client's life
 
 
+class Wrapper(Protocol):
+    def check_settings(self, settings: Settings) -> None:
+        """Raises if they contradict the wrapper. Called before a push if they may have changed."""
+
+
 class ClientCore(ProcessBound):
     """A worker's connection to a server or its shards, in terms of tensors that are already bound.
 
@@ -86,6 +92,7 @@ class ClientCore(ProcessBound):
         self._servers = _parsed(server)
         self.sharded = len(self._servers) > 1
         self._backend = self._new_backend(self.options)
+        self.wrappers = weakref.WeakSet[Wrapper]()  # that push through it
         self._sweeper = LeaseSweeper(self.lock)
         self._gradients: tuple[Layout, list[Array]] | None = None
         self._changing = False  # whether a call that must take effect once is in progress
@@ -297,6 +304,8 @@ class ClientCore(ProcessBound):
         settings = self._backend.settings
         compresses = self.options.push_encoding is not None
         if settings is not self._warned_settings or push.kind != self._warned_kind:
+            for wrapper in list(self.wrappers):
+                wrapper.check_settings(settings)
             self._warn_of_unused(settings, push.kind)
             self._warned_settings, self._warned_kind = settings, push.kind
         # A NaN would spoil the residual, or be refused by one shard while the others step.

@@ -13,7 +13,7 @@ import msgspec
 
 from .._native import Tensors
 from .._protocol import messages as protocol
-from .._protocol.settings import Settings
+from .._protocol.settings import PlainSettings, Settings
 from .._tensors.compression import Encoding
 from .._tensors.layout import Layout
 from .._transport import Broken, Cancelled, Deadline, Expired
@@ -60,6 +60,7 @@ class Requester(abc.ABC):
         self.revision = 0  # of the protocol that the server speaks
         self.earlier_pushes = 0  # as in the first `Welcome`
         self._options = options
+        self._plain_settings: PlainSettings | None = None  # as in the last `Welcome`
         self._connected = False  # and between requests, so one that is cut short leaves it False
         self._exchanging = False  # True at the start of a request only in a signal handler
         self._closed = False
@@ -273,8 +274,10 @@ class Requester(abc.ABC):
                 raise Broken("a signal handler has made a newer connection")
             if not isinstance(welcome, protocol.Welcome):
                 self._unexpected(welcome, protocol.Welcome)
-            if welcome.run != self.run:
+            # With a journal, a server that restarts under other settings is still the same run.
+            if welcome.run != self.run or welcome.settings != self._plain_settings:
                 self.settings = Settings.from_plain(welcome.settings)
+                self._plain_settings = welcome.settings
         except BaseException:
             self._disconnect()
             raise

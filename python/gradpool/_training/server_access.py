@@ -86,6 +86,10 @@ class ServerAccess:
         except BaseException:
             self.close()
             raise
+        self.core.wrappers.add(self)  # a journalled restart raises nothing, but may change them
+
+    def check_settings(self, settings: Settings) -> None:
+        self._check(settings)
 
     def attach(
         self, layout: Layout, initial: Tensors | None = None, scope: Deadline | None = None
@@ -147,6 +151,7 @@ class ServerAccess:
 
     def close(self, dropped: bool = False) -> None:
         """With `dropped`, the server takes this node for dead unless it comes back."""
+        self.core.wrappers.discard(self)
         if self._owned:
             self.core.close(dropped)
 

@@ -43,6 +43,7 @@ class Shards:
         self._each = self._fan_out.each
         self._layout: Layout | None = None
         self._parts: list[Part] = []  # empty until every shard is known to be in its place
+        self._settings: list[Settings] = []  # the shards', when they were last found equal
         self._vetted: tuple[object, Indices] | None = None  # the last push's, for `_vet`
         self._failed: tuple[int, list[bytes]] | None = None  # the last push's number and runs
 
@@ -207,6 +208,9 @@ class Shards:
             )
         if any(proxy.needs_attention() for proxy in self._proxies):
             self._each(lambda _, proxy: proxy.connect(deadline), deadline)
+        if (settings := [proxy.settings for proxy in self._proxies]) != self._settings:
+            shard_checks.check_settings(self._proxies)  # a journalled restart can change them
+            self._settings = settings
 
         sequence = max(proxy.sequence for proxy in self._proxies)  # one number on every shard
         indices, arrays, pushes = push.tensors.indices, push.tensors.arrays(), []
