@@ -66,11 +66,10 @@ void take_rows(const Views& table, const RowSet& rows, std::byte* out) {
   const Tensor& tensor = (*table.layout)[rows.tensor];
   const std::byte* const from = Cursor(table).at(rows.tensor);
   const size_t item = item_size(tensor.dtype), row_bytes = rows.width * item;
-  auto id = rows.ids.begin();
-  for_each_run(runs_of(rows, rows.ids, tensor), item, from, [&](size_t at, size_t bytes) {
-    if (bytes != row_bytes) std::memset(out, 0, row_bytes);
-    std::memcpy(out + cut_from(rows, *id++) * item, from + at, bytes);
-    out += row_bytes;
+  for_each_run(runs_of(rows, rows.ids, tensor), item, from, [&](size_t i, size_t at, size_t bytes) {
+    std::byte* const row = out + i * row_bytes;
+    if (bytes != row_bytes) std::memset(row, 0, row_bytes);
+    std::memcpy(row + cut_from(rows, rows.ids[i]) * item, from + at, bytes);
   });
 }
 
@@ -78,8 +77,19 @@ std::pair<std::vector<int64_t>, std::vector<size_t>> distinct_rows(
     const std::vector<int64_t>& ids) {
   std::vector<std::pair<int64_t, size_t>> sorted(ids.size());
   for (size_t i = 0; i < ids.size(); ++i) sorted[i] = {ids[i], i};
-  std::sort(sorted.begin(), sorted.end(),
-            [](const auto& a, const auto& b) { return a.first < b.first; });
+  // A radix sort, a byte at a time: random ids would make a comparison sort mispredict its
+  // branches.
+  uint64_t bits = 0;
+  for (int64_t id : ids) bits |= static_cast<uint64_t>(id);
+  auto next = sorted;
+  for (int shift = 0; shift < 64 && bits >> shift; shift += 8) {
+    const auto digit = [&](int64_t id) { return static_cast<uint64_t>(id) >> shift & 0xff; };
+    size_t starts[257] = {};
+    for (int64_t id : ids) ++starts[digit(id) + 1];
+    std::partial_sum(starts, starts + 257, starts);
+    for (const auto& each : sorted) next[starts[digit(each.first)]++] = each;
+    sorted.swap(next);
+  }
   std::vector<int64_t> distinct;
   std::vector<size_t> positions(ids.size());
   for (const auto& [id, i] : sorted) {
@@ -186,10 +196,8 @@ const Layout& RowPasses::gather(const std::vector<uint32_t>& indices, Scratch<Pa
 
 void RowPasses::scatter() const {
   for (const Gathered& each : gathered_) {
-    const std::byte* from = each.rows;
-    for_each_run(*each.runs, each.item, each.array, [&](size_t at, size_t bytes) {
-      std::memcpy(each.array + at, from, bytes);
-      from += bytes;
+    for_each_run(each.table->runs, each.item, each.array, [&](size_t i, size_t at, size_t bytes) {
+      std::memcpy(each.array + at, each.rows + each.table->start_of(i) * each.item, bytes);
     });
   }
 }
@@ -242,20 +250,24 @@ void RowPasses::replace_terms(Table& table, const Tensor& tensor, Pass& pass) {
 // The table's touched rows of the array `from`, which `scatter` will write to `back_to`.
 std::byte* RowPasses::gathered(const Table& table, size_t item, const void* from, void* back_to) {
   const auto* const array = static_cast<const std::byte*>(from);
-  std::byte* const rows = zeros(table.count * item);
-  std::byte* to = rows;
-  for_each_run(table.runs, item, array, [&](size_t at, size_t bytes) {
-    std::memcpy(to, array + at, bytes);
-    to += bytes;
+  std::byte* const rows = scratch(table.count * item);
+  for_each_run(table.runs, item, array, [&](size_t i, size_t at, size_t bytes) {
+    std::memcpy(rows + table.start_of(i) * item, array + at, bytes);
   });
-  gathered_.push_back({&table.runs, item, rows, static_cast<std::byte*>(back_to)});
+  gathered_.push_back({&table, item, rows, static_cast<std::byte*>(back_to)});
   return rows;
 }
 
 // Memory that lasts as long as this object. Never null.
-std::byte* RowPasses::zeros(size_t bytes) {
+std::byte* RowPasses::scratch(size_t bytes) {
   if (bytes >= kLazyBytes) return large_.emplace_back(Region::allocate(bytes))->data();
-  return small_.emplace_back(bytes + 1).data();
+  return reinterpret_cast<std::byte*>(small_.emplace_back(std::max<size_t>(bytes, 1)).data());
+}
+
+std::byte* RowPasses::zeros(size_t bytes) {
+  std::byte* const memory = scratch(bytes);
+  if (bytes < kLazyBytes) std::memset(memory, 0, bytes);
+  return memory;
 }
 
 }  // namespace gradpool

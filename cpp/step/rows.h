@@ -42,7 +42,8 @@ struct RowContribution : Contribution {
 // Copies rows of `table`, in any order, to `out`. Elements outside the tensor come as zeros.
 void take_rows(const Views& table, const RowSet& rows, std::byte* out);
 
-// The distinct ids in increasing order, and for each of `ids` its position among them.
+// The distinct ids in increasing order, and for each of `ids` its position among them. None
+// may be negative.
 std::pair<std::vector<int64_t>, std::vector<size_t>> distinct_rows(const std::vector<int64_t>& ids);
 
 // Closes a round of gradients as `apply` does, and publishes the store's next version. A table
@@ -78,17 +79,26 @@ class RowPasses {
     size_t count = 0;               // the elements that are stepped
     std::vector<Term> terms;
     void* output = nullptr;
+
+    // Where run i begins among the gathered elements. Only the first and the last can be short.
+    size_t start_of(size_t i) const { return i ? runs[0].count + (i - 1) * shape->width : 0; }
   };
   // Gathered rows, and the array that they go back to.
   struct Gathered {
-    const Runs* runs;
+    const Table* table;
     size_t item;
     const std::byte* rows;
     std::byte* array;
   };
+  // Spares a vector the clearing of its memory.
+  struct UnsetByte {
+    UnsetByte() {}
+    std::byte value;
+  };
 
   void replace_terms(Table& table, const Tensor& tensor, Pass& pass);
   std::byte* gathered(const Table& table, size_t item, const void* from, void* back_to);
+  std::byte* scratch(size_t bytes);
   std::byte* zeros(size_t bytes);
 
   std::shared_ptr<const Layout> layout_;
@@ -98,7 +108,7 @@ class RowPasses {
   std::map<uint32_t, Table> tables_;
   std::optional<Layout> sizes_;
   std::vector<Gathered> gathered_;
-  std::deque<Scratch<std::byte>> small_;
+  std::deque<Scratch<UnsetByte>> small_;
   std::vector<std::shared_ptr<Region>> large_;
 };
 

@@ -16,9 +16,10 @@ bool PatchLog::prepare(const Tensor& tensor, Copy current, Copy next, const Runs
   const auto stamp = stamps_.find(next.plane);
   const bool known = stamp != stamps_.end();
   for (uint64_t number = known ? stamp->second : now; number < now; ++number) {
-    for_each_run(entries_[number - first_].runs, item, current.data, [&](size_t at, size_t bytes) {
-      std::memcpy(next.data + at, current.data + at, bytes);
-    });
+    for_each_run(entries_[number - first_].runs, item, next.data,
+                 [&](size_t, size_t at, size_t bytes) {
+                   std::memcpy(next.data + at, current.data + at, bytes);
+                 });
   }
 
   // `next` gets its stamp when it is the current one, and so is known to have been written.

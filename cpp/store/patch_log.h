@@ -4,12 +4,15 @@
 // The log remembers which parts those commits changed, so that only they are copied.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <vector>
 
+#include "kernels/pool.h"
 #include "store/layout.h"
 
 namespace gradpool {
@@ -23,20 +26,25 @@ using Runs = std::vector<Run>;
 // By tensor, the only elements that a commit changes.
 using Patches = std::map<uint32_t, Runs>;
 
-// Calls copy(offset, bytes) for each run of elements of `item` bytes, in order. Scattered runs
-// would each wait for memory, so those of `array` are prefetched.
+// Calls copy(i, offset, bytes) for each run i of elements of `item` bytes, in any order. Scattered
+// runs each wait for memory, so those of `array` are prefetched, and many are shared among threads.
 template <class Copy>
 void for_each_run(const Runs& runs, size_t item, const std::byte* array, Copy&& copy) {
-  constexpr size_t kAhead = 8, kMostBytes = 512;
-  for (size_t i = 0; i < runs.size(); ++i) {
-    if (i + kAhead < runs.size()) {
-      const Run& next = runs[i + kAhead];
-      for (size_t at = 0; at < next.count * item && at < kMostBytes; at += kAlignment) {
-        __builtin_prefetch(array + next.begin * item + at);
+  constexpr size_t kAhead = 8, kMostBytes = 512, kShare = 512;
+  const auto copy_share = [&](size_t share) {
+    const size_t end = std::min(runs.size(), (share + 1) * kShare);
+    for (size_t i = share * kShare; i < end; ++i) {
+      if (i + kAhead < end) {
+        const Run& next = runs[i + kAhead];
+        for (size_t at = 0; at < next.count * item && at < kMostBytes; at += kAlignment) {
+          __builtin_prefetch(array + next.begin * item + at);
+        }
       }
+      copy(i, runs[i].begin * item, runs[i].count * item);
     }
-    copy(runs[i].begin * item, runs[i].count * item);
-  }
+  };
+  if (runs.size() <= kShare) return copy_share(0);
+  parallel_for((runs.size() + kShare - 1) / kShare, std::ref(copy_share));
 }
 
 // The latest patches to one tensor, and how many of them each plane's copy has. It is void once

@@ -86,6 +86,32 @@ TEST(Rows, AreTakenInAnyOrderWithZerosOutsideTheTensor) {
   EXPECT_EQ(out, (Values{4, 0, 0, 1, 2, 3, 0, 1}));
 }
 
+TEST(Rows, ByTheThousandAreSharedAmongThreads) {
+  const Threads threads(3);
+  const auto layout = layout_of({{DType::kFloat64, 100'000}});
+  const Model zeros(layout);
+  const Views nothing{layout, {}, {}};
+  const Rules rules({{.optimizer = Optimizer::kSgd, .lr = 1}}, {});
+  Store store(zeros.views, 0, false);
+  OptimizerState state(layout);
+  Values expected(100'000);
+  std::mt19937 random(3);
+  for (int round = 0; round < 4; ++round) {
+    std::vector<int64_t> ids(1200);
+    for (int64_t& id : ids) id = random() % expected.size();
+    const auto [distinct, positions] = distinct_rows(ids);
+    const Values values(distinct.begin(), distinct.end());
+    for (int64_t id : distinct) expected[id] -= static_cast<double>(id);
+    const RowGradient rows{{0, 1, 0, distinct}, reinterpret_cast<const std::byte*>(values.data())};
+    commit_rows(store, {{{&nothing}, {rows}}}, nullptr, {&rules, &state, false, {}}, {});
+    ASSERT_EQ(values_of(store.pin().views({0}), 0), expected);
+
+    Values taken(ids.size());
+    take_rows(store.pin().views({0}), {0, 1, 0, ids}, reinterpret_cast<std::byte*>(taken.data()));
+    for (size_t i = 0; i < ids.size(); ++i) ASSERT_EQ(taken[i], expected[distinct[positions[i]]]);
+  }
+}
+
 TEST(Rows, ThatAreOutOfRangeOrOutOfOrderChangeNothing) {
   const auto layout = layout_of({{DType::kFloat32, 8}});
   const Model model(layout);

@@ -4,6 +4,7 @@ The payload of a contribution with rows begins with the bytes that its dense ten
 alone. Each table's int64 ids and values follow. The reply to a pull of rows is just the values.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -33,8 +34,12 @@ class RowSet(msgspec.Struct, frozen=True, array_like=True):
         return cls(rows.tensor, count, width, rows.skip)
 
     def values_layout(self, model: Layout) -> Layout:
-        dtype = model.specs[self.tensor].dtype
-        return Layout([Spec("values", dtype, (self.count, self.width), buffer=True)])
+        return _values_layout(model.specs[self.tensor].dtype, self.count, self.width)
+
+
+@functools.lru_cache(maxsize=16)
+def _values_layout(dtype: str, count: int, width: int) -> Layout:
+    return Layout([Spec("values", dtype, (count, width), buffer=True)])
 
 
 def payload_layout(model: Layout, dense_bytes: int, sets: Sequence[RowSet]) -> Layout:
