@@ -25,7 +25,8 @@ class Members:
         self._lock = lock
         self._closer = closer
         self._outage = False  # the server itself is ending the connections
-        self._claimed: dict[int, float] = {}  # ids given out but not yet used, and until when
+        # The ids that are given out but not yet used: to which client, and until when.
+        self._claimed: dict[int, tuple[bytes, float]] = {}
 
     def connect(self, hello: Hello) -> ClientConnection:
         node = (
@@ -60,13 +61,19 @@ class Members:
         spared = settings.min_updates_per_round is not None and node in rounds.lost
         return spared or node in rounds.left
 
-    def claim_id(self) -> int:
-        """An id for a new worker: one never seen, or with `num_nodes`, that of one who has gone."""
+    def claim_id(self, instance: bytes) -> int:
+        """An id for a new worker: one never seen, or with `num_nodes`, that of one who has gone.
+
+        A client that asks again, as after a lost reply, gets the same.
+        """
 
         def choose() -> int:
             state, now = self._state, monotonic()
+            for earlier, (client, until) in self._claimed.items():
+                if client == instance and until > now:
+                    return earlier
             count, known = state.settings.num_nodes, state.workers.by_id
-            self._claimed = {node: until for node, until in self._claimed.items() if until > now}
+            self._claimed = {node: claim for node, claim in self._claimed.items() if claim[1] > now}
             ids = itertools.count() if count is None else range(count)
             node = next((n for n in ids if n not in known and n not in self._claimed), None)
             if node is None:
@@ -82,11 +89,13 @@ class Members:
                         "with --quorum all"
                     )
                 node = min(gone)[1]
-            self._claimed[node] = now + _CLAIM_SECONDS
+            if state.journal is not None and node not in known:  # so a restart has seen it too
+                self._change_member(node, "closed")
+            self._claimed[node] = instance, now + _CLAIM_SECONDS
             return node
 
         self._closer.tick(may_run_rule=False)
-        return self._lock.read(choose)
+        return self._lock.change(choose)
 
     def disconnect(self, connection: ClientConnection, dropped: bool) -> None:
         self._lock.change_soon(lambda: self._disconnect(connection, dropped))

@@ -299,7 +299,9 @@ class Session:
                 coordinator.closer.tick(may_run_rule=False)
                 return coordinator.read(self._job_status), None
             case protocol.ClaimId():
-                return protocol.Claimed(coordinator.members.claim_id()), None
+                return protocol.Claimed(
+                    coordinator.members.claim_id(connection.client.instance)
+                ), None
             case protocol.Excuse():
                 coordinator.members.excuse(connection)
             case protocol.GetWeights():
