@@ -1,5 +1,6 @@
 """The server's rules beyond the weighted mean, against their formulas in float64."""
 
+import sys
 import threading
 
 import numpy as np
@@ -114,6 +115,7 @@ def test_a_custom_rule_gets_the_senders_own_memory_and_its_gradient_is_clipped_a
     ("bad", "message"),
     [
         (lambda _: {}["boom"], "raised KeyError: 'boom'"),
+        (lambda _: sys.exit(3), "raised SystemExit: 3"),
         (lambda _: None, "must return a model"),
         (lambda _: {}, "'w' is missing"),
         (lambda _: {"w": f32(1, 2, 3)}, "has shape"),

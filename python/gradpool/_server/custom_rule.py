@@ -48,7 +48,7 @@ class CustomRule:
         inputs = [_input(layout, each) for each in contributions]
         try:
             result = self._rule(inputs)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # which would silently end a connection's thread
             message = f"the custom rule raised {type(error).__name__}: {printable(str(error))}"
             raise ValueError(message) from error
         partial = contributions[0].kind == "gradient"
