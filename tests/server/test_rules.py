@@ -162,6 +162,16 @@ def test_a_rules_failure_is_not_reported_once_the_round_waits_for_more(rig):
     assert returned.pull_parameters()["0"] == 2
 
 
+def test_a_timeout_says_why_the_awaited_worker_was_refused(rig):
+    rig.start([f32(0)], num_nodes=2)
+    waiter = rig.client(0, timeout=0.5)
+    waiter.submit_update([f32(1)])
+    with pytest.raises(gp.NonFiniteError):
+        rig.client(1).submit_update([f32(np.nan)])
+    with pytest.raises(gp.TimeoutError, match=r"worker 1 was last refused: .* holds a NaN"):
+        waiter.pull_parameters()
+
+
 def test_a_slow_rule_holds_up_only_the_next_contribution(rig, tmp_path):
     entered, go = threading.Event(), threading.Event()
 

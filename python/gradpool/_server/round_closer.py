@@ -156,11 +156,17 @@ class RoundCloser:
                 until = min(until, self.next_deadline)
             self._waiters.sleep(gate, until - now)
             if not now < began + seconds and (state.model is None or rounds.version < version):
-                lacking = (
-                    self._lock.read(rounds.describe) if state.model else "the server has no model"
-                )
+                lacking = self._lock.read(self._lack) if state.model else "the server has no model"
                 return f"version {version} did not come: {lacking}"
         return None
+
+    def _lack(self) -> str:
+        """Whom the round waits for, and why, if one of them was refused."""
+        rounds, workers = self._state.rounds, self._state.workers.by_id
+        for node in rounds.waiting_for():
+            if node in workers and (reason := workers[node].last_refusal):
+                return f"{rounds.describe()}; worker {node} was last refused: {reason}"
+        return rounds.describe()
 
     def _enlist(self, version: int, waiting_since: float) -> "threading.Lock | None":
         """A gate to sleep at, or None if the version has come. Raises if waiting is of no use."""
