@@ -13,6 +13,7 @@ from .._training.subset import Subset
 from .._training.team import Team
 from ..errors import NonFiniteError
 from . import _sparse
+from ._mixed_scales import AveragingWatch
 from ._module import ModuleReplica
 from ._wrapper import Closure
 
@@ -31,6 +32,7 @@ class Driver(abc.ABC):
         self._spoiled: list[int] = []  # see note_refusal
         # The parameters whose gradients have been, or will be, sparse. None if those are refused.
         self._tables: set[int] | None = None
+        self.averaging_watch = AveragingWatch(optimizer, team.size)
 
     @property
     def dropped_steps(self) -> int:

@@ -23,6 +23,7 @@ from . import _sharing, _sparse
 from ._backward_hooks import BackwardHooks
 from ._comparison import OptimizerComparison
 from ._driver import Driver, overflow
+from ._mixed_scales import REMEDY
 from ._module import ModuleReplica
 from ._wrapper import Closure
 
@@ -32,6 +33,7 @@ class _StepNote(msgspec.Struct, array_like=True):
 
     hyperparameters: bytes  # only a digest, since they seldom differ
     norm: float | None  # of its gradients, where a GradScaler may have made them differ
+    prior_norm: float | None  # likewise, of those that another wrapper had already averaged
     suspects: list[int] | None  # see OptimizerComparison
 
 
@@ -56,6 +58,7 @@ class LocalStep(Driver):
         self._clip = options.clip_grad_norm
         self._early: Mean | None = None  # of a `synchronize` that no backward pass has followed
         self._watchers: list[RemovableHandle] = []
+        self._prior_norm: float | None = None  # see _StepNote
         self._uncleared: set[int] = set()  # see note_refusal
         self._tables = {replica.layout.index[name] for name in replica.inventory.sparse_tables()}
 
@@ -75,7 +78,7 @@ class LocalStep(Driver):
     def synchronize(self, weight: float | None) -> None:
         self.forget_gradients()
         # A refusal is left for the step, which alone knows whether a GradScaler expects it.
-        self._early = self._average(weight)
+        self._early = self._average_maybe_scaled(weight)
         self._watchers = [
             parameter.register_post_accumulate_grad_hook(self._on_backward)  # type: ignore[no-untyped-call]
             for parameter in self._replica.parameters.values()
@@ -96,8 +99,9 @@ class LocalStep(Driver):
         mean = self._early
         may_differ = mean is not None and overflowed is not None
         self.forget_gradients()
+        scaled = overflowed is not None
         if closure is None and mean is None:
-            mean = self._average(weight)
+            mean = self._average_maybe_scaled(weight) if scaled else self._average(weight)
         with RollCall(self._team, "step()") as roll:
             if overflowed:
                 raise overflow()
@@ -106,9 +110,11 @@ class LocalStep(Driver):
             self._check_parameters()
             norm = _norm(_gradients(self._own.parameters.values())) if may_differ else None
             digest = hashlib.sha256(_sharing.hyperparameters(self._optimizer)).digest()[:16]
-            roll.note = msgspec.msgpack.encode(_StepNote(digest, norm, self._comparison.suspects()))
+            prior_norm = self._prior_norm if scaled else None
+            own = _StepNote(digest, norm, prior_norm, self._comparison.suspects())
+            roll.note = msgspec.msgpack.encode(own)
         notes = list(map(_decoder.decode, roll.notes.values()))
-        _check_unscaled_alike([note.norm for note in notes if note.norm is not None])
+        _check_unscaled_alike(notes)
         if suspects := [note.suspects for note in notes if note.suspects is not None]:
             self._comparison.compare(set().union(*suspects))
 
@@ -194,6 +200,18 @@ class LocalStep(Driver):
             self._optimizer.step(evaluate)
         return losses[0] if losses else None
 
+    def _average_maybe_scaled(self, weight: float | None) -> Mean:
+        """`_average`, with what it takes to catch a mean of differently scaled gradients."""
+        watch, parameters = self.averaging_watch, self._replica.parameters
+        prior = watch.gradients()
+        self._prior_norm = _norm(prior) if prior else None
+        watch.forget()
+        mean = self._average(weight)
+        if others := parameters.keys() - self._own.parameters.keys():
+            averaged = others.intersection([*mean.indices, *mean.sparse])
+            watch.announce([parameters[index] for index in averaged])
+        return mean
+
     def _average(self, weight: float | None) -> Mean:
         """Replaces every `.grad` of the module, and every buffer, with the ranks' mean."""
         replica, parameters = self._replica, self._replica.parameters
@@ -259,8 +277,15 @@ def _norm(gradients: list[torch.Tensor]) -> float:
     )
 
 
-def _check_unscaled_alike(norms: list[float]) -> None:
+def _check_unscaled_alike(notes: list[_StepNote]) -> None:
     """Raises if the ranks have divided one mean by different scales, and so would drift apart."""
+    norms = [note.prior_norm for note in notes if note.prior_norm is not None]
+    if norms and max(norms) > 1.01 * min(norms):
+        raise ValueError(
+            "the ranks' gradients differ after another wrapper averaged them, as they do when "
+            f"their GradScalers' scales differ; {REMEDY}"
+        )
+    norms = [note.norm for note in notes if note.norm is not None]
     if norms and max(norms) > 1.01 * min(norms):
         raise ValueError(
             "the ranks' gradients differ after synchronize(), as they do when their GradScalers' "

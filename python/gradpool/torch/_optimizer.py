@@ -159,6 +159,7 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
                 self._drop_gradients()
                 overflowed = None if found_inf is None else False
             if (scale := getattr(self, "grad_scale", None)) is not None:
+                self._driver.averaging_watch.warn_if_averaged()
                 unscale(parameters_of(self.optimizer), float(scale))  # each rank has its own
             own = progress.step(lambda job, w: job.running.step(closure, w, overflowed), weight)
             return own if loss is None else loss
@@ -213,6 +214,7 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
 
     def _close(self, error: BaseException | None) -> None:
         self._blank = None
+        self._driver.averaging_watch.close()
         if self._progress.close(error, self._driver.join):
             self._driver.mirror_state()
 

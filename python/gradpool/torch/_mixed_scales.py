@@ -1,0 +1,79 @@
+"""Notices gradients that one wrapper has averaged before another's GradScaler unscaled them.
+
+A collective step averages every `.grad` of its module, also those that another wrapper will step
+on. Each rank has its own scale, so if they are still scaled, no division gives their true mean.
+"""
+
+import threading
+import weakref
+from collections.abc import Collection
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from .._client.user_warnings import warn
+from ._sparse import elements
+from ._wrapper import parameters_of
+
+REMEDY = "call scaler.unscale_() on every wrapper of the module before any steps or synchronizes"
+
+_watches: "weakref.WeakSet[AveragingWatch]" = weakref.WeakSet()
+_lock = threading.Lock()
+
+
+class AveragingWatch:
+    """Knows which gradients of one wrapper's optimizer hold a mean that another wrapper took."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, ranks: int) -> None:
+        self._optimizer = optimizer
+        self._ranks = ranks
+        self._averaged: list[tuple[torch.Tensor, weakref.ref[torch.Tensor]]] = []  # and its .grad
+        self._hooks: list[RemovableHandle] = []
+        self._warned = False
+        if ranks > 1:
+            with _lock:
+                _watches.add(self)
+
+    def announce(self, parameters: Collection[torch.Tensor]) -> None:
+        """Tells the wrappers that train these parameters that this one has averaged them."""
+        with _lock:
+            others = [each for each in _watches if each is not self and each._ranks == self._ranks]
+        if others and (averaged := {id(p) for p in parameters if p.requires_grad}):
+            for other in others:
+                if theirs := [p for p in parameters_of(other._optimizer) if id(p) in averaged]:
+                    other._watch(theirs)
+
+    def gradients(self) -> list[torch.Tensor]:
+        """Those gradients, which should be equal on all ranks. There are none once any is new."""
+        held = [p.grad for p, mean in self._averaged if p.grad is not None and p.grad is mean()]
+        return held if len(held) == len(self._averaged) else []
+
+    def warn_if_averaged(self) -> None:
+        """Call before unscaling. It warns at once, as the scales may first differ hours later."""
+        if not self._warned and any(elements(each).any() for each in self.gradients()):
+            self._warned = True
+            warn(
+                "another wrapper has averaged this optimizer's gradients while they were still "
+                f"scaled, which is wrong once the ranks' GradScalers differ; {REMEDY}"
+            )
+
+    def forget(self) -> None:
+        self._averaged = []
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def close(self) -> None:
+        self.forget()
+        with _lock:
+            _watches.discard(self)
+
+    def _watch(self, parameters: list[torch.Tensor]) -> None:
+        self.forget()
+        self._averaged = [(p, weakref.ref(p.grad)) for p in parameters if p.grad is not None]
+        self._hooks = [
+            p.register_post_accumulate_grad_hook(self._on_backward)  # type: ignore[no-untyped-call]
+            for p in parameters
+        ]
+
+    def _on_backward(self, parameter: torch.Tensor) -> None:
+        self._averaged = []
