@@ -134,9 +134,10 @@ def unscale(parameters: list[torch.Tensor], scale: float) -> None:
             "GradScaler cannot unscale float16 gradients, since the small ones would become 0; "
             "keep the trained parameters in float32, and use torch.autocast"
         )
-    for parameter in parameters:
-        if parameter.grad is not None:
-            parameter.grad.detach().mul_(1 / scale)
+    with torch.no_grad():  # not detach(), whose edits do not reach a sparse gradient
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.mul_(1 / scale)
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
