@@ -349,3 +349,14 @@ def test_a_watcher_is_told_of_no_round_that_a_power_cut_could_undo(start):
             seen.get(timeout=0.2)
         go_on.set()
         assert seen.get(timeout=60).version == 1
+
+
+def test_a_journal_without_its_checkpoint_is_not_discarded_in_silence(start, caplog):
+    run = start(optimizer=COUNTING)
+    run.client(0).push_gradients([f32(-1)])
+    run.stop()
+    assert "cannot be replayed" not in caplog.text
+    run.path.unlink()
+    run.server = gp.ParameterServer()
+    run.serve()
+    assert "the journal beside it cannot be replayed" in caplog.text

@@ -76,6 +76,12 @@ class Destination:
         path = self.path
         if not os.path.lexists(path):
             self.journal_end = None  # its checkpoint has been deleted
+            if segments_of(path):
+                _log.warning(
+                    "checkpoint %r is missing, so the journal beside it cannot be replayed; "
+                    "the first save deletes it",
+                    path,
+                )
         elif self._own is None:
             raise CheckpointError(
                 f"checkpoint {path!r} exists, and serving would overwrite it; resume from it with "
