@@ -37,6 +37,7 @@ class Journalled(contextlib.ExitStack):
         self.address = self.endpoint.address
 
     def stop(self, cleanly=False):
+        """The server outlives its power by a moment, so no change may be on its way to it."""
         files = self.disk.after_a_power_cut()
         self._running.close()
         if not cleanly:

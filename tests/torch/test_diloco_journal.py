@@ -45,18 +45,19 @@ def test_fragments_in_flight_cross_restarts_with_the_same_bits(rig, tmp_path, ch
         workers = [counters(address, node, slope=node + 0.3, **options) for node in range(2)]
         for step in range(8):
             together(rig, *(lambda w=w, s=step: w[1].step(weight=s + 1) for w in workers))
-            between_steps()
+            between_steps(step)
         together(rig, *(opt.close for _, opt in workers))
         return [(values(model), opt.steps, opt.dropped_syncs) for model, opt in workers]
 
-    def restart():
+    def restart(step):
+        eventually(lambda: job.server.current_round() == step // 2 + 1)  # the pushes are in
         if checkpointed:
             job.server.save(job.path)
         job.restart()
 
     rig.start(**EVERYONE)
     with Journalled(tmp_path / "run", None, **EVERYONE) as job:
-        assert train(job.address, restart) == train(rig.target(), lambda: None)
+        assert train(job.address, restart) == train(rig.target(), lambda step: None)
 
 
 def test_an_id_that_was_given_out_is_not_given_again_after_a_restart(tmp_path):
