@@ -3,7 +3,7 @@
 from .._base.extras import needs as _needs
 
 with _needs("torch", "gradpool.torch"):
-    from . import _backend
+    from . import _backend, _mkl
     from ._diloco import DiLoCo
     from ._hook import all_reduce_hook
     from ._module import load_parameters
@@ -11,6 +11,7 @@ with _needs("torch", "gradpool.torch"):
     from ._remote_embedding import RemoteEmbedding
 
 _backend.register()
+_mkl.choose_kernels()
 
 __all__ = [
     "DiLoCo",
