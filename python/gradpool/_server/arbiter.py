@@ -73,6 +73,7 @@ class Arbiter:
         self._finished = False
         self._steps = 0
         self._past_jobs: collections.deque[str] = collections.deque(maxlen=_JOBS_REMEMBERED)
+        self._finished_jobs: collections.deque[str] = collections.deque(maxlen=_JOBS_REMEMBERED)
         self._events: collections.deque[tuple[float, ElasticEvent]]
         self._events = collections.deque(maxlen=_EVENTS_KEPT)
 
@@ -98,6 +99,9 @@ class Arbiter:
             if report.farewell is not None:
                 self._take_farewell(contact, now)
                 return JobView()
+            # It would train the end of that job again, or bring its weights to the next one.
+            if report.generation is not None and report.generation.job in self._finished_jobs:
+                contact.refusal = "the elastic job has finished without this rank"
             waiting_for = self._advance(now) if report.application is not None else ""
             return self._view_for(contact, now, waiting_for)
 
@@ -171,6 +175,7 @@ class Arbiter:
         for waiting in self._newcomers(now):
             waiting.refusal = "the elastic job finished before this rank could be admitted"
         self._past_jobs.append(current.job)
+        self._finished_jobs.append(current.job)
         self._current, self._finished = None, True
 
     def _advance(self, now: float) -> str:

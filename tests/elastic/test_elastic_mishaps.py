@@ -1,0 +1,29 @@
+"""Elastic jobs that meet a mishap at their very start or after their end, or an empty share."""
+
+import signal
+
+import numpy as np
+
+import gradpool as gp
+from support.elastic_jobs import arbiter
+from support.ranks import Ranks
+
+SGD = gp.optim.SGD(1.0)
+
+
+def test_a_rank_that_returns_after_the_end_does_not_train_on_alone():
+    def work(rank):
+        elastic = gp.Elastic(address, lost_after=1.0, timeout=60)
+        with gp.DistributedOptimizer([np.zeros(1)], SGD, elastic=elastic) as opt:
+            for _ in opt.batches(12, 2):
+                if (rank, opt.steps, opt.world_size) == (1, 3, 2):
+                    signal.raise_signal(signal.SIGSTOP)
+                opt.step([np.ones(1)])
+        return opt.steps
+
+    with arbiter(founders=2) as (server, address), Ranks(2, work) as ranks:
+        assert ranks.outcome(0) == 6
+        ranks.signal(1, signal.SIGCONT)
+        late = ranks.outcome(1)
+        assert isinstance(late, gp.WorkerLostError) and "finished without" in str(late)
+        assert server.stats().elastic.finished
