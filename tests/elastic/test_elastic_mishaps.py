@@ -5,7 +5,8 @@ import signal
 import numpy as np
 
 import gradpool as gp
-from support.elastic_jobs import arbiter
+from gradpool._collective import Communicator
+from support.elastic_jobs import arbiter, die
 from support.ranks import Ranks
 
 SGD = gp.optim.SGD(1.0)
@@ -27,3 +28,16 @@ def test_a_rank_that_returns_after_the_end_does_not_train_on_alone():
         late = ranks.outcome(1)
         assert isinstance(late, gp.WorkerLostError) and "finished without" in str(late)
         assert server.stats().elastic.finished
+
+
+def test_a_founder_keeps_its_own_weights_if_the_one_with_a_checkpoint_dies_while_giving_it():
+    def work(rank):
+        weights, broadcast = np.full(1, 5.0 * rank), Communicator.broadcast
+        if rank:
+            Communicator.broadcast = lambda *args: (broadcast(*args), die())
+        elastic = gp.Elastic(address, steps=5 * rank, timeout=60)
+        with gp.DistributedOptimizer([weights], SGD, elastic=elastic) as opt:
+            return opt.steps, weights.item()
+
+    with arbiter(founders=2) as (_, address), Ranks(2, work) as ranks:
+        assert ranks.outcome(0) == (0, 0)

@@ -117,7 +117,9 @@ class Handover(Generic[_Job]):
             return
         replica = job.replica
         # A rank at rank 0's step is overwritten with the same bits, so it has nothing to lose.
-        if (self.jumped or own.steps != first.steps) and (own.standing != "new" or own.steps):
+        # Nor has a newcomer without steps, unless no job has begun, which it might yet begin.
+        may_lead = own.standing != "new" or own.steps or first.standing == "new"
+        if (self.jumped or own.steps != first.steps) and may_lead:
             self._on_failure.callback(_keep_tensors(replica, None))
             self._on_failure.callback(self._trainee.keep_state())
         if self.jumped:
