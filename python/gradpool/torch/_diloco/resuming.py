@@ -55,7 +55,8 @@ def resume(syncer: Syncer, saved: SavedPosition) -> None:
             syncer.access.worker_id,
         )
         syncer.position.steps = saved.steps  # which a released server cannot improve on
-        syncer.give_way()
+        # Nor can one whose first round is still open, as when other workers resumed sooner.
+        syncer.give_way(keep_steps=syncer.status is not None and not syncer.status.version)
         return
     if not syncer.access.core.restore_residuals([(r.numbers, r.arrays) for r in saved.residuals]):
         _log.warning("the checkpoint's compression residuals do not fit, and are left out")
