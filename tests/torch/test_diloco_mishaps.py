@@ -31,3 +31,12 @@ def test_a_worker_that_resumes_while_the_first_round_is_open_keeps_its_steps(che
         quick.leave()
         resume(model, slow, checkpoint)
         assert (values(model), slow.steps) == ([-5], 5)
+
+
+def test_sync_takes_the_model_that_another_worker_has_resumed_from(checkpoint):
+    server = gp.ParameterServer(num_nodes=2)
+    (first, resumed), (model, fresh) = (counters(server, i, sync_every=2) for i in range(2))
+    with resumed, fresh:
+        resume(first, resumed, checkpoint)
+        fresh.sync()
+        assert values(model) == [-5]

@@ -4,7 +4,7 @@ import functools
 import logging
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from ..._base import checks
@@ -280,7 +280,9 @@ class Syncer:
             self._refresh(lambda: self.access.model.pull(out), self._abandon_flight())
         else:
             self.behind = True
-            self._refresh(lambda: self._pull_changes(*self._marks))
+            # A worker that resumes can replace version 0, which no round would show.
+            doubtful = [] if self._version else self.anchors.travelling(self._shared)
+            self._refresh(lambda: self._pull_changes(*self._marks, also=doubtful))
 
     def give_way(self, keep_steps: bool = False) -> None:
         """Gives the model the values of the anchors, and takes up the server's turn and steps."""
@@ -330,13 +332,13 @@ class Syncer:
         self._marks = [access.model.mark()] * self.schedule.fragments
         self._version = 0 if self.status is None else self.status.version
 
-    def _pull_changes(self, *marks: Mark) -> None:
-        """Pulls the anchors that rounds have changed since the oldest of the `marks`."""
+    def _pull_changes(self, *marks: Mark, also: Sequence[int] = ()) -> None:
+        """Pulls the anchors that rounds have changed since the oldest mark, and `also` others."""
         model, oldest = self.access.model, min(marks, key=lambda mark: sum(mark.values()))
 
         def changed() -> list[int]:
             indices = model.changed_since(oldest)
-            return self._shared if indices is None else sorted({*indices} & {*self._shared})
+            return self._shared if indices is None else sorted({*indices, *also} & {*self._shared})
 
         if indices := changed():
             model.pull(self.anchors.bound(self.anchors.of(indices)))
