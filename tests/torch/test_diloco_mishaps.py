@@ -5,7 +5,9 @@ import copy
 import pytest
 
 import gradpool as gp
+from gradpool._client.client import core_of
 from support.diloco import counters, run, values
+from support.servers import eventually, impatient
 
 
 @pytest.fixture
@@ -40,3 +42,16 @@ def test_sync_takes_the_model_that_another_worker_has_resumed_from(checkpoint):
         resume(first, resumed, checkpoint)
         fresh.sync()
         assert values(model) == [-5]
+
+
+def test_another_thread_may_leave_while_a_step_waits_for_the_round_of_a_failed_sync(rig):
+    server = rig.start(num_nodes=2)
+    client = rig.client(0)
+    _, opt = counters(client)
+    with impatient(client, timeout=0.5), pytest.raises(gp.TimeoutError):
+        opt.step()
+    step = rig.background(opt.step)
+    eventually(lambda: core_of(client).lock.calls)
+    rig.background(opt.leave).result(30)
+    step.result(30)
+    assert (server.stats().workers[0].state, server.stats().pending_updates) == ("left", 1)

@@ -13,6 +13,7 @@ from ..._client.base_versions import Mark
 from ..._protocol.messages import LONGEST_HOST, JobStatus, SyncNote, Turn
 from ..._tensors.error_feedback import Residuals
 from ..._training.server_access import ServerAccess
+from ..._transport import Deadline
 from ..._update.optimizers import OptimizerMap
 from ...errors import NonFiniteError, ServerRestartedError, StaleUpdateError
 from .._module import ModuleReplica
@@ -66,6 +67,7 @@ class Syncer:
         self._unaveraged, self._warned = 0, False
         self._host = socket.gethostname().encode(errors="replace").decode()[:LONGEST_HOST]
         self._lock = threading.RLock()  # between `leave` and the bookkeeping; never held in a wait
+        self._lifetime = Deadline()  # cancelled at the end, to stop a pull that waits for a round
         self._thread = JobThread("gradpool-diloco")
         self._sibling = Sibling(access, replica.parameters.values())
 
@@ -277,7 +279,9 @@ class Syncer:
         if self.behind or self.flight is not None:
             self.behind = True
             out = self.anchors.bound(self.anchors.of(self._shared))
-            self._refresh(lambda: self.access.model.pull(out), self._abandon_flight())
+            self._refresh(
+                lambda: self.access.model.pull(out, self._lifetime), self._abandon_flight()
+            )
         else:
             self.behind = True
             # A worker that resumes can replace version 0, which no round would show.
@@ -316,7 +320,7 @@ class Syncer:
             nonlocal restarted
             if restarted:
                 out = self.anchors.bound(self.anchors.of(self._shared))
-                access.recover(self.anchors.tensors, out)
+                access.recover(self.anchors.tensors, out, self._lifetime)
             else:
                 restarted = True  # if this is tried again
                 self._sibling.check_restart()
@@ -341,7 +345,7 @@ class Syncer:
             return self._shared if indices is None else sorted({*indices, *also} & {*self._shared})
 
         if indices := changed():
-            model.pull(self.anchors.bound(self.anchors.of(indices)))
+            model.pull(self.anchors.bound(self.anchors.of(indices)), self._lifetime)
             if changed() != indices:  # a round came in between, so some anchors are still old
                 model.rewind(oldest)
 
@@ -405,6 +409,7 @@ class Syncer:
         access, left = self.access, False
         try:
             self._sibling.close()
+            self._lifetime.cancelled = True
             if self.flight is not None:
                 self.flight.scope.cancelled = True
             self._thread.stop()
