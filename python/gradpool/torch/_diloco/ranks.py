@@ -1,10 +1,13 @@
 """The ranks of a torch.distributed group as one worker."""
 
+import gc
+
 import msgspec
 import torch
 import torch.distributed as dist
 
 from ..._base.wording import quoted
+from ..._client.user_warnings import warn
 from ..._protocol.messages import Failure
 from .._module import ModuleReplica
 
@@ -34,6 +37,7 @@ class HostRanks:
                 f"torch.distributed.group.WORLD, not {quoted(group)}"
             )
         self.is_first = group.rank() == 0
+        self.size = group.size()
         self._group = group
         self._source = dist.get_global_rank(group, 0)
         self._replica = replica
@@ -62,3 +66,28 @@ class HostRanks:
 
     def _broadcast(self, tensor: torch.Tensor) -> None:
         dist.broadcast(tensor, self._source, self._group)
+
+
+def warn_if_under_ddp(replica: ModuleReplica, ranks: int) -> None:
+    """Warns if DistributedDataParallel averages over more ranks than the worker has.
+
+    A framework may wrap the model after DiLoCo has, and a module does not know what wraps it. So
+    this looks through the process's objects, and is for the first step only.
+    """
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > ranks):
+        return
+    own = set(map(id, replica.parameters.values()))
+    for each in gc.get_objects():
+        if (
+            issubclass(type(each), torch.nn.parallel.DistributedDataParallel)
+            and hasattr(each, "reducer")  # which one that failed to construct lacks
+            and each.process_group.size() > ranks
+            and not own.isdisjoint(map(id, each.parameters()))
+        ):
+            warn(
+                "DiLoCo's model is also under DistributedDataParallel, which averages the "
+                f"gradients of {each.process_group.size()} ranks at every step, so sync_every "
+                "saves no traffic between them; make those ranks one worker with process_group=, "
+                "or with the DiLoCoCallback of gradpool.huggingface or gradpool.lightning"
+            )
+            return

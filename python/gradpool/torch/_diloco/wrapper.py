@@ -25,7 +25,7 @@ from .._wrapper import Closure, OptimizerWrapper, parameters_of, unscale, wrappe
 from . import resuming
 from .fragments import Fragments, FragmentsArgument, count_fragments
 from .joining import connect
-from .ranks import HostRanks, Outcome
+from .ranks import HostRanks, Outcome, warn_if_under_ddp
 from .saved import KEY, SavedPosition
 from .schedule import SyncSchedule
 from .syncer import Syncer
@@ -211,6 +211,8 @@ class DiLoCo(OptimizerWrapper):
         if weight is not None:
             weight = checks.number("weight", weight)
         self._check_step(weight is not None, reported is not None)
+        if self._now.weighted is None:  # the first step
+            warn_if_under_ddp(self._replica, 1 if self._ranks is None else self._ranks.size)
         if self._now.behind:
             self._drive(Syncer.catch_up)
 

@@ -1,0 +1,358 @@
+"""The callbacks for Trainer and Lightning, with the real packages, against DiLoCo by hand."""
+
+import copy
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn, optim
+
+import gradpool as gp
+import gradpool.torch as gpt
+from support.modules import assert_equal, copied, noise, seeded, tiny_gpt2
+from support.ranks import run_ranks
+
+accelerate = pytest.importorskip("accelerate")
+lightning = pytest.importorskip("lightning")
+environments = pytest.importorskip("lightning.pytorch.plugins.environments")
+transformers = pytest.importorskip("transformers")
+
+import gradpool.huggingface  # noqa: E402
+import gradpool.lightning  # noqa: E402
+
+pytestmark = pytest.mark.timeout(300)  # their imports alone are slow on a busy machine
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+ROWS, TOTAL, EVERY = noise(16, 3, seed=1), 8, 3
+
+
+@pytest.fixture(autouse=True)
+def _restore_global_state():
+    before = dict(os.environ)
+    yield
+    accelerate.state.AcceleratorState._reset_state(True)
+    os.environ.clear()
+    os.environ.update(before)
+
+
+class Net(lightning.LightningModule):
+    """A model for both frameworks. Its rate falls evenly to 0 at step TOTAL."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = seeded(lambda: nn.Linear(3, 2))
+        self.seen, self.fail_at = [], None
+
+    def forward(self, x, return_loss=True):
+        if len(self.seen) == self.fail_at:
+            raise ZeroDivisionError
+        self.seen.append(loss := (self.layer(x).float() - 1).square().mean())
+        return {"loss": loss}
+
+    def training_step(self, x):
+        return self(x)
+
+    def configure_optimizers(self):
+        sgd = optim.SGD(self.parameters(), 0.1, momentum=0.5)
+        falling = optim.lr_scheduler.LambdaLR(sgd, lambda step: 1 - step / TOTAL)
+        return [sgd], [{"scheduler": falling, "interval": "step"}]
+
+
+def by_hand(steps=TOTAL, *, start=0, model=None, bf16=False):
+    """A lone worker's DiLoCo in plain torch, on batches of two rows. Gives the model and losses."""
+    model = Net() if model is None else copy.deepcopy(model)
+    anchors, losses = copy.deepcopy(model), []
+    [inner], _ = model.configure_optimizers()
+    outer = optim.SGD(anchors.parameters(), 0.5)
+    for step in range(start, steps):
+        inner.param_groups[0]["lr"] = 0.1 * (1 - step / TOTAL)
+        inner.zero_grad()
+        with torch.autocast("cpu", enabled=bf16):
+            loss = model(ROWS[2 * (step - start) :][:2])["loss"]
+        loss.backward()
+        inner.step()
+        losses.append(loss.item())
+        if (step + 1 - start) % EVERY == 0 or step + 1 == steps:
+            for anchor, own in zip(anchors.parameters(), model.parameters(), strict=True):
+                anchor.grad = (anchor - own).detach()
+            outer.step()
+            model.load_state_dict(anchors.state_dict())
+    model.seen = []
+    return model, losses
+
+
+def options():
+    return {"sync_every": EVERY, "outer_optimizer": gp.optim.SGD(0.5)}
+
+
+def with_trainer(server, folder, *, model=None, stop=None, resume=None, rows=2, **settings):
+    """Each framework's runner saves after every step, and stops early after step `stop`."""
+
+    class Stop(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step == stop
+
+    model = model or Net()
+    [sgd], [schedule] = model.configure_optimizers()
+    defaults = {"max_steps": TOTAL, "save_steps": 1, "logging_steps": 1, "max_grad_norm": 0}
+    arguments = transformers.TrainingArguments(
+        str(folder),
+        use_cpu=True,
+        report_to="none",
+        disable_tqdm=True,
+        per_device_train_batch_size=rows,
+        gradient_accumulation_steps=settings.pop("accumulate", 1),
+        train_sampling_strategy="sequential",
+        **defaults | settings,
+    )
+    data = [{"x": row} for row in ROWS]
+    trainer = transformers.Trainer(
+        model,
+        arguments,
+        train_dataset=data,
+        eval_dataset=data,
+        optimizers=(sgd, schedule["scheduler"]),
+        callbacks=[callback := gradpool.huggingface.DiLoCoCallback(server, 0, **options()), Stop()],
+    )
+    with callback:
+        trainer.train(resume and str(folder / f"checkpoint-{resume}"))
+    return model, trainer.state.global_step, trainer
+
+
+def with_lightning(
+    server, folder, *, model=None, stop=None, resume=None, rows=2, bf16=False, **settings
+):
+    class SaveAndStop(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.save_checkpoint(folder / f"{trainer.global_step}.ckpt")
+            trainer.should_stop |= trainer.global_step == stop
+
+    model = model or Net()
+    defaults = {
+        "max_steps": TOTAL,
+        "plugins": [environments.LightningEnvironment()],
+        "precision": "bf16-mixed" if bf16 else "32-true",
+    }
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        accumulate_grad_batches=settings.pop("accumulate", 1),
+        callbacks=[gradpool.lightning.DiLoCoCallback(server, 0, **options()), SaveAndStop()],
+        **defaults | settings,
+    )
+    # Lightning does not skip the data that a checkpoint has seen.
+    data = ROWS.roll(-2 * (resume or 0), 0)
+    sampler = torch.utils.data.DistributedSampler(data, trainer.world_size, rank(), shuffle=False)
+    loader = torch.utils.data.DataLoader(data, rows, sampler=sampler)
+    trainer.fit(model, loader, ckpt_path=resume and folder / f"{resume}.ckpt")
+    return model, trainer.global_step, trainer
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def served(server):
+    gpt.load_parameters(model := Net(), server.snapshot())
+    return model
+
+
+def assert_close(model, expected):
+    torch.testing.assert_close(copied(model), copied(expected))
+
+
+@pytest.fixture(params=[with_trainer, with_lightning])
+def train(request):
+    return request.param
+
+
+@pytest.fixture
+def server():
+    return gp.ParameterServer(expected_updates_per_round="all")
+
+
+@pytest.mark.parametrize("settings", [{}, {"rows": 1, "accumulate": 2}, {"bf16": True}], ids=str)
+def test_training_is_diloco_by_hand_and_ends_closed(train, server, tmp_path, settings):
+    model, steps, _ = train(server, tmp_path, **settings)
+    expected, losses = by_hand(bf16="bf16" in settings)
+    assert_close(model, expected)
+    assert_equal(copied(served(server)), copied(model))
+    [worker] = server.stats().workers
+    assert (steps, worker.steps, worker.state, server.stats().version) == (TOTAL, TOTAL, "left", 3)
+    assert worker.report == {"loss": pytest.approx(losses[-1], rel=1e-4)}
+
+
+def test_a_joiner_goes_on_from_where_an_early_stop_left_the_job(train, server, tmp_path):
+    first, steps, _ = train(server, tmp_path, stop=4)
+    assert (steps, server.stats().workers[0].state) == (4, "left")
+    assert_close(first, before := by_hand(4)[0])
+
+    joiner, steps, trainer = train(server, tmp_path)
+    expected, losses = by_hand(start=4, model=before)
+    assert (steps, len(joiner.seen)) == (TOTAL, 4)
+    assert_close(joiner, expected)
+    if train is with_trainer:
+        *logs, summary = trainer.state.log_history
+        assert [log["loss"] for log in logs] == pytest.approx(losses, rel=1e-3)
+        assert summary["train_loss"] == pytest.approx(sum(losses) / 4)
+
+
+def test_a_worker_that_joins_a_finished_job_only_takes_its_model(train, server, tmp_path):
+    first, _, _ = train(server, tmp_path)
+    late, steps, _ = train(server, tmp_path)
+    assert (steps, server.stats().version) == (TOTAL, 3)
+    assert_equal(copied(late), copied(first))
+
+
+def test_resuming_between_syncs_is_exact(train, tmp_path):
+    server, model = gp.ParameterServer(num_nodes=1), Net()
+    model.fail_at = 5
+    with pytest.raises(ZeroDivisionError):
+        train(server, tmp_path, model=model)
+    assert server.stats().version == 1
+    assert_close(train(server, tmp_path, resume=5)[0], by_hand()[0])
+
+
+def test_an_old_checkpoint_does_not_drag_the_model_back(train, server, tmp_path):
+    first, _, _ = train(server, tmp_path, stop=7)
+    resumed, steps, _ = train(server, tmp_path, resume=2)
+    assert (steps, len(resumed.seen)) == (TOTAL, 1)
+    torch.testing.assert_close(resumed.seen[0], first(ROWS[4:6])["loss"])
+
+
+def test_a_new_server_takes_a_resumed_model_and_its_steps(train, server, tmp_path):
+    first, _, _ = train(server, tmp_path)
+    fresh = gp.ParameterServer(expected_updates_per_round="all")
+    resumed, steps, _ = train(fresh, tmp_path, resume=6)
+    assert steps == fresh.stats().workers[0].steps == TOTAL
+    assert_close(resumed, first)
+
+
+def test_the_best_model_that_trainer_loads_at_the_end_is_not_pushed(server, tmp_path):
+    model, steps, _ = with_trainer(
+        server,
+        tmp_path,
+        stop=5,
+        eval_strategy="steps",
+        load_best_model_at_end=True,
+        metric_for_best_model="loss",
+        greater_is_better=True,  # so that the best is an early one
+    )
+    assert steps == 5
+    assert_close(served(server), by_hand(5)[0])
+    assert not torch.allclose(model.layer.bias, served(server).layer.bias)
+
+
+def test_a_lightning_joiner_takes_up_the_epoch_and_its_schedule(server, tmp_path):
+    class ByEpoch(Net):
+        def configure_optimizers(self):
+            self.log_of_steps, self.sgd = [], optim.SGD(self.parameters(), 0.1)
+            return [self.sgd], [optim.lr_scheduler.ExponentialLR(self.sgd, 0.5)]
+
+        def training_step(self, x):
+            rate = self.sgd.param_groups[0]["lr"]
+            self.log_of_steps.append((self.global_step, self.current_epoch, rate))
+            return self(x)
+
+    settings = {"max_steps": -1, "max_epochs": 3, "rows": 4}
+    with_lightning(server, tmp_path, model=ByEpoch(), stop=6, **settings)
+    joiner, _, _ = with_lightning(server, tmp_path, model=ByEpoch(), **settings)
+    assert joiner.log_of_steps == [(s, s // 4, 0.1 / 2 ** (s // 4)) for s in range(6, 12)]
+
+
+def test_a_step_that_lightnings_scaler_skips_counts(server, tmp_path):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    precision = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    model, _, _ = with_lightning(
+        server,
+        tmp_path,
+        precision=None,
+        plugins=[precision, environments.LightningEnvironment()],
+        gradient_clip_val=1.0,
+    )
+    assert scaler.get_scale() < 2.0**20
+    assert (server.stats().workers[0].steps, server.stats().version) == (TOTAL, 3)
+    assert model(ROWS)["loss"] < Net()(ROWS)["loss"]
+
+
+def test_accelerate_prepares_the_wrapper(server):
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model = accelerator.prepare(Net())
+    [sgd], _ = model.configure_optimizers()
+    with gpt.DiLoCo(model, sgd, server, **options()) as diloco:
+        optimizer = accelerator.prepare(diloco)
+        for row in ROWS.split(1):
+            sgd.param_groups[0]["lr"] = 0.1 * (1 - diloco.steps / TOTAL)
+            with accelerator.accumulate(model):
+                accelerator.backward(model(row)["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
+    assert_close(model, by_hand()[0])
+
+
+def test_a_jobs_ranks_are_one_worker_and_a_bare_diloco_under_ddp_warns(tmp_path):
+    def work(rank, addresses):
+        os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2")
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        environment = environments.TorchElasticEnvironment()
+        ddp = {"strategy": "ddp", "devices": 2, "plugins": [environment]}
+        models = [
+            with_trainer(addresses[0], tmp_path, rows=1)[0],
+            with_lightning(addresses[1], tmp_path, rows=1, **ddp)[0],
+        ]
+        model = Net()
+        with gpt.DiLoCo(model, optim.SGD(model.parameters()), gp.ParameterServer(), sync_every=9) as opt:
+            wrapped = nn.parallel.DistributedDataParallel(model)
+            wrapped(ROWS)["loss"].backward()
+            with pytest.warns(UserWarning, match="DistributedDataParallel.*process_group="):
+                opt.step()
+        dist.destroy_process_group()
+        return list(map(copied, models))
+
+    servers = [gp.ParameterServer(expected_updates_per_round="all") for _ in range(2)]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    with gp.serve(servers[0]) as one, gp.serve(servers[1]) as other:
+        first, second = run_ranks(2, work, [one.address, other.address], env=env)
+    assert_equal(first, second)
+    torch.testing.assert_close(first, [copied(by_hand()[0])] * 2)
+    assert [len(server.stats().workers) for server in servers] == [1, 1]
+
+
+@pytest.mark.parametrize("module", [gradpool.huggingface, gradpool.lightning])
+def test_wrong_options_are_refused_at_construction(module):
+    with pytest.raises(TypeError, match="sync_every"):
+        module.DiLoCoCallback("127.0.0.1:1")
+    with pytest.raises(TypeError, match="fragmnets"):
+        module.DiLoCoCallback("127.0.0.1:1", sync_every=2, fragmnets=2)
+    with pytest.raises(ValueError, match="leave process_group= out"):
+        module.DiLoCoCallback("127.0.0.1:1", sync_every=2, process_group=None)
+
+
+def run_example(monkeypatch, name, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    torch.manual_seed(0)
+    return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def test_the_lora_example_learns_and_shares_only_adapters(server, tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    arguments = [tiny_gpt2(tmp_path), "--model", tmp_path, "--output", tmp_path / "out"]
+    arguments += ["--steps", 30, "--sync-every", 5, "--length", 8, "--lr", 0.01, "--seed", 0]
+    with gp.serve(server) as endpoint:
+        names = run_example(monkeypatch, "trainer_lora.py", *arguments, "--server", endpoint.address)
+    first, *_, last, _ = names["trainer"].state.log_history
+    assert last["loss"] < first["loss"] - 0.05
+    assert server.stats().version == 6 and all("lora_" in name for name in server.snapshot())
+
+
+def test_the_lightning_example_learns(server, monkeypatch, capsys):
+    with gp.serve(server) as endpoint:
+        run_example(monkeypatch, "lightning_regression.py", endpoint.address)
+    assert float(capsys.readouterr().out.split("step 300: loss ")[1]) < 0.01
