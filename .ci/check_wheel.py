@@ -6,6 +6,7 @@ Usage: check_wheel.py DIRECTORY, which is emptied and receives the sdist and the
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SDIST_ENTRIES = {"CMakeLists.txt", "PKG-INFO", "README.md", "cpp", "pyproject.toml", "python"}
+# The modules that need an extra of the same name, and the package that it must bring.
+EXTRAS = {"huggingface": "transformers", "lightning": "lightning", "ray": "ray", "torch": "torch"}
+WITHOUT_EXTRA = """
+import importlib, importlib.metadata, sys
+print(*importlib.metadata.requires("gradpool"), sep="\\n")
+try:
+    importlib.import_module(f"gradpool.{sys.argv[1]}")
+except ImportError as error:
+    print(error)
+"""
 AVERAGE = """
 import numpy as np, gradpool as gp
 models = [[np.full(100, value, np.float16)] for value in (1, 3)]
@@ -92,6 +103,14 @@ class Installation:
         print(line)
         require(json.loads(line)["test_accuracy"] >= 0.95, f"{strategy} did not reach 95%")
 
+    def check_extras(self) -> None:
+        for extra, package in EXTRAS.items():
+            printed = self.run("python", "-c", WITHOUT_EXTRA, extra)
+            declared = re.search(rf"^{package}\b.*extra == .{extra}.$", printed, re.MULTILINE)
+            require(declared, f"the extra {extra} does not bring {package}")
+            command = f'pip install "gradpool[{extra}]"'
+            require(command in printed, f"gradpool.{extra} does not name its extra")
+
     def check_without_avx(self) -> None:
         qemu = shutil.which("qemu-x86_64")
         require(qemu, "qemu-x86_64 is not installed")
@@ -113,6 +132,7 @@ def main(directory: Path) -> None:
         from_wheel.install(f"{wheel}[demo]", compiler=False)
         if platform.machine() == "x86_64":
             from_wheel.check_without_avx()
+        from_wheel.check_extras()
         from_wheel.check_demo("parameter_server")
 
         from_git = Installation(scratch / "from-git")

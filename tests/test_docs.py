@@ -68,6 +68,21 @@ PRELUDES = {
         import os, unittest.mock
         alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
         stack.enter_context(unittest.mock.patch.dict(os.environ, alone, JAX_PLATFORMS="cpu"))
+        import accelerate, lightning, torch, transformers
+        from lightning.pytorch.plugins.environments import LightningEnvironment
+        stack.callback(accelerate.state.AcceleratorState._reset_state, True)
+        class Module(lightning.LightningModule):
+            def forward(self, x):
+                return {"loss": self.layer(x).square().mean()}
+            def training_step(self, batch):
+                return self(**batch)
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters())
+        module, data = Module(), [{"x": torch.ones(4)}] * 8
+        module.layer, loader = torch.nn.Linear(4, 1), torch.utils.data.DataLoader(data)
+        arguments = transformers.TrainingArguments("out", use_cpu=True, report_to="none")
+        settings = {"max_steps": 6, "logger": False, "plugins": [LightningEnvironment()]}
+        addresses = [served(gp.ParameterServer(expected_updates_per_round="all"))]
     """,
     "pytorch": LINEAR
     + """

@@ -55,7 +55,8 @@ def describe_class(name, cls):
 def surface():
     modules = [m.name for m in pkgutil.iter_modules(gradpool.__path__) if m.name[0] != "_"]
     yield from (f"gradpool.{module}" for module in modules)
-    for path in ("gradpool", "gradpool.optim", "gradpool.ray", "gradpool.torch"):
+    extras = ("gradpool.ray", "gradpool.torch", "gradpool.huggingface", "gradpool.lightning")
+    for path in ("gradpool", "gradpool.optim", *extras):
         module = importlib.import_module(path)
         for key in module.__all__:
             member = getattr(module, key)
@@ -78,6 +79,7 @@ def test_the_package_shows_only_what_it_exports_and_imports_no_extra():
 import sys, gradpool
 assert {n for n in vars(gradpool) if n[0] != "_"} == {*gradpool.__all__, "errors"}
 assert not {"torch", "ray", "sklearn", "prometheus_client", "rich", "ml_dtypes"} & {*sys.modules}
+assert not {"transformers", "accelerate", "lightning"} & {*sys.modules}
 """
     subprocess.run([sys.executable, "-c", check], check=True, timeout=60)
 

@@ -1,5 +1,6 @@
 """The callbacks for Trainer and Lightning, with the real packages, against DiLoCo by hand."""
 
+import concurrent.futures
 import copy
 import os
 import runpy
@@ -62,12 +63,12 @@ class Net(lightning.LightningModule):
         return [sgd], [{"scheduler": falling, "interval": "step"}]
 
 
-def by_hand(steps=TOTAL, *, start=0, model=None, bf16=False):
+def by_hand(steps=TOTAL, *, start=0, model=None, bf16=False, outer_rate=0.5):
     """A lone worker's DiLoCo in plain torch, on batches of two rows. Gives the model and losses."""
     model = Net() if model is None else copy.deepcopy(model)
     anchors, losses = copy.deepcopy(model), []
     [inner], _ = model.configure_optimizers()
-    outer = optim.SGD(anchors.parameters(), 0.5)
+    outer = optim.SGD(anchors.parameters(), outer_rate)
     for step in range(start, steps):
         inner.param_groups[0]["lr"] = 0.1 * (1 - step / TOTAL)
         inner.zero_grad()
@@ -185,8 +186,56 @@ def test_training_is_diloco_by_hand_and_ends_closed(train, server, tmp_path, set
     assert_close(model, expected)
     assert_equal(copied(served(server)), copied(model))
     [worker] = server.stats().workers
-    assert (steps, worker.steps, worker.state, server.stats().version) == (TOTAL, TOTAL, "left", 3)
+    assert (steps, worker.steps, worker.state, server.snapshot().version) == (
+        TOTAL,
+        TOTAL,
+        "left",
+        3,
+    )
     assert worker.report == {"loss": pytest.approx(losses[-1], rel=1e-4)}
+
+
+def test_a_peer_that_stands_still_halves_every_outer_step(train, tmp_path):
+    server, peer = gp.ParameterServer(num_nodes=2), Net()
+
+    def stand_still():
+        with gpt.DiLoCo(
+            peer, optim.SGD(peer.parameters()), server, 1, timeout=60, **options()
+        ) as opt:
+            while opt.steps < TOTAL:
+                opt.step()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        standing = pool.submit(stand_still)
+        model, _, _ = train(server, tmp_path)
+        standing.result()
+    assert_close(model, by_hand(outer_rate=0.25)[0])
+    assert_equal(copied(peer), copied(model))
+
+
+def test_a_wrapped_optimizer_is_refused(train, server, tmp_path):
+    model = Net()
+    with gpt.DiLoCo(model, optim.SGD(model.parameters()), gp.ParameterServer(), **options()) as opt:
+        schedule = {"scheduler": optim.lr_scheduler.ExponentialLR(opt, 0.5)}
+        model.configure_optimizers = lambda: ([opt], [schedule])
+        with pytest.raises(ValueError, match="give the trainer a plain optimizer"):
+            train(server, tmp_path, model=model)
+
+
+def test_each_manual_step_counts_and_a_joiner_is_told_of_its_schedule(server, tmp_path):
+    class Manual(Net):
+        automatic_optimization = False
+
+        def training_step(self, x):
+            for _ in range(2):
+                self.optimizers().zero_grad()
+                self.manual_backward(self(x)["loss"])
+                self.optimizers().step()
+
+    with_lightning(server, tmp_path, model=Manual(), stop=4)
+    with pytest.warns(UserWarning, match="skips to step 4 .* LambdaLR cannot follow"):
+        joiner, steps, _ = with_lightning(server, tmp_path, model=Manual())
+    assert (steps, len(joiner.seen), server.stats().workers[0].steps) == (TOTAL, 4, TOTAL)
 
 
 def test_a_joiner_goes_on_from_where_an_early_stop_left_the_job(train, server, tmp_path):
@@ -207,7 +256,7 @@ def test_a_joiner_goes_on_from_where_an_early_stop_left_the_job(train, server, t
 def test_a_worker_that_joins_a_finished_job_only_takes_its_model(train, server, tmp_path):
     first, _, _ = train(server, tmp_path)
     late, steps, _ = train(server, tmp_path)
-    assert (steps, server.stats().version) == (TOTAL, 3)
+    assert (steps, server.snapshot().version) == (TOTAL, 3)
     assert_equal(copied(late), copied(first))
 
 
@@ -216,7 +265,7 @@ def test_resuming_between_syncs_is_exact(train, tmp_path):
     model.fail_at = 5
     with pytest.raises(ZeroDivisionError):
         train(server, tmp_path, model=model)
-    assert server.stats().version == 1
+    assert server.snapshot().version == 1
     assert_close(train(server, tmp_path, resume=5)[0], by_hand()[0])
 
 
@@ -278,7 +327,7 @@ def test_a_step_that_lightnings_scaler_skips_counts(server, tmp_path):
         gradient_clip_val=1.0,
     )
     assert scaler.get_scale() < 2.0**20
-    assert (server.stats().workers[0].steps, server.stats().version) == (TOTAL, 3)
+    assert (server.stats().workers[0].steps, server.snapshot().version) == (TOTAL, 3)
     assert model(ROWS)["loss"] < Net()(ROWS)["loss"]
 
 
@@ -308,7 +357,9 @@ def test_a_jobs_ranks_are_one_worker_and_a_bare_diloco_under_ddp_warns(tmp_path)
             with_lightning(addresses[1], tmp_path, rows=1, **ddp)[0],
         ]
         model = Net()
-        with gpt.DiLoCo(model, optim.SGD(model.parameters()), gp.ParameterServer(), sync_every=9) as opt:
+        with gpt.DiLoCo(
+            model, optim.SGD(model.parameters()), gp.ParameterServer(), sync_every=9
+        ) as opt:
             wrapped = nn.parallel.DistributedDataParallel(model)
             wrapped(ROWS)["loss"].backward()
             with pytest.warns(UserWarning, match="DistributedDataParallel.*process_group="):
@@ -346,10 +397,12 @@ def test_the_lora_example_learns_and_shares_only_adapters(server, tmp_path, monk
     arguments = [tiny_gpt2(tmp_path), "--model", tmp_path, "--output", tmp_path / "out"]
     arguments += ["--steps", 30, "--sync-every", 5, "--length", 8, "--lr", 0.01, "--seed", 0]
     with gp.serve(server) as endpoint:
-        names = run_example(monkeypatch, "trainer_lora.py", *arguments, "--server", endpoint.address)
+        names = run_example(
+            monkeypatch, "trainer_lora.py", *arguments, "--server", endpoint.address
+        )
     first, *_, last, _ = names["trainer"].state.log_history
     assert last["loss"] < first["loss"] - 0.05
-    assert server.stats().version == 6 and all("lora_" in name for name in server.snapshot())
+    assert server.snapshot().version == 6 and all("lora_" in name for name in server.snapshot())
 
 
 def test_the_lightning_example_learns(server, monkeypatch, capsys):
