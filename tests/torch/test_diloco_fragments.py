@@ -133,6 +133,26 @@ def test_a_joiner_begins_with_the_fragment_that_is_due_and_no_fragment_is_stale(
     assert (joiner.steps, server.stats().staleness_histogram) == (5, {0: 6})
 
 
+@pytest.mark.parametrize(("fragments", "delay"), [(1, 1), (2, 1), (2, 3)])
+def test_under_a_delay_a_joiner_counts_as_the_others_do_and_ends_with_their_model(
+    rig, fragments, delay
+):
+    server = rig.start(**EVERYONE)
+    options = {"size": 2, "sync_every": 4 * fragments, "fragments": fragments, "delay": delay}
+    first = counters(rig.target(), **options)
+    run(first[1], 4)
+    joiner = counters(rig.target(), slope=3.0, **options)
+    assert joiner[1].steps == first[1].steps == 4
+
+    def finish(opt):
+        with opt:
+            run(opt, 16 - opt.steps)
+
+    together(rig, *(functools.partial(finish, opt) for _, opt in (first, joiner)))
+    assert values(first[0]) == values(joiner[0]) == served(server)
+    assert counters(rig.target(), **options)[1].steps == 16
+
+
 def test_workers_with_other_fragments_are_refused_while_the_job_is_in_use(rig):
     server = rig.start(**EVERYONE)
     with counters(rig.target(), 0, size=4, fragments=2)[1] as opt:

@@ -140,7 +140,7 @@ class Syncer:
                 self._launch()
         else:
             if self.flight is None and position.into_turn + schedule.delay >= schedule.turn_steps:
-                self._launch()
+                self._launch(early=max(schedule.turn_steps - position.into_turn, 0))
             if position.into_turn >= schedule.turn_steps:
                 self._land(schedule.mix)
         self._warn_once()
@@ -164,10 +164,10 @@ class Syncer:
         self.position.into_turn, self._pushed_at = 0, monotonic()
         self._warn_once()
 
-    def _launch(self, last: bool = False) -> None:
+    def _launch(self, last: bool = False, *, early: int = 0) -> None:
         with self._lock:
             self._check_open()
-            flight = self._prepare()
+            flight = self._prepare(early)
             if last and (others := self._sibling.others()):  # a last sync may be early
                 flight.before_pull = functools.partial(
                     self._sibling.await_round, others=others, scope=flight.scope
@@ -187,8 +187,12 @@ class Syncer:
                 self.behind = True
                 raise
 
-    def _prepare(self) -> Flight:
-        """The push of the fragment that is due. Nothing else changes."""
+    def _prepare(self, early: int = 0) -> Flight:
+        """The push of the fragment that is due, `early` steps before the end of its turn.
+
+        Nothing else changes. The note gives the position at that end, since a worker that takes
+        its `steps` from this round begins the next turn.
+        """
         anchors, position, schedule = self.anchors, self.position, self.schedule
         fragment, plan = position.turn, self.fragments.plan
         members = self.fragments.members[fragment]
@@ -201,7 +205,7 @@ class Syncer:
             anchors.copy_model(pushed)
         covered, weight = position.covered[fragment], position.weights[fragment]
         note = SyncNote(
-            position.steps,
+            position.steps + early,
             weight if position.weighted else schedule.share(covered),
             bool(position.weighted),
             Turn(plan, schedule.fragments, fragment, self._version) if plan else None,
