@@ -8,7 +8,7 @@ import trustme
 from click.testing import CliRunner
 
 import gradpool as gp
-from gradpool._cli import main
+from gradpool._cli import main, status_table
 from support.processes import Process, ServerProcess
 from support.ranks import reserved_address
 from support.servers import Rig, eventually, f32
@@ -70,6 +70,18 @@ def test_a_long_table_keeps_the_worker_that_the_round_waits_for(rig):
     table = rows(status(rig.target()))
     assert "99 connected 0 - - awaited" in table
     assert "and 68 more; --json lists them" in table
+
+
+def test_a_diloco_workers_state_and_loss_are_whole_in_80_columns(rig, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    server = rig.start([f32(0)], num_nodes=2)
+    rig.client(0)
+    stats, report = server.stats(), {"loss": 0.06543, "accuracy": 0.9375}
+    worker = dataclasses.replace(stats.workers[0], steps=1300, host="ip-10-0-12-34", report=report)
+    status_table.show("server", [dataclasses.replace(stats, workers=[worker])], live=False)
+    table = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "0 connected 0 - - awaited" in table
+    assert "0 1,300 ip-10-0-12-34 loss=0.06543 accuracy=0.9375" in table
 
 
 def test_an_empty_server_has_a_status(rig):

@@ -18,6 +18,7 @@ _MOST_ROWS = 32
 _MOST_REASONS = 3
 _MOST_TRANSFERS = 6
 _OTHER_LINES = 20  # what a screen shows besides the workers' rows
+_TABLE_LINES = 4  # a table's heading and margins
 
 
 def show(address: str, readings: Iterable[ParameterServerStats | str], *, live: bool) -> None:
@@ -26,8 +27,10 @@ def show(address: str, readings: Iterable[ParameterServerStats | str], *, live: 
     if live and console.is_interactive:
         with Live(console=console, screen=True, auto_refresh=False) as screen:
             for reading in readings:
-                rows = max(console.height - _OTHER_LINES, 1)
-                screen.update(_page(address, reading, rows), refresh=True)
+                rows = console.height - _OTHER_LINES
+                if not isinstance(reading, str) and _any_diloco(reading.workers):
+                    rows = (rows - _TABLE_LINES) // 2  # each worker is in two tables
+                screen.update(_page(address, reading, max(rows, 1)), refresh=True)
     else:
         for reading in readings:
             console.print(_page(address, reading, _MOST_ROWS))
@@ -40,7 +43,7 @@ def _page(address: str, reading: ParameterServerStats | str, rows: int) -> Group
     if reading.elastic is not None and not reading.num_parameters:  # so there is nothing else
         return Group(title, *elastic_tables(reading.elastic, rows))
     elastic = elastic_tables(reading.elastic, rows) if reading.elastic else []
-    workers = [_workers(reading, rows)] if reading.workers else []
+    workers = _workers(reading, rows) if reading.workers else []
     return Group(
         title,
         _summary(reading),
@@ -109,17 +112,12 @@ def _refusals(workers: Sequence[WorkerStats]) -> list[Text]:
     ]
 
 
-def _workers(stats: ParameterServerStats, rows: int) -> Table:
+def _workers(stats: ParameterServerStats, rows: int) -> list[Table]:
     awaited = set(stats.waiting_for)
     shown = _most_telling(stats.workers, awaited, rows)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption_justify="left")
     for heading in ("worker", "state", "contributions", "last one", "staleness", "round"):
         table.add_column(heading, justify="left" if heading in ("state", "round") else "right")
-    syncing = any(worker.steps is not None for worker in shown)
-    for heading in ("steps", "host", "report") if syncing else ():
-        table.add_column(
-            heading, justify="right" if heading == "steps" else "left", overflow="fold"
-        )
     for worker in shown:
         table.add_row(
             str(worker.worker_id),
@@ -128,10 +126,25 @@ def _workers(stats: ParameterServerStats, rows: int) -> Table:
             _ago(worker.seconds_since_update),
             "-" if worker.last_staleness is None else str(worker.last_staleness),
             "awaited" if worker.worker_id in awaited else "",
-            *(_diloco_cells(worker) if syncing else ()),
         )
     if hidden := len(stats.workers) - len(shown):
         table.caption = f"and {hidden:,} more; --json lists them"
+    return [table, _progress(shown)] if _any_diloco(shown) else [table]
+
+
+def _any_diloco(workers: Sequence[WorkerStats]) -> bool:
+    return any(worker.steps is not None for worker in workers)
+
+
+def _progress(workers: Sequence[WorkerStats]) -> Table:
+    """What DiLoCo workers say of themselves. In one table with the rest, numbers would be cut."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("worker", "steps"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for heading in ("host", "report"):
+        table.add_column(heading, overflow="fold")
+    for worker in workers:
+        table.add_row(str(worker.worker_id), *_diloco_cells(worker))
     return table
 
 
