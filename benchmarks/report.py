@@ -27,7 +27,7 @@ METHOD = (
     "server rules. Where a row has two peers, the ratio is against the faster. Memory counts "
     "shared pages once. 1 MB is 10^6 bytes."
 )
-_PACKAGES = ("gradpool", "numpy", "torch", "ray", "flwr", "mpi4py")
+_PACKAGES = ("gradpool", "numpy", "torch", "torchft", "ray", "flwr", "mpi4py")
 _PREFIXES = {-2: "µ", -1: "m", 0: "", 1: "K", 2: "M", 3: "G"}
 _COLOURS = {"met": "#1b7f5c", "missed": "#d9822b", "no target": "#5b7fa6", "not measured": "#999"}
 
@@ -108,7 +108,7 @@ def cells(result: Result) -> list[str]:
     ratio = target = ""
     if result.ratio is not None:
         loss = result.kind == "gain" and result.ratio < 1
-        ratio = _times(result.ratio) + {"gain": "", "cost": " as much"}[result.kind]
+        ratio = _times(result.ratio) + " as much" * (result.kind != "gain")
         ratio += " (**a loss**)" * loss
     if result.target is not None:
         target = {
@@ -155,10 +155,10 @@ def chart(run: Run, path: Path) -> None:
         peer = min(result.peers, key=lambda each: each.value or math.inf)
         labels.append(f"{result.title.replace('`', '')}  ·  {peer.name}")
         speed, target = (
-            1 / ratio if ratio and result.kind == "cost" else ratio
+            1 / ratio if ratio and result.kind != "gain" else ratio
             for ratio in (result.ratio, result.target)
         )
-        if target:
+        if target and result.kind != "limit":  # a limit is not a ratio
             axes.plot(target, y, "k|", markersize=14, markeredgewidth=2)
         if speed:
             axes.barh(y, speed - 1, 0.62, left=1, color=_COLOURS[result.verdict])
