@@ -3,11 +3,13 @@
 import signal
 
 import numpy as np
+import torch
 
 import gradpool as gp
+import gradpool.torch
 from gradpool._collective import Communicator
 from support.elastic_jobs import arbiter, die
-from support.ranks import Ranks
+from support.ranks import Ranks, run_ranks
 
 SGD = gp.optim.SGD(1.0)
 
@@ -41,3 +43,23 @@ def test_a_founder_keeps_its_own_weights_if_the_one_with_a_checkpoint_dies_while
 
     with arbiter(founders=2) as (_, address), Ranks(2, work) as ranks:
         assert ranks.outcome(0) == (0, 0)
+
+
+def test_a_gradscaler_survives_empty_shares_that_have_no_backward_pass():
+    def work(_):
+        model = torch.nn.ParameterList([torch.zeros(1)])
+        sgd, scaler = torch.optim.SGD(model.parameters(), 1.0), torch.amp.GradScaler("cpu")
+        elastic = gp.Elastic(address, timeout=60)
+        with gradpool.torch.DistributedOptimizer(
+            model, sgd, elastic=elastic, carry=[scaler]
+        ) as opt:
+            for rows in opt.batches(4, 1):  # so rank 1 never has a row
+                opt.zero_grad()
+                if len(rows):
+                    scaler.scale(model[0] * rows.item()).backward()
+                scaler.step(opt)
+                scaler.update()
+        return model[0].item()
+
+    with arbiter(founders=2) as (_, address):
+        assert run_ranks(2, work) == [-6, -6]

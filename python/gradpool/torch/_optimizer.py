@@ -12,7 +12,7 @@ from .._client.user_warnings import warn
 from .._collective import Group
 from .._protocol.settings import Staleness
 from .._tensors.compression import Compression
-from .._training.elastic.carry import Stateful
+from .._training.elastic.carry import Stateful, checked_carry
 from .._training.elastic.progress import ElasticProgress, check_arguments
 from .._training.elastic.settings import Elastic
 from .._training.job import Job
@@ -119,7 +119,12 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
         else:
             trainee = ModuleTrainee(torch_optimizer, elastic_job)
             describe(False)  # so that a mistake is raised before the job is disturbed
-            self._progress = ElasticProgress(elastic, carry, trainee)
+            carried = checked_carry(carry)
+            for each in carried:
+                # Its step() fails until it has scaled something, and a first share may be empty.
+                if isinstance(each, torch.amp.GradScaler):
+                    each.scale(torch.ones((), device=parameters_of(torch_optimizer)[0].device))
+            self._progress = ElasticProgress(elastic, carried, trainee)
         super().__init__(torch_optimizer)
 
     @property
@@ -191,6 +196,12 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._progress.job.strategy.forget_gradients()
         super().zero_grad(set_to_none)
+        if self._progress.share == 0:  # GradScaler.update() fails unless it has seen a gradient
+            trained = (p for p in parameters_of(self.optimizer) if p.requires_grad)
+            smallest = min(trained, key=torch.Tensor.numel, default=None)
+            if smallest is not None and smallest.grad is None:
+                dtype = getattr(smallest, "grad_dtype", None)
+                smallest.grad = torch.zeros_like(smallest, dtype=dtype)  # which the step drops
 
     def join(self) -> None:
         """Waits while other ranks still step. Then all have the same model and optimizer."""
