@@ -12,7 +12,8 @@ with needs("huggingface", "gradpool.huggingface"):
     from accelerate.optimizer import AcceleratedOptimizer
     from transformers.optimization import GreedyLR
 
-    from .torch._diloco.follower import DiLoCo, Follower, skipping_ahead
+    from ._callbacks.follower import Follower, skipping_ahead
+    from .torch import DiLoCo
 
 __all__ = ["DiLoCoCallback"]
 

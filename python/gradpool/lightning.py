@@ -14,7 +14,8 @@ with needs("lightning", "gradpool.lightning"):
     from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-    from .torch._diloco.follower import DiLoCo, Follower, skipping_ahead
+    from ._callbacks.follower import Follower, skipping_ahead
+    from .torch import DiLoCo
 
 __all__ = ["DiLoCoCallback"]
 

@@ -9,13 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._training.server_access import ServerOrClient
-from .._module import ModuleReplica
-from .._wrapper import Closure, OptimizerWrapper
-from .saved import KEY, SavedPosition
-from .wrapper import DiLoCo
+from .._training.server_access import ServerOrClient
+from ..torch import DiLoCo, DistributedOptimizer
 
-__all__ = ["DiLoCo", "Follower", "skipping_ahead"]
+_KEY = "gradpool_callback"
 
 
 class Follower:
@@ -60,7 +57,7 @@ class Follower:
             steps: The framework's count. Above 0, it has loaded a checkpoint into the model.
             ranks: How many processes the framework's job has.
         """
-        if any(isinstance(optimizer, OptimizerWrapper) for optimizer in optimizers):
+        if any(isinstance(optimizer, DiLoCo | DistributedOptimizer) for optimizer in optimizers):
             raise ValueError(
                 "DiLoCoCallback does the syncing itself; give the trainer a plain optimizer, not "
                 "one of gradpool's wrappers"
@@ -70,9 +67,7 @@ class Follower:
         self.abandon(RuntimeError("training has begun again"))
         if self._saving is not None:
             self._saving.remove()
-        entry = optimizers[0].param_groups[0].pop(KEY, None)
-        if entry is None or SavedPosition.of(entry).steps != steps:
-            entry = SavedPosition(steps).entry()  # saved without the callback, or with no optimizer
+        saved = optimizers[0].param_groups[0].pop(_KEY, None)
 
         # Construction overwrites the model, and resuming wants the checkpoint's.
         loaded = self._copy_shared(model) if steps else []
@@ -89,10 +84,13 @@ class Follower:
             with self._abandoning_on_error():
                 for tensor, values in loaded:
                     tensor.copy_(values)
-                diloco.load_state_dict({KEY: entry})
+                [name] = diloco.state_dict()  # of the entry for its position
+                if saved is None or saved[name]["steps"] != steps:
+                    saved = {name: {"steps": steps}}  # saved without the callback or the optimizer
+                diloco.load_state_dict(saved)
 
         def save_position(_: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-            state["param_groups"][0][KEY] = diloco.state_dict()[KEY]
+            state["param_groups"][0][_KEY] = diloco.state_dict()
 
         self._saving = optimizers[0].register_state_dict_post_hook(save_position)
         return diloco.steps
@@ -100,7 +98,7 @@ class Follower:
     def count_step(self, loss: torch.Tensor | None) -> int:
         """Does what is due after a step. Returns the job's position, which a sync may move on."""
         assert self.diloco is not None
-        report = None if loss is None or self.diloco._now.old_server else {"loss": loss}
+        report = None if loss is None else {"loss": loss}
         with self._abandoning_on_error():
             self.diloco.step(report=report)
         return self.diloco.steps
@@ -127,8 +125,11 @@ class Follower:
             raise
 
     def _copy_shared(self, model: torch.nn.Module) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        replica = ModuleReplica(model, share_frozen=self._options.get("share_frozen", True))
-        tensors = [replica.tensor(index).detach() for index in range(len(replica.layout))]
+        share_frozen = self._options.get("share_frozen", True)
+        shared = [p for p in model.parameters() if share_frozen or p.requires_grad]
+        stored = set(map(id, model.state_dict(keep_vars=True).values()))
+        buffers = [buffer for buffer in model.buffers() if id(buffer) in stored]
+        tensors = [tensor.detach() for tensor in (*shared, *buffers)]
         return [(tensor, tensor.to("cpu", copy=True)) for tensor in tensors]
 
 
@@ -151,7 +152,7 @@ class _AlreadyStepped(torch.optim.Optimizer):
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
         return [group for each in self._optimizers for group in each.param_groups]
 
-    def step(self, closure: Closure | None = None) -> Any:
+    def step(self, closure: Any = None) -> Any:
         return None
 
     step.hooked = True  # type: ignore[attr-defined]  # the global hooks ran with the real step

@@ -1,0 +1,1 @@
+"""What the callbacks of `gradpool.huggingface` and `gradpool.lightning` share."""
