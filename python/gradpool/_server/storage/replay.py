@@ -21,7 +21,7 @@ from .entries import ClosedEntry, ContributedEntry, SavedContribution
 from .head import Head, decode_head, open_round
 from .journal import JournalEnd, model_identity, segment_path
 from .manifest import JournalLink
-from .segment import Entry, SegmentReader
+from .segment import SegmentEntry, SegmentReader
 
 _log = logging.getLogger("gradpool.checkpoint")
 
@@ -129,7 +129,7 @@ def _head_of(checkpoint: str, number: int) -> Head:
         return decode_head(_first(SegmentReader(file).entries()).message)
 
 
-def _first(stored: Iterator[Entry]) -> Entry:
+def _first(stored: Iterator[SegmentEntry]) -> SegmentEntry:
     if (first := next(stored, None)) is None:
         raise ValueError("its first entry is truncated or altered")
     return first

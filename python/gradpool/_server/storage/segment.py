@@ -34,7 +34,7 @@ _PATIENCE_SECONDS = 1.0  # until a waiter looks again, in case a Ctrl-C cost it 
 _SECTOR = 512  # the unit in which a power cut loses data
 
 
-class Entry(NamedTuple):
+class SegmentEntry(NamedTuple):
     message: bytes
     payload: Array  # of bytes
     start: int  # in the file
@@ -204,7 +204,7 @@ class SegmentReader:
                 "upgrade gradpool to open a newer format"
             )
 
-    def entries(self, start: int = 0, end: int | None = None) -> Iterator[Entry]:
+    def entries(self, start: int = 0, end: int | None = None) -> Iterator[SegmentEntry]:
         """The entries from `start` to `end`. With no `end`, all but a tail that a crash tore."""
         start = max(start, _PREAMBLE.size + _CRC_BYTES)
         while start < (self.size if end is None else end):
@@ -222,7 +222,7 @@ class SegmentReader:
             return _HEADER.unpack_from(header)[1:]
         return None
 
-    def _entry(self, start: int) -> Entry | None:
+    def _entry(self, start: int) -> SegmentEntry | None:
         if (header := self._header(start)) is None:
             return None
         message_bytes, payload_bytes, _ = header
@@ -235,7 +235,7 @@ class SegmentReader:
         crc = zlib.crc32(payload.data, zlib.crc32(message)).to_bytes(_CRC_BYTES, "little")
         if crc != os.pread(self._fd, _CRC_BYTES, end - _CRC_BYTES):
             return None
-        return Entry(message, payload, start, end)
+        return SegmentEntry(message, payload, start, end)
 
     def _read(self, position: int, size: int) -> Array:
         data, done = np.zeros(size, np.uint8), 0
