@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 import ssl
+import time
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import trustme
 import gradpool as gp
 import gradpool.torch
 from gradpool._collective import Communicator
+from gradpool._server.arbiter import Arbiter
 from support import namespaces
 from support.elastic_jobs import (
     COUNT,
@@ -520,3 +522,20 @@ def test_gradpool_run_gives_up_on_a_script_that_always_fails(tmp_path):
     (script := tmp_path / "train.py").write_text("raise SystemExit(7)")
     done = command("run", "--elastic", "-n", 2, script)
     assert done.returncode == 7 and done.stderr.count("replacing it") == 6
+
+
+def test_a_founder_takes_no_step_before_the_server_knows_that_it_has_the_model(monkeypatch):
+    """Or, if it died at once, the server would let a newcomer silently begin again."""
+    hear, known = Arbiter.hear, []
+
+    def slow_to_hear(self, report, connection):
+        if report.standing == "member":
+            time.sleep(0.2)
+            known.append(True)
+        return hear(self, report, connection)
+
+    monkeypatch.setattr(Arbiter, "hear", slow_to_hear)
+    with arbiter() as (_, address):
+        elastic = gp.Elastic(address, lost_after=60)
+        with gp.DistributedOptimizer([START.copy()], SGD, elastic=elastic):
+            assert known

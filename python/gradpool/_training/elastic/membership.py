@@ -56,6 +56,7 @@ class RankMembership(ProcessBound):
         self._application: Application | None = None
         self._view = JobView()  # the latest answer to that application
         self._farewell: Literal["left", "finished"] | None = None
+        self._known_as_member = False  # whether the server has heard that this rank has the model
         self._closed = False
         self._forming = Deadline()  # cancelled to end the forming of `generation`
         self._group: Group | None = None
@@ -117,10 +118,16 @@ class RankMembership(ProcessBound):
         return self._group
 
     def started(self, team: Team, steps: int) -> None:
-        """Notes that this rank now has the job's model."""
+        """Notes that this rank now has the job's model.
+
+        The first time, it waits for the server to know, unless that is down. If the job's first
+        ranks all died before it did, a newcomer would silently begin again.
+        """
         with self._changed:
             self.team, self.steps, self.standing = team, steps, "member"
-        self._reporter.hurry()
+            self._reporter.hurry()
+            self._changed.wait_for(lambda: self._known_as_member, self._settings.lost_after / 2)
+            self._known_as_member = True
 
     def abandon(self) -> None:
         """Leaves the present generation's group, so that the others give it up too."""
@@ -182,6 +189,9 @@ class RankMembership(ProcessBound):
 
     def _receive(self, report: RankReport, view: JobView) -> None:
         with self._changed:
+            if report.standing == "member" and not self._known_as_member:
+                self._known_as_member = True
+                self._changed.notify_all()
             if self._application is not None:
                 if report.application is not None and report.generation == self.generation:
                     self._take_answer(view)
