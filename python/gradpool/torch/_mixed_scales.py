@@ -25,8 +25,8 @@ class AveragingWatch:
     """Knows which gradients of one wrapper's optimizer hold a mean that another wrapper took."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, ranks: int) -> None:
-        self._optimizer = optimizer
-        self._ranks = ranks
+        self.optimizer = optimizer
+        self.ranks = ranks
         self._averaged: list[tuple[torch.Tensor, weakref.ref[torch.Tensor]]] = []  # and its .grad
         self._hooks: list[RemovableHandle] = []
         self._warned = False
@@ -37,11 +37,11 @@ class AveragingWatch:
     def announce(self, parameters: Collection[torch.Tensor]) -> None:
         """Tells the wrappers that train these parameters that this one has averaged them."""
         with _lock:
-            others = [each for each in _watches if each is not self and each._ranks == self._ranks]
+            others = [each for each in _watches if each is not self and each.ranks == self.ranks]
         if others and (averaged := {id(p) for p in parameters if p.requires_grad}):
             for other in others:
-                if theirs := [p for p in parameters_of(other._optimizer) if id(p) in averaged]:
-                    other._watch(theirs)
+                if theirs := [p for p in parameters_of(other.optimizer) if id(p) in averaged]:
+                    other.watch(theirs)
 
     def gradients(self) -> list[torch.Tensor]:
         """Those gradients, which should be equal on all ranks. There are none once any is new."""
@@ -67,7 +67,7 @@ class AveragingWatch:
         with _lock:
             _watches.discard(self)
 
-    def _watch(self, parameters: list[torch.Tensor]) -> None:
+    def watch(self, parameters: list[torch.Tensor]) -> None:
         self.forget()
         self._averaged = [(p, weakref.ref(p.grad)) for p in parameters if p.grad is not None]
         self._hooks = [

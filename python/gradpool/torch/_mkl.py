@@ -8,6 +8,6 @@ def choose_kernels() -> None:
 
     That call detects the CPU without a lock. A second thread that calls meanwhile may be given a
     kernel of half the precision, as for the square root in Adam's first step. That rank's weights
-    would then differ from the others' for good. See github.com/pytorch/pytorch/issues/188792.
+    would then differ from the others' for good.
     """
     torch.ones(1, dtype=torch.float32, device="cpu").sqrt()
