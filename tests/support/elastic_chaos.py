@@ -2,9 +2,10 @@
 
     python -m support.elastic_chaos [--faults 300] [--seed 0]
 
-Each job of up to 50 faults must end with the same bits on all survivors, and with the weights of
-one process, to rounding. Its model adds up what it is shown and forgets nothing, so a row that was
-lost or counted twice shows at the end.
+`--faults` counts kills, suspensions, cut links and joins. Each job meets up to 50 of them, and one
+restart of its server besides. It must end with the same bits on all survivors, and with the weights
+of one process, to rounding. Its model adds up what it is shown and forgets nothing, so a row that
+was lost or counted twice shows at the end.
 """
 
 import argparse
@@ -29,7 +30,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 COUNT, SIZE, LENGTH = 101, 7, 40_000  # so the last batch of an epoch leaves a share empty
 RANKS, LOST_AFTER, FAULTS_PER_JOB = 4, 1.0, 50
 SGD = gp.optim.SGD(0.01, momentum=0.9)
-FAULTS = (
+RANK_FAULTS = (
     "kill",
     "kill rank 0",
     "kill two",
@@ -41,8 +42,9 @@ FAULTS = (
     "suspend until it is left behind",
     "cut a link",
     "join",
-    "restart the server",
 )
+RESTART = "restart the server"
+FAULTS = (*RANK_FAULTS, RESTART)
 _ROWS = np.random.default_rng(0).normal(size=COUNT)
 _PATTERN = np.random.default_rng(1).normal(size=LENGTH)
 
@@ -209,14 +211,16 @@ def main():
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     arguments, _ = parser.parse_known_args()
-    # A restart takes seconds, so it is drawn less often.
-    odds = [0.2 if fault == "restart the server" else 1 for fault in FAULTS]
-    faults = random.Random(arguments.seed).choices(FAULTS, odds, k=arguments.faults)
+    generator, met = random.Random(arguments.seed), collections.Counter()
+    faults = generator.choices(RANK_FAULTS, k=arguments.faults)
     for first in range(0, len(faults), FAULTS_PER_JOB):
         own = faults[first : first + FAULTS_PER_JOB]
+        own.insert(generator.randrange(len(own)), RESTART)
         steps = run(own, arguments.seed + first)
+        met.update(own)
         print(f"an elastic job of {steps:,} steps was exact after {len(own)} faults", flush=True)
-    for fault, count in sorted(collections.Counter(faults).items()):
+    print(f"{met.pop(RESTART, 0)} restarts of the server, and {met.total()} faults of ranks:")
+    for fault, count in sorted(met.items()):
         print(f"{count:5} {fault}")
 
 
