@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 import signal
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 import gradpool as gp
-from gradpool._demo import digits, network
+from gradpool._demo import digits, elastic, network
+from gradpool._demo.workspace import Workspace
 from support.processes import PATIENCE, Process, gradpool
 from support.servers import eventually
 
@@ -27,12 +29,52 @@ sys.meta_path.insert(0, Absent())
 from gradpool._cli import main
 main()
 """
+# Runs the demo, and prints how each process that it started ended, by pid.
+WATCHING = """
+import atexit, json, subprocess
+
+class Watched(subprocess.Popen):
+    def __init__(self, command, **options):
+        super().__init__(command, **options)
+        if "gradpool._demo" in command:
+            workers.append(self)
+
+workers, subprocess.Popen = [], Watched
+atexit.register(lambda: print(json.dumps({w.pid: w.returncode for w in workers})))
+from gradpool._cli import main
+main()
+"""
+# Runs the demo with a ledger that has lost one share.
+FORGETTING = """
+from gradpool._cli import main
+from gradpool._demo.workspace import Workspace
+
+def ledgers(self, read=Workspace.ledgers):
+    found = read(self)
+    del found[0].shares[0]
+    return found
+
+Workspace.ledgers = ledgers
+main()
+"""
+# Runs two workers as --kill does, in a workspace that outlasts them.
+WORKERS_ALONE = """
+import sys
+import gradpool as gp
+from gradpool._cli.demo import _run_workers
+
+sys.exit(_run_workers(sys.argv[1], gp.GradientSyncStrategy.ALL_REDUCE, 2, kill=True))
+"""
+
+
+def under(script, *args, cwd=None):
+    command = [sys.executable, "-c", script, *args]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, cwd=cwd)
 
 
 def without(package, *args, cwd=None):
     """Runs the demo as if a package were not installed."""
-    command = [sys.executable, "-c", HIDING, package, "demo", *args]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, cwd=cwd)
+    return under(HIDING, package, "demo", *args, cwd=cwd)
 
 
 def test_the_networks_gradients_are_autograds_and_no_image_is_in_two_sets():
@@ -86,7 +128,13 @@ def test_a_missing_extra_is_one_line_with_the_install_command():
 
 @pytest.mark.parametrize(
     ("flags", "text"),
-    [(["--strategy", "ring"], "not 'ring'"), (["--plot", "nowhere/a.png"], "'nowhere'")],
+    [
+        (["--strategy", "ring"], "not 'ring'"),
+        (["--plot", "nowhere/a.png"], "'nowhere'"),
+        (["--kill", "--strategy", "parameter_server"], "--strategy parameter_server does not go"),
+        (["--kill", "--strategy", "asynchronous"], "--strategy asynchronous does not go"),
+        (["--kill", "--workers", 1], "--kill needs --workers 2"),
+    ],
 )
 def test_a_bad_flag_is_one_line_before_any_training(flags, text):
     done = gradpool("demo", *flags)
@@ -94,9 +142,10 @@ def test_a_bad_flag_is_one_line_before_any_training(flags, text):
     assert done.returncode and text in line
 
 
+@pytest.mark.parametrize("flags", [[], ["--kill"]])
 @pytest.mark.parametrize("fault", ["a worker dies", "Ctrl-C"])
-def test_a_fault_ends_it_and_leaves_no_process(fault):
-    with Process("demo", "--json", "--workers", 2) as demo:
+def test_a_fault_ends_it_and_leaves_no_process(fault, flags):
+    with Process("demo", "--json", "--workers", 2, *flags) as demo:
 
         def two_workers():
             children = psutil.Process(demo.pid).children()
@@ -112,3 +161,55 @@ def test_a_fault_ends_it_and_leaves_no_process(fault):
             assert "was killed by signal 9" in demo.log
         assert demo.read_line() == ""
         assert not any(worker.is_running() for worker in workers)
+
+
+def test_kill_ends_one_rank_by_sigkill_and_the_rest_count_every_batch_once():
+    done = under(WATCHING, "demo", "--kill", "--json")
+    assert done.returncode == 0, done.stderr
+    result, fates = map(json.loads, done.stdout.splitlines())
+    kill = result["kill"]
+    assert fates.pop(str(kill.pop("killed_pid"))) == -signal.SIGKILL
+    assert list(fates.values()) == [0, 0, 0]
+    assert kill.pop("weight_gap") < 1e-8
+    assert kill.pop("pause_seconds") > 0 and kill.pop("step_seconds") > 0
+    assert kill == {"survivors": 3, "batches": 360, "miscounted_images": 0, "exact": True}
+    assert result["strategy"] == "all_reduce" and result["test_accuracy"] >= 0.95
+
+
+def test_kill_tells_of_the_pause_and_plots_without_torch(tmp_path):
+    flags = "--kill", "--strategy", "hierarchical", "--workers", "2", "--plot", "curves.svg"
+    done = without("torch", *flags, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"The remaining 1 carried on after \d+ ms", done.stdout)
+    assert "\nEvery batch counted once" in done.stdout
+    assert "rank 0 is killed" in (tmp_path / "curves.svg").read_text()
+
+
+def test_kill_fails_if_its_check_does():
+    done = under(FORGETTING, "demo", "--kill", "--workers", "2")
+    assert done.returncode == 1
+    assert "NOT every batch counted once" in done.stdout
+    assert re.search(r"lost or repeated in an epoch +60\n", done.stdout)
+    assert "the check failed" in done.stderr
+
+
+def test_the_audit_finds_a_repeated_share_and_a_batch_that_left_no_trace(tmp_path, monkeypatch):
+    train, test = digits.load()
+    workspace = Workspace(tmp_path)
+    workspace.prepare(train, test)
+    job = under(WORKERS_ALONE, tmp_path)
+    ledgers = workspace.ledgers()
+    assert elastic.audit(ledgers, train).exact, job
+
+    repeated = copy.deepcopy(ledgers)
+    repeated[0].shares.insert(0, repeated[0].shares[0])
+    audit = elastic.audit(repeated, train)
+    assert (audit.miscounted_images, audit.exact) == (60, False)
+
+    # The reference skips the last batch, which has the lowest rate and so the least effect.
+    step = elastic._step
+    monkeypatch.setattr(
+        elastic, "_step", lambda opt, *rest: step(opt, *rest) if opt.steps < 359 else opt.step({})
+    )
+    audit = elastic.audit(ledgers, train)
+    assert (audit.miscounted_images, audit.exact) == (0, False)

@@ -8,17 +8,20 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import click
+import msgspec
 
 from .._base.runtime import simd_level
-from .._demo import digits
-from .._demo.training import EPOCHS
+from .._demo import digits, elastic
+from .._demo.training import EPOCHS, STEPS_PER_EPOCH
 from .._demo.workspace import Workspace
 from .._server.endpoint import serve
 from .._server.parameter_server import ParameterServer
-from .._training.strategies.choice import GradientSyncStrategy, choose
+from .._training.strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy, choose
 from .failures import TerseCommand
+from .replacements import Replacements
 from .run import launch
 
 _MOST_WORKERS = 64  # each needs an image for every batch of an epoch
@@ -28,8 +31,7 @@ _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 @click.command(cls=TerseCommand)
 @click.option(
     "--strategy",
-    default="parameter_server",
-    show_default=True,
+    show_default="parameter_server, or all_reduce with --kill",
     help="all_reduce, parameter_server, hierarchical, asynchronous or auto.",
 )
 @click.option(
@@ -39,6 +41,11 @@ _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
     show_default=True,
     help="How many worker processes.",
 )
+@click.option(
+    "--kill",
+    is_flag=True,
+    help="Kill a worker halfway with SIGKILL, carry on, and check that every batch counted once.",
+)
 @click.option("--json", "as_json", is_flag=True, help="End with the result as one line of JSON.")
 @click.option(
     "--plot",
@@ -46,13 +53,12 @@ _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Draw the learning curves into this file.",
 )
-def demo(strategy: str, workers: int, as_json: bool, plot_path: Path | None) -> None:
+def demo(
+    strategy: str | None, workers: int, kill: bool, as_json: bool, plot_path: Path | None
+) -> None:
     """Train a classifier of handwritten digits in several processes."""
     began = time.monotonic()
-    try:
-        chosen = choose(strategy, ["this host"] * workers, has_server=False)
-    except ValueError as error:
-        raise click.UsageError(f"--{error}") from None
+    chosen = _strategy(strategy, workers, kill)
     if plot_path is not None:
         from .._demo import plot
 
@@ -64,24 +70,86 @@ def demo(strategy: str, workers: int, as_json: bool, plot_path: Path | None) -> 
     with tempfile.TemporaryDirectory(prefix="gradpool-demo-") as folder:
         workspace = Workspace(folder)
         workspace.prepare(train, test)
-        with _server(chosen, workers) as addresses, _progress(workspace):
-            worker = [sys.executable, "-P", "-m", "gradpool._demo", folder, chosen.value]
-            status = launch(workers, [*worker, *addresses], name="demo", variables=_ONE_THREAD)
-        if status:
+        if status := _run_workers(folder, chosen, workers, kill):
             sys.exit(status)
         reports = workspace.reports()
+        audit = elastic.audit(workspace.ledgers(), train) if kill else None
 
     accuracy, seconds = reports[-1].test_accuracy, round(time.monotonic() - began, 2)
     if plot_path is not None:
-        plot.draw(reports, f"Handwritten digits: {title}, {accuracy:.1%}", plot_path)
+        killed_at = elastic.KILL_STEP / STEPS_PER_EPOCH if kill else None
+        plot.draw(reports, f"Handwritten digits: {title}, {accuracy:.1%}", plot_path, killed_at)
     if as_json:
         result = {"strategy": chosen.value, "workers": workers, "test_accuracy": accuracy}
+        if audit is not None:
+            result["kill"] = msgspec.to_builtins(audit) | {"exact": audit.exact}
         click.echo(json.dumps(result | {"simd": simd_level(), "seconds": seconds}))
     else:
+        if audit is not None:
+            click.echo(_account(audit))
         click.echo(
             f"Accuracy on {len(test.labels)} held-out images: {accuracy:.1%}, "
             f"in {seconds:.1f} s with {simd_level()} kernels"
         )
+    if audit is not None and not audit.exact:
+        raise click.ClickException("the check failed: not every batch counted exactly once")
+
+
+def _strategy(name: str | None, workers: int, kill: bool) -> GradientSyncStrategy:
+    """The strategy that the flags ask for. Raises if they do not go together."""
+    if name is None:
+        name = "all_reduce" if kill else "parameter_server"
+    try:
+        chosen = choose(name, ["this host"] * workers, has_server=False)
+    except ValueError as error:
+        raise click.UsageError(f"--{error}") from None
+    if kill and chosen in SERVER_STRATEGIES:
+        raise click.UsageError(
+            f"--strategy {chosen.value} does not go with --kill, whose job is elastic; "
+            "choose all_reduce, hierarchical or auto"
+        )
+    if kill and workers < 2:
+        raise click.UsageError("--kill needs --workers 2 or more, so that one is left to carry on")
+    return chosen
+
+
+def _run_workers(folder: str, strategy: GradientSyncStrategy, workers: int, kill: bool) -> int:
+    """Returns the job's exit status."""
+    workspace = Workspace(folder)
+    command = [sys.executable, "-P", "-m", "gradpool._demo", folder, strategy.value]
+    with (
+        _server(strategy, workers) as addresses,
+        _PlannedLoss(workers, workspace) if kill else contextlib.nullcontext() as loss,
+        _progress(workspace),
+    ):
+        command += ["--kill"] if kill else addresses
+        return launch(workers, command, name="demo", variables=_ONE_THREAD, replacements=loss)
+
+
+class _PlannedLoss(Replacements):
+    """Serves the elastic job, and replaces nobody. Any failure but the planned kill ends the job."""
+
+    def __init__(self, ranks: int, workspace: Workspace) -> None:
+        super().__init__(ranks)
+        self._workspace = workspace
+
+    def judge(self, pid: int, *, replacement: bool) -> Literal["ignore", "stop"]:
+        return "ignore" if pid == self._workspace.killed_pid() else "stop"
+
+
+def _account(audit: elastic.Audit) -> str:
+    """The kill, the pause and the checks, in words."""
+    return (
+        f"Rank 0 (pid {audit.killed_pid}) was killed with SIGKILL after {elastic.KILL_STEP} steps, "
+        "holding its share of a batch\n"
+        f"The remaining {audit.survivors} carried on after {audit.pause_seconds * 1e3:.0f} ms; "
+        f"an ordinary step takes {audit.step_seconds * 1e3:.1f} ms\n"
+        f"{'Every batch counted once' if audit.exact else 'NOT every batch counted once'}:\n"
+        f"  batches applied                              {audit.batches} of {elastic.STEPS}\n"
+        f"  images lost or repeated in an epoch          {audit.miscounted_images}\n"
+        f"  weights' distance from a run in one process  {audit.weight_gap:.0e} "
+        f"(limit {elastic.TOLERANCE:.0e})"
+    )
 
 
 @contextlib.contextmanager

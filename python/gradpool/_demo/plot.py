@@ -20,13 +20,16 @@ def check_path(path: Path) -> None:
         raise ValueError(f"--plot: cannot write {path.suffix!r} files; try .png, .svg or .pdf")
 
 
-def draw(reports: Sequence[Report], title: str, path: Path) -> None:
+def draw(reports: Sequence[Report], title: str, path: Path, killed_at: float | None) -> None:
+    """`killed_at` is when a rank was killed, in epochs."""
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     figure.suptitle(title)
     losses, accuracy = figure.subplots(1, 2)
     epochs = [report.epoch for report in reports]
     losses.semilogy(epochs, [report.train_loss for report in reports], label="training")
     losses.semilogy(epochs, [report.test_loss for report in reports], label="held out")
+    if killed_at is not None:
+        losses.axvline(killed_at, color="C3", linestyle=":", label="rank 0 is killed")
     losses.legend(frameon=False)
     accuracy.plot(epochs, [report.test_accuracy for report in reports], color="C1")
     accuracy.yaxis.set_major_formatter(PercentFormatter(1))

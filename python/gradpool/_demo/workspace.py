@@ -17,10 +17,30 @@ class Report(msgspec.Struct):
     test_accuracy: float
 
 
+class AppliedShare(msgspec.Struct):
+    """One rank's rows in a step that changed the model, and that rank's clock after the step."""
+
+    step: int
+    rows: list[int]
+    ended: float
+
+
+class Ledger(msgspec.Struct):
+    """What one rank did under --kill. `weights` is its final model, or None if it was killed."""
+
+    pid: int
+    shares: list[AppliedShare]
+    weights: list[float] | None
+
+
 class Workspace:
-    """A folder with the data set, and a file to which rank 0 adds a line after each epoch."""
+    """A folder with the data set, and a file to which rank 0 adds a line after each epoch.
+
+    Under --kill, each rank also leaves its ledger there.
+    """
 
     def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
         self._data = Path(folder, "digits.npz")
         self._reports = Path(folder, "reports.jsonl")
 
@@ -42,3 +62,17 @@ class Workspace:
         """Those written so far, without one that is only partly there."""
         *whole, _ = self._reports.read_bytes().split(b"\n")
         return [msgspec.json.decode(line, type=Report) for line in whole]
+
+    def hand_in(self, ledger: Ledger) -> None:
+        fate = "killed" if ledger.weights is None else "finished"
+        (self._folder / f"{ledger.pid}.{fate}.ledger").write_bytes(msgspec.msgpack.encode(ledger))
+
+    def killed_pid(self) -> int | None:
+        """The process that was killed on purpose, once there is one."""
+        paths = self._folder.glob("*.killed.ledger")
+        return next((int(path.name.partition(".")[0]) for path in paths), None)
+
+    def ledgers(self) -> list[Ledger]:
+        """Every rank's, once all have ended."""
+        paths = sorted(self._folder.glob("*.ledger"))
+        return [msgspec.msgpack.decode(path.read_bytes(), type=Ledger) for path in paths]
