@@ -223,6 +223,9 @@ class _Arrays:
             self.arranged(self._model), "parameter {}", indices, read_first=True
         )
 
+    def bind_target(self, indices: Indices, *, while_pushing: bool = False) -> Output:
+        return self.bind(indices)
+
     def mark_unedited(self, indices: Indices) -> None:
         pass
 

@@ -27,6 +27,9 @@ class Replica(Protocol):
     def bind(self, indices: Indices = None) -> Output:
         """Some or all tensors as they are now, for reading and then writing in place."""
 
+    def bind_target(self, indices: Indices, *, while_pushing: bool = False) -> Output:
+        """`bind` for a caller that overwrites every tensor, and so needs none of their values."""
+
     def mark_unedited(self, indices: Indices) -> None:
         """Notes that these tensors now equal the server's."""
 

@@ -52,7 +52,10 @@ class BackwardHooks(ProcessBound):
         parameter = self._replica.parameters[index]
         if (gradient := parameter.grad) is None:
             return None
+        mirror = self._replica.mirror
         try:
+            if mirror is not None and (mirrored := mirror.download({index: gradient})):
+                return mirrored[index]
             array, _ = self._replica.array(index, gradient.detach().to(parameter.dtype), "gradient")
         except (TypeError, RuntimeError):
             return None

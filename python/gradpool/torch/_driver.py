@@ -100,6 +100,11 @@ class Driver(abc.ABC):
         arrays: list[Array | None] = [None] * len(replica.layout.specs)
         travelling, in_place = bytearray(len(arrays)), set()
         tables, sparse = self._tables, {}
+        mirrored: dict[int, Array] = {}
+        if replica.mirror is not None:
+            gradients = {index: parameter.grad for index, parameter in parameters.items()}
+            buffers = {index: replica.tensor(index) for index in replica.buffers}
+            mirrored = replica.mirror.download(gradients | buffers)
         for index, parameter in parameters.items():
             if (gradient := parameter.grad) is None:
                 travelling[index] = parameter.requires_grad and not (tables and index in tables)
@@ -111,14 +116,21 @@ class Driver(abc.ABC):
                 sparse[index] = _sparse.from_torch(converted)
                 continue
             travelling[index] = True
-            arrays[index], direct = replica.array(index, converted, "gradient")
+            if index in mirrored:  # its mean can then be written over it, and uploaded from there
+                arrays[index], direct = mirrored[index], True
+            else:
+                arrays[index], direct = replica.array(index, converted, "gradient")
             if direct and same:
                 in_place.add(index)
         if self._spoiled:
             self._spoiled = [i for i in self._spoiled if replica.tensor(i).isnan().any()]
         for index in replica.buffers:
             travelling[index] = True
-            if index not in self._spoiled:
+            if index in self._spoiled:
+                continue
+            if index in mirrored:
+                arrays[index] = mirrored[index]
+            else:
                 arrays[index], _ = replica.array(index, replica.tensor(index), "buffer")
         return RankGradients(
             replica.layout.read(arrays, self._label, partial=True),

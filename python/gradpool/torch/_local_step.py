@@ -154,6 +154,7 @@ class LocalStep(Driver):
         if self._hooks is not None:
             self._hooks.remove()
         self._averager.release()
+        self._replica.release()
 
     def _start_overlap(self) -> None:
         """Replaces the averager with one that overlaps, if that is wanted. It is a collective."""
@@ -229,22 +230,32 @@ class LocalStep(Driver):
         mean = self._averager.average(contribute)
         if self._hooks is not None:
             self._hooks.refresh()
+        self._take(mean)
+        return mean
+
+    def _take(self, mean: Mean) -> None:
+        """Writes a mean to the `.grad`s and the buffers."""
+        replica, parameters = self._replica, self._replica.parameters
         mark_written([parameters[index].grad for index in mean.in_place])
+        if replica.mirror is not None:
+            averaged = (index for index in mean.indices if index in mean.in_place)
+            replica.mirror.upload({index: parameters[index].grad for index in averaged}, {})
+        targets, arrays = {}, {}
         for index in mean.indices:
             if index in mean.in_place:
                 continue
-            tensor, array = replica.tensor(index), self._averager.mean_arrays[index]
+            tensor, arrays[index] = replica.tensor(index), self._averager.mean_arrays[index]
             if index in parameters:
                 if tensor.grad is None or tensor.grad.is_sparse:
                     tensor.grad = torch.empty_like(
                         tensor, dtype=getattr(tensor, "grad_dtype", None)
                     )
-                replica.store(index, tensor.grad, array)
+                targets[index] = tensor.grad
             elif mean.refusal is None:
-                replica.store(index, tensor, array)
+                targets[index] = tensor
+        replica.store_all(targets, arrays)
         for index, rows in mean.sparse.items():
             parameters[index].grad = _sparse.to_torch(rows, parameters[index])
-        return mean
 
     def _check_and_clip(self, mean: Mean) -> None:
         if mean.refusal is not None:

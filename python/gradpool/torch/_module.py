@@ -1,6 +1,6 @@
 """A module's tensors as gradpool's arrays: in place on the CPU, and staged from other devices."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import msgspec
@@ -16,9 +16,11 @@ from .._training.names import AliasedLayout, plain_name, spelling_of
 from .._training.options import BufferSync, check_buffer_sync
 from .._training.replica import agreed_layout
 from .._training.team import RollCall, Team
+from . import _cuda
 from ._aliases import aliases_of, obsolete_in
 from ._arrays import Order, memory_order, real_view, store, to_array
 from ._inventory import ModuleInventory, OptimizerInventory
+from ._mirror import Mirror
 
 
 class ModuleReplica:
@@ -30,6 +32,7 @@ class ModuleReplica:
     Attributes:
         parameters: The shared parameters, by index.
         buffers: The indices of the buffers that travel after construction.
+        mirror: What CUDA tensors travel through. None if the module had none at construction.
     """
 
     _bound: tuple[Indices, list[Any], Output] | None  # what `bind` last saw, and returned
@@ -81,7 +84,15 @@ class ModuleReplica:
         """The inverse of `array`."""
         store(tensor, self._orders[index], array)
 
+    def store_all(self, tensors: Mapping[int, torch.Tensor], arrays: Mapping[int, Array]) -> None:
+        """`store` for each of the tensors, through the mirror where it fits."""
+        uploaded = () if self.mirror is None else self.mirror.upload(tensors, arrays)
+        for index, tensor in tensors.items():
+            if index not in uploaded:
+                store(tensor, self._orders[index], arrays[index])
+
     def bind(self, indices: Indices = None) -> Output:
+        """Stages in new memory, since the mirror may hold gradients that are yet to be pushed."""
         chosen = range(len(self._labels)) if indices is None else indices
         parameters = self.parameters
         tensors = [parameters[i] if i in parameters else self.tensor(i) for i in chosen]
@@ -89,17 +100,33 @@ class ModuleReplica:
         places = [(id(t), t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
         if self._bound is not None and self._bound[:2] == (indices, places):
             return self._bound[2]
-        arrays, staged = [], {}
-        for index, tensor in zip(chosen, tensors, strict=True):
-            # Detached, since torch's swap_tensors refuses a tensor that anything else holds.
-            array, in_place = self.array(index, tensor.detach(), "tensor")
-            arrays.append(array)
-            if not in_place:
-                staged[index] = array
-        bound = self.layout.write(arrays, "tensor {}", indices).tensors
-        output = _ModuleOutput(bound, self, tensors, staged)
-        self._bound = None if staged else (indices, places, output)
+        output = self._output(indices, dict(zip(chosen, tensors, strict=True)), {})
+        self._bound = None if output.is_staged else (indices, places, output)
         return output
+
+    def bind_mirror(self, indices: Indices, needed: Container[int] | None = None) -> Output:
+        """`bind`, with CUDA tensors in the mirror, so valid only until that is next used.
+
+        If `needed` is given, the caller reads only those tensors, and overwrites the others.
+        """
+        if self.mirror is None:
+            return self.bind(indices)
+        tensors = self._tensors(indices)
+        return self._output(indices, tensors, self.mirror.download(tensors, needed))
+
+    def bind_target(self, indices: Indices, *, while_pushing: bool = False) -> Output:
+        """Downloads nothing. During a push the mirror is in use, so the values land beside it."""
+        if self.mirror is None:
+            return self.bind(indices)
+        tensors = self._tensors(indices)
+        slots = self.mirror.download(tensors, needed=())
+        if while_pushing:
+            slots = {index: np.empty_like(slot) for index, slot in slots.items()}
+        return self._output(indices, tensors, slots)
+
+    def release(self) -> None:
+        if self.mirror is not None:
+            self.mirror.release()
 
     def mark_unedited(self, indices: Indices) -> None:
         self._versions.update(self._versions_now(indices))
@@ -109,6 +136,25 @@ class ModuleReplica:
         if now.items() <= self._versions.items():
             return []
         return [index for index, version in now.items() if self._versions.get(index) != version]
+
+    def _tensors(self, indices: Indices) -> dict[int, torch.Tensor]:
+        chosen = range(len(self._labels)) if indices is None else indices
+        return {index: self.tensor(index) for index in chosen}
+
+    def _output(
+        self, indices: Indices, tensors: dict[int, torch.Tensor], mirrored: dict[int, Array]
+    ) -> "_ModuleOutput":
+        """Binds tensors. Those in `mirrored` have their arrays, and go back through the mirror."""
+        arrays, copied = [], {}
+        for index, tensor in tensors.items():
+            if (array := mirrored.get(index)) is None:
+                # Detached, since torch's swap_tensors refuses a tensor that anything else holds.
+                array, in_place = self.array(index, tensor.detach(), "tensor")
+                if not in_place:
+                    copied[index] = array
+            arrays.append(array)
+        bound = self.layout.write(arrays, "tensor {}", indices).tensors
+        return _ModuleOutput(bound, self, list(tensors.values()), copied, mirrored)
 
     def _versions_now(self, indices: Indices) -> dict[int, tuple[int, int]]:
         """Autograd's count of each parameter's edits, and its address, which `.data =` changes."""
@@ -144,6 +190,8 @@ class ModuleReplica:
         self.shared: Indices = None if buffers == self.buffers else sorted(self.parameters)
         self._versions: dict[int, tuple[int, int]] = {}
         self._bound = None
+        on_gpu = any(_cuda.holds(self._named(name)) for name in layout.names)
+        self.mirror = Mirror(layout, orders) if on_gpu else None
 
 
 class _ModuleOutput(Output):
@@ -154,17 +202,21 @@ class _ModuleOutput(Output):
         bound: Tensors,
         replica: ModuleReplica,
         tensors: list[torch.Tensor],
-        staged: dict[int, Array],
+        copied: dict[int, Array],
+        mirrored: dict[int, Array],
     ) -> None:
         super().__init__(bound)
         self._torch_tensors = tensors
-        self._staged = staged
-        self._replica = replica if staged else None  # which keeps the others, so no cycle forms
+        self._copied = copied
+        self._mirrored = mirrored
+        self.is_staged = bool(copied or mirrored)
+        self._replica = replica if self.is_staged else None  # it keeps the others: so no cycle
 
     def finish(self) -> None:
         if (replica := self._replica) is not None:
-            for index, array in self._staged.items():
+            for index, array in self._copied.items():
                 replica.store(index, replica.tensor(index), array)
+            replica.store_all({i: replica.tensor(i) for i in self._mirrored}, self._mirrored)
         mark_written(self._torch_tensors)
 
     def abandon(self) -> None:

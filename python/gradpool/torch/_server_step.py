@@ -103,6 +103,7 @@ class ServerStep(Driver):
 
     def release(self, failed: bool) -> None:
         self._strategy.release(failed)
+        self._replica.release()
 
     def _contribution(self, weight: float | None) -> RankGradients:
         self._check_parameters()

@@ -48,7 +48,7 @@ class Asynchronous(ServerStrategy):
         indices = own.travelling.indices
         with self._watching() as scope:
             self._check_edits(own.travelling, scope)
-            out = replica.bind(indices)
+            out = replica.bind_target(indices, while_pushing=True)
             self._begin_step(own.travelling)
             try:
                 self._access.model.push_pull(

@@ -261,7 +261,7 @@ class ServerStrategy(Strategy):
     def _pull(self, indices: Indices, scope: Deadline) -> None:
         """Overwrites some or all tensors with the server's."""
         try:
-            self._access.model.pull(self.replica.bind(indices), scope)
+            self._access.model.pull(self.replica.bind_target(indices), scope)
             self.replica.mark_unedited(indices)
         except ServerRestartedError:
             self._recover(indices, scope)

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 import torch
@@ -53,13 +53,17 @@ class Anchors:
 
         Those are not pushed, so they are spared the outer weight decay too.
         """
-        replica = self._replica
+        replica, parameters = self._replica, self._replica.parameters
+        frozen = {
+            i: p for i in indices if (p := parameters.get(i)) is not None and not p.requires_grad
+        }
+        mirrored = {} if replica.mirror is None else replica.mirror.download(frozen)
 
         def is_at_rest(index: int) -> bool:
-            parameter = replica.parameters.get(index)
-            if parameter is None or parameter.requires_grad:
+            if index not in frozen:
                 return False
-            now = replica.array(index, parameter, "tensor")[0]
+            if (now := mirrored.get(index)) is None:
+                now = replica.array(index, frozen[index], "tensor")[0]
             return torch.equal(as_tensor(now), as_tensor(self._arrays[index]))
 
         return [index for index in indices if not is_at_rest(index)]
@@ -78,7 +82,7 @@ class Anchors:
 
     def reset_model(self, indices: list[int]) -> None:
         """Gives some of the model's tensors the values of their anchors."""
-        with self._writing(indices) as model:
+        with self._writing(indices, needed=()) as model:
             self.bound(self.of(indices)).tensors.copy_to(model, False)
 
     def take_in(self, answer: Arrays, mix: float, pushed: Arrays) -> None:
@@ -88,14 +92,15 @@ class Anchors:
         own values. A buffer keeps nothing, since a sum could take a variance below 0.
         """
         received = self.bound(answer).tensors
-        with self._writing(list(answer)) as model:
+        mixed = set(filter(self._is_trained, answer)) if mix else set()
+        with self._writing(list(answer), needed=mixed.union(pushed)) as model:
             if not mix and not pushed:
                 received.copy_to(model, False)
             else:
                 for (index, new), now in zip(answer.items(), model.arrays(), strict=True):
                     if index in pushed:
                         as_tensor(now).sub_(as_tensor(pushed[index])).add_(as_tensor(new))
-                    elif mix and self._is_trained(index):
+                    elif index in mixed:
                         as_tensor(now).lerp_(as_tensor(new), 1 - mix)
                     else:
                         np.copyto(now, new)
@@ -105,12 +110,14 @@ class Anchors:
         parameter = self._replica.parameters.get(index)
         return parameter is not None and parameter.requires_grad
 
-    def _model(self, indices: list[int]) -> Output:
-        return self._replica.bind(None if len(indices) == len(self._layout) else indices)
+    def _model(self, indices: list[int], needed: Container[int] | None = None) -> Output:
+        """Some of the model's tensors. With `needed`, only those have their values."""
+        whole = len(indices) == len(self._layout)
+        return self._replica.bind_mirror(None if whole else indices, needed)
 
     @contextlib.contextmanager
-    def _writing(self, indices: list[int]) -> Iterator[Tensors]:
-        out = self._model(indices)
+    def _writing(self, indices: list[int], needed: Container[int]) -> Iterator[Tensors]:
+        out = self._model(indices, needed)
         try:
             yield out.tensors
         except BaseException:

@@ -422,6 +422,7 @@ class Syncer:
                 access.repeat(lambda: access.core.set_member(False))
                 left = True
         finally:
+            self.replica.release()
             access.close(dropped=not left)
 
     def _check_open(self) -> None:
