@@ -32,6 +32,9 @@ struct Schema : std::enable_shared_from_this<Schema> {
 
   // The indices, checked, with None spelled out.
   std::vector<uint32_t> resolve(Indices indices) const;
+
+  // Whether the kernels can use an object's memory, as it is, for a tensor.
+  bool usable(uint32_t index, py::handle object, bool writable) const;
 };
 
 // Views, with whatever keeps their memory alive.

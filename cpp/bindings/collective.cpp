@@ -71,6 +71,36 @@ auto run(Exchange& exchange, py::handle object, uint64_t signature, Collective c
   return result;
 }
 
+Op op_of(uint8_t code) {
+  if (static_cast<Op>(code) > Op::kMin) throw std::invalid_argument("unknown op");
+  return static_cast<Op>(code);
+}
+
+// What repeated reductions of one array in place have in common. Setting it up anew would take
+// longer than a small reduction does. Used by one thread at a time.
+struct ArrayPlan {
+  ArrayPlan(Schema& of, uint8_t op, bool hierarchical)
+      : schema(of.shared_from_this()),
+        views{of.layout, {0}, {nullptr}},
+        options{.op = op_of(op), .hierarchical = hierarchical} {
+    if (of.layout->size() != 1) throw std::invalid_argument("a plan is for one tensor");
+  }
+
+  std::shared_ptr<Schema> schema;
+  Views views;
+  ReduceOptions options;
+  std::optional<Reduction> reduction;
+};
+
+bool reduce_array(Exchange& exchange, py::handle network, uint64_t signature, ArrayPlan& plan,
+                  py::handle array) {
+  if (!plan.schema->usable(0, array, true)) throw py::type_error("unusable array");
+  plan.views.data[0] = reinterpret_cast<std::byte*>(py::detail::array_proxy(array.ptr())->data);
+  return run(exchange, network, signature, [&](const Call& call) {
+    return reduce(call, plan.views, plan.views, plan.options, &plan.reduction).has_value();
+  });
+}
+
 // The size of an array that must be one block of plain values.
 size_t flat_bytes(const py::array& array) {
   if (!(array.flags() & py::array::c_style) || array.dtype().kind() == 'O') {
@@ -113,6 +143,8 @@ void bind_collective(py::module_& module) {
       .def_readonly("indices", &Reduced::indices)
       .def_readonly("refused", &Reduced::refused);
 
+  py::class_<ArrayPlan>(module, "ArrayPlan").def(py::init<Schema&, uint8_t, bool>());
+
   py::class_<Exchange>(module, "Exchange")
       .def(
           py::init<uint32_t, std::vector<std::shared_ptr<Region>>, std::vector<uint32_t>, size_t>())
@@ -129,12 +161,12 @@ void bind_collective(py::module_& module) {
       .def("reduce",
            [](Exchange& self, py::handle network, uint64_t signature, const Tensors& source,
               const Tensors& target, uint8_t op, double weight, bool hierarchical, bool check) {
-             if (static_cast<Op>(op) > Op::kMin) throw std::invalid_argument("unknown op");
-             const ReduceOptions options{static_cast<Op>(op), weight, hierarchical, check};
+             const ReduceOptions options{op_of(op), weight, hierarchical, check};
              return run(self, network, signature, [&](const Call& call) {
                return reduce(call, source.views, target.for_writing(), options);
              });
            })
+      .def("reduce_array", reduce_array)
       .def("broadcast",
            [](Exchange& self, py::handle network, uint64_t signature, const Tensors& tensors,
               uint32_t root) {

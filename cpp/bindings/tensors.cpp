@@ -41,19 +41,6 @@ std::shared_ptr<Schema> make_schema(std::vector<Spec> specs) {
   return schema;
 }
 
-// Whether the kernels can use an object's memory, as it is, for a tensor.
-bool usable(const Schema& schema, uint32_t index, py::handle object, bool writable) {
-  const NumPy& numpy = NumPy::get();
-  if (!numpy.PyArray_Check_(object.ptr())) return false;
-  const auto* array = py::detail::array_proxy(object.ptr());
-  const int flags = NumPy::NPY_ARRAY_C_CONTIGUOUS_ | (writable ? NumPy::NPY_ARRAY_WRITEABLE_ : 0);
-  const auto& shape = schema.shapes[index];
-  PyObject* const dtype = schema.dtypes[index].ptr();
-  return (array->flags & flags) == flags &&
-         std::equal(shape.begin(), shape.end(), array->dimensions, array->dimensions + array->nd) &&
-         (array->descr == dtype || numpy.PyArray_EquivTypes_(array->descr, dtype));
-}
-
 void append(Tensors& tensors, uint32_t index, const py::object& array) {
   tensors.views.indices.push_back(index);
   tensors.views.data.push_back(
@@ -93,9 +80,9 @@ Tensors bind_arrays(Schema& schema, const py::list& objects, Indices chosen,
     if (array.is_none()) continue;
     prefetch_after(objects, i);
     if (!NumPy::get().PyArray_Check_(array.ptr())) array = unwrap(array);
-    if (!usable(schema, indices[i], array, writable)) {
+    if (!schema.usable(indices[i], array, writable)) {
       array = convert(indices[i], array);
-      if (!usable(schema, indices[i], array, writable)) throw py::type_error("unusable array");
+      if (!schema.usable(indices[i], array, writable)) throw py::type_error("unusable array");
     }
     append(tensors, indices[i], array);
   }
@@ -197,6 +184,18 @@ std::vector<uint32_t> Schema::resolve(Indices indices) const {
   if (!indices) return layout->all();
   layout->check(*indices);
   return std::move(*indices);
+}
+
+bool Schema::usable(uint32_t index, py::handle object, bool writable) const {
+  const NumPy& numpy = NumPy::get();
+  if (!numpy.PyArray_Check_(object.ptr())) return false;
+  const auto* array = py::detail::array_proxy(object.ptr());
+  const int flags = NumPy::NPY_ARRAY_C_CONTIGUOUS_ | (writable ? NumPy::NPY_ARRAY_WRITEABLE_ : 0);
+  const auto& shape = shapes[index];
+  PyObject* const dtype = dtypes[index].ptr();
+  return (array->flags & flags) == flags &&
+         std::equal(shape.begin(), shape.end(), array->dimensions, array->dimensions + array->nd) &&
+         (array->descr == dtype || numpy.PyArray_EquivTypes_(array->descr, dtype));
 }
 
 const Views& Tensors::for_writing() const {

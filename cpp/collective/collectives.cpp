@@ -5,7 +5,6 @@
 #include "collective/collectives.h"
 
 #include <algorithm>
-#include <cstring>
 #include <stdexcept>
 
 #include "kernels/dispatch.h"
@@ -20,6 +19,11 @@ constexpr size_t kOneHopBytes = 64 << 10;
 bool fits_one_hop(const Exchange& exchange, const Layout& layout) {
   const size_t peers = exchange.world().size() - 1;
   return peers == 0 || layout.bytes() <= std::min(kOneHopBytes / peers, exchange.slot_bytes());
+}
+
+// Copies a slice with the kernel that scan.h explains, in place of memcpy.
+void copy(const std::byte* source, std::byte* target, size_t bytes, bool stream = false) {
+  kernels().scan(DType::kUInt8, Check::kNothing, source, target, bytes, stream);
 }
 
 // The slices of a layout, none larger than `slice_bytes`.
@@ -105,7 +109,8 @@ class Source {
 // One call of reduce(), on one rank.
 class Reducer {
  public:
-  Reducer(const Call& call, const Views& source, const Views& target, const ReduceOptions& options)
+  Reducer(const Call& call, const Views& source, const Views& target, const ReduceOptions& options,
+          std::optional<Reduction>& reduction)
       : call_(call),
         exchange_(call.exchange),
         rank_(exchange_.rank()),
@@ -124,6 +129,7 @@ class Reducer {
             layout_,
             tiered_ ? std::ranges::min(exchange_.hosts(), {}, &Team::size).size() : team_.size(),
             tiered_ ? exchange_.slot_bytes() : exchange_.part_bytes(team_)),
+        reduction_(reduction),
         inputs_(exchange_.world().size()) {}
 
   std::optional<Reduced> run() {
@@ -135,20 +141,21 @@ class Reducer {
     if (!agreed(call_)) return std::nullopt;
 
     Reduced result;
-    std::vector<RankInput> ranks;
-    bool partial = false;
+    result.weights.reserve(exchange_.world().size());
+    bool partial = false, whole = true;
     for (uint32_t rank : exchange_.world()) {
       const Header& header = exchange_.from(rank).header;
       result.weights.push_back(header.weight);
-      ranks.push_back({header.weight, header.count ? layout_.all() : std::vector<uint32_t>()});
       partial |= holds_some(header.count);
+      whole &= header.count == layout_.size();
     }
-    if (partial) gather_indices(ranks);
+    if (!(whole && reduction_ && reduction_->fits(layout_, options_.op, result.weights))) {
+      reduction_.emplace(target_.layout, options_.op, rank_inputs(partial));
+    }
     if (partial || tiered_) {
       offer(0);
       round(team_);
     }
-    reduction_.emplace(target_.layout, options_.op, std::move(ranks));
     result.indices = reduction_->indices();
 
     if (one_hop_) {
@@ -189,8 +196,15 @@ class Reducer {
     });
   }
 
-  // Finds out which tensors each rank holds.
-  void gather_indices(std::vector<RankInput>& ranks) {
+  // Each rank's weight and tensors, after the opening round. If some rank holds only part of the
+  // tensors, finding out which takes more rounds.
+  std::vector<RankInput> rank_inputs(bool partial) {
+    std::vector<RankInput> ranks;
+    for (uint32_t rank : exchange_.world()) {
+      const Header& header = exchange_.from(rank).header;
+      ranks.push_back({header.weight, header.count ? layout_.all() : std::vector<uint32_t>()});
+    }
+    if (!partial) return ranks;
     std::vector<uint8_t> bits((layout_.size() + 7) / 8);
     for (uint32_t index : held_) bits[index / 8] |= 1 << index % 8;
     const auto all = all_gather(call_, std::as_bytes(std::span(bits)), bits.size()).value();
@@ -198,6 +212,7 @@ class Reducer {
       std::erase_if(ranks[rank].indices,
                     [&](uint32_t index) { return !(all[rank].at(index / 8) >> index % 8 & 1); });
     }
+    return ranks;
   }
 
   // Makes this rank's values of a chunk the next round's parts.
@@ -311,16 +326,14 @@ class Reducer {
     for (size_t host = 0; host < hosts; ++host) {
       if (owners[host] == rank_) continue;
       const Range part = slice.part(host, hosts);
-      std::memcpy(results + (part.begin - slice.begin), exchange_.from(owners[host]).shared,
-                  part.size());
+      copy(exchange_.from(owners[host]).shared, results + (part.begin - slice.begin), part.size());
     }
     deliver(slice, results);
   }
 
   // Copies results into the target.
   void deliver(const Piece& piece, const std::byte* result) const {
-    kernels().scan(DType::kUInt8, Check::kNothing, result, target(piece), piece.bytes,
-                   streams(piece));
+    copy(result, target(piece), piece.bytes, streams(piece));
   }
 
   void deliver(Range range, const std::byte* results) const {
@@ -349,7 +362,7 @@ class Reducer {
   const Team& team_;    // whose values this rank's slices are made from
   const size_t place_;  // of this rank in the team
   const Slices slices_;
-  std::optional<Reduction> reduction_;
+  std::optional<Reduction>& reduction_;
   std::vector<const std::byte*> inputs_;  // by rank
   std::vector<std::byte*> results_;       // where peers will find this rank's slice
   std::vector<void*> outputs_;
@@ -362,10 +375,11 @@ void check_complete(const Views& views) {
 }  // namespace
 
 std::optional<Reduced> reduce(const Call& call, const Views& source, const Views& target,
-                              const ReduceOptions& options) {
+                              const ReduceOptions& options, std::optional<Reduction>* kept) {
   if (source.layout != target.layout) throw std::invalid_argument("tensors of different models");
   check_complete(target);
-  return Reducer(call, source, target, options).run();
+  std::optional<Reduction> once;
+  return Reducer(call, source, target, options, kept ? *kept : once).run();
 }
 
 bool broadcast(const Call& call, const Views& tensors, uint32_t root) {
@@ -381,7 +395,7 @@ bool broadcast(const Call& call, const Views& tensors, uint32_t root) {
   const auto round = [&] { exchange.round(world, {.signature = call.signature}, call.network); };
   const auto unpack = [&](Range range, const std::byte* values) {
     for_pieces(layout, range, [&](const Piece& piece) {
-      std::memcpy(tensors.data[piece.index] + piece.start, values + piece.at, piece.bytes);
+      copy(values + piece.at, tensors.data[piece.index] + piece.start, piece.bytes);
     });
   };
 
@@ -413,7 +427,7 @@ bool broadcast(const Call& call, const Views& tensors, uint32_t root) {
     const Range own = slice(chunk, rank);
     unpack(own, exchange.from(root).part);
     if (world.size() > 2 && own.size() > 0) {
-      std::memcpy(exchange.slot(rank), exchange.from(root).part, own.size());
+      copy(exchange.from(root).part, exchange.slot(rank), own.size());
       exchange.share({exchange.slot(rank), own.size()}, root);
     }
   }

@@ -47,8 +47,11 @@ struct Reduced {
 
 // Reduces every rank's `source` into every rank's `target`. `source` may lack tensors; `target` has
 // them all. A tensor's source and target are either the same memory or do not overlap.
+//
+// A caller that repeats a reduction may pass `kept`, where the plan stays for the next call.
 std::optional<Reduced> reduce(const Call& call, const Views& source, const Views& target,
-                              const ReduceOptions& options);
+                              const ReduceOptions& options,
+                              std::optional<Reduction>* kept = nullptr);
 
 // Copies the root's tensors over every other rank's. `tensors` must be the whole layout.
 bool broadcast(const Call& call, const Views& tensors, uint32_t root);

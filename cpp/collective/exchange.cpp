@@ -23,6 +23,7 @@ using namespace std::chrono_literals;
 
 constexpr auto kCheckEvery = 50ms;
 constexpr size_t kControlBytes = 4096;
+constexpr int kEagerPolls = 64;  // a microsecond or two, which is about what a small round takes
 
 // The start of a mailbox. Only its owner writes this part.
 struct Control {
@@ -158,9 +159,14 @@ bool Exchange::arrived(uint32_t peer) const {
   return control(*peers_[peer].mailbox).published != published_ - 1;
 }
 
-// Waits for a neighbour's round: first by polling, then asleep on its counter as a futex.
+// Waits for a neighbour's round: first by polling without leaving the core, then with yields, then
+// asleep on its counter as a futex.
 void Exchange::await(uint32_t peer, Network& network) {
-  if (arrived(peer) || spinner_.until([&] { return arrived(peer); })) return;
+  for (int poll = 0; poll < kEagerPolls; ++poll) {
+    if (arrived(peer)) return;
+    relax();
+  }
+  if (spinner_.until([&] { return arrived(peer); })) return;
   Control& own = control(*peers_[rank_].mailbox);
   while (true) {
     own.sleeping = 1;

@@ -20,6 +20,7 @@ Reduction::Reduction(std::shared_ptr<const Layout> layout, Op op, std::vector<Ra
   views.reserve(ranks.size());
   contributions.reserve(ranks.size());
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    if (ranks[rank].indices.size() == layout_->size()) whole_weights_.push_back(ranks[rank].weight);
     std::vector<std::byte*> data(ranks[rank].indices.size(), &marks_[rank]);
     views.push_back({layout_, std::move(ranks[rank].indices), std::move(data)});
     contributions.push_back({&views.back(), ranks[rank].weight});

@@ -77,6 +77,11 @@ class Reduction {
   // Throws std::invalid_argument for a weight that is negative or not finite.
   Reduction(std::shared_ptr<const Layout> layout, Op op, std::vector<RankInput> ranks);
 
+  // Whether this is the plan for ranks of these weights that each hold every tensor.
+  bool fits(const Layout& layout, Op op, const std::vector<double>& weights) const {
+    return &layout == layout_.get() && op == op_ && weights == whole_weights_;
+  }
+
   // The tensors that have a result.
   const std::vector<uint32_t>& indices() const { return combination_->indices(); }
   bool produces(uint32_t index) const { return items_[index] != nullptr; }
@@ -90,6 +95,7 @@ class Reduction {
  private:
   std::shared_ptr<const Layout> layout_;
   Op op_;
+  std::vector<double> whole_weights_;  // of the ranks that hold every tensor
   // The Combination is made before any values have arrived, with &marks_[r] in place of every
   // tensor of rank r. apply() reads a term's rank from that address and puts the real one in.
   std::vector<std::byte> marks_;

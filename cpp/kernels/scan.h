@@ -28,10 +28,10 @@ struct Sieve {
 
 bool scan(DType dtype, Check check, const void* source, void* target, size_t bytes, bool stream) {
   const Sieve sieve(dtype, check);
-  if (!sieve.signs && !(target && stream)) {
-    if (target && bytes) __builtin_memcpy(target, source, bytes);
-    return true;
-  }
+  if (!sieve.signs && !target) return true;
+  // A plain copy takes this loop too. memcpy uses `rep movsb` for middling sizes, which some AMD
+  // processors run many times slower when the target lies a few bytes further into its page than
+  // the source, as a large NumPy array does beside shared memory.
   using Bytes = Plain<uint8_t, U64>;
   U64 carries{};
   const auto range = [&](size_t begin, size_t end) GRADPOOL_INLINE_LAMBDA {
@@ -41,10 +41,11 @@ bool scan(DType dtype, Check check, const void* source, void* target, size_t byt
       if (target) at.write(target, words, stream);
     });
   };
-  // Streaming needs an aligned target, so a short head goes first. It must end between elements.
+  // A short head brings the target to a cache line, which streaming needs and other stores gain
+  // from. It must end between elements.
   const size_t size = dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
   const size_t gap = -reinterpret_cast<uintptr_t>(target) % kCacheLine;
-  const size_t head = stream ? smaller(gap - gap % size, bytes) : 0;
+  const size_t head = smaller(gap - gap % size, bytes);
   range(0, head);
   range(head, bytes);
   if (stream) fence_streaming();

@@ -9,6 +9,15 @@
 
 namespace gradpool {
 
+// Tells the processor that this is a polling loop, so that it spares the core's other thread.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // Yields the core between polls, so that with more processes than cores the awaited one can run. A
 // yield to an unrelated busy process loses a whole time slice, which is worse than sleeping, so
 // after one the Spinner does not poll for several times as long. Used by one thread at a time.

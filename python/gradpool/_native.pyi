@@ -182,6 +182,11 @@ class Reduced:
     def refused(self) -> tuple[int, int] | None:
         """The lowest rank that failed the finite check, and its first such tensor."""
 
+class ArrayPlan:
+    """What repeated reductions of one array in place have in common."""
+
+    def __init__(self, layout: Layout, op: int, hierarchical: bool, /) -> None: ...
+
 class Exchange:
     """One rank's end of a group, with its collectives. See cpp/collective.
 
@@ -213,6 +218,9 @@ class Exchange:
         check: bool,
         /,
     ) -> Reduced | None: ...
+    def reduce_array(
+        self, network: object, signature: int, plan: ArrayPlan, array: NDArray[Any], /
+    ) -> bool: ...
     def broadcast(
         self, network: object, signature: int, tensors: Tensors, root: int, /
     ) -> bool: ...

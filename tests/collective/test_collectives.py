@@ -1,6 +1,7 @@
 """What the collectives compute, on every arrangement of hosts and transports."""
 
 import functools
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -232,6 +233,27 @@ def test_layouts_that_change_between_calls_are_followed():
                 assert all((array == 2).all() for array in tensors)
 
     run_threads(2, work)
+
+
+@pytest.mark.parametrize("hosts", ["a", "aa", "aab"])
+def test_a_lone_array_like_an_earlier_one_gets_its_own_result(hosts):
+    """Such a call takes a shorter path, which the ranks need not all take."""
+    forms = [
+        lambda array: array,
+        lambda array: np.repeat(array, 2)[::2],
+        lambda array: array.astype(array.dtype.newbyteorder()),
+    ]
+
+    def work(group):
+        for turn, op, dtype, length in itertools.product(
+            range(9), ["mean", "max"], [np.float32, np.int32], [5, 70_000]
+        ):
+            inputs = [values(rank + 7 * turn, length, dtype) for rank in range(len(hosts))]
+            array = forms[(turn // 3 if group.rank else turn) % 3](inputs[group.rank].copy())
+            group.all_reduce(array, op)
+            np.testing.assert_array_equal(array, reference(inputs, op))
+
+    run_threads(len(hosts), work, hosts=hosts)
 
 
 def test_nobody_passes_a_barrier_before_everyone_reaches_it():

@@ -66,6 +66,22 @@ def test_ranks_that_disagree_all_name_the_difference_and_go_on(hosts):
     run_threads(3, work, hosts=hosts)
 
 
+def test_ranks_that_repeat_different_earlier_calls_name_the_difference():
+    def work(group):
+        for length in (3, 4):
+            group.all_reduce(ones(length))
+        array = ones(3 + group.rank) * group.rank
+        with pytest.raises(gp.TensorMismatchError, match=r"shape \(4,\) in rank 1"):
+            group.all_reduce(array)
+        assert (array == group.rank).all()
+        assert_usable(group)
+        group.close()
+        with pytest.raises(Exception, match="the group is closed"):
+            group.all_reduce(array)
+
+    run_threads(2, work)
+
+
 BAD_ARGUMENTS = [
     (lambda g: g.all_reduce(ones(), "median"), ValueError, "op must be"),
     (lambda g: g.all_reduce(ones(), hierarchical="yes"), TypeError, "hierarchical must be"),

@@ -88,6 +88,34 @@ TEST_P(Collectives, ReduceInPlaceWithEveryOpFlatAndHierarchical) {
   }
 }
 
+TEST_P(Collectives, ReduceWithAKeptPlanAsWithANewOne) {
+  struct Turn {
+    Op op;
+    double weight;               // of the last rank
+    std::vector<uint32_t> held;  // by the last rank
+  };
+  const std::vector<uint32_t> all = {0, 1, 2, 3, 4};
+  const Turn turns[] = {{Op::kMean, 1, all}, {Op::kMean, 1, all}, {Op::kMean, 3, all},
+                        {Op::kSum, 3, all},  {Op::kSum, 3, {1}},  {Op::kSum, 3, all},
+                        {Op::kSum, 3, {}},   {Op::kSum, 3, all}};
+  const auto both = layouts();
+  ranks.run([&](uint32_t rank, const Call& call) {
+    const bool last = rank + 1 == ranks.size();
+    std::optional<Reduction> kept;
+    for (const auto& layout : both) {
+      const Model model = Model::random(layout, rank);
+      for (const Turn& turn : turns) {
+        const Views source = model.views.select(last ? turn.held : all);
+        const ReduceOptions options{.op = turn.op, .weight = last ? turn.weight : 1};
+        const Model expected = Model::random(layout, 99), target = Model::random(layout, 99);
+        EXPECT_TRUE(reduce(call, source, expected.views, options));
+        EXPECT_TRUE(reduce(call, source, target.views, options, &kept));
+        EXPECT_TRUE(target.same_bits(expected)) << "turn " << &turn - turns;
+      }
+    }
+  });
+}
+
 TEST_P(Collectives, ReduceToAServersBitsWithWeightsAndMissingTensors) {
   const std::vector<std::vector<uint32_t>> held = {{0, 1, 3}, {0, 1, 2, 3}, {}, {0}, {1, 3}};
   for (const auto& layout : layouts()) {

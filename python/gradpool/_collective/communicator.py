@@ -22,7 +22,7 @@ from .._base import limits
 from .._base.checks import ClosedError
 from .._base.forks import ProcessBound
 from .._base.wording import printable
-from .._native import OPS, Exchange, Reduced, Tensors
+from .._native import OPS, ArrayPlan, Exchange, Reduced, Tensors
 from .._tensors.arrays import Array
 from .._tensors.layout import Layout, Spec
 from .._transport import too_long
@@ -108,6 +108,16 @@ class Communicator(ProcessBound):
         return self._run(
             call, layout, Exchange.reduce, source, target, OPS[op], weight, hierarchical, check
         )
+
+    def array_reducer(self, layout: Layout, op: str, hierarchical: bool) -> Callable[[Array], Any]:
+        """A function that does what `reduce` does to one array in place, with less to set up.
+
+        The array must be writable and contiguous, with the dtype and shape of the layout's tensor.
+        """
+        call = _with_options("all_reduce", op, hierarchical, False)
+        plan = ArrayPlan(layout.native, OPS[op], hierarchical)
+        signature = self._signature(call, layout)
+        return functools.partial(self._run_as, signature, call, layout, Exchange.reduce_array, plan)
 
     def broadcast(
         self, layout: Layout, tensors: Tensors, root: int = 0, *, call: str = "broadcast"
@@ -218,9 +228,21 @@ class Communicator(ProcessBound):
     ) -> _T:
         """Calls a method of `Exchange`, whose result is false if the ranks' signatures differ."""
         self._check_process()
-        signature = _call_digest(call)
-        if layout is not None:
-            signature ^= self._digests.get(layout) or self._remember(layout)
+        return self._run_as(self._signature(call, layout), call, layout, collective, *args)
+
+    def _signature(self, call: str, layout: Layout | None) -> int:
+        if layout is None:
+            return _call_digest(call)
+        return _call_digest(call) ^ (self._digests.get(layout) or self._remember(layout))
+
+    def _run_as(
+        self,
+        signature: int,
+        call: str,
+        layout: Layout | None,
+        collective: Callable[..., _T | None],
+        *args: Any,
+    ) -> _T:
         network = self._network
         with self._lock:
             exchange = self._exchange

@@ -2,7 +2,10 @@
 
 import dataclasses
 import ssl
+from collections.abc import Callable, Hashable
 from typing import Any, Self
+
+import numpy as np
 
 from .. import _native
 from .._base import checks
@@ -15,7 +18,7 @@ from .._transport import Address, Credentials, Deadline, check_transport
 from .communicator import Communicator
 from .gathering import gather_arrays, gatherable
 from .launchers import Placement, detect_host, locate
-from .layouts import LayoutCache
+from .layouts import LayoutCache, keep
 from .links import peer_credentials
 from .rendezvous import GroupSettings
 
@@ -80,6 +83,7 @@ class Group(ProcessBound, Closing):
     def _open(self, place: Placement, settings: GroupSettings) -> None:
         self._communicator = Communicator(place, settings)
         self._layouts = LayoutCache()
+        self._reducers: dict[Hashable, Callable[[Array], Any]] = {}  # for lone arrays seen before
 
     @property
     def rank(self) -> int:
@@ -97,6 +101,12 @@ class Group(ProcessBound, Closing):
         host crosses the network.
         """
         self._check_process()
+        kind = None
+        if type(tensors) is np.ndarray and type(op) is str and type(hierarchical) is bool:
+            kind = tensors.shape, tensors.dtype, op, hierarchical
+            if (reducer := self._reducers.get(kind)) and tensors.flags.carray:
+                reducer(tensors)
+                return
         try:
             if not isinstance(op, str) or op not in _native.OPS:
                 raise ValueError(f"op must be 'mean', 'sum', 'max' or 'min', not {quoted(op)}")
@@ -115,6 +125,8 @@ class Group(ProcessBound, Closing):
             raise
         self._communicator.reduce(layout, source, target, op=op, hierarchical=hierarchical)
         output.finish()
+        if kind and target.arrays()[0] is tensors:  # it needed no conversion
+            keep(self._reducers, kind, self._communicator.array_reducer(layout, op, hierarchical))
 
     def broadcast(self, tensors: Any, root: int = 0) -> None:
         """Overwrites an array, or each array of a model, with the root's, which is only read."""

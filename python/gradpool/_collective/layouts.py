@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ..errors import TensorMismatchError
 
 _KEPT = 256  # a training loop repeats a few layouts, or one for each gradient bucket
 _Names: TypeAlias = tuple[str, ...] | None  # None for a list or a bare array
+_T = TypeVar("_T")
 
 
 class LayoutCache:
@@ -36,7 +37,7 @@ class LayoutCache:
                 return layout, layout.write(values, "tensor {}", read_first=read_first)
             except TensorMismatchError:
                 pass
-        layout = self._keep(guess, self._exact(names, _arrays(names, values)))
+        layout = keep(self._layouts, guess, self._exact(names, _arrays(names, values)))
         return layout, layout.write(values, "tensor {}", read_first=read_first)
 
     def read(self, tensors: Any) -> tuple[Layout, Output]:
@@ -55,13 +56,15 @@ class LayoutCache:
             Spec(names[index] if names else str(index), dtype, shape, dtype not in FLOATS)
             for index, (dtype, shape) in enumerate(kinds)
         )
-        return self._keep((names, kinds), Layout(specs))
+        return keep(self._layouts, (names, kinds), Layout(specs))
 
-    def _keep(self, key: Hashable, layout: Layout) -> Layout:
-        if len(self._layouts) >= _KEPT:
-            self._layouts.clear()
-        self._layouts[key] = layout
-        return layout
+
+def keep(cache: dict[Hashable, _T], key: Hashable, value: _T) -> _T:
+    """Adds to a cache, which is emptied first if it is full."""
+    if len(cache) >= _KEPT:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 def _entries(tensors: Any) -> tuple[_Names, list[Any]]:
