@@ -24,11 +24,14 @@ from . import (
     rules,
     server,
     sparse,
+    staging,
+    tables,
     training,
     wire,
 )
+from .measuring import run_rows
 from .processes import ROOT
-from .rows import Row, run_rows
+from .rows import Row
 
 _GROUPS = (
     kernels,
@@ -37,6 +40,7 @@ _GROUPS = (
     sparse,
     all_reduce,
     training,
+    staging,
     overlap,
     elastic,
     diloco,
@@ -61,6 +65,13 @@ ROWS = [row for group in _GROUPS for row in group.ROWS]
 @click.option("--list", "list_rows", is_flag=True, help="Name the rows instead of running them.")
 @click.option("--peers/--no-peers", default=True, help="Without peers, results are still checked.")
 @click.option(
+    "--repeats",
+    type=click.IntRange(min=1),
+    default=3,
+    show_default=True,
+    help="How often the contestants of a timed row take turns.",
+)
+@click.option(
     "--scale",
     type=click.FloatRange(0, 1, min_open=True),
     default=1.0,
@@ -72,12 +83,13 @@ ROWS = [row for group in _GROUPS for row in group.ROWS]
     default=ROOT / "build" / "benchmarks",
     help="The folder for results.json, .md and .png; build/benchmarks by default.",
 )
-@click.option("--docs", is_flag=True, help="Also put the table and chart in docs/performance.md.")
+@click.option("--docs", is_flag=True, help="Also write docs/performance.md and the README's table.")
 @click.option("--reuse", is_flag=True, help="Take the results in --out instead of measuring.")
 def main(
     only: tuple[str, ...],
     list_rows: bool,
     peers: bool,
+    repeats: int,
     scale: float,
     out: Path,
     docs: bool,
@@ -97,7 +109,7 @@ def main(
     if reuse and not (out / "results.json").exists():
         raise click.UsageError(f"{out} holds no results to reuse")
 
-    run = report.load(out) if reuse else _measure(rows, scale, peers)
+    run = report.load(out) if reuse else _measure(rows, scale, peers, repeats)
     report.save(run, out)
     click.echo(f"{report.markdown(run)}\nWritten to {out}")
     if failed := [result.name for result in run.results if result.verdict == "FAILED"]:
@@ -105,7 +117,7 @@ def main(
     if docs:
         if run.scale != 1 or len(run.results) < len(ROWS):
             raise click.UsageError(f"--docs takes a whole run, and {out} holds less")
-        report.publish(run, ROOT / "docs" / "performance.md")
+        report.publish(run, ROOT)
 
 
 def _select(patterns: tuple[str, ...]) -> list[Row]:
@@ -118,16 +130,16 @@ def _select(patterns: tuple[str, ...]) -> list[Row]:
     return [row for row in ROWS if row.name in chosen]
 
 
-def _measure(rows: list[Row], scale: float, peers: bool) -> report.Run:
+def _measure(rows: list[Row], scale: float, peers: bool, repeats: int) -> report.Run:
     results, start = [], time.monotonic()
-    for result in run_rows(rows, scale=scale, peers=peers):
+    for result in run_rows(rows, scale=scale, peers=peers, repeats=repeats):
         results.append(result)
-        summary = " | ".join(cell.replace("**", "") for cell in report.cells(result)[1:] if cell)
+        summary = " | ".join(cell.replace("**", "") for cell in tables.cells(result)[1:] if cell)
         click.echo(f"[{time.monotonic() - start:3.0f} s] {result.name}: {summary}", err=True)
         for measurement in (result.gradpool, *result.peers):
             if measurement.error:
                 click.echo(f"{measurement.name}: {measurement.error}", err=True)
-    return report.describe(results, scale)
+    return report.describe(results, repeats, scale)
 
 
 if __name__ == "__main__":

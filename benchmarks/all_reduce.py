@@ -1,7 +1,9 @@
 """The mean over ranks, in place. Each contestant is given one flat array, the best case of all."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,8 +11,10 @@ import gradpool as gp
 
 from .processes import mpi_ranks, rank, ranks, rendezvous, require, run
 from .rows import GRADPOOL, Contestant, Row
-from .timing import time_steps
-from .work import KB, MB, Array, Work, verify_mean
+from .timing import Seconds, time_steps
+from .work import Array, Sweep, verify_mean
+
+_Rank: TypeAlias = Callable[..., Seconds]
 
 
 @contextlib.contextmanager
@@ -22,87 +26,105 @@ def process_group(size: int, backend: str = "gloo") -> Iterator[None]:
     dist.destroy_process_group()
 
 
-def _gradpool(work: Work, size: int, transport: str = "auto") -> list[float]:
-    return run(_gradpool_rank, work, size, transport, launcher=ranks(size))
-
-
-def _gradpool_rank(work: Work, size: int, transport: str) -> list[float]:
-    [array] = work.gradients(rank())
-    with gp.Group(transport=transport) as group:
-        return _time(work, size, array, lambda: group.all_reduce(array))
-
-
-def _gloo(work: Work, size: int) -> list[float]:
+def _on_ranks(sweep: Sweep, function: _Rank, size: int, *options: object) -> Seconds:
     require("torch")
-    return run(_gloo_rank, work, size, launcher=ranks(size))
+    launcher = mpi_ranks(size) if function is _mpi else ranks(size)
+    return run(function, sweep, size, *options, launcher=launcher)
 
 
-def _gloo_rank(work: Work, size: int) -> list[float]:
+def _gradpool(sweep: Sweep, size: int, transport: str = "auto") -> Seconds:
+    with gp.Group(transport=transport) as group:
+        return _time(sweep, size, lambda array: lambda: group.all_reduce(array))
+
+
+def _gloo(sweep: Sweep, size: int) -> Seconds:
     """A sum in place, then a scaling in place."""
     import torch
 
-    [array] = work.gradients(rank())
-    tensor = torch.from_numpy(array)
+    def mean_of(array: Array) -> Callable[[], None]:
+        tensor = torch.from_numpy(array)
 
-    def mean() -> None:
-        torch.distributed.all_reduce(tensor)
-        tensor.mul_(1 / size)
+        def mean() -> None:
+            torch.distributed.all_reduce(tensor)
+            tensor.mul_(1 / size)
+
+        return mean
 
     with process_group(size):
-        return _time(work, size, array, mean)
+        return _time(sweep, size, mean_of)
 
 
-def _mpi(work: Work, size: int) -> list[float]:
-    return run(_mpi_rank, work, size, launcher=mpi_ranks(size))
-
-
-def _mpi_rank(work: Work, size: int) -> list[float]:
+def _mpi(sweep: Sweep, size: int) -> Seconds:
     """The buffer interface with `IN_PLACE`, which pickles and copies nothing, then a scaling."""
     from mpi4py import MPI
 
-    [array] = work.gradients(rank())
     share = np.float32(1 / size)
 
-    def mean() -> None:
-        MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array)
-        np.multiply(array, share, out=array)
+    def mean_of(array: Array) -> Callable[[], None]:
+        def mean() -> None:
+            MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array)
+            np.multiply(array, share, out=array)
 
-    return _time(work, size, array, mean)
+        return mean
+
+    return _time(sweep, size, mean_of)
 
 
-def _time(work: Work, size: int, array: Array, mean: Callable[[], object]) -> list[float]:
-    seconds = time_steps(mean, work)
-    # The ranks have been equal since the first step, so the check needs a step of its own.
-    inputs = [work.gradients(index) for index in range(size)]
-    np.copyto(array, inputs[rank()][0])
-    mean()
-    verify_mean([array], inputs)
+def _time(sweep: Sweep, size: int, mean_of: Callable[[Array], Callable[[], object]]) -> Seconds:
+    """`mean_of(array)` returns the call that is timed."""
+    seconds = []
+    for work in sweep:
+        inputs = [work.gradients(index) for index in range(size)]
+        [array] = work.gradients(rank())
+        mean = mean_of(array)
+        seconds.append(time_steps(mean, work))
+        # The ranks have been equal since the first step, so the check needs a step of its own.
+        np.copyto(array, inputs[rank()][0])
+        mean()
+        verify_mean([array], inputs)
     return seconds
 
 
 def _rows(
-    name: str, title: str, work: Work, size: int, gloo: float, mpi: float | None
-) -> Iterator[Row]:
-    ours = Contestant(GRADPOOL, _gradpool, work, (size,))
-    for suffix, peer, target in (
-        ("gloo", Contestant("Gloo", _gloo, work, (size,)), gloo),
-        ("mpi", Contestant("Open MPI", _mpi, work, (size,)), mpi),
-    ):
-        yield Row(f"all-reduce/{name}-{suffix}", f"All-reduce, {title}", ours, (peer,), target)
+    name: str, title: str, sweep: Sweep, size: int, gloo: float, mpi: float | None
+) -> list[Row]:
+    ours = Contestant(GRADPOOL, _on_ranks, sweep, (_gradpool, size))
+    return [
+        Row(f"all-reduce/{name}-{suffix}", f"All-reduce, {title}", ours, (peer,), target)
+        for suffix, peer, target in (
+            ("gloo", Contestant("Gloo", _on_ranks, sweep, (_gloo, size)), gloo),
+            ("mpi", Contestant("Open MPI", _on_ranks, sweep, (_mpi, size)), mpi),
+        )
+    ]
 
 
-_LARGE = Work.of(100 * MB, steps=15)
+# 26,214,400 floats are four of DistributedDataParallel's buckets.
+_LENGTHS = (23_456_789, 25_000_000, 26_214_400)
+_LARGE = Sweep.alternating(*_LENGTHS, 18_000_001, 27_000_000, 30_000_000, 2**25, steps=9)
+_FEW = Sweep.alternating(*_LENGTHS, steps=7)
+_GLOO, _MPI = _rows("100mb", "about 100 MB", _LARGE, 2, gloo=4.5, mpi=3.5)
+_EVERY_LARGE = Sweep.of(*sorted(work.elements for work in _LARGE), steps=25)
 
 ROWS = [
-    *_rows("100mb", "100 MB", _LARGE, 2, gloo=3, mpi=2),
-    *_rows("4mb", "4 MB", Work.of(4 * MB, steps=200), 2, gloo=6, mpi=1),
-    *_rows("4kb", "4 KB", Work.of(4 * KB, steps=2000), 2, gloo=6, mpi=None),
+    _GLOO,
+    _MPI,
+    dataclasses.replace(_GLOO, name="all-reduce/100mb").beside_avx2(),
+    Row(
+        "all-reduce/slow-sizes",
+        "All-reduce from 72 to 134 MB: the slowest size beside the fastest",
+        Contestant(GRADPOOL, _on_ranks, _EVERY_LARGE, (_gradpool, 2)),
+        target=0.75,
+        kind="evenness",
+        unit="B/s",
+    ),
+    *_rows("4mb", "about 4 MB", Sweep.of(876_543, 10**6, 2**20, steps=100), 2, gloo=8, mpi=1.5),
+    *_rows("4kb", "about 4 KB", Sweep.of(877, 1000, 2**10, steps=2000), 2, gloo=60, mpi=1),
     Row(
         "all-reduce/100mb-tcp",
-        "All-reduce, 100 MB over TCP",
-        Contestant(GRADPOOL, _gradpool, _LARGE, (2, "tcp")),
-        (Contestant("Gloo", _gloo, _LARGE, (2,)),),
-        1,
+        "All-reduce, about 100 MB over TCP",
+        Contestant(GRADPOOL, _on_ranks, _FEW, (_gradpool, 2, "tcp")),
+        (Contestant("Gloo", _on_ranks, _FEW, (_gloo, 2)),),
+        1.5,
     ),
-    *_rows("4-ranks", "100 MB, 4 ranks", Work.of(100 * MB, steps=9), 4, gloo=2, mpi=None),
+    *_rows("4-ranks", "100 MB, 4 ranks", Sweep.alternating(25_000_000, steps=9), 4, 2, None),
 ]

@@ -1,6 +1,7 @@
 """Averaging and optimizer steps inside one process, every contestant on one thread."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -8,11 +9,10 @@ import gradpool as gp
 
 from .processes import require, run
 from .rows import GRADPOOL, Contestant, Row
-from .timing import time_steps
-from .work import LR, MB, Array, Work, verify, verify_mean
+from .timing import Seconds, time_each, time_steps
+from .work import LR, Array, Sweep, Work, verify, verify_mean
 
 _MODELS = 8
-_WORK = Work.of(100 * MB, steps=9)
 
 
 def _average(work: Work, into_out: bool) -> list[float]:
@@ -99,38 +99,43 @@ def _verify_adam(parameters: list[Array], gradients: list[Array], work: Work) ->
     )
 
 
-def _alone(work: Work, package: str, function: Callable[..., object], *options: object) -> object:
-    require(package)
-    return run(function, work, *options)
+def _alone(sweep: Sweep, package: str, *call: Any) -> Seconds:
+    require(package, "torch")
+    return run(time_each, sweep, *call)
 
 
-def _contestant(name: str, package: str, *call: object) -> Contestant:
-    return Contestant(name, _alone, _WORK, (package, *call))
+def _contestant(name: str, sweep: Sweep, package: str, *call: object) -> Contestant:
+    return Contestant(name, _alone, sweep, (package, *call))
 
+
+_LARGE = Sweep.alternating(23_456_789, 25_000_000, 26_214_400, steps=7)
+_ADAM_4, _ADAM_1 = (
+    Row(
+        f"kernels/adam-{count}",
+        f"Adam on about 100 MB, {gradients}",
+        _contestant(GRADPOOL, _LARGE, "gradpool", _local_update, count),
+        (_contestant("torch fused", _LARGE, "torch", _torch_adam, count),),
+        target,
+    )
+    for count, gradients, target in ((4, "4 gradients", 1.6), (1, "1 gradient", 1))
+)
 
 ROWS = [
     Row(
         "kernels/average",
-        "Average 8 models of 100 MB",
-        _contestant(GRADPOOL, "gradpool", _average, False),
-        (_contestant("Flower", "flwr", _flower),),
+        "Average 8 models of about 100 MB",
+        _contestant(GRADPOOL, _LARGE, "gradpool", _average, False),
+        (_contestant("Flower", _LARGE, "flwr", _flower),),
         target=5,
     ),
     Row(
         "kernels/average-out",
-        "Average 8 models of 100 MB into `out`",
-        _contestant(GRADPOOL, "gradpool", _average, True),
-        (_contestant("NumPy in place", "numpy", _numpy),),
+        "Average 8 models of about 100 MB into `out`",
+        _contestant(GRADPOOL, _LARGE, "gradpool", _average, True),
+        (_contestant("NumPy in place", _LARGE, "numpy", _numpy),),
         target=2,
     ),
-    *(
-        Row(
-            f"kernels/adam-{count}",
-            f"Adam on 100 MB, {gradients}",
-            _contestant(GRADPOOL, "gradpool", _local_update, count),
-            (_contestant("torch fused", "torch", _torch_adam, count),),
-            target,
-        )
-        for count, gradients, target in ((4, "4 gradients", 1.6), (1, "1 gradient", 1.05))
-    ),
+    _ADAM_4,
+    _ADAM_1,
+    _ADAM_1.beside_avx2(),
 ]

@@ -1,12 +1,11 @@
-"""What a row is, and how its contestants are measured and judged."""
+"""What a row of the table is: gradpool and its peers, the work they are given, and a target."""
 
 import dataclasses
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
-from .processes import JobFailed, Unavailable
-from .work import Work
+from .work import Sweep, Work
 
 GRADPOOL = "gradpool"
 
@@ -15,13 +14,15 @@ GRADPOOL = "gradpool"
 class Contestant:
     """gradpool or a peer, on some work.
 
-    `measure(work, *options)` starts its jobs, which check their own results, and ends them.
+    `measure(work, *options)` starts its jobs, which check their own results, and ends them. Given
+    a sweep, it returns a list with an entry for each of the sweep's works.
     """
 
     name: str
     measure: Callable[..., Any]
-    work: Work
+    work: Work | Sweep
     options: tuple[Any, ...] = ()
+    simd: str | None = None  # an instruction set to use in place of the processor's best
 
     @property
     def is_gradpool(self) -> bool:
@@ -35,7 +36,8 @@ class Row:
     A peer may be gradpool itself, on other work.
 
     `kind` says what `target` bounds: "gain" is at least peer / gradpool, "cost" at most
-    gradpool / peer, and "limit" at most gradpool's own figure.
+    gradpool / peer, "limit" at most gradpool's own figure, and "evenness" at least the bytes a
+    second of a sweep's slowest size over those of its fastest.
     """
 
     name: str  # "group/row"
@@ -43,81 +45,20 @@ class Row:
     subject: Contestant
     peers: tuple[Contestant, ...] = ()
     target: float | None = None
-    kind: Literal["gain", "cost", "limit"] = "gain"
+    kind: Literal["gain", "cost", "limit", "evenness"] = "gain"
     unit: str = "s"
     figure: Callable[[Any], float] = statistics.median  # of what `measure` returned
 
+    @property
+    def contestants(self) -> tuple[Contestant, ...]:
+        return (self.subject, *self.peers)
 
-@dataclasses.dataclass(frozen=True)
-class Measurement:
-    """One contestant's figure for a row, or why it has none."""
+    @property
+    def is_timed(self) -> bool:
+        """Whether the figure is a time or a rate. Only those vary enough to be repeated."""
+        return self.unit.endswith("s")
 
-    name: str
-    value: float | None = None
-    raw: Any = None
-    absent: str | None = None  # why it was not measured
-    error: str | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    """A row once it is measured and judged."""
-
-    name: str
-    title: str
-    unit: str
-    kind: str
-    target: float | None
-    gradpool: Measurement
-    peers: list[Measurement]
-    ratio: float | None
-    verdict: Literal["met", "missed", "no target", "not measured", "FAILED"]
-
-
-def run_rows(rows: Iterable[Row], *, scale: float, peers: bool) -> Iterator[Result]:
-    """Measures the rows, one contestant at a time. One that several rows share is run once."""
-    done: dict[Contestant, Measurement] = {}
-
-    def measured(contestant: Contestant, row: Row) -> Measurement:
-        if not (peers or contestant.is_gradpool):
-            return Measurement(contestant.name, absent="skipped")
-        if contestant not in done:
-            done[contestant] = _measure(contestant, scale)
-        found = done[contestant]
-        if found.raw is None:
-            return found
-        return dataclasses.replace(found, value=float(row.figure(found.raw)))
-
-    for row in rows:
-        yield judge(row, measured(row.subject, row), [measured(peer, row) for peer in row.peers])
-
-
-def judge(row: Row, ours: Measurement, peers: list[Measurement]) -> Result:
-    best = min((peer.value for peer in peers if peer.value is not None), default=None)
-    ratio = None
-    if ours.value and best:
-        ratio = best / ours.value if row.kind == "gain" else ours.value / best
-    figure = ours.value if row.kind == "limit" else ratio
-
-    verdict: Any
-    if any(each.error for each in (ours, *peers)):
-        ratio, verdict = None, "FAILED"
-    elif row.target is None:
-        verdict = "no target"
-    elif figure is None:
-        verdict = "not measured"
-    elif figure < row.target if row.kind == "gain" else figure > row.target:
-        verdict = "missed"
-    else:  # a peer that is absent might have been the best
-        verdict = "not measured" if any(peer.absent for peer in peers) else "met"
-    return Result(row.name, row.title, row.unit, row.kind, row.target, ours, peers, ratio, verdict)
-
-
-def _measure(contestant: Contestant, scale: float) -> Measurement:
-    try:
-        raw = contestant.measure(contestant.work.scaled(scale), *contestant.options)
-    except Unavailable as reason:
-        return Measurement(contestant.name, absent=str(reason))
-    except JobFailed as error:
-        return Measurement(contestant.name, error=str(error))
-    return Measurement(contestant.name, raw=raw)
+    def beside_avx2(self) -> "Row":
+        """The row that sets this one's gradpool on AVX-512 against itself on AVX2."""
+        narrow = dataclasses.replace(self.subject, name=f"{GRADPOOL}, AVX2", simd="avx2")
+        return Row(f"{self.name}-avx2", f"{self.title}, on AVX-512", self.subject, (narrow,))

@@ -2,6 +2,7 @@
 worker has the new parameters in its own arrays."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,14 +13,15 @@ import gradpool as gp
 from . import server_peers
 from .processes import Job, pause, rank, ranks, run
 from .rows import GRADPOOL, Contestant, Row
-from .timing import time_steps
-from .work import KB, LR, MB, MOMENTUM, Work, gpt2, resnet50, verify_sgd
+from .timing import time_each, time_steps
+from .work import KB, LR, MB, MOMENTUM, Sweep, Work, gpt2, resnet50, verify_sgd
 
 
 @contextlib.contextmanager
 def serving(work: Work, **settings: Any) -> Iterator[tuple[Job, str]]:
     """A process that serves `work.parameters()`, and its address."""
-    with Job(_serve, work, settings) as job:
+    # The server copies its model, so it need not import torch to allocate one.
+    with Job(_serve, dataclasses.replace(work, memory="NumPy"), settings) as job:
         yield job, job.receive()
 
 
@@ -70,32 +72,38 @@ def _push_and_snapshot(work: Work, address: str) -> list[float]:
     return seconds
 
 
-def _row(name: str, title: str, work: Work, target: float | None, ours: Any = push_pull) -> Row:
+def _row(name: str, title: str, sweep: Sweep, target: float | None, copies: bool = True) -> Row:
     peers = (
-        Contestant("Ray", server_peers.ray_actor, work),
-        Contestant("torch RPC", server_peers.torch_rpc, work),
+        Contestant("Ray", server_peers.ray_actor, sweep, (copies,)),
+        Contestant("torch RPC", server_peers.torch_rpc, sweep, (copies,)),
     )
-    subject = Contestant(GRADPOOL, ours, work)
+    subject = Contestant(GRADPOOL, time_each, sweep, (push_pull if copies else _zero_copy,))
     return Row(f"server/{name}", f"Server step, {title}", subject, peers, target)
 
 
-_LARGE = Work.of(100 * MB, steps=15)
+def _only(work: Work) -> Sweep:
+    return Sweep((work,))
+
+
+_LARGE = Sweep.alternating(23_456_789, 25_000_000, 26_214_400, steps=7)
+_LARGE_ROW = _row("100mb", "about 100 MB", _LARGE, 2.3)
 
 ROWS = [
-    _row("100mb", "100 MB", _LARGE, 2),
-    _row("100mb-zero-copy", "100 MB, no copies", _LARGE, 4, _zero_copy),
-    _row("4mb", "4 MB", Work.of(4 * MB, steps=80), 3),
-    _row("4kb", "4 KB", Work.of(4 * KB, steps=800), 6),
-    _row("1000-tensors", "1,000 tensors of 1 KB", Work.of(KB, steps=30, tensors=1000), 25),
+    _LARGE_ROW,
+    _LARGE_ROW.beside_avx2(),
+    _row("100mb-zero-copy", "about 100 MB, no copies", _LARGE, 3.5, copies=False),
+    _row("4mb", "about 4 MB", Sweep.alternating(876_543, 10**6, 2**20, steps=40), 4),
+    _row("4kb", "about 4 KB", Sweep.alternating(877, 1000, 2**10, steps=400), 10),
+    _row("1000-tensors", "1,000 tensors of 1 KB", _only(Work.of(KB, steps=20, tensors=1000)), 40),
     Row(
         "server/100mb-tcp",
-        "Server step, 100 MB over TCP",
-        Contestant(GRADPOOL, push_pull, _LARGE, ("tcp",)),
-        (Contestant("bare socket echo", server_peers.socket_echo, _LARGE),),
-        1.25,
+        "Server step, about 100 MB over TCP",
+        Contestant(GRADPOOL, time_each, _LARGE, (push_pull, "tcp")),
+        (Contestant("bare socket echo", time_each, _LARGE, (server_peers.socket_echo,)),),
+        1.2,
         "cost",
     ),
-    _row("bfloat16", "50 MB of bfloat16", Work.of(50 * MB, steps=11, dtype="bfloat16"), None),
-    _row("resnet50", "ResNet-50 (102 MB)", Work(resnet50(), steps=11), None),
-    _row("gpt2", "GPT-2 (498 MB)", Work(gpt2(), steps=5), None),
+    _row("bfloat16", "50 MB of bfloat16", _only(Work.of(50 * MB, 7, dtype="bfloat16")), None),
+    _row("resnet50", "ResNet-50 (102 MB)", _only(Work(resnet50(), steps=7)), None),
+    _row("gpt2", "GPT-2 (498 MB)", _only(Work(gpt2(), steps=3)), None),
 ]

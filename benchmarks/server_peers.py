@@ -1,28 +1,31 @@
 """A server step as one would build it on Ray or torch RPC, and a bare socket for scale.
 
-Both servers step with torch's fused SGD on one thread, straight from the arrays that arrive, and
-reply with views of their parameters. A step is one call that carries every tensor. The tensors stay
-the worker's separate arrays, as they do for gradpool: nobody is handed a flattened model.
+Both servers step with torch's fused SGD straight from the arrays that arrive, and reply with views
+of their parameters. A step is one call that carries every tensor. The tensors stay the worker's
+separate arrays, as they do for gradpool: nobody is handed a flattened model.
 """
 
+import functools
 import importlib
 import socket
+import statistics
 import sys
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from .processes import ROOT, Job, Unavailable, rank, ranks, rendezvous, report, require, run
-from .timing import time_steps
-from .work import LR, MOMENTUM, Array, Work, verify, verify_sgd
+from .processes import CORES, ROOT, Job, Unavailable, rank, ranks, rendezvous, report, require, run
+from .timing import Seconds, time_steps
+from .work import LR, MOMENTUM, Array, Sweep, Work, verify, verify_sgd
 
 
 class _TorchServer:
     """Half types get float32 master weights and state, as they do in gradpool."""
 
-    def __init__(self, work: Work) -> None:
+    def load(self, work: Work) -> None:
         import torch
 
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # only read
@@ -37,11 +40,13 @@ class _TorchServer:
         self._views = [(p.view(torch.int16) if self._half else p).numpy() for p in self._parameters]
         self._replies = [torch.from_numpy(view) for view in self._views]
 
-    def step_arrays(self, gradients: list[Array]) -> list[Array]:
+    def step_arrays(self, gradients: list[Array], threads: int) -> list[Array]:
+        _use_threads(threads)
         self._step(self._tensors(gradients))
         return self._views
 
-    def step_tensors(self, gradients: list[Any]) -> list[Any]:
+    def step_tensors(self, gradients: list[Any], threads: int) -> list[Any]:
+        _use_threads(threads)
         self._step([g.view(self._torch.bfloat16) for g in gradients] if self._half else gradients)
         return self._replies
 
@@ -66,14 +71,62 @@ def _portable(arrays: list[Array]) -> list[Array]:
     return [array.view(np.int16) if array.dtype == "bfloat16" else array for array in arrays]
 
 
-def ray_actor(work: Work) -> list[float]:
+def _use_threads(count: int) -> None:
+    """Sets torch's threads, of which each calling thread has its own count."""
+    import torch
+
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)
+
+
+def _time(work: Work, copies: bool, call: Callable[[int], list[Any]]) -> list[float]:
+    """Steps on one torch thread and then on every core, and returns the faster of the two.
+
+    `call(threads)` takes a step and returns the server's reply. With `copies`, that is copied into
+    the worker's own arrays. Without, it is only held until the next one arrives.
+    """
+    import torch
+
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # only read
+    parameters, held = work.parameters(), []
+    arrays = _portable(parameters)
+    tensors = [torch.from_numpy(array) for array in arrays]
+
+    def copy(reply: list[Any], threads: int) -> None:
+        if isinstance(reply[0], torch.Tensor):
+            torch._foreach_copy_(tensors, reply)
+        elif threads > 1:
+            torch._foreach_copy_(tensors, [torch.from_numpy(array) for array in reply])
+        else:
+            for array, pulled in zip(arrays, reply, strict=True):
+                np.copyto(array, pulled)
+
+    def step(threads: int) -> None:
+        if copies:
+            copy(call(threads), threads)
+        else:
+            held[:] = call(threads)
+
+    seconds = []
+    for threads in sorted({1, CORES}):
+        _use_threads(threads)
+        seconds.append(time_steps(functools.partial(step, threads), work))
+    if not copies:
+        copy(held, 1)
+    verify_sgd(parameters, work, len(seconds) * work.all_steps)
+    return min(seconds, key=statistics.median)
+
+
+def ray_actor(sweep: Sweep, copies: bool) -> Seconds:
     """An actor that is sent NumPy arrays, which both sides read in place from the object store."""
     require("ray", "torch", "pytest")
     import pytest
 
     try:
         with _isolated_ray().sandbox() as box:
-            return run(_ray_worker, work, launcher=box.command(sys.executable), env=box.env)
+            return run(
+                _ray_worker, sweep, copies, launcher=box.command(sys.executable), env=box.env
+            )
     except pytest.skip.Exception as reason:
         raise Unavailable(str(reason)) from None
 
@@ -85,58 +138,51 @@ def _isolated_ray() -> ModuleType:
     return importlib.import_module("support.isolated_ray")
 
 
-def _ray_worker(work: Work) -> list[float]:
+def _ray_worker(sweep: Sweep, copies: bool) -> Seconds:
     import ray
 
     _isolated_ray().init(num_cpus=1, log_to_driver=False)  # one, so that no spare worker starts
-    actor = ray.remote(_TorchServer).remote(work)
-    parameters = work.parameters()
-    gradients, out = _portable(work.gradients()), _portable(parameters)
+    actor = ray.remote(_TorchServer).remote()
 
-    def step() -> None:
-        for array, pulled in zip(out, ray.get(actor.step_arrays.remote(gradients)), strict=True):
-            np.copyto(array, pulled)
+    def measure(work: Work) -> list[float]:
+        ray.get(actor.load.remote(work))
+        gradients = _portable(work.gradients())
+        return _time(work, copies, lambda n: ray.get(actor.step_arrays.remote(gradients, n)))
 
-    seconds = time_steps(step, work)
-    verify_sgd(parameters, work, work.all_steps)
-    return seconds
+    return [measure(work) for work in sweep]
 
 
-def torch_rpc(work: Work) -> list[float]:
+def torch_rpc(sweep: Sweep, copies: bool) -> Seconds:
     """TensorPipe, which picks its fastest channel and sends tensors beside the pickle."""
     require("torch")
-    return run(_rpc_rank, work, launcher=ranks(2))
+    return run(_rpc_rank, sweep, copies, launcher=ranks(2))
 
 
-_rpc_server: _TorchServer
+_rpc_server = _TorchServer()
 
 
-def _rpc_step(gradients: list[Any]) -> list[Any]:
-    return _rpc_server.step_tensors(gradients)
+def _rpc_load(work: Work) -> None:
+    _rpc_server.load(work)
 
 
-def _rpc_rank(work: Work) -> list[float] | None:
+def _rpc_step(gradients: list[Any], threads: int) -> list[Any]:
+    return _rpc_server.step_tensors(gradients, threads)
+
+
+def _rpc_rank(sweep: Sweep, copies: bool) -> Seconds:
     import torch
     from torch.distributed import rpc
 
-    global _rpc_server
-    if rank() == 1:
-        _rpc_server = _TorchServer(work)
+    def measure(work: Work) -> list[float]:
+        rpc.rpc_sync("server", _rpc_load, (work,))
+        gradients = [torch.from_numpy(array) for array in _portable(work.gradients())]
+        return _time(work, copies, lambda n: rpc.rpc_sync("server", _rpc_step, (gradients, n)))
+
     options = rpc.TensorPipeRpcBackendOptions(init_method=rendezvous(), num_worker_threads=2)
     rpc.init_rpc(
         ("worker", "server")[rank()], rank=rank(), world_size=2, rpc_backend_options=options
     )
-    seconds = None
-    if rank() == 0:
-        parameters = work.parameters()
-        gradients, out = (
-            [torch.from_numpy(array) for array in _portable(model)]
-            for model in (work.gradients(), parameters)
-        )
-        seconds = time_steps(
-            lambda: torch._foreach_copy_(out, rpc.rpc_sync("server", _rpc_step, (gradients,))), work
-        )
-        verify_sgd(parameters, work, work.all_steps)
+    seconds = [measure(work) for work in sweep] if rank() == 0 else []
     rpc.shutdown()
     return seconds
 

@@ -2,8 +2,11 @@
 
 import time
 from collections.abc import Callable
+from typing import TypeAlias
 
-from .work import Work
+from .work import Sweep, Work
+
+Seconds: TypeAlias = list[list[float]]  # of each step, for each work of a sweep
 
 
 def time_steps(step: Callable[[], object], work: Work) -> list[float]:
@@ -14,3 +17,7 @@ def time_steps(step: Callable[[], object], work: Work) -> list[float]:
         step()
         seconds.append(time.perf_counter() - start)
     return seconds[work.warm_up :]
+
+
+def time_each(sweep: Sweep, measure: Callable[..., list[float]], *options: object) -> Seconds:
+    return [measure(work, *options) for work in sweep]

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, Self, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -27,11 +27,26 @@ class Work:
     shapes: tuple[Shape, ...]
     steps: int  # that are timed
     dtype: str = "float32"
+    # Who allocates the arrays. NumPy's large ones start 16 bytes past a page, and torch's on a
+    # cache line; copies can run at different speeds for the two.
+    memory: Literal["NumPy", "torch"] = "NumPy"
 
     @classmethod
     def of(cls, size: int, steps: int, *, tensors: int = 1, dtype: str = "float32") -> Self:
         """`tensors` vectors of `size` bytes each."""
         return cls(((size // np.dtype(dtype).itemsize,),) * tensors, steps, dtype)
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * np.dtype(self.dtype).itemsize
+
+    @property
+    def label(self) -> str:
+        return f"{self.elements:,} floats from {self.memory}"
 
     @property
     def warm_up(self) -> int:
@@ -51,13 +66,43 @@ class Work:
     def arrays(self, seed: int) -> list[Array]:
         """Values in [0, 1), the same in every process."""
         random = np.random.default_rng(seed)
-        return [random.random(s, np.float32).astype(self.dtype, copy=False) for s in self.shapes]
+        arrays = [random.random(s, np.float32).astype(self.dtype, copy=False) for s in self.shapes]
+        if self.memory == "NumPy":
+            return arrays
+        import torch
+
+        return [torch.tensor(array).numpy() for array in arrays]
 
     def parameters(self) -> list[Array]:
         return self.arrays(0)
 
     def gradients(self, worker: int = 0) -> list[Array]:
         return self.arrays(1 + worker)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """Works of about one size, so that no row rests on a length that happens to suit somebody."""
+
+    works: tuple[Work, ...]
+
+    @classmethod
+    def of(cls, *lengths: int, steps: int) -> Self:
+        """A float32 vector of each length, allocated by NumPy and by torch."""
+        memories: tuple[Literal["NumPy", "torch"], ...] = ("NumPy", "torch")
+        return cls(tuple(Work(((n,),), steps, memory=m) for n in lengths for m in memories))
+
+    @classmethod
+    def alternating(cls, *lengths: int, steps: int) -> Self:
+        """Half as many works as `of` gives: NumPy and torch take turns."""
+        works = cls.of(*lengths, steps=steps).works
+        return cls(tuple(works[2 * index + index % 2] for index in range(len(lengths))))
+
+    def __iter__(self) -> Iterator[Work]:
+        return iter(self.works)
+
+    def scaled(self, scale: float) -> Self:
+        return type(self)(tuple(work.scaled(scale) for work in self))
 
 
 def resnet50() -> tuple[Shape, ...]:
