@@ -8,6 +8,11 @@ import sys
 
 import pytest
 
+from benchmarks import report
+from benchmarks.results import Runs, judge
+from benchmarks.rows import Contestant, Row
+from benchmarks.work import Sweep
+
 ROOT = pathlib.Path(__file__).parents[1]
 
 # Loaded by every process of the run: the first element of each average is a little off.
@@ -43,5 +48,55 @@ def test_the_harness_reports_its_rows_and_fails_one_whose_result_is_wrong(tmp_pa
     assert wrong["peers"][0]["error"] is None
     assert right["verdict"] in ("met", "missed")
     assert right["ratio"] == right["gradpool"]["value"] / right["peers"][0]["value"]
-    assert "| Server step, 100 MB over TCP |" in (tmp_path / "results.md").read_text()
+    assert "| Server step, about 100 MB over TCP |" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+SWEEP = Sweep.alternating(100, 200, 400, steps=1)
+OURS, PEER = Contestant("gradpool", None, SWEEP), Contestant("peer", None, SWEEP)
+
+
+def runs(*repeats):
+    """Each repeat gives the seconds of one step at each of SWEEP's sizes."""
+    return Runs([[[seconds] for seconds in repeat] for repeat in repeats])
+
+
+def test_a_sweep_is_judged_at_its_median_size_and_names_its_worst():
+    row = Row("a/b", "title", OURS, (PEER,), target=2.5)
+    result = judge(row, [runs([1, 1, 1], [1, 2, 1], [1, 1, 1]), runs(*[[9, 2, 0.5]] * 3)])
+
+    assert (result.ratio, result.spread, result.verdict) == (2, (1, 2), "missed")
+    assert (result.sizes[0].label, result.sizes[0].ratio) == ("400 floats from NumPy", 0.5)
+
+
+def test_evenness_compares_bytes_a_second():
+    row = Row("a/b", "title", OURS, target=0.75, kind="evenness", unit="B/s")
+    result = judge(row, [runs([1, 4, 4])])
+
+    assert (result.ratio, result.verdict) == (0.5, "missed")
+
+
+def test_a_target_is_not_met_while_a_peer_is_absent():
+    row = Row("a/b", "title", OURS, (PEER, Contestant("other", None, SWEEP)), target=2)
+    result = judge(row, [runs([1, 1, 1]), runs([3, 3, 3]), Runs(absent="not installed")])
+
+    assert (result.ratio, result.verdict) == (3, "not measured")
+
+
+def test_the_readme_shows_a_loss_that_is_no_headline(tmp_path):
+    (tmp_path / "docs").mkdir()
+    for page in ("README.md", "docs/performance.md"):
+        (tmp_path / page).write_text(f"above\n{report.BEGIN}\nstale\n{report.END}\nbelow\n")
+    results = [
+        judge(Row(f"a/{title}", title, OURS, (PEER,)), [runs([2, 2, 2]), runs([theirs] * 3)])
+        for title, theirs in (("ahead", 4), ("behind", 1))
+    ]
+    report.publish(report.describe(results, repeats=1, scale=1), tmp_path)
+
+    readme = (tmp_path / "README.md").read_text()
+    assert "| behind | 2 s | peer: 1 s | 0.5x, **a loss** |" in readme
+    assert "ahead" not in readme
+    assert "stale" not in readme
+    assert readme.startswith("above\n")
+    assert readme.endswith("below\n")
+    assert "| ahead |" in (tmp_path / "docs/performance.md").read_text()
