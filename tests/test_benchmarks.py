@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-
 from benchmarks import report
 from benchmarks.results import Runs, judge
 from benchmarks.rows import Contestant, Row

@@ -127,7 +127,7 @@ def _run_workers(folder: str, strategy: GradientSyncStrategy, workers: int, kill
 
 
 class _PlannedLoss(Replacements):
-    """Serves the elastic job, and replaces nobody. Any failure but the planned kill ends the job."""
+    """Serves the elastic job, and replaces nobody. Any failure but the planned kill ends it."""
 
     def __init__(self, ranks: int, workspace: Workspace) -> None:
         super().__init__(ranks)

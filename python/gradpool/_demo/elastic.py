@@ -53,7 +53,7 @@ class Audit(msgspec.Struct):
 
 
 def train(workspace: Workspace, strategy: str) -> None:
-    """One rank. The first to be rank 0 at `KILL_STEP` dies there, holding its share of the batch."""
+    """One rank. The first to be rank 0 at `KILL_STEP` dies there, with its share of the batch."""
     training_set, test_set = workspace.data()
     model, shares = _initial(), list[AppliedShare]()
     with DistributedOptimizer(model, optim.AdamW(), strategy, elastic=Elastic()) as opt:

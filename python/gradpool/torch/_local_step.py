@@ -215,7 +215,7 @@ class LocalStep(Driver):
 
     def _average(self, weight: float | None) -> Mean:
         """Replaces every `.grad` of the module, and every buffer, with the ranks' mean."""
-        replica, parameters = self._replica, self._replica.parameters
+        parameters = self._replica.parameters
 
         def contribute() -> RankGradients:
             self._uncleared = {i for i in self._uncleared if _overflowed(parameters[i])}
