@@ -27,6 +27,8 @@ LINEAR = """
     import torch, gradpool.torch
     model = torch.nn.Linear(4, 1)
 """
+# Pages whose opening program must run by itself. Their preludes come after it.
+SELF_CONTAINED = {"asynchronous", "federated"}
 PRELUDES = {
     "asynchronous": """
         import torch
@@ -92,10 +94,6 @@ PRELUDES = {
     stack.callback(torch.distributed.destroy_process_group)
     ddp_model = torch.nn.parallel.DistributedDataParallel(model)
     """,
-    "scaling": """
-        worker_id, addresses = 0, [served(gp.ParameterServer()) for _ in range(2)]
-        stack.callback(lambda: client.close())
-    """,
 }
 RAY_PRELUDE = """
 import numpy as np, ray, gradpool as gp
@@ -123,11 +121,14 @@ def with_own_addresses(block, addresses):
 def test_a_pages_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    remaining, names = blocks(name), {}
+    if name in SELF_CONTAINED:
+        exec(compile(remaining.pop(0), str(PAGES[name]), "exec"), names)
     with contextlib.ExitStack() as stack:
-        names = {"np": np, "gp": gp, "stack": stack, "addresses": []}
+        names |= {"np": np, "gp": gp, "stack": stack, "addresses": []}
         names["served"] = lambda server: stack.enter_context(gp.serve(server)).address
         exec(textwrap.dedent(PRELUDES.get(name, "")), names)
-        for block in blocks(name):
+        for block in remaining:
             if "gradpool.ray" in block:
                 continue  # needs the sandbox: see below
             source = with_own_addresses(block, names["addresses"])

@@ -190,7 +190,7 @@ def test_distributed_optimizer_gives_the_same_bits(device, strategy, options):
 )
 def test_diloco_gives_the_same_bits(device, options):
     def train():
-        server, model = gp.ParameterServer(), odd_model(device, 0)
+        server, model = gp.ParameterServer(expected_updates_per_round="all"), odd_model(device, 0)
         with gpt.DiLoCo(model, SGD(model.parameters()), server, 0, sync_every=4, **options) as opt:
             train_odd(model, opt, 0, 9)
             midway = copied(model)
@@ -336,7 +336,7 @@ def test_an_interrupted_batch_leaves_no_copy_in_flight(stand_in):
         raise KeyboardInterrupt
 
     with mock.patch.object(stream, "start", interrupted), pytest.raises(KeyboardInterrupt):
-        gpt.DiLoCo(model, SGD(model.parameters()), gp.ParameterServer(), 0)
+        gpt.DiLoCo(model, SGD(model.parameters()), gp.ParameterServer(), 0, sync_every=1)
     assert stand_in.log == ["down", "wait"]
 
 
