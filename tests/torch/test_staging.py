@@ -15,6 +15,7 @@ from torch import nn, optim
 import gradpool as gp
 import gradpool.torch as gpt
 from gradpool.torch import _cuda
+from gradpool.torch._mirror import Mirror
 from gradpool.torch._module import ModuleReplica
 from support.devices import StandIn
 from support.diloco import counters, run, together, values
@@ -282,6 +283,24 @@ def test_diloco_downloads_for_an_answer_only_if_it_mixes(stand_in, mix, expected
         assert stand_in.traffic(opt.step) == expected
         assert values(model) == [-2, -2]
     assert len(stand_in.blocks) == 1
+
+
+def test_leaving_from_a_signal_during_a_download_keeps_the_answer(stand_in, monkeypatch):
+    model, opt = counters(gp.ParameterServer(), 0, size=2, mix=0.5)
+    uninterrupted = Mirror._copy
+    stand_in.log.clear()
+
+    def interrupted(*args, **kwargs):
+        """A signal's handler runs as the wait returns, for the download that an answer mixes."""
+        uninterrupted(*args, **kwargs)
+        if stand_in.log == DOWN + DOWN:
+            opt.leave()
+
+    monkeypatch.setattr(Mirror, "_copy", interrupted)
+    run(opt, 2)
+    assert values(model) == [-2, -2]
+    with pytest.raises(Exception, match="closed"):
+        opt.step()
 
 
 def test_diloco_by_the_clock_keeps_the_steps_taken_during_a_sync(stand_in):

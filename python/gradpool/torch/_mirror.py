@@ -15,6 +15,8 @@ from ._arrays import Order, as_tensor, real_view
 
 _log = logging.getLogger("gradpool.training")
 
+_Slots = list[tuple[Array, torch.Tensor]]  # each slot as an array and as a tensor
+
 
 class Mirror:
     """One pinned block in a model's packed layout, with a slot for each tensor.
@@ -38,9 +40,10 @@ class Mirror:
         self, tensors: Mapping[int, torch.Tensor | None], needed: Container[int] | None = None
     ) -> dict[int, Array]:
         """The slots of the tensors that fit. All, or only those `needed`, get their values."""
-        views = self._views(tensors)
-        self._copy({i: v for i, v in views.items() if needed is None or i in needed}, upload=False)
-        return {index: self._slots[index][0] for index in views}
+        slots, views = self._views(tensors)
+        wanted = {i: view for i, view in views.items() if needed is None or i in needed}
+        self._copy(slots, wanted, upload=False)
+        return {index: slots[index][0] for index in views}
 
     def upload(
         self, tensors: Mapping[int, torch.Tensor | None], arrays: Mapping[int, Array]
@@ -49,20 +52,23 @@ class Mirror:
 
         Each gets the values of its entry in `arrays`, or without one, those already in its slot.
         """
-        views = self._views(tensors)
+        slots, views = self._views(tensors)
         for index in views.keys() & arrays.keys():
-            if arrays[index] is not (slot := self._slots[index][0]):
+            if arrays[index] is not (slot := slots[index][0]):
                 np.copyto(slot, arrays[index])
-        self._copy(views, upload=True)
+        self._copy(slots, views, upload=True)
         return views.keys()
 
     def release(self) -> None:
-        """Gives up the block, for torch to use again. A later call would take another."""
+        """Gives up the block, for torch to use again. A later call would take another.
+
+        `DiLoCo.leave` may do this in the middle of a call, so each call looks the slots up once.
+        """
         vars(self).pop("_slots", None)
 
     @functools.cached_property
-    def _slots(self) -> list[tuple[Array, torch.Tensor]]:
-        """Each slot as an array and as a tensor. A rank that never stages never allocates them."""
+    def _slots(self) -> _Slots:
+        """A rank that never stages never allocates them."""
         size = self._layout.nbytes
         with torch.inference_mode(False):  # or only that mode could write them
             try:
@@ -73,24 +79,28 @@ class Mirror:
             arrays = self._layout.native.packed(block.numpy().data, None).arrays()
             return [(array, as_tensor(array)) for array in arrays]
 
-    def _views(self, tensors: Mapping[int, torch.Tensor | None]) -> dict[int, torch.Tensor]:
-        """The tensors that fit, each in the shape of its slot."""
+    def _views(
+        self, tensors: Mapping[int, torch.Tensor | None]
+    ) -> tuple[_Slots, dict[int, torch.Tensor]]:
+        """The slots, if any is needed, and the tensors that fit, each in the shape of its slot."""
+        slots: _Slots = []
         views = {}
         for index, tensor in tensors.items():
             if tensor is None or not _cuda.holds(tensor) or tensor.layout is not torch.strided:
                 continue
             if tensor.is_conj() or tensor.is_neg():
                 continue
-            view, slot = real_view(tensor.detach(), self._orders[index]), self._slots[index][1]
+            slots = slots or self._slots
+            view, slot = real_view(tensor.detach(), self._orders[index]), slots[index][1]
             if view.dtype is slot.dtype and view.shape == slot.shape:
                 views[index] = view
-        return views
+        return slots, views
 
-    def _copy(self, views: Mapping[int, torch.Tensor], *, upload: bool) -> None:
+    def _copy(self, slots: _Slots, views: Mapping[int, torch.Tensor], *, upload: bool) -> None:
         """Starts every GPU's copies before it waits for any."""
         copies = defaultdict(list)
         for index, view in views.items():
-            slot = self._slots[index][1]
+            slot = slots[index][1]
             copies[view.device].append((view, slot) if upload else (slot, view))
         for device in copies.keys() - self._streams.keys():
             self._streams[device] = _cuda.SideStream(device)
