@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 
 import psutil
 import pytest
@@ -102,6 +103,30 @@ def test_one_ranks_bad_argument_is_raised_on_all(store):
                 assert total(rank) == 6
 
     run_ranks(SIZE, main)
+
+
+def test_a_bad_argument_waits_for_the_groups_timeout_and_not_the_last_calls(store):
+    def main(rank):
+        with process_group(store, rank, size=2):
+            dist.barrier()
+            dist.barrier(timeout=3 * BRIEFLY)
+            if rank == 0:
+                time.sleep(5 * BRIEFLY.total_seconds())
+            with pytest.raises(RuntimeError, match="no rank 7"):
+                dist.broadcast(torch.ones(1), 7 * rank)
+            return total(rank)
+
+    assert run_ranks(2, main) == [3, 3]
+
+
+def test_autocast_does_not_end_a_group_that_reduces_the_other_half_type(store):
+    def main(rank):
+        tensors = [torch.full((n,), rank + 1, dtype=torch.float16) for n in (1, 2)]
+        with process_group(store, rank, size=2), torch.autocast("cpu", torch.bfloat16):
+            dist.all_reduce_coalesced(tensors)
+        return [each.tolist() for each in tensors]
+
+    assert run_ranks(2, main) == [[[3], [3, 3]]] * 2
 
 
 @pytest.mark.parametrize("during", ["all_reduce", "backward", "messages"])

@@ -133,7 +133,8 @@ class TensorCollectives:
         def run() -> None:
             self._communicator.all_gather(b"", call=call)
             for alike in by_dtype.values():
-                joined = torch.cat([flat(tensor) for tensor in alike])
+                with torch.autocast("cpu", enabled=False):  # which refuses the other half type
+                    joined = torch.cat([flat(tensor) for tensor in alike])
                 self.reduce(joined, op).run()
                 for tensor, part in zip(alike, _cut(joined, alike), strict=True):
                     overwrite(tensor, part)

@@ -53,15 +53,16 @@ class BackendRank:
             self._communicator.check_usable()
         except Exception as error:
             raise self._translate(error) from None
+        timeout = getattr(options, "timeout", None)  # torch's mark for an unset one is negative
+        seconds = timeout.total_seconds() if timeout else 0
+        seconds = seconds if seconds > 0 else self.timeout
         try:
             plan = prepare(self._collectives)
         except Exception as error:
-            self._thread.submit(functools.partial(self._communicator.refuse, name, error))
+            self._thread.submit(functools.partial(self._refuse, name, error, seconds))
             raise
         mark_written(plan.written)
-        timeout = getattr(options, "timeout", None)  # torch's mark for an unset one is negative
-        seconds = timeout.total_seconds() if timeout else 0
-        job = functools.partial(self._run, plan, seconds if seconds > 0 else self.timeout)
+        job = functools.partial(self._run, plan, seconds)
         if getattr(options, "asyncOp", True):
             future = self._thread.submit(job)
         else:
@@ -125,6 +126,10 @@ class BackendRank:
         except BaseException as error:
             self._communicator.abort(error)
             raise
+
+    def _refuse(self, name: str, error: Exception, timeout: float) -> None:
+        self._communicator.set_timeout(timeout)
+        self._communicator.refuse(name, error)
 
     def _message(
         self, call: str, start: Callable[[], Future[int]], tensor: torch.Tensor
