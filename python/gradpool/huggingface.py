@@ -37,6 +37,7 @@ class DiLoCoCallback(transformers.TrainerCallback):
         self._trainer: Any = None
         self._loss_before: torch.Tensor | float = 0.0  # the Trainer's running sum, before this step
         self._too_late = False  # whether the job had ended when this worker joined
+        self._final_buffers: dict[str, torch.Tensor] = {}  # if so, those that the job ended with
 
     @property
     def diloco(self) -> DiLoCo | None:
@@ -68,6 +69,9 @@ class DiLoCoCallback(transformers.TrainerCallback):
         steps = self._follower.join(trainer.model, [optimizer], state.global_step, args.world_size)
         self._move_to(steps, state, control)
         self._too_late = not self._follower.active
+        if self._too_late:  # the forward pass of Trainer's one step moves running statistics
+            buffers = trainer.model.named_buffers()
+            self._final_buffers = {name: each.to("cpu", copy=True) for name, each in buffers}
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._loss_before = self._trainer._tr_loss.clone()
@@ -79,6 +83,8 @@ class DiLoCoCallback(transformers.TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._too_late:
             state.global_step -= 1
+            buffers, self._final_buffers = self._final_buffers, {}
+            self._trainer.model.load_state_dict(buffers, strict=False)
         else:
             loss = self._trainer._tr_loss - self._loss_before
             self._move_to(self._follower.count_step(loss), state, control)

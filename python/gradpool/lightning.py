@@ -13,6 +13,7 @@ with needs("lightning", "gradpool.lightning"):
     import torch
     from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
     from lightning.pytorch.utilities.exceptions import SIGTERMException
+    from lightning.pytorch.utilities.types import LRSchedulerConfig
 
     from ._callbacks.follower import Follower, skipping_ahead
     from .torch import DiLoCo
@@ -54,17 +55,17 @@ class DiLoCoCallback(pl.Callback):
             pl_module, trainer.optimizers, trainer.global_step, trainer.world_size
         )
         self._move_to(steps, trainer)
+        if trainer.should_stop:  # which `min_epochs` overrules until the epoch has followed
+            _follow_with_epoch(trainer)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         # Only now, since Lightning resets these counts as an epoch starts.
         if self._skipped_ahead and (length := _steps_per_epoch(trainer)):
-            epoch, steps = divmod(trainer.global_step, length)
-            trainer.fit_loop.epoch_progress.increment_by(epoch - trainer.current_epoch)
-            batches = trainer.fit_loop.epoch_loop.batch_progress
-            skipped = steps * trainer.accumulate_grad_batches - batch_idx
-            batches.increment_by(skipped, batches.is_last_batch)
+            _follow_with_epoch(trainer)
+            steps = trainer.global_step % length
+            _skip_batches(trainer, steps * trainer.accumulate_grad_batches - batch_idx)
         self._skipped_ahead = False
 
     def on_train_batch_end(
@@ -85,7 +86,7 @@ class DiLoCoCallback(pl.Callback):
                 steps = self._follower.count_step(mean)
             self._move_to(steps, trainer)
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-        if trainer.global_step == trainer.max_steps or (last_epoch and trainer.is_last_batch):
+        if 0 < trainer.max_steps <= trainer.global_step or (last_epoch and trainer.is_last_batch):
             self._follower.close()  # now, so that the last validation and checkpoint see the result
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -127,14 +128,36 @@ def _steps_per_epoch(trainer: pl.Trainer) -> int:
     return math.ceil(batches / trainer.accumulate_grad_batches)
 
 
+def _follow_with_epoch(trainer: pl.Trainer) -> None:
+    """Moves to the epoch that `global_step` lies in, if that can be known."""
+    if length := _steps_per_epoch(trainer):
+        epoch = trainer.global_step // length
+        trainer.fit_loop.epoch_progress.increment_by(epoch - trainer.current_epoch)
+
+
+def _skip_batches(trainer: pl.Trainer, count: int) -> None:
+    """Moves the batch's place in its epoch. That is backwards for an earlier batch of a later one.
+
+    The fetcher has a count of its own, from which Lightning learns that a batch is the last.
+    """
+    fetcher = trainer.fit_loop._data_fetcher
+    assert fetcher is not None
+    fetched = fetcher.fetched + count
+    if count < 0:  # the data that is left might not last to the epoch's end
+        iter(fetcher)
+    fetcher.fetched, fetcher.done = fetched, fetched >= trainer.num_training_batches
+    trainer.fit_loop.epoch_loop.batch_progress.increment_by(count, fetcher.done)
+
+
 def _advance_schedules(trainer: pl.Trainer, steps: int, steps_per_epoch: int) -> None:
     """Steps each scheduler as often as Lightning would have between `global_step` and `steps`."""
     module = trainer.lightning_module
     for config in trainer.lr_scheduler_configs:
         if config.reduce_on_plateau:
             continue
-        period = config.frequency * (1 if config.interval == "step" else steps_per_epoch)
-        if not period or not module.automatic_optimization:
+        if not module.automatic_optimization or (
+            config.interval == "epoch" and not steps_per_epoch
+        ):
             warn(
                 f"this worker skips to step {steps} of the job, but its "
                 f"{type(config.scheduler).__name__} cannot follow, since the callback cannot tell "
@@ -142,5 +165,20 @@ def _advance_schedules(trainer: pl.Trainer, steps: int, steps_per_epoch: int) ->
             )
             continue
         with skipping_ahead():
-            for _ in range(trainer.global_step // period, steps // period):
-                module.lr_scheduler_step(config.scheduler, None)
+            for step in range(trainer.global_step, steps):
+                if _is_due(trainer, config, step, steps_per_epoch):
+                    module.lr_scheduler_step(config.scheduler, None)
+
+
+def _is_due(
+    trainer: pl.Trainer, config: LRSchedulerConfig, step: int, steps_per_epoch: int
+) -> bool:
+    """Whether Lightning steps a scheduler after the optimizer step that has this index.
+
+    For the interval "step", its `frequency` counts the epoch's batches, not the optimizer's steps.
+    """
+    if config.interval == "epoch":
+        return (step + 1) % (config.frequency * steps_per_epoch) == 0
+    in_epoch = step % steps_per_epoch if steps_per_epoch else step
+    batches = min((in_epoch + 1) * trainer.accumulate_grad_batches, trainer.num_training_batches)
+    return batches % config.frequency == 0

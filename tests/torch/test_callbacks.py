@@ -1,6 +1,7 @@
 """The callbacks for Trainer and Lightning, with the real packages, against DiLoCo by hand."""
 
 import concurrent.futures
+import contextlib
 import copy
 import os
 import runpy
@@ -260,6 +261,22 @@ def test_a_worker_that_joins_a_finished_job_only_takes_its_model(train, server, 
     assert_equal(copied(late), copied(first))
 
 
+def test_joining_a_finished_job_leaves_the_running_statistics_alone(train, server, tmp_path):
+    class Normalised(Net):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Sequential(nn.BatchNorm1d(3), self.layer)
+
+    first, late = (train(server, tmp_path, model=Normalised())[0] for _ in range(2))
+    torch.testing.assert_close(late.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+def test_min_epochs_does_not_make_a_joiner_train_a_finished_job(server, tmp_path):
+    for _ in range(2):
+        model, steps, _ = with_lightning(server, tmp_path, max_steps=-1, max_epochs=1, min_epochs=1)
+    assert (steps, model.seen, server.snapshot().version) == (TOTAL, [], 3)
+
+
 def test_resuming_between_syncs_is_exact(train, tmp_path):
     server, model = gp.ParameterServer(num_nodes=1), Net()
     model.fail_at = 5
@@ -314,6 +331,84 @@ def test_a_lightning_joiner_takes_up_the_epoch_and_its_schedule(server, tmp_path
     with_lightning(server, tmp_path, model=ByEpoch(), stop=6, **settings)
     joiner, _, _ = with_lightning(server, tmp_path, model=ByEpoch(), **settings)
     assert joiner.log_of_steps == [(s, s // 4, 0.1 / 2 ** (s // 4)) for s in range(6, 12)]
+
+
+class Recording(Net):
+    """Keeps each step's number, epoch and rate, and the model as each epoch ends."""
+
+    def __init__(self, **schedule):
+        super().__init__()
+        self.schedule, self.log_of_steps, self.after_epoch = schedule, {}, None
+
+    def configure_optimizers(self):
+        self.sgd = optim.SGD(self.parameters(), 0.1)
+        halving = optim.lr_scheduler.ExponentialLR(self.sgd, 0.5)
+        return [self.sgd], [{"scheduler": halving, **self.schedule}]
+
+    def training_step(self, x):
+        self.log_of_steps[self.global_step] = self.current_epoch, self.sgd.param_groups[0]["lr"]
+        return self(x)
+
+    def on_train_epoch_end(self):
+        self.after_epoch = copied(self)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "settings", "stop", "resume"),
+    [
+        ({}, {"rows": 4}, 10, None),
+        ({}, {"rows": 4}, 11, None),
+        ({}, {"rows": 4}, 5, 3),
+        ({}, {"rows": 4}, 9, 2),
+        ({"interval": "step", "frequency": 3}, {"rows": 4}, 6, None),
+        ({"interval": "step", "frequency": 2}, {"rows": 2, "accumulate": 2}, 7, None),
+        ({"interval": "step", "frequency": 2}, {"rows": 2, "accumulate": 3}, 3, None),
+    ],
+    ids=str,
+)
+def test_lightning_skips_ahead_to_where_an_unbroken_run_is(
+    server, tmp_path, schedule, settings, stop, resume
+):
+    def run(server, **more):
+        model, common = Recording(**schedule), {"max_steps": -1, "max_epochs": 3}
+        return with_lightning(server, tmp_path, model=model, **common, **settings, **more)[0]
+
+    unbroken = run(gp.ParameterServer())
+    run(server, stop=stop)
+    late = run(server, resume=resume)
+    assert list(late.log_of_steps.items()) == list(unbroken.log_of_steps.items())[stop:]
+    assert_equal(late.after_epoch, copied(served(server)))
+
+
+def test_lightnings_last_epoch_ends_synced_when_manual_steps_pass_max_steps(server, tmp_path):
+    class Manual(Recording):
+        automatic_optimization = False
+
+        def training_step(self, x):
+            for _ in range(2):
+                self.optimizers().zero_grad()
+                self.manual_backward(self(x)["loss"])
+                self.optimizers().step()
+
+    model, steps, _ = with_lightning(server, tmp_path, model=Manual(), max_steps=7)
+    assert steps == 8
+    assert_equal(model.after_epoch, copied(served(server)))
+
+
+def test_resuming_is_exact_when_the_trainer_counts_ahead_of_the_job(train, tmp_path):
+    def after_falling_back(folder, fail_at):
+        """A checkpoint of step 5 meets a server that another run has left at step 4."""
+        server, model = gp.ParameterServer(num_nodes=1), Net()
+        train(server, folder, stop=4)
+        train(gp.ParameterServer(), folder, stop=5, rows=1)
+        model.fail_at = fail_at
+        with contextlib.suppress(ZeroDivisionError):
+            train(server, folder, model=model, resume=5)
+        return model if fail_at is None else train(server, folder, resume=5 + fail_at)[0]
+
+    assert_close(
+        after_falling_back(tmp_path / "cut", 2), after_falling_back(tmp_path / "whole", None)
+    )
 
 
 def test_a_step_that_lightnings_scaler_skips_counts(server, tmp_path):

@@ -13,6 +13,7 @@ from .._training.server_access import ServerOrClient
 from ..torch import DiLoCo, DistributedOptimizer
 
 _KEY = "gradpool_callback"
+_STEPS_KEY = "framework_steps"
 
 
 class Follower:
@@ -41,6 +42,7 @@ class Follower:
             raise TypeError(f"DiLoCoCallback takes DiLoCo's options: {error}") from None
         self._server, self._worker_id, self._options = server, worker_id, options
         self._saving: torch.utils.hooks.RemovableHandle | None = None
+        self._steps = 0  # the framework's count, which stays ahead of a job that has fallen back
         self.diloco: DiLoCo | None = None
         self.active = False
 
@@ -85,14 +87,15 @@ class Follower:
                 for tensor, values in loaded:
                     tensor.copy_(values)
                 [name] = diloco.state_dict()  # of the entry for its position
-                if saved is None or saved[name]["steps"] != steps:
+                if saved is None or saved.get(_STEPS_KEY) != steps:
                     saved = {name: {"steps": steps}}  # saved without the callback or the optimizer
                 diloco.load_state_dict(saved)
 
         def save_position(_: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-            state["param_groups"][0][_KEY] = diloco.state_dict()
+            state["param_groups"][0][_KEY] = {**diloco.state_dict(), _STEPS_KEY: self._steps}
 
         self._saving = optimizers[0].register_state_dict_post_hook(save_position)
+        self._steps = max(steps, diloco.steps)
         return diloco.steps
 
     def count_step(self, loss: torch.Tensor | None) -> int:
@@ -101,6 +104,7 @@ class Follower:
         report = None if loss is None else {"loss": loss}
         with self._abandoning_on_error():
             self.diloco.step(report=report)
+        self._steps = max(self._steps + 1, self.diloco.steps)
         return self.diloco.steps
 
     def close(self) -> None:
