@@ -130,3 +130,72 @@ def test_other_differences_are_still_refused(tmp_path):
     }.items():
         with serving(folder) as endpoint, pytest.raises(gp.TensorMismatchError, match=words):
             diloco(tiny(1), endpoint.address)
+
+
+ADAPTERS = {
+    "LoRA": {"target_modules": ["c_attn"]},
+    "DoRA": {"target_modules": ["c_attn"], "use_dora": True},
+    "with biases": {"target_modules": ["c_attn"], "lora_bias": True},
+    "an embedding and a whole layer": {"target_modules": ["wpe"], "modules_to_save": ["ln_f"]},
+}
+
+
+def adapted(base, seed, name="default", **options):
+    peft = pytest.importorskip("peft")
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(r=2, fan_in_fan_out=True, init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config, name).eval()
+
+
+def tune(model, address, steps):
+    inner = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.5)
+    options = {"sync_every": 2, "outer_optimizer": gp.optim.SGD(1.0), "share_frozen": False}
+    with gradpool.torch.DiLoCo(model, inner, address, 0, **options) as optimizer:
+        train(model, optimizer, steps)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("name", ["default", "mine"])
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_an_adapter_goes_out_and_in_under_the_names_that_peft_saves(tmp_path, kind, name):
+    base = saved(tiny(0), tmp_path / "base")
+    model = adapted(base, 1, name, **ADAPTERS[kind])
+    model.save_pretrained(tmp_path / "adapter")
+    [file] = (tmp_path / "adapter").rglob("adapter_model.safetensors")
+    untrained = safetensors.torch.load_file(file)
+    with gp.serve(gp.ParameterServer()) as endpoint:
+        tune(model, endpoint.address, steps=2)
+        assert CliRunner().invoke(main, ["export", endpoint.address, str(file)]).exit_code == 0
+    model.save_pretrained(tmp_path / "expected")
+    [expected] = (tmp_path / "expected").rglob(file.name)
+    exported = safetensors.torch.load_file(file)
+    assert_close(exported, safetensors.torch.load_file(expected), rtol=0, atol=0)
+    assert not all(torch.equal(exported[key], untrained[key]) for key in untrained)
+
+    other = adapted(base, 2, name, **ADAPTERS[kind])
+    with serving(file) as endpoint:
+        tune(other, endpoint.address, steps=0)
+    assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_transformers_loads_an_exported_adapter_by_itself(tmp_path):
+    model = adapted(saved(tiny(0), tmp_path / "base"), 1, **ADAPTERS["LoRA"])
+    model.save_pretrained(folder := tmp_path / "adapter")
+    with gp.serve(gp.ParameterServer()) as endpoint:
+        tune(model, endpoint.address, steps=2)
+        CliRunner().invoke(
+            main, ["export", endpoint.address, f"{folder}/adapter_model.safetensors"]
+        )
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_two_adapters_do_not_go_into_one_adapter_file(tmp_path):
+    server, file = gp.ParameterServer(), tmp_path / "adapter_model.safetensors"
+    with gp.ParameterServerClient(server, 0) as client:
+        client.initialize_parameters({f"x.lora_A.{name}.weight": torch.ones(1) for name in "ab"})
+    with gp.serve(server) as endpoint:
+        result = CliRunner().invoke(main, ["export", endpoint.address, str(file)])
+    assert result.exit_code == 1 and "belong to two adapters" in result.stderr
+    assert not file.exists()

@@ -15,9 +15,12 @@ from .._client.client import ParameterServerClient
 from .._server.parameter_server import ParameterServer, coordinator_of
 from .._server.storage import checkpoint_file
 from .._tensors.arrays import Array
+from .._training.names import name_in_adapter_file
 from . import access
 from .failures import TerseCommand
 from .saved import saved_server
+
+_ADAPTER_FILE = "adapter_model.safetensors"  # where PEFT and transformers look for an adapter
 
 
 @click.command(cls=TerseCommand, wording=access.CLIENT_WORDING)
@@ -43,7 +46,7 @@ def export(source: str, file: str, timeout: float, **flags: Any) -> None:
         raise ValueError(f"{quoted(source)} mixes checkpoints and addresses; give one kind")
     with client:
         model = client.snapshot()
-        _write(model, file)
+        _write(_as_adapter(model) if os.path.basename(file) == _ADAPTER_FILE else model, file)
         click.echo(f"wrote {len(model)} tensors of version {model.version} to {printable(file)}")
 
 
@@ -84,6 +87,18 @@ def _saved_servers(paths: list[str]) -> list[ParameterServer]:
             f"Warning: the shards were saved at different versions: {', '.join(versions)}", err=True
         )
     return [by_index[index] for index in range(len(paths))]
+
+
+def _as_adapter(model: Mapping[str, Array]) -> dict[str, Array]:
+    """The tensors under PEFT's names for a file. transformers would load none under a module's."""
+    names: dict[str, str] = {}
+    for name in model:
+        if (first := names.setdefault(name_in_adapter_file(name), name)) != name:
+            raise ValueError(
+                f"{quoted(first)} and {quoted(name)} belong to two adapters, "
+                f"but {_ADAPTER_FILE} holds one; export to a file of another name"
+            )
+    return {saved: model[name] for saved, name in names.items()}
 
 
 def _write(model: Mapping[str, Array], path: str) -> None:

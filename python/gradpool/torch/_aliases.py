@@ -5,7 +5,7 @@ from itertools import chain
 
 import torch
 
-from .._training.names import plain_name
+from .._training.names import name_in_adapter_file, plain_name
 
 # Buffers that older releases of transformers saved, as patterns. It ignores them for every model.
 _ONCE_SAVED = (r"(^|\.)position_ids$", r"rotary_emb\.inv_freq$")
@@ -15,7 +15,8 @@ def aliases_of(model: torch.nn.Module) -> dict[str, list[str]]:
     """The other names of each tensor that has any.
 
     A file has a tied tensor under just one of its names. A transformers model also loads files that
-    have its `base_model_prefix` where it does not, or the reverse.
+    have its `base_model_prefix` where it does not, or the reverse. An adapter's file leaves out the
+    adapter's name.
     """
     by_tensor = collections.defaultdict(list)
     for name, tensor in chain(
@@ -24,7 +25,7 @@ def aliases_of(model: torch.nn.Module) -> dict[str, list[str]]:
         by_tensor[id(tensor)].append(plain_name(name))
     aliases: dict[str, list[str]] = {}
     for tied in by_tensor.values():
-        names = list(tied)
+        names = list(dict.fromkeys([*tied, *map(name_in_adapter_file, tied)]))
         if base := _base_prefix(model):
             names += [n.removeprefix(base) if n.startswith(base) else base + n for n in tied]
         if len(names) > 1:
