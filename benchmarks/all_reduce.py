@@ -98,6 +98,10 @@ def _rows(
     ]
 
 
+def _small(steps: int) -> list[Row]:
+    return _rows("4kb", "about 4 KB", Sweep.of(877, 1000, 2**10, steps=steps), 2, gloo=60, mpi=1)
+
+
 # 26,214,400 floats are four of DistributedDataParallel's buckets.
 _LENGTHS = (23_456_789, 25_000_000, 26_214_400)
 _LARGE = Sweep.alternating(*_LENGTHS, 18_000_001, 27_000_000, 30_000_000, 2**25, steps=9)
@@ -118,7 +122,9 @@ ROWS = [
         unit="B/s",
     ),
     *_rows("4mb", "about 4 MB", Sweep.of(876_543, 10**6, 2**20, steps=100), 2, gloo=8, mpi=1.5),
-    *_rows("4kb", "about 4 KB", Sweep.of(877, 1000, 2**10, steps=2000), 2, gloo=60, mpi=1),
+    _small(steps=1000)[0],
+    # Against Open MPI a step takes microseconds. It takes many to outlast a neighbour's burst.
+    _small(steps=100_000)[1],
     Row(
         "all-reduce/100mb-tcp",
         "All-reduce, about 100 MB over TCP",
