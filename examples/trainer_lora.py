@@ -48,5 +48,6 @@ settings = TrainingArguments(
 )
 callback = DiLoCoCallback(args.server, sync_every=args.sync_every, share_frozen=False)
 trainer = Trainer(model, settings, train_dataset=data, callbacks=[callback])
-trainer.train()
+with callback:  # so that the server hears of an error at once
+    trainer.train()
 trainer.save_model()
