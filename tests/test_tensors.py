@@ -159,7 +159,7 @@ def test_another_float_dtype_is_converted(own, other):
     assert_array_equal(mean, (numbers() / 2).astype(own), strict=True)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_conversion_comes_before_the_finite_check():
     layout, _ = Layout.of({"mask": np.ones(1, "f2"), "w": np.ones(1, "f2")}, buffers=["mask"])
 

@@ -13,6 +13,7 @@ import gradpool as gp
 from support import tls
 from support.ranks import reserved_address
 from support.servers import f32
+from support.warned import warns
 
 THIRD = np.full(4, 1 / 3, "f")
 ROUNDED = THIRD.astype("f2").astype("f")
@@ -63,7 +64,7 @@ class Mode(contextlib.ExitStack):
 
 
 def no_effect(setting):
-    return pytest.warns(UserWarning, match=f"{setting}.* has (no|little) effect")
+    return warns(f"{setting}.* has (no|little) effect")
 
 
 def worker_id(mode):

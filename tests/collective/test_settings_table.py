@@ -17,6 +17,7 @@ from gradpool._collective import communicator_of
 from support import namespaces
 from support.ranks import PATIENCE, reserved_address, run_ranks, thread_outcomes
 from support.tls import contexts
+from support.warned import warns
 
 SETTINGS = list(inspect.signature(gp.Group).parameters)
 # The settings of two ranks that make each mode.
@@ -161,7 +162,7 @@ def test_a_group_of_one_takes_a_larger_jobs_settings_without_a_word():
 
 
 def test_an_address_without_any_rank_warns_of_the_group_of_one():
-    with pytest.warns(UserWarning, match="address= has no effect.*pass rank=") as caught:
+    with warns("address= has no effect.*pass rank=") as caught:
         assert gp.Group(address="127.0.0.1:5000").world_size == 1
     assert caught[0].filename == __file__
 
@@ -170,7 +171,7 @@ def test_an_address_without_any_rank_warns_of_the_group_of_one():
 @pytest.mark.parametrize("mode", MODES)
 def test_a_context_that_verifies_nobody_warns(mode):
     server, _ = contexts(trustme.CA())
-    with pytest.warns(UserWarning, match="tls= context verifies nobody") as caught:
+    with warns("tls= context verifies nobody") as caught:
         trusting = ssl.SSLContext(ssl.PROTOCOL_TLS)
         assert pair(mode, first={"tls": server}, second={"tls": trusting}) == [None, None]
     assert [each.filename for each in caught if each.category is UserWarning] == [__file__]

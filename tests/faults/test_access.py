@@ -19,6 +19,7 @@ from gradpool._transport import Address, Broken, Credentials, Deadline, dial, fr
 from support.proxy import DOWN, UP, Proxy
 from support.servers import eventually, f32
 from support.tls import contexts
+from support.warned import warns
 
 TOKEN = "correct horse battery staple"
 MODEL = {"a_recognisable_name": f32(1, 2)}
@@ -127,7 +128,7 @@ def test_a_client_warns_of_a_context_that_verifies_nobody(wired, kind):
             pass
 
     client_tls.check_hostname, client_tls.verify_mode = False, ssl.CERT_NONE
-    with pytest.warns(UserWarning, match="tls= context verifies nobody") as caught:
+    with warns("tls= context verifies nobody") as caught:
         if kind is gp.ParameterServerClient:
             kind(address, tls=client_tls).close()
         else:

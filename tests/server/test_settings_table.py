@@ -1,13 +1,13 @@
 """Every server setting in each kind of round: it changes the outcome, or a warning names it."""
 
 import inspect
-import warnings
 
 import numpy as np
 import pytest
 
 import gradpool as gp
 from support.servers import f32
+from support.warned import recorded
 
 Strategy = gp.AveragingStrategy
 SGD = gp.optim.SGD(0.5)
@@ -47,8 +47,7 @@ PUSHES = [
 def history(kind, settings):
     """What each push leads to, and the warnings on the way."""
     outcomes = []
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
+    with recorded() as warned:
         server = gp.ParameterServer(**{"num_nodes": 3} | settings)
         server.initialize([f32(0, 0)])
         for node, values, weight in PUSHES:

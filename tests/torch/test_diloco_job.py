@@ -25,6 +25,7 @@ from support.diloco import EVERYONE, PLAIN, counters, run, served, together, val
 from support.modules import assert_equal, copied, linear, noise, take_step
 from support.ranks import reserved_address, run_ranks
 from support.servers import Rig, eventually
+from support.warned import warns
 
 AT_ONCE = datetime.timedelta(microseconds=1)
 
@@ -327,7 +328,7 @@ def test_a_server_that_averages_nothing_is_warned_of_once_and_gets_a_plain_step(
     with warnings.catch_warnings(action="error", category=UserWarning):
         _, first = counters(server, outer_optimizer=None)
         first.step()
-    with pytest.warns(UserWarning, match="averages nothing.*--quorum all") as caught:
+    with warns("averages nothing.*--quorum all") as caught:
         _, second = counters(server, outer_optimizer=None)
         for opt in (first, second) * 2:
             opt.step()

@@ -9,6 +9,7 @@ from torch import optim
 import gradpool.torch as gpt
 from support.modules import linear, linear_loss
 from support.ranks import run_threads
+from support.warned import warns
 
 
 @contextlib.contextmanager
@@ -86,13 +87,13 @@ def test_equal_scales_still_step_but_each_rank_is_warned_once():
                 scaler.update()
         return model
 
-    with pytest.warns(UserWarning, match="while they were still scaled") as caught:
+    with warns("while they were still scaled") as caught:
         results = run_threads(2, work)
     assert len(caught) == 2
     assert_as_one_process(results, [["weight", "bias"]] * 2)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 @pytest.mark.parametrize("set_to_none", [False, True])
 @pytest.mark.parametrize("turns", [[["weight", "bias"]] * 3, [["weight"], ["bias"]] * 2])
 def test_unscaling_both_first_or_taking_turns_is_right(turns, set_to_none):

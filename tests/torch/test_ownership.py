@@ -13,6 +13,7 @@ import gradpool.torch as gpt
 from support.modules import assert_equal, copied, linear, linear_loss, noise, seeded, take_step
 from support.ranks import reserved_address, run_ranks, run_threads, thread_outcomes
 from support.training import SERVED, STRATEGIES, SYNCHRONOUS, two_hosts
+from support.warned import warns
 
 TRAINABLE_BYTES = 4 * (100 * 400 + 100)
 
@@ -395,7 +396,7 @@ def test_a_server_never_silently_undoes_an_edit(strategy):
             model[0].weight.add_(0)
             model[0].bias.add_(1)
             model[1].bias.add_(1)
-        with pytest.warns(UserWarning, match="edit to '1.bias' has no effect") as caught:
+        with warns("edit to '1.bias' has no effect") as caught:
             train(model, opt, [0], [1])
         assert caught[0].filename == __file__
         model[0].requires_grad_(True)

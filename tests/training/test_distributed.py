@@ -15,6 +15,7 @@ import gradpool as gp
 from support.ranks import run_threads, thread_outcomes
 from support.servers import assert_same_bits, f32
 from support.training import SERVED, STRATEGIES, SYNCHRONOUS, two_hosts
+from support.warned import warns
 
 # One loop serves every strategy here, and the asynchronous one has no use for its weights.
 pytestmark = pytest.mark.filterwarnings("ignore:weight= has no effect")
@@ -145,7 +146,7 @@ def test_a_server_that_has_stepped_keeps_its_own_state(strategy):
         fresh = opt.state_dict()
         opt.step([f32(1)])
         parameters[0][0] = 9
-        with pytest.warns(UserWarning, match="already stepped") as caught:
+        with warns("already stepped") as caught:
             opt.load_state_dict(fresh)
         assert caught[0].filename == __file__
         assert parameters[0] == -1
