@@ -518,6 +518,28 @@ def test_gradpool_run_replaces_a_dead_rank_but_never_restarts_a_job(
     assert set(done.stdout.split()) == {"-295.0"} and len(done.stdout.split()) in printed
 
 
+LATE_SCRIPT = """
+import os, signal, sys, numpy as np, gradpool as gp
+from pathlib import Path
+pid_file, elastic = Path(sys.argv[1]), gp.Elastic(lost_after=1.0)
+with gp.DistributedOptimizer([np.zeros(1)], gp.optim.SGD(1.0), elastic=elastic) as opt:
+    for rows in opt.batches(12, 2):
+        if (opt.steps, opt.rank) == (3, 1):
+            pid_file.write_text(str(os.getpid()))
+            signal.raise_signal(signal.SIGSTOP)
+        opt.step([np.ones(1)])
+os.kill(int(pid_file.read_text()), signal.SIGCONT)
+sys.exit(int(sys.argv[2]))
+"""
+
+
+@pytest.mark.parametrize("status", [0, 7])
+def test_gradpool_run_ends_as_the_ranks_that_finished_the_job_do(tmp_path, status):
+    (script := tmp_path / "train.py").write_text(LATE_SCRIPT)
+    done = command("run", "--elastic", "-n", 2, script, tmp_path / "pid", status)
+    assert done.returncode == status and "replacing it" not in done.stderr, done.stderr
+
+
 def test_gradpool_run_gives_up_on_a_script_that_always_fails(tmp_path):
     (script := tmp_path / "train.py").write_text("raise SystemExit(7)")
     done = command("run", "--elastic", "-n", 2, script)

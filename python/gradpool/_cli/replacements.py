@@ -32,8 +32,10 @@ class Replacements(Closing):
         """What to do about a process that has failed, which may itself be a `replacement`."""
         stats = self._arbiter.stats()
         if stats is not None and stats.finished:
-            too_late = replacement and all(event.pid != pid for event in stats.events)
-            return "ignore" if too_late else "stop"
+            # The failure of a rank that the job finished without does not spoil the result.
+            own = [event.what for event in stats.events if event.pid == pid]
+            done_without = own[-1] == "lost" if own else replacement
+            return "ignore" if done_without else "stop"
         if stats is not None and stats.steps > self._furthest:
             self._furthest, self._fruitless = stats.steps, 0
         self._fruitless += 1
