@@ -33,6 +33,7 @@ from support.processes import ServerProcess
 from support.processes import gradpool as command
 from support.ranks import CONTEXT, PATIENCE, Died, Ranks, run_ranks
 from support.servers import eventually
+from support.warned import recorded
 
 SGD = gp.optim.SGD(0.05, momentum=0.9)
 EPOCHS = 2
@@ -443,6 +444,33 @@ def test_a_torch_job_keeps_its_schedule_through_a_newcomer_a_split_step_and_a_de
     assert isinstance(dead, Died) and all(isinstance(each, tuple) for each in alive), (dead, alive)
     assert alive[0][0].tobytes() == alive[1][0].tobytes() and alive[0][1] == alive[1][1] == 14
     np.testing.assert_allclose(alive[0][0], flat(model), rtol=1e-9)
+
+
+@pytest.mark.parametrize("split", [1, 3], ids=["in mid-job", "the last"])
+@pytest.mark.parametrize("edit_in", ["the loop", "a hook"])
+def test_an_edit_of_the_weights_around_a_split_step_never_leaves_the_ranks_apart(edit_in, split):
+    def work(rank):
+        model = torch.nn.ParameterList([torch.zeros(1)])
+        sgd = torch.optim.SGD(model.parameters(), 1.0)
+        if edit_in == "a hook":
+            sgd.register_step_post_hook(lambda *_: model[0].data.mul_(0.5))
+        elastic = gp.Elastic(address, timeout=60)
+        with (
+            recorded() as warned,
+            gradpool.torch.DistributedOptimizer(model, sgd, elastic=elastic) as opt,
+        ):
+            for _ in opt.batches(8, 2):
+                if (rank, opt.steps) == (1, split):
+                    lose_the_roll_call_of_the_step()
+                opt.zero_grad()
+                model[0].sum().backward()
+                opt.step()
+                if opt.stepped and edit_in == "the loop":
+                    model[0].data.mul_(0.5)
+        return model[0].item(), sum("weights differed" in str(each.message) for each in warned)
+
+    with arbiter(founders=2) as (_, address):
+        assert run_ranks(2, work) == [(-15 / 16, edit_in == "the loop")] * 2
 
 
 def lose_the_roll_call_of_the_step():

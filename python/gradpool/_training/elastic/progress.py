@@ -22,6 +22,7 @@ from ..._collective import Group
 from ..._transport import Cancelled, Deadline
 from ..job import Job
 from ..progress import TrainingProgress
+from ..replica import copy_from, differing
 from ..strategies.choice import SERVER_STRATEGIES, choose
 from ..team import RollCall
 from .carry import Stateful, checked_carry
@@ -86,6 +87,7 @@ class ElasticProgress(TrainingProgress[_Job]):
         self._last_stepped = False  # whether the job's last counted step changed the model
         self._history = ""  # see `RankPosition`
         self._members: set[str] = set()  # of the last generation that started
+        self._may_differ = False  # see `_reconcile`
         # What `synchronize` leaves for the step: its weight, and any mishap that it met.
         self._early_weight: float | None = None
         self._pending: Literal["lost", "overtaken"] | None = None
@@ -120,7 +122,10 @@ class ElasticProgress(TrainingProgress[_Job]):
         while fate == "undone" and not (broken and put_back is None):
             self._membership.busy_since = monotonic()
             try:
-                return super().step(work, weight)
+                result = super().step(work, weight)
+                if self._may_differ:
+                    self._reconcile()
+                return result
             except _LOSSES as error:
                 _log.info("rank %d, at step %d: %s", self.job.team.rank, self.steps, error)
             finally:
@@ -201,11 +206,32 @@ class ElasticProgress(TrainingProgress[_Job]):
                 if not self.job.team.take_leave():
                     return "left"
                 if not self.job.team.summoned:  # or a newcomer would find no job, and begin anew
+                    if self._may_differ:
+                        self._reconcile()
                     return "finished"
             found = self._next_job(self.job, closing=True)
             if found is None:
                 return "left"
             self.job, self.steps = found[0], self._membership.steps
+
+    def _reconcile(self) -> None:
+        """Gives every rank rank 0's weights, with a warning, if they are not the same.
+
+        A loss catches the ranks at different lines of the user's loop, so one may repeat an edit of
+        the weights that it has been handed already. They are next at one line after a common step.
+        """
+        team, replica = self.job.team, self.job.replica
+        skipped = replica.layout.buffers.union(self._trainee.unstepped(self.job))
+        stepped = [index for index in range(len(replica.layout)) if index not in skipped]
+        with self._unless_lost():
+            if unequal := differing(team, replica, stepped, everyone=True):
+                copy_from(team, replica, unequal, 0)
+                warn(
+                    "the ranks' weights differed after the elastic job regrouped, so all now have "
+                    "rank 0's; an edit of the weights outside step() may have been repeated, and "
+                    "is safe in a step hook of the wrapped optimizer"
+                )
+            self._may_differ = False
 
     def _between_steps(self) -> None:
         if self.job.team.summoned or not self.job.team.communicator.usable:
@@ -274,6 +300,7 @@ class ElasticProgress(TrainingProgress[_Job]):
                 goes_on = first.standing == "member" and not first.edited
                 self._history = first.history if goes_on else generation.key
                 self._members, self._last_stepped = set(generation.members), first.stepped
+                self._may_differ = first.standing != "new"
                 membership.started(job.team, first.steps)
                 _log.info(
                     "rank %d of %d, at step %d", job.team.rank, job.team.size, membership.steps
