@@ -150,6 +150,7 @@ class Contribute(Message):
     preview: bool = False  # a pull of the same tensors will follow, so `PreviewPart`s are welcome
     sync: SyncNote | None = None
     rows: list[RowSet] | None = None  # of tensors other than `indices`; see _tensors/row_payload.py
+    padding: bytes = b""  # ignored; see `encode_padded`
 
 
 class Vet(Message):
@@ -307,6 +308,7 @@ class Parameters(Message):
     lease: Lease | None = None
     weights: Weights | None = None  # as in `Weighed`
     catch_up: CatchUp | None = None  # what the payload holds instead, in a pull of changes
+    padding: bytes = b""  # ignored; see `encode_padded`
 
 
 class PreviewPart(Message):
@@ -404,6 +406,18 @@ _requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 _replies: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 
 encode = msgspec.msgpack.encode
+
+
+def encode_padded(message: Request | Parameters) -> bytes:
+    """Encodes a message that a large payload follows, and makes it a few hundred bytes long.
+
+    The payload starts that far into a page of the kernel's, and large arrays start at most 128
+    bytes into theirs. On Zen 3, the kernel copies at a third of its speed when the target lies 1 to
+    31 bytes further into its page than the source.
+    """
+    if isinstance(message, Contribute | Parameters):
+        message = msgspec.structs.replace(message, padding=bytes(256))
+    return encode(message)
 
 
 def _decoding(decode: Callable[[bytes], _M]) -> Callable[[bytes], _M]:

@@ -156,7 +156,7 @@ class SessionTransfers:
         def progress(left: int) -> None:
             transfer.done = transfer.size - left
 
-        connection, message = self._connection, protocol.encode(reply)
+        connection, message = self._connection, protocol.encode_padded(reply)
         self._transfers.begin(transfer, connection)
         try:
             connection.send(message, None, segments.after(tensors.segments(), offset), (), progress)

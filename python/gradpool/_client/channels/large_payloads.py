@@ -90,7 +90,7 @@ class ChannelTransfers:
             self.take_preview(connection, deadline)
 
         try:
-            message = protocol.encode(request)
+            message = protocol.encode_padded(request)
             connection.send(message, deadline, payload, (), progress, read if previews else None)
         except (Broken, Expired) as error:
             self._report(error, "an upload to", done, size)
