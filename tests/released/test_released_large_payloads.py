@@ -1,0 +1,58 @@
+"""Released peers take the padded messages that come before a large payload."""
+
+import numpy as np
+
+import gradpool as gp
+from gradpool._transport import Connection, frames
+from gradpool._transport.segments import LARGE_BYTES
+
+
+def start():
+    server = gp.ParameterServer(optimizer=gp.optim.SGD(1.0))
+    server.initialize([np.zeros(LARGE_BYTES, "f")])
+    gp.kept_open = gp.serve(server)
+    return gp.kept_open.address
+
+
+def stop():
+    vars(gp).pop("kept_open").close()
+
+
+def steps(address):
+    """Whether a push and its reply both arrived whole."""
+    gradient = np.arange(LARGE_BYTES, dtype="f")
+    with gp.ParameterServerClient(address, 0, transport="tcp") as client:
+        return np.array_equal(client.push_pull([gradient])["0"], -gradient)
+
+
+def test_a_released_client_takes_a_large_reply(released):
+    address = start()
+    try:
+        assert released.call(steps, address)
+    finally:
+        stop()
+
+
+def test_a_released_server_takes_a_large_push(released):
+    address = released.call(start)
+    try:
+        assert steps(address)
+    finally:
+        released.call(stop)
+
+
+def test_a_large_payload_starts_well_past_where_an_array_does_in_its_page(monkeypatch):
+    send, offsets = Connection.send, []
+
+    def recorded(self, message, deadline, payload=(), *args):
+        if sum(map(len, payload)) >= LARGE_BYTES:
+            offsets.append(len(frames.encode(message, 0)))
+        send(self, message, deadline, payload, *args)
+
+    monkeypatch.setattr(Connection, "send", recorded)
+    address = start()
+    try:
+        assert steps(address)
+    finally:
+        stop()
+    assert len(offsets) == 2 and all(128 + 31 < offset < 4096 - 31 for offset in offsets)
