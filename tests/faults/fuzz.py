@@ -4,7 +4,6 @@ Usage: fuzz.py CORPUS_DIRECTORY [libFuzzer's flags]. Given files instead, it run
 $FUZZ_TARGETS keeps only the targets whose names start with it, such as "journal".
 """
 
-import collections
 import gc
 import logging
 import os
@@ -49,12 +48,7 @@ if __name__ == "__main__":
         for number, seed in enumerate(filter(is_chosen, fuzzing.seeds())):
             (corpus / f"seed-{number}").write_bytes(seed)
     logging.getLogger("gradpool").setLevel(logging.ERROR)
-    outcomes = collections.defaultdict(list)
-    for seed in fuzzing.seeds():
-        outcomes[fuzzing.TARGETS[seed[0]]].append(fuzzing.run(seed))
-    for target in fuzzing.checkpoint_parts, fuzzing.journal_bytes, fuzzing.journal_entries:
-        outcomes[target].append(target(0, []))
-    fuzzing.check_reach(outcomes)  # or ten minutes would be spent on the parsers' first lines
+    fuzzing.check_seeds()
     instrument()
     atheris.Setup(sys.argv, run, custom_mutator=mutate)
     atheris.Fuzz()

@@ -18,6 +18,10 @@ MUTATIONS = {
 }
 
 
+def test_the_seeds_pass_the_check_that_make_fuzz_starts_with():
+    fuzzing.check_seeds()
+
+
 @pytest.mark.parametrize("target", fuzzing.TARGETS, ids=lambda target: target.__name__)
 def test_mutated_input_is_accepted_or_cleanly_refused(target):
     generator = random.Random(5)

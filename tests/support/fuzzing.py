@@ -5,6 +5,7 @@ its two-byte length. A target returns if the input was handled well, accepted or
 `tests/faults/fuzz.py` drives them with atheris, and `tests/faults/test_fuzz.py` from fixed seeds.
 """
 
+import collections
 import contextlib
 import functools
 import hashlib
@@ -73,6 +74,16 @@ def run(data):
     if len(data) >= 2:
         with _no_logged_errors():
             return TARGETS[data[0] % len(TARGETS)](data[1], _split(data[2:]))
+
+
+def check_seeds():
+    """Fails unless the seeds get past the parsers, whose first lines a run would else stay in."""
+    outcomes = collections.defaultdict(list)
+    for seed in seeds():
+        outcomes[TARGETS[seed[0]]].append(run(seed))
+    for target in checkpoint_parts, journal_bytes, journal_entries:
+        outcomes[target].append(target(0, []))
+    check_reach(outcomes)
 
 
 def check_reach(outcomes):
@@ -294,7 +305,7 @@ def _joined(pieces):
 
 
 def seeds():
-    """Valid inputs for every target."""
+    """Well-formed inputs for every target. A few are refused, such as a row past the end."""
 
     def seed(target, variant, pieces):
         return bytes([TARGETS.index(target), variant]) + _joined(pieces)
@@ -303,7 +314,7 @@ def seeds():
     yield seed(stranger, 0, [_frame(protocol.encode(message)) for message in greeting])
     yield seed(journal_bytes, 0, [path.read_bytes() for path in sorted(_JOURNAL.glob("*.[0-9]"))])
     for variant in range(len(ROW_SETTINGS)):
-        for tensor, width, skip, ids in (0, 3, 0, [0, 1]), (1, 2, 1, [0, 2]):
+        for tensor, width, skip, ids in (0, 3, 0, [0, 1]), (1, 2, 1, [0, 2]), (0, 3, 0, [0, 99]):
             wanted, encoded = RowSet(tensor, 2, width, skip), np.array(ids).tobytes()
             push = protocol.Contribute(1, False, [], rows=[wanted])
             pull = protocol.Pull([tensor], 0, 0.0, rows=(wanted, encoded))
