@@ -276,6 +276,8 @@ def _no_logged_errors():
     """The server survives an exception that it did not expect, but logs it."""
     handler, logger, records = logging.Handler(logging.ERROR), logging.getLogger("gradpool"), []
     handler.emit = records.append
+    # An input may hold any numbers, and saving them is rightly logged as an error.
+    handler.addFilter(lambda record: "has NaNs or infinities in" not in record.getMessage())
     logger.addHandler(handler)
     try:
         yield
@@ -324,7 +326,8 @@ def seeds():
         yield seed(journal_entries, variant, _journalled(variant)[2])
         for script in _scripts(initialized=settings is not None):
             messages = [protocol.encode(request) for request in script]
-            yield seed(requests, variant, [p for message in messages for p in (message, b"")])
+            for pattern in [b""] if settings is not None else [b"", b"\xff"]:  # zeros, or NaNs
+                yield seed(requests, variant, [p for each in messages for p in (each, pattern)])
         plain = [HELLO, protocol.Pull(None, 0, 0.0), protocol.GetStats()]
         push = _frame(protocol.encode(protocol.Contribute(1, False, [0])), bytes(64))
         yield seed(stream, variant, [*(_frame(protocol.encode(each)) for each in plain), push])
