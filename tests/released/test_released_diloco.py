@@ -51,12 +51,7 @@ def test_a_released_worker_is_refused_beside_fragments_or_weights(released, opti
 
 
 def test_a_released_server_serves_plain_diloco_and_the_rest_is_refused(released):
-    def start():
-        gp.kept_open = gp.serve(gp.ParameterServer(expected_updates_per_round="all"))
-        return gp.kept_open.address
-
-    address = released.call(start)
-    try:
+    with released.serving(lambda: gp.ParameterServer(expected_updates_per_round="all")) as address:
         for worker_id, options in ((None, {}), (0, {"fragments": 2})):
             with pytest.raises(ValueError, match="first release"):
                 counters(address, worker_id, size=2, **options)
@@ -68,5 +63,3 @@ def test_a_released_server_serves_plain_diloco_and_the_rest_is_refused(released)
             run(opt, 3)
             opt.load_state_dict(opt.state_dict())
         assert (values(model), opt.steps) == ([-3, -3], 3)
-    finally:
-        released.call(lambda: vars(gp).pop("kept_open").close())

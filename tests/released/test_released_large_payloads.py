@@ -7,15 +7,10 @@ from gradpool._transport import Connection, frames
 from gradpool._transport.segments import LARGE_BYTES
 
 
-def start():
+def new_server():
     server = gp.ParameterServer(optimizer=gp.optim.SGD(1.0))
     server.initialize([np.zeros(LARGE_BYTES, "f")])
-    gp.kept_open = gp.serve(server)
-    return gp.kept_open.address
-
-
-def stop():
-    vars(gp).pop("kept_open").close()
+    return server
 
 
 def steps(address):
@@ -26,19 +21,13 @@ def steps(address):
 
 
 def test_a_released_client_takes_a_large_reply(released):
-    address = start()
-    try:
-        assert released.call(steps, address)
-    finally:
-        stop()
+    with gp.serve(new_server()) as endpoint:
+        assert released.call(steps, endpoint.address)
 
 
 def test_a_released_server_takes_a_large_push(released):
-    address = released.call(start)
-    try:
+    with released.serving(new_server) as address:
         assert steps(address)
-    finally:
-        released.call(stop)
 
 
 def test_a_large_payload_starts_well_past_where_an_array_does_in_its_page(monkeypatch):
@@ -50,9 +39,6 @@ def test_a_large_payload_starts_well_past_where_an_array_does_in_its_page(monkey
         send(self, message, deadline, payload, *args)
 
     monkeypatch.setattr(Connection, "send", recorded)
-    address = start()
-    try:
-        assert steps(address)
-    finally:
-        stop()
+    with gp.serve(new_server()) as endpoint:
+        assert steps(endpoint.address)
     assert len(offsets) == 2 and all(128 + 31 < offset < 4096 - 31 for offset in offsets)

@@ -11,6 +11,7 @@ modules.
 such folder.
 """
 
+import contextlib
 import os
 import pathlib
 import pickle
@@ -19,6 +20,7 @@ import sys
 
 import pytest
 
+import gradpool as gp
 from support.ranks import by_value
 
 _ROOT = pathlib.Path(__file__).parents[2]
@@ -70,6 +72,20 @@ class ReleasedProcess:
         assert files and all(pathlib.Path(file).is_relative_to(FOLDER) for file in files), files
         assert failure is None, f"under the released gradpool:\n{failure}"
         return pickle.loads(result)
+
+    @contextlib.contextmanager
+    def serving(self, make_server):
+        """The address of a released server, which `make_server()` makes in that process."""
+
+        def start():
+            gp.kept_open = gp.serve(make_server())
+            return gp.kept_open.address
+
+        address = self.call(start)
+        try:
+            yield address
+        finally:
+            self.call(lambda: vars(gp).pop("kept_open").close())
 
     def __enter__(self):
         return self
