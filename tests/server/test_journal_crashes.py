@@ -4,6 +4,7 @@ The reference is a server with no files at all, which is given the same calls an
 """
 
 import contextlib
+import threading
 
 import ml_dtypes
 import numpy as np
@@ -113,8 +114,15 @@ def _frequent_checkpoints(monkeypatch):
     monkeypatch.setattr(journal, "_CHECKPOINT_SIZES", 1)
 
 
+def finish_checkpoints():
+    for thread in threading.enumerate():
+        if thread.name == "gradpool-save":
+            thread.join()
+
+
 @pytest.mark.parametrize("name", SETTINGS)
-def test_no_crash_loses_an_acknowledged_call_or_changes_a_bit(name, tmp_path):
+@pytest.mark.parametrize("checkpoints", ["between calls", "beside calls"])
+def test_no_crash_loses_an_acknowledged_call_or_changes_a_bit(name, checkpoints, tmp_path):
     reference, server = Reference(SETTINGS[name]), gp.ParameterServer(**SETTINGS[name])
     path = restore({}, tmp_path / "live") / "model"
     with Disk(path.parent) as disk:
@@ -123,9 +131,14 @@ def test_no_crash_loses_an_acknowledged_call_or_changes_a_bit(name, tmp_path):
             for disk.progress, call in enumerate(CALLS):
                 disk.note()
                 call(server, path)
+                if checkpoints == "between calls":
+                    finish_checkpoints()
             disk.progress = len(CALLS)
 
-    assert len(disk.crashes) > 100
+    changing = {n for n in range(len(CALLS)) if reference.after[n] != reference.after[n + 1]}
+    assert changing <= {acknowledged for _, acknowledged in disk.crashes}
+    if checkpoints == "between calls":  # a late one stands for two, which leaves fewer crashes
+        assert len(disk.crashes) > 100
     for files, acknowledged in disk.crashes:
         if acknowledged >= 0 or "model" in files:
             reference.check(restore(files, tmp_path / "crashed") / "model", max(acknowledged, 0))
