@@ -109,7 +109,7 @@ def main(
     if reuse and not (out / "results.json").exists():
         raise click.UsageError(f"{out} holds no results to reuse")
 
-    run = report.load(out) if reuse else _measure(rows, scale, peers, repeats)
+    run = report.load(out) if reuse else _measure(rows, scale, peers, repeats, out)
     report.save(run, out)
     click.echo(f"{report.markdown(run)}\nWritten to {out}")
     if failed := [result.name for result in run.results if result.verdict == "FAILED"]:
@@ -130,10 +130,12 @@ def _select(patterns: tuple[str, ...]) -> list[Row]:
     return [row for row in ROWS if row.name in chosen]
 
 
-def _measure(rows: list[Row], scale: float, peers: bool, repeats: int) -> report.Run:
+def _measure(rows: list[Row], scale: float, peers: bool, repeats: int, out: Path) -> report.Run:
+    """Saves the figures after each row, so that a run that is cut short keeps what it has."""
     results, start = [], time.monotonic()
     for result in run_rows(rows, scale=scale, peers=peers, repeats=repeats):
         results.append(result)
+        report.save_figures(report.describe(results, repeats, scale), out)
         summary = " | ".join(cell.replace("**", "") for cell in tables.cells(result)[1:] if cell)
         click.echo(f"[{time.monotonic() - start:3.0f} s] {result.name}: {summary}", err=True)
         for measurement in (result.gradpool, *result.peers):

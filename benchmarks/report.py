@@ -66,9 +66,14 @@ def _processor() -> str:
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
 
 
-def save(run: Run, folder: Path) -> None:
+def save_figures(run: Run, folder: Path) -> None:
+    """Writes only what `load` reads."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").write_bytes(msgspec.json.encode(run))
+
+
+def save(run: Run, folder: Path) -> None:
+    save_figures(run, folder)
     (folder / "results.md").write_text(markdown(run), "utf-8")
     chart.draw(run.results, run.machine, folder / "results.png")
 

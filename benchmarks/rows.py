@@ -22,7 +22,7 @@ class Contestant:
     measure: Callable[..., Any]
     work: Work | Sweep
     options: tuple[Any, ...] = ()
-    simd: str | None = None  # an instruction set to use in place of the processor's best
+    simd: str | None = None  # the instruction set to use, on a processor with AVX-512
 
     @property
     def is_gradpool(self) -> bool:
@@ -60,5 +60,6 @@ class Row:
 
     def beside_avx2(self) -> "Row":
         """The row that sets this one's gradpool on AVX-512 against itself on AVX2."""
+        wide = dataclasses.replace(self.subject, simd="avx512")
         narrow = dataclasses.replace(self.subject, name=f"{GRADPOOL}, AVX2", simd="avx2")
-        return Row(f"{self.name}-avx2", f"{self.title}, on AVX-512", self.subject, (narrow,))
+        return Row(f"{self.name}-avx2", f"{self.title}, on AVX-512", wide, (narrow,))

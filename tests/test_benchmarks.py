@@ -7,10 +7,13 @@ import subprocess
 import sys
 
 import pytest
+from benchmarks import __main__ as command
 from benchmarks import report
+from benchmarks.measuring import run_rows
 from benchmarks.results import Runs, judge
 from benchmarks.rows import Contestant, Row
 from benchmarks.work import Sweep
+from click.testing import CliRunner
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -80,6 +83,30 @@ def test_a_target_is_not_met_while_a_peer_is_absent():
     result = judge(row, [runs([1, 1, 1]), runs([3, 3, 3]), Runs(absent="not installed")])
 
     assert (result.ratio, result.verdict) == (3, "not measured")
+
+
+@pytest.mark.parametrize(("level", "seconds"), [("avx2", None), ("avx512", 1)])
+def test_a_row_on_avx512_has_a_time_only_where_there_is_avx512(level, seconds, monkeypatch):
+    def measure(work):
+        return [[1 if os.environ["GRADPOOL_SIMD"] == "avx512" else 2]] * 3
+
+    monkeypatch.setattr("gradpool.simd_level", lambda: level)
+    row = Row("a/b", "title", Contestant("gradpool", measure, SWEEP)).beside_avx2()
+    (result,) = run_rows([row], scale=1, peers=True, repeats=1)
+
+    assert (result.gradpool.value, result.ratio) == (seconds, seconds and 2)
+
+
+def test_a_run_that_is_cut_short_keeps_its_finished_rows(tmp_path, monkeypatch):
+    def interrupted(work):
+        raise KeyboardInterrupt
+
+    done = Row("a/done", "title", Contestant("gradpool", lambda work: [[2]] * 3, SWEEP))
+    cut = Row("a/cut", "title", Contestant("gradpool", interrupted, SWEEP))
+    monkeypatch.setattr(command, "ROWS", [done, cut])
+    assert CliRunner().invoke(command.main, ["--out", str(tmp_path)]).exit_code == 1
+
+    assert [(r.name, r.gradpool.value) for r in report.load(tmp_path).results] == [("a/done", 2)]
 
 
 def test_the_readme_shows_a_loss_that_is_no_headline(tmp_path):
