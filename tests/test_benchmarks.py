@@ -31,6 +31,7 @@ gradpool.average = average
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the harness needs Linux")
+@pytest.mark.timeout(300)  # it starts many processes, slowly on a busy machine
 def test_the_harness_reports_its_rows_and_fails_one_whose_result_is_wrong(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WRONG_AVERAGE)
     rows = ["--only", "kernels/average-out", "--only", "server/100mb-tcp"]

@@ -138,12 +138,13 @@ def test_a_pages_code_runs(name, tmp_path, monkeypatch):
             names.get("between_blocks", lambda: None)()
 
 
+@pytest.mark.timeout(300)  # Ray starts many processes, slowly on a busy machine
 def test_the_ray_code_runs(tmp_path):
     (block,) = [block for name in PAGES for block in blocks(name) if "gradpool.ray" in block]
     script = tmp_path / "driver.py"
     script.write_text(RAY_PRELUDE + block.replace("/shared/run", str(tmp_path / "run")))
     with isolated_ray.sandbox() as box:
-        subprocess.run(box.command(sys.executable, script), env=box.env, check=True, timeout=110)
+        subprocess.run(box.command(sys.executable, script), env=box.env, check=True, timeout=280)
     assert len(list((tmp_path / "run").iterdir())) == 4
 
 

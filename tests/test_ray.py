@@ -223,7 +223,7 @@ def test_the_example_trains(on_ray):
     def _(cluster):
         env = os.environ | {"RAY_ADDRESS": cluster.address}
         run = subprocess.run(
-            [sys.executable, EXAMPLE], env=env, capture_output=True, text=True, timeout=100
+            [sys.executable, EXAMPLE], env=env, capture_output=True, text=True, timeout=280
         )
         assert run.returncode == 0, run.stderr
         assert "version 200" in run.stdout

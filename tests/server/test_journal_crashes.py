@@ -4,7 +4,6 @@ The reference is a server with no files at all, which is given the same calls an
 """
 
 import contextlib
-import threading
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 
 import gradpool as gp
 from gradpool._server.storage import journal
-from support.disk import Disk, contents, restore
+from support.disk import Disk, contents, finish_checkpoints, restore
 
 ADAM = gp.optim.Adam(0.1)
 SETTINGS = {
@@ -112,12 +111,6 @@ class Reference:
 def _frequent_checkpoints(monkeypatch):
     monkeypatch.setattr(journal, "_LEAST_BYTES", 0)
     monkeypatch.setattr(journal, "_CHECKPOINT_SIZES", 1)
-
-
-def finish_checkpoints():
-    for thread in threading.enumerate():
-        if thread.name == "gradpool-save":
-            thread.join()
 
 
 @pytest.mark.parametrize("name", SETTINGS)

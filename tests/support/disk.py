@@ -101,6 +101,13 @@ class Disk(contextlib.ExitStack):
         return os.pread(fd, os.fstat(fd).st_size, 0)
 
 
+def finish_checkpoints():
+    """Waits for the checkpoints that journals take in the background, which rename and delete."""
+    for thread in threading.enumerate():
+        if thread.name == "gradpool-save":
+            thread.join()
+
+
 def contents(folder):
     return {
         path.name: path.read_bytes() for path in pathlib.Path(folder).iterdir() if path.is_file()

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import io
+import shutil
 import signal
 import sys
 import threading
@@ -22,6 +23,7 @@ from gradpool._cli import metrics, status_table
 from gradpool._client.remote_model import RemoteModel
 from gradpool._transport import Address
 from support.diloco import EVERYONE, PLAIN, counters, run, served, together, values
+from support.disk import finish_checkpoints
 from support.modules import assert_equal, copied, linear, noise, take_step
 from support.ranks import reserved_address, run_ranks
 from support.servers import Rig, eventually
@@ -71,8 +73,8 @@ def test_checkpoints_and_the_journal_keep_the_steps_and_the_turn(tmp_path, fragm
         opt.__exit__(KeyError, KeyError(), None)
         if not journal:
             server.save(path)
-        for file in path.parent.iterdir():  # as a kill would leave them
-            (tmp_path / file.name).write_bytes(file.read_bytes())
+        finish_checkpoints()
+        shutil.copytree(path.parent, tmp_path, dirs_exist_ok=True)  # as a kill would leave them
     loaded = gp.ParameterServer.load(tmp_path / path.name)
     assert loaded.stats().workers[0].report == ({"loss": 2.5} if journal else {})
     if not journal:
