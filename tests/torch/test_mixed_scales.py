@@ -1,4 +1,4 @@
-"""Two wrappers on one module, under a GradScaler whose scale differs from rank to rank."""
+"""Two optimizers on one module, under a GradScaler whose scale differs from rank to rank."""
 
 import contextlib
 
@@ -111,3 +111,68 @@ def test_unscaling_both_first_or_taking_turns_is_right(turns, set_to_none):
         return model
 
     assert_as_one_process(run_threads(2, work), turns)
+
+
+def train_beside(make_second, group, *, unscales_first):
+    """A wrapper steps the weight, and then another optimizer steps the bias."""
+    model, scaler = linear(), torch.amp.GradScaler("cpu", init_scale=8 << group.rank)
+    with (
+        gpt.DistributedOptimizer(model, optim.SGD([model.weight], 0.1), group=group) as first,
+        make_second(model, group) as second,
+    ):
+        for step in range(4):
+            model.zero_grad()
+            scaler.scale(linear_loss(model, group.rank, step)).backward()
+            if unscales_first:
+                scaler.unscale_(second)
+            scaler.step(first)
+            if not unscales_first and not second.defaults["fused"]:
+                scaler.unscale_(second)
+            scaler.step(second)
+            scaler.update()
+    return model
+
+
+SECONDS = {
+    "plain": lambda model, group: contextlib.nullcontext(optim.SGD([model.bias], 0.1)),
+    "fused": lambda model, group: contextlib.nullcontext(optim.SGD([model.bias], 0.1, fused=True)),
+    "served": lambda model, group: gpt.DistributedOptimizer(
+        model, optim.SGD([model.bias], 0.1), "parameter_server", group=group
+    ),
+}
+
+
+@pytest.mark.parametrize("second", SECONDS)
+def test_any_optimizer_that_is_unscaled_after_a_wrappers_step_warns_each_rank_once(second):
+    with warns("before they were unscaled") as caught:
+        run_threads(2, lambda group: train_beside(SECONDS[second], group, unscales_first=False))
+    assert len(caught) == 2
+
+
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
+@pytest.mark.parametrize("second", SECONDS)
+def test_one_that_is_unscaled_before_it_is_right(second):
+    results = run_threads(2, lambda g: train_beside(SECONDS[second], g, unscales_first=True))
+    assert_as_one_process(results, [["weight", "bias"]] * 4)
+
+
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_clipping_or_a_gradient_that_halves_is_not_taken_for_unscaling(set_to_none):
+    def work(group):
+        model, scaler = linear(), torch.amp.GradScaler("cpu")
+        second = optim.SGD([model.bias], 0.1)
+        with gpt.DistributedOptimizer(model, optim.SGD([model.weight], 0.1), group=group) as first:
+            for step in range(4):
+                model.zero_grad(set_to_none)
+                scaler.scale(sum(p.sum() for p in model.parameters()) / 2**step).backward()
+                scaler.unscale_(second)
+                scaler.step(first)
+                if step == 2:
+                    torch.nn.utils.clip_grad_norm_(model.bias, 0.01)
+                scaler.step(second)
+                scaler.update()
+        return model
+
+    one, other = run_threads(2, work)
+    assert torch.equal(one.bias, other.bias) and not torch.equal(one.bias, linear().bias)

@@ -23,7 +23,7 @@ from . import _sharing, _sparse
 from ._backward_hooks import BackwardHooks
 from ._comparison import OptimizerComparison
 from ._driver import Driver, overflow
-from ._mixed_scales import REMEDY
+from ._mixed_scales import REMEDY, LateUnscaleWatch
 from ._module import ModuleReplica
 from ._wrapper import Closure
 
@@ -59,6 +59,8 @@ class LocalStep(Driver):
         self._early: Mean | None = None  # of a `synchronize` that no backward pass has followed
         self._watchers: list[RemovableHandle] = []
         self._prior_norm: float | None = None  # see _StepNote
+        self._others: list[torch.Tensor] = []  # averaged, though outside the optimizer
+        self._late_unscale_watch = LateUnscaleWatch()
         self._uncleared: set[int] = set()  # see note_refusal
         self._tables = {replica.layout.index[name] for name in replica.inventory.sparse_tables()}
 
@@ -129,6 +131,8 @@ class LocalStep(Driver):
                 if any(mean.weights):
                     self._optimizer.step()
         self._comparison.remember()  # some optimizers give their parameters new memory
+        if scaled and self._team.size > 1:
+            self._late_unscale_watch.after_step(self._others)
         return loss
 
     def join(self) -> None:
@@ -208,9 +212,11 @@ class LocalStep(Driver):
         self._prior_norm = _norm(prior) if prior else None
         watch.forget()
         mean = self._average(weight)
+        self._others = []
         if others := parameters.keys() - self._own.parameters.keys():
             averaged = others.intersection([*mean.indices, *mean.sparse])
-            watch.announce([parameters[index] for index in averaged])
+            self._others = [parameters[index] for index in averaged]
+            watch.announce(self._others)
         return mean
 
     def _average(self, weight: float | None) -> Mean:

@@ -1,12 +1,13 @@
-"""Notices gradients that one wrapper has averaged before another's GradScaler unscaled them.
+"""Notices gradients that a wrapper has averaged before a GradScaler unscaled them.
 
-A collective step averages every `.grad` of its module, also those that another wrapper will step
+A collective step averages every `.grad` of its module, also those that another optimizer will step
 on. Each rank has its own scale, so if they are still scaled, no division gives their true mean.
 """
 
+import math
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -29,7 +30,7 @@ class AveragingWatch:
         self.ranks = ranks
         self._averaged: list[tuple[torch.Tensor, weakref.ref[torch.Tensor]]] = []  # and its .grad
         self._hooks: list[RemovableHandle] = []
-        self._warned = False
+        self.warned = False
         if ranks > 1:
             with _lock:
                 _watches.add(self)
@@ -50,8 +51,8 @@ class AveragingWatch:
 
     def warn_if_averaged(self) -> None:
         """Call before unscaling. It warns at once, as the scales may first differ hours later."""
-        if not self._warned and any(elements(each).any() for each in self.gradients()):
-            self._warned = True
+        if not self.warned and any(elements(each).any() for each in self.gradients()):
+            self.warned = True
             warn(
                 "another wrapper has averaged this optimizer's gradients while they were still "
                 f"scaled, which is wrong once the ranks' GradScalers differ; {REMEDY}"
@@ -77,3 +78,52 @@ class AveragingWatch:
 
     def _on_backward(self, parameter: torch.Tensor) -> None:
         self._averaged = []
+
+
+class LateUnscaleWatch:
+    """Warns if gradients that a wrapper averaged for other optimizers are unscaled after its step.
+
+    A plain optimizer tells nobody of its step. So this keeps one such gradient from each step to
+    the next, each in its turn, and sees whether a power of two, as a scale is, has divided it.
+    """
+
+    def __init__(self) -> None:
+        self._sample: tuple[torch.Tensor, torch.Tensor, float] | None = None
+        self._turn = 0
+        self._warned = False
+
+    def after_step(self, others: Sequence[torch.Tensor]) -> None:
+        """`others` are the parameters outside the wrapper's optimizer that it has averaged."""
+        sample, self._sample = self._sample, None
+        if sample is not None and _was_unscaled(*sample):
+            self._warned = True
+            if not _has_warned_wrapper(sample[0]):
+                warn(
+                    "a step averaged another optimizer's gradients before they were unscaled, "
+                    "which is wrong once the ranks' GradScalers differ; call scaler.unscale_() on "
+                    "every optimizer of the module before any steps or synchronizes"
+                )
+        if others and not self._warned:
+            self._turn += 1
+            parameter = others[self._turn % len(others)]
+            if parameter.grad is not None:
+                self._sample = parameter, parameter.grad, _largest(parameter.grad)
+
+
+def _was_unscaled(parameter: torch.Tensor, gradient: torch.Tensor, largest: float) -> bool:
+    if parameter.grad is gradient:  # a later backward pass has written to it
+        return False
+    now = _largest(gradient)
+    return 0 < now < largest and math.frexp(largest / now)[0] == 0.5
+
+
+def _has_warned_wrapper(parameter: torch.Tensor) -> bool:
+    with _lock:
+        warned = [watch for watch in _watches if watch.warned]
+    return any(each is parameter for watch in warned for each in parameters_of(watch.optimizer))
+
+
+@torch.no_grad()
+def _largest(gradient: torch.Tensor) -> float:
+    values = elements(gradient)
+    return float(torch.linalg.vector_norm(values, math.inf)) if values.numel() else 0.0
