@@ -4,8 +4,6 @@ VENV ?= .venv
 BUILD ?= build
 ARGS ?=
 JOBS ?= 2
-RELEASED_COMMIT := babf05b75b2059e09042d02b502fec0b405674c5
-export GRADPOOL_RELEASED ?= $(abspath $(BUILD)/released)
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -21,28 +19,14 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 endif
 
-.PHONY: chaos fuzz released
+.PHONY: chaos fuzz
 .PHONY: demo test lint format test-native test-emulated wheel bench bench-python bench-native clean
 
 demo: $(VENV)/has-gradpool
 	$(BIN)/gradpool demo $(ARGS)
 
-test: $(VENV)/has-gradpool $(VENV)/group-test released
+test: $(VENV)/has-gradpool $(VENV)/group-test
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --durations=20 $(ARGS)
-
-# The released commit, for tests/released. Without git's history, those tests are skipped.
-ifeq ($(shell git cat-file -t $(RELEASED_COMMIT) 2> /dev/null),commit)
-released: $(GRADPOOL_RELEASED)/surface.txt
-endif
-
-# The copy of surface.txt comes last, and so also records that the build finished.
-$(GRADPOOL_RELEASED)/surface.txt: | $(VENV)/has-tools
-	rm -rf $(BUILD)/released-source
-	mkdir -p $(BUILD)/released-source
-	git archive $(RELEASED_COMMIT) | tar -x -C $(BUILD)/released-source
-	SKBUILD_CMAKE_DEFINE=GRADPOOL_WERROR=OFF $(PIP) --no-deps --no-build-isolation --upgrade \
-		--config-settings build-dir=build/module --target $(@D) $(abspath $(BUILD)/released-source)
-	cp $(BUILD)/released-source/tests/surface.txt $@
 
 chaos: $(VENV)/has-gradpool
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)

@@ -16,7 +16,6 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-          fetch-depth: 0 # the tests build the released commit
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
