@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import ctypes
 import datetime
 import functools
-import gc
 import weakref
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from torch import nn, optim
@@ -44,6 +45,12 @@ def device(request):
 
 
 staged = pytest.mark.parametrize("device", ["stand-in", GPU], indirect=True)
+
+
+def wrapped(model, kind):
+    if kind == "diloco":
+        return gpt.DiLoCo(model, SGD(model.parameters()), gp.ParameterServer(), 0, sync_every=1)
+    return gpt.DistributedOptimizer(model, SGD(model.parameters()), kind)
 
 
 # Against plain torch, with autocast, GradScaler and a fused optimizer
@@ -234,7 +241,60 @@ def test_copies_follow_the_work_queued_on_the_callers_stream():
             model[0].grad.fill_(1)
             opt.step()
         assert (model[0] == -1).all()
-    assert _cuda.pinned_bytes(64).is_pinned()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["all_reduce", "parameter_server", "diloco"])
+def test_the_mirror_takes_the_models_size_and_returns_it_at_close(monkeypatch, kind):
+    size = (128 + 4) << 20  # which a power of two would nearly double
+    model = nn.ParameterList([torch.zeros(size // 4, device="cuda")])
+    model[0].grad = torch.ones_like(model[0])
+    pinned_bytes, blocks = _cuda.pinned_bytes, []
+    assert pinned_bytes(64).is_pinned()  # and CUDA has loaded what that needs
+
+    def measured(count):
+        before = psutil.Process().memory_info().rss
+        block = pinned_bytes(count).zero_()
+        blocks.append((block.data_ptr(), psutil.Process().memory_info().rss - before))
+        return block
+
+    def is_pinned(address):
+        byte = (ctypes.c_uint8 * 1).from_address(address)  # which is never read
+        return torch.frombuffer(byte, dtype=torch.uint8).is_pinned()
+
+    monkeypatch.setattr(_cuda, "pinned_bytes", measured)
+    with wrapped(model, kind) as opt:
+        opt.step()
+        [(address, resident)] = blocks
+        assert resident == pytest.approx(size, rel=0.1)
+        assert is_pinned(address) and is_pinned(address + size - 1)
+    assert not is_pinned(address)
+    with open("/proc/self/maps") as maps:
+        assert f"{address:x}-{address + size:x}" not in maps.read()
+
+
+@pytest.mark.gpu
+def test_the_gpu_still_works_after_cuda_refused_to_pin(monkeypatch):
+    monkeypatch.setattr(_cuda, "_FOR_EVERY_GPU", 1 << 20)  # no such flag
+    values = torch.ones(2, device="cuda")
+    with pytest.raises(RuntimeError, match="cudaHostRegister failed"):
+        _cuda.pinned_bytes(64)
+    assert (values + 1).tolist() == [2, 2]
+
+
+def test_a_block_is_pinned_at_its_own_size_until_its_last_view_goes(monkeypatch):
+    cuda = mock.MagicMock(**{"cudaHostRegister.return_value": 0})
+    monkeypatch.setattr(_cuda, "cudart", lambda: cuda)
+    monkeypatch.setattr(torch.cuda, "device", cuda.device)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", [0, 512, 0].__getitem__)
+    view = _cuda.pinned_bytes(5000).numpy()[:10]
+    address = view.ctypes.data
+    cuda.cudaHostRegister.assert_called_once_with(address, 5000, 1)
+    cuda.cudaHostUnregister.assert_not_called()
+    del view
+    cuda.cudaHostUnregister.assert_called_once_with(address)
+    assert cuda.device.call_args_list == [mock.call(1)] * 2
 
 
 # What is copied
@@ -323,16 +383,10 @@ def test_tensors_that_are_not_on_the_gpu_stay_out_of_the_mirror(stand_in, monkey
 @pytest.mark.parametrize("kind", ["all_reduce", "parameter_server", "diloco"])
 def test_closing_gives_up_the_pinned_memory(stand_in, kind):
     model = linear()
-    inner = SGD(model.parameters())
-    if kind == "diloco":
-        opt = gpt.DiLoCo(model, inner, gp.ParameterServer(), 0, sync_every=1)
-    else:
-        opt = gpt.DistributedOptimizer(model, inner, kind)
-    with opt:
+    with wrapped(model, kind) as opt:
         take_step(opt, model, [0], 0)
         memory = weakref.ref(stand_in.blocks.pop().untyped_storage())
         assert memory() is not None
-    gc.collect()
     assert memory() is None
 
 

@@ -60,7 +60,7 @@ class Mirror:
         return views.keys()
 
     def release(self) -> None:
-        """Gives up the block, for torch to use again. A later call would take another.
+        """Gives up the block. A later call would take another.
 
         `DiLoCo.leave` may do this in the middle of a call, so each call looks the slots up once.
         """
