@@ -1,4 +1,4 @@
-"""Seeded models and gradients for comparing two releases. It imports no gradpool of its own."""
+"""Seeded models and gradients. It imports no gradpool, so any release can be given them."""
 
 import ml_dtypes
 import numpy as np
