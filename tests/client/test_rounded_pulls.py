@@ -8,7 +8,6 @@ import pytest
 
 import gradpool as gp
 from gradpool._client.client import core_of
-from gradpool._protocol import messages as protocol
 from gradpool._transport import Broken
 from support.proxy import DOWN, Proxy
 from support.servers import assert_same_bits, f32
@@ -212,15 +211,6 @@ def test_the_servers_memory_does_not_grow_with_its_clients(rig, kind):
     none, one = megabytes(0), megabytes(1)
     assert 4 * SIZE < (one - none) * 2**20 < 2.2 * 4 * SIZE
     assert megabytes(8) == one
-
-
-def test_a_released_server_is_refused_before_anything_is_sent(rig, kind, monkeypatch):
-    monkeypatch.setattr(protocol, "REVISION", 0)
-    server = rig.start({"w": normal(0)}, optimizer=SGD)
-    for name, value in (("pull_compression", kind), ("compression", "int4")):
-        with pytest.raises(ValueError, match=f"release without {name}='{value}'"):
-            rig.client(0, **{name: value}).push_pull({"w": normal(1)})
-    assert server.current_round() == 0
 
 
 def test_diloco_converges_with_both_directions_rounded(kind):

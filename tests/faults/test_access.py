@@ -212,7 +212,7 @@ def initialize(*specs, shard=None):
 
 
 OVERSIZED = {
-    "message": (b"GPOL\1\0\0\0" + b"\xff" * 4 + bytes(8), "past the limit"),
+    "message": (b"GPOL\2\0\0\0" + b"\xff" * 4 + bytes(8), "past the limit"),
     "payload": (frames.encode(b"", 2**63), "past the limit"),
     "unasked payload": (frames.encode(protocol.encode(protocol.GetStats()), 2**40), "came with"),
     "model": (frames.encode(initialize(Spec("w", "float64", (2**38,))), 0), "past the limit"),

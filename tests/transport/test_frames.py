@@ -10,7 +10,7 @@ from gradpool._transport import frames
 
 def frame(message, payload=b""):
     """The format as documented, without the codec."""
-    return struct.pack("<4sIIQ", b"GPOL", 1, len(message), len(payload)) + message + payload
+    return struct.pack("<4sIIQ", b"GPOL", 2, len(message), len(payload)) + message + payload
 
 
 def decode(data, step, limits=(1 << 20, 1 << 20)):
@@ -63,7 +63,7 @@ def test_trailing_bytes_wait_for_the_rest_of_their_frame(sent, step, data):
     [
         (b"H", "expected a gradpool frame"),
         (frame(b"fine") + b"GPO!", "expected a gradpool frame"),
-        (struct.pack("<4sIIQ", b"GPOL", 2, 0, 0), "version 2 and this side 1"),
+        (struct.pack("<4sIIQ", b"GPOL", 1, 0, 0), "version 1 and this side 2"),
         (frame(bytes(11))[:20], "message of 11 bytes is past the limit of 10"),
         (frame(b"", bytes(21))[:20], "payload of 21 bytes is past the limit of 20"),
     ],

@@ -40,7 +40,7 @@ class Push(msgspec.Struct):
     staleness: Staleness | None = None
     checked: bool = False  # whether the tensors are known to be finite
     then_pull: bool = False  # whether a pull of the same tensors will follow in another call
-    sync: SyncNote | None = None  # which a server of the first release is not sent
+    sync: SyncNote | None = None  # from a DiLoCo worker
     rows: Sequence[TableRows] = ()  # gradients of other tensors than `tensors`
 
     @property

@@ -175,19 +175,15 @@ class ClientCore(ProcessBound):
         with self.call(scope) as call:
             return self._backend.stats(call)
 
-    def job_status(self, scope: Deadline | None = None) -> JobStatus | None:
-        """How far a DiLoCo job has come, which a server of the first release cannot say."""
+    def job_status(self, scope: Deadline | None = None) -> JobStatus:
+        """How far a DiLoCo job has come."""
         with self.call(scope) as call:
-            first = self._proxies()[0]
-            return first.exchange(GetJobStatus(), JobStatus, call) if first.revision else None
+            return self._proxies()[0].exchange(GetJobStatus(), JobStatus, call)
 
     def claim_id(self, scope: Deadline | None = None) -> int:
         """A worker id that is free. Among shards, the first one chooses."""
         with self.call(scope) as call:
-            first = self._proxies()[0]
-            if not first.revision:
-                raise ValueError("a server of the first release gives out no ids; pass a worker_id")
-            return first.exchange(ClaimId(), Claimed, call).node
+            return self._proxies()[0].exchange(ClaimId(), Claimed, call).node
 
     def residuals(self) -> list[Residuals]:
         """What compression owes each server, until the next push. A pull may be in progress."""

@@ -57,7 +57,6 @@ class Requester(abc.ABC):
         self.sequence = 0  # the last number given to a request
         self.applied = 0  # the last number that the server is known to have applied
         self.run = b""  # names the server's run, once connected
-        self.revision = 0  # of the protocol that the server speaks
         self.earlier_pushes = 0  # as in the first `Welcome`
         self._options = options
         self._plain_settings: PlainSettings | None = None  # as in the last `Welcome`
@@ -287,7 +286,7 @@ class Requester(abc.ABC):
             self.applied = 0
         if not self.run:
             self.earlier_pushes = welcome.earlier_pushes
-        self.run, self.revision = welcome.run, welcome.revision
+        self.run = welcome.run
         self._learn_applied(welcome.applied)
         self._connected = True
 

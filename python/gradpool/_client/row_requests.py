@@ -14,16 +14,10 @@ from .requester import Requester
 _MOST_IDS = limits.MESSAGE_BYTES // 8 - 1024  # which leaves room for the rest of the message
 
 
-def check_release(server: Requester) -> None:
-    if not server.revision:
-        raise ValueError(f"{server.channel.name} is of a release that has no sparse rows")
-
-
 def fetch(
     server: Requester, pull: protocol.Pull, rows: TableRows, deadline: Deadline
 ) -> protocol.Parameters:
     """Sends `pull` as one for these rows, and fills in their values."""
-    check_release(server)
     layout, asked, positions = server.layout, rows, None
     # A server refuses to send more rows than its table has, so many repeats are undone here.
     elements = math.prod(layout.specs[rows.tensor].shape)

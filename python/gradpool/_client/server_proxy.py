@@ -8,7 +8,6 @@ from .._protocol import messages as protocol
 from .._protocol.stats import ParameterServerStats
 from .._tensors import row_payload
 from .._tensors.arrays import Array
-from .._tensors.compression import Encoding
 from .._tensors.error_feedback import Compressor, Residuals
 from .._tensors.layout import Indices, Layout
 from .._tensors.rounded_pulls import ChangeReceiver
@@ -61,16 +60,12 @@ class ServerProxy(Requester):
             description = self.exchange(request, protocol.Description, deadline)
             if description.specs is None:
                 return None
-            if not self.revision and not description.version:
-                description.setup = "underway"  # a released server cannot tell, or replace a model
             if description.shard is not None and not self._is_shard:
                 raise ValueError(
                     f"{self.channel.name} is shard {description.shard.index} of "
                     f"{description.shard.count}; give the client every shard's address, in order"
                 )
             pushes, pulls = self._options.push_encoding, self._options.pull_encoding
-            if not self.revision:
-                _check_released_encodings(self.channel.name, pushes, pulls)
             if self._layout is None or self._layout.specs != tuple(description.specs):
                 layout = Layout(description.specs)
                 self._compressor = Compressor(layout, pushes) if pushes else None
@@ -198,17 +193,11 @@ class ServerProxy(Requester):
             None,
             pull,
             checked=push.checked,
+            staleness_exponent=0.0 if staleness is None else staleness.exponent,
+            sync=push.sync,
             preview=self._options.pull_encoding is None
             and (push.then_pull if pull is None else pull.indices == indices),
         )
-        if staleness is not None and staleness.exponent:
-            if not self.revision:
-                raise ValueError(
-                    f"{self.channel.name} is of a release that has no staleness exponent"
-                )
-            request.staleness_exponent = staleness.exponent
-        if push.sync is not None and self.revision:
-            request.sync = push.sync
         if self._compressor is not None:
             if not self._connected:  # and so perhaps unsure whether the last push counted
                 self.connect(deadline)
@@ -217,7 +206,6 @@ class ServerProxy(Requester):
                 payload = self._compress(self._compressor, push, deadline)
                 self._compressed = request.sequence
         if push.rows:
-            row_requests.check_release(self)
             request.rows = list(map(RowSet.of, push.rows))
             payload = row_payload.pack(layout, payload, push.rows)
         return request, payload
@@ -228,8 +216,7 @@ class ServerProxy(Requester):
         if settings.averaging.replaces_mean:  # weights do not give a push its share
             return compressor.encode(push.tensors, None, None, settings.clip_grad_norm)
         # A pull after the last push has brought its weights. Without one, they must be asked for.
-        asks = self.revision and settings.quorum != 1
-        if weights is None and compressor.unsettled and asks:
+        if weights is None and compressor.unsettled and settings.quorum != 1:
             weights = self.exchange(protocol.GetWeights(), protocol.Weighed, deadline).weights
         payload = compressor.encode(push.tensors, push.weight, weights, settings.clip_grad_norm)
         # Alone in its round, a push counts in full unless it weighs nothing.
@@ -275,7 +262,7 @@ class ServerProxy(Requester):
     # Other requests
 
     def changed_since(self, mark: Mark, deadline: Deadline) -> Indices:
-        if not self.revision or self.run not in mark:
+        if self.run not in mark:
             return None
         request = protocol.GetChanges(mark[self.run])
         return self.exchange(request, protocol.Changes, deadline).indices
@@ -328,13 +315,3 @@ class ServerProxy(Requester):
     def _took_effect(self, sequence: int) -> None:
         if self._compressor is not None and sequence == self._compressed:
             self._compressor.accept()
-
-
-def _check_released_encodings(server: str, pushes: Encoding | None, pulls: Encoding | None) -> None:
-    """Raises for the encodings that a server of protocol revision 0 lacks."""
-    if pushes is not None and pushes.kind == "int4":
-        raise ValueError(f"{server} is of a release without compression='int4'; use 'int8'")
-    if pulls is not None and pulls.pulls_changes:
-        raise ValueError(
-            f"{server} is of a release without pull_compression={pulls.kind!r}; use 'bf16'"
-        )

@@ -20,12 +20,11 @@ from .._tensors.layout import Spec
 from .._tensors.rounded_pulls import CatchUp, Progress
 from .._tensors.row_payload import RowSet
 from .._update.state import StateRecord
+from .elastic import RankReport
 from .settings import PlainSettings
 from .stats import ParameterServerStats
 
 SERVICE = "server"
-# Counts the releases that added requests or fields. A client sends only what its server knows.
-REVISION = 1
 UNACKNOWLEDGED_SECONDS = 30  # after which a TCP connection with data in flight counts as dropped
 MOST_FRAGMENTS = 1 << 16
 MOST_REPORTED = 16  # numbers in a DiLoCo worker's report
@@ -263,7 +262,6 @@ class Welcome(Message):
     run: Identity  # drawn at random by each server
     settings: PlainSettings
     applied: Count  # the last sequence number of this client that took effect
-    revision: Count = 0  # the server's `REVISION`
     # If the node's last push was compressed and from another client, how many that one made.
     earlier_pushes: Count = 0
     # Of an upload that was cut: its sequence number, and the bytes that a resend may leave out.
@@ -434,6 +432,11 @@ def _decoding(decode: Callable[[bytes], _M]) -> Callable[[bytes], _M]:
 
 decode_request = _decoding(_requests.decode)
 decode_reply = _decoding(_replies.decode)
+# A connection is a client's or an elastic rank's, as its first message shows.
+decode_opening: Callable[[bytes], Hello | RankReport] = _decoding(
+    msgspec.msgpack.Decoder(Hello | RankReport).decode
+)
+decode_report = _decoding(msgspec.msgpack.Decoder(RankReport).decode)
 
 
 def pull_of(request: Request) -> Pull | None:

@@ -13,9 +13,6 @@ from .._update import optimizers
 from .._update.optimizers import Optimizers, PlainOptimizer
 from .strategy import Averaging, AveragingStrategy
 
-# What clients of the first release are shown for an optimizer that they cannot decode.
-_STAND_INS = {"Yogi": "Adam", "SparseAdam": "Adam"}
-
 
 @dataclasses.dataclass(frozen=True)
 class Staleness:
@@ -38,11 +35,7 @@ class Staleness:
 
 
 class PlainSettings(msgspec.Struct, omit_defaults=True):
-    """`Settings` in a message.
-
-    Clients of the first release read the fields without defaults and ignore the others. Where they
-    would reject a value, those fields hold a stand-in and `exact` holds the truth.
-    """
+    """`Settings` in a message."""
 
     strategy: tuple[str, float]
     num_nodes: int | None
@@ -57,7 +50,6 @@ class PlainSettings(msgspec.Struct, omit_defaults=True):
     check_finite: bool
     staleness_exponent: float = 0.0
     repeats: bool = False
-    exact: "PlainSettings | None" = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,7 +162,7 @@ class Settings:
     def summary(self) -> dict[str, Any]:
         """The settings as JSON values of bounded size, for people to read."""
         values = msgspec.structs.asdict(self.plain())
-        del values["exact"], values["staleness_exponent"]
+        del values["staleness_exponent"]
         optimizers = self.optimizer.values() if isinstance(self.optimizer, Mapping) else None
         if optimizers is not None:
             values["optimizer"] = f"by tensor: {listed(dict.fromkeys(optimizers))}"
@@ -190,25 +182,9 @@ class Settings:
         values["optimizer"] = _each_optimizer(self.optimizer, PlainOptimizer.of)
         return PlainSettings(**values)
 
-    def for_clients(self) -> PlainSettings:
-        """`plain`, in a form that clients of every release can decode."""
-        exact, shown = self.plain(), self.plain()
-        if self.averaging.replaces_mean:
-            shown.strategy = "weighted", 0.0
-        if self.num_nodes and (self.quorum or 0) > self.num_nodes:
-            shown.num_nodes = None
-        shown.optimizer = _each_optimizer(
-            exact.optimizer, lambda o: PlainOptimizer(_STAND_INS.get(o.name, o.name), o.arguments)
-        )
-        if shown != exact:
-            shown.exact = exact
-        return shown
-
     @classmethod
     def from_plain(cls, plain: PlainSettings) -> Self:
-        plain = plain.exact or plain
         values = msgspec.structs.asdict(plain)
-        del values["exact"]
         values["strategy"] = AveragingStrategy(*plain.strategy)
         values["staleness"] = Staleness(*plain.staleness, exponent=values.pop("staleness_exponent"))
         values["optimizer"] = _each_optimizer(plain.optimizer, PlainOptimizer.build)

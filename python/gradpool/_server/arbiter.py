@@ -21,9 +21,9 @@ import msgspec
 from .._base import limits
 from .._base.wording import printable
 from .._protocol.elastic import Generation, JobView, RankReport
+from .._protocol.messages import decode_report
 from .._protocol.stats import ElasticEvent, ElasticMember, ElasticStats
 from .._transport import Connection
-from ..errors import ProtocolError
 
 _log = logging.getLogger("gradpool.elastic")
 
@@ -32,14 +32,6 @@ _log = logging.getLogger("gradpool.elastic")
 GRACE_SECONDS = 3.0
 _EVENTS_KEPT = 100
 _JOBS_REMEMBERED = 100
-
-_decoder = msgspec.msgpack.Decoder(RankReport)
-_REPORT_TAG = msgspec.msgpack.encode(RankReport.__name__)
-
-
-def is_report(message: bytes) -> bool:
-    """Whether a connection's first message is an elastic rank's, and not a client's."""
-    return message.startswith(_REPORT_TAG, 1)
 
 
 @dataclasses.dataclass
@@ -77,16 +69,12 @@ class Arbiter:
         self._events: collections.deque[tuple[float, ElasticEvent]]
         self._events = collections.deque(maxlen=_EVENTS_KEPT)
 
-    def serve(self, connection: Connection, message: bytes) -> None:
-        """Answers a rank's reports, of which `message` is the first, until it hangs up."""
+    def serve(self, connection: Connection, report: RankReport) -> None:
+        """Answers a rank's reports, of which this is the first, until it hangs up."""
         try:
             while True:
-                try:
-                    report = _decoder.decode(message)
-                except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                    raise ProtocolError(f"a malformed report: {printable(str(error))}") from None
                 connection.send(msgspec.msgpack.encode(self.hear(report, connection)), None)
-                message = connection.receive(None)
+                report = decode_report(connection.receive(None))
         finally:
             self.hung_up(connection)
 

@@ -62,7 +62,7 @@ def admit(
     if changes and plan_in_use(new.node, pending, workers, clients) not in (None, plan):
         raise ValueError(
             f"worker {new.node} cuts the model into other fragments than the job's other workers; "
-            "give all the same fragments=, which the first release of DiLoCo lacks"
+            "give all the same fragments="
         )
     for first in pending:
         if _is_weighted(first.sync) != _is_weighted(note):

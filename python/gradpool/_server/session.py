@@ -46,9 +46,8 @@ class Session:
         succeeds = worker and worker.last_push and worker.last_push[0] != hello.instance
         self.welcome = protocol.Welcome(
             coordinator.run,
-            coordinator.settings.for_clients(),
+            coordinator.settings.plain(),
             self._connection.client.applied,
-            protocol.REVISION,
             worker.compressed_pushes if worker and succeeds else 0,
         )
         coordinator.sync()
@@ -209,7 +208,7 @@ class Session:
             version, request.wait, self._check_caller, request.waited
         ):
             return protocol.NotYet(lacking), None
-        coordinator.setup.complete = True  # a released client says so in no other way
+        coordinator.setup.complete = True  # even if the initialiser died before it said so
         model = coordinator.initialized()
         self.traffic.pulls += 1
         weights = worker.last_weights if worker else None

@@ -13,7 +13,6 @@ from .._transport import Broken, Connection, Deadline, Expired, Stalled
 from .._transport.segments import LARGE_BYTES
 from ..errors import GradpoolError, ProtocolError
 from . import uploads
-from .arbiter import is_report
 from .contribution import Contribution
 from .coordinator import Coordinator
 from .large_payloads import SessionTransfers
@@ -50,12 +49,9 @@ class SocketSession:
         connection, session, stalled = self._connection, None, False
         try:
             connection.break_when_unacknowledged(protocol.UNACKNOWLEDGED_SECONDS)
-            first = connection.receive(Deadline(limits.STALL_SECONDS))
-            if is_report(first):
-                return self._coordinator.arbiter.serve(connection, first)
-            hello = protocol.decode_request(first)
+            hello = protocol.decode_opening(connection.receive(Deadline(limits.STALL_SECONDS)))
             if not isinstance(hello, protocol.Hello):
-                raise ProtocolError(f"expected Hello, not {type(hello).__name__}")
+                return self._coordinator.arbiter.serve(connection, hello)
             session = Session(self._coordinator, hello, self._check_client)
             self._large = SessionTransfers(connection, self._coordinator, self._turns, hello)
             session.welcome.uploaded = self._large.uploaded

@@ -17,7 +17,7 @@ from libc.string cimport memcmp, memcpy, memmove
 from gradpool.errors import ProtocolError
 
 cdef enum:
-    _VERSION = 1
+    _VERSION = 2
     _HEADER = 20
     _CAPACITY = 16384
 

@@ -141,12 +141,8 @@ def _attempt(
     if not all(shards.each(overwrite, deadline, set(range(count)) - {first})):
         shards.each(lambda _, proxy: proxy.abandon(), deadline)  # or it would await itself
         return False
-    shards.each(
-        lambda _, proxy: (
-            proxy.revision and proxy.exchange(protocol.CompleteSetup(), protocol.Done, deadline)
-        ),
-        deadline,
-    )
+    complete = protocol.CompleteSetup()
+    shards.each(lambda _, proxy: proxy.exchange(complete, protocol.Done, deadline), deadline)
     return True
 
 

@@ -246,7 +246,7 @@ class Shards:
         """If a push reached only some shards, lets the others' rounds close without it."""
         self._each(lambda _, proxy: proxy.connect(deadline), deadline)  # which settles who has it
         missed = [i for i, proxy in enumerate(self._proxies) if proxy.applied < sequence]
-        if runs == self.runs and len(missed) < len(runs) and self._proxies[0].revision:
+        if runs == self.runs and len(missed) < len(runs):
             excuse = protocol.Excuse()
             self._each(lambda _, p: p.exchange(excuse, protocol.Done, deadline), deadline, missed)
         self._failed = None
@@ -339,7 +339,7 @@ class Shards:
         requests: dict[int, protocol.Request] = dict.fromkeys(late, protocol.Realign(ahead))
         if node is not None and node in marks[late[0]]:
             for index in others:
-                if marks[index].get(node) != marks[late[0]][node] and self._proxies[index].revision:
+                if marks[index].get(node) != marks[late[0]][node]:
                     requests[index] = protocol.Excuse()
         self._each(
             lambda i, proxy: proxy.exchange(requests[i], protocol.Done, deadline),

@@ -22,7 +22,6 @@ class Outcome(msgspec.Struct, array_like=True):
     behind: bool = False  # whether the next step must begin by taking the server's model
     ended: bool = False
     weighted: bool | None = None  # whether steps are given weights; None before the first
-    old_server: bool = False  # of the first release
     written: list[int] = []  # the model's tensors that have changed
     failure: Failure | None = None
 

@@ -54,9 +54,9 @@ def resume(syncer: Syncer, saved: SavedPosition) -> None:
             "worker %d: the job has moved on since this checkpoint, so it takes the server's model",
             syncer.access.worker_id,
         )
-        syncer.position.steps = saved.steps  # which a released server cannot improve on
-        # Nor can one whose first round is still open, as when other workers resumed sooner.
-        syncer.give_way(keep_steps=syncer.status is not None and not syncer.status.version)
+        syncer.position.steps = saved.steps
+        # A server whose first round is still open, as when others resumed sooner, has no steps.
+        syncer.give_way(keep_steps=not syncer.status.version)
         return
     if not syncer.access.core.restore_residuals([(r.numbers, r.arrays) for r in saved.residuals]):
         _log.warning("the checkpoint's compression residuals do not fit, and are left out")
@@ -71,7 +71,6 @@ def _was_answered(syncer: Syncer, saved: SavedPosition, digests: list[str]) -> b
     flight, found = saved.flight, syncer.status
     return (
         flight is not None
-        and found is not None
         and found.version == flight.version
         and found.steps >= flight.steps
         and bool(flight.pushed) == syncer.schedule.by_clock
@@ -112,7 +111,7 @@ def _landed(syncer: Syncer, saved: SavedPosition) -> Flight:
 def _offer_model(syncer: Syncer) -> bool:
     """Gives the model to a server that has not stepped. Returns whether it was taken."""
     anchors, access = syncer.anchors, syncer.access
-    if access.core.version if syncer.status is None else syncer.status.version:
+    if syncer.status.version:
         return False
     for members in syncer.fragments.members:
         anchors.copy_model(anchors.of(members))

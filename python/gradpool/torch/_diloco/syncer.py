@@ -41,6 +41,8 @@ class Syncer:
             the last `outcome`.
     """
 
+    status: JobStatus  # as last asked for
+
     def __init__(
         self,
         replica: ModuleReplica,
@@ -58,7 +60,6 @@ class Syncer:
         self.behind = self.ended = False
         self.written: set[int] = set()
         self.dropped = 0
-        self.status: JobStatus | None = None  # as last asked for; None from a released server
         self.final_residuals: list[Residuals] = []  # compression's, once the client is closed
         self._shared = sorted(index for members in fragments.members for index in members)
         self._marks: list[Mark] = []  # by fragment, when its anchors were pulled
@@ -90,7 +91,6 @@ class Syncer:
             self.behind,
             self.ended,
             self.position.weighted,
-            self.status is None,
             sorted(written),
         )
 
@@ -102,7 +102,7 @@ class Syncer:
         found = access.repeat(access.core.job_status)
         self._check_fragments(found)
         # A ready client was perhaps connected early, so that the first round would wait for it.
-        aside = found is not None and found.may_step_aside and (owns_client or found.version > 0)
+        aside = found.may_step_aside and (owns_client or found.version > 0)
         if aside:
             access.repeat(lambda: access.core.set_member(False))
         access.attach(layout, anchors.tensors)
@@ -296,9 +296,9 @@ class Syncer:
         """Gives the model the values of the anchors, and takes up the server's turn and steps."""
         self._reset_model()
         position = self.position
-        if self.status is not None and not keep_steps:
+        if not keep_steps:
             position.steps = self.status.steps
-        elif self.status is not None and self.fragments.plan:
+        elif self.fragments.plan:
             position.steps = max(position.steps, self.status.steps)
         position.begin_cycle(self.due)
         self.behind, self._pushed_at = False, monotonic()
@@ -306,8 +306,7 @@ class Syncer:
     @property
     def due(self) -> int:
         """The fragment that the server had due when the anchors were refreshed."""
-        found = self.status
-        return found.due if found is not None and found.plan == self.fragments.plan else 0
+        return self.status.due if self.status.plan == self.fragments.plan else 0
 
     def _reset_model(self) -> None:
         self.written.update(self._shared)
@@ -338,7 +337,7 @@ class Syncer:
         access.repeat(attempt)
         self._check_fragments(self.status)
         self._marks = [access.model.mark()] * self.schedule.fragments
-        self._version = 0 if self.status is None else self.status.version
+        self._version = self.status.version
 
     def _pull_changes(self, *marks: Mark, also: Sequence[int] = ()) -> None:
         """Pulls the anchors that rounds have changed since the oldest mark, and `also` others."""
@@ -353,10 +352,8 @@ class Syncer:
             if changed() != indices:  # a round came in between, so some anchors are still old
                 model.rewind(oldest)
 
-    def _check_fragments(self, found: JobStatus | None) -> None:
-        if found is None and self.fragments.plan:
-            raise ValueError("fragments need a newer server; this one is of the first release")
-        if found is not None and found.plan_in_use and found.plan != self.fragments.plan:
+    def _check_fragments(self, found: JobStatus) -> None:
+        if found.plan_in_use and found.plan != self.fragments.plan:
             raise ValueError(
                 "this worker's fragments differ from those of the job's other workers; give all "
                 "the same fragments=, and with a count, the same frozen parameters"

@@ -210,7 +210,7 @@ class DiLoCo(OptimizerWrapper):
         reported = None if report is None else _checked_report(report)
         if weight is not None:
             weight = checks.number("weight", weight)
-        self._check_step(weight is not None, reported is not None)
+        self._check_weighting(weight is not None)
         if self._now.weighted is None:  # the first step
             warn_if_under_ddp(self._replica, 1 if self._ranks is None else self._ranks.size)
         if self._now.behind:
@@ -240,15 +240,11 @@ class DiLoCo(OptimizerWrapper):
         if self._now.ended:
             raise checks.ClosedError("this optimizer is closed")
 
-    def _check_step(self, weighted: bool, reports: bool) -> None:
+    def _check_weighting(self, weighted: bool) -> None:
         if self._now.weighted not in (None, weighted):
             raise ValueError(
                 f"this step has {'a' if weighted else 'no'} weight=, unlike the earlier ones; give "
                 "it at every step or at none"
-            )
-        if (weighted or reports) and self._now.old_server:
-            raise ValueError(
-                "weight= and report= need a newer server; this one is of the first release"
             )
 
     def _drive(self, action: Callable[[Syncer], None]) -> None:
