@@ -7,10 +7,12 @@ import msgspec
 from .._native import Tensors
 from .._protocol.messages import Kind, PushId, SyncNote
 from .._protocol.settings import Staleness
+from .._tensors.layout import Indices
 from .._tensors.rows import TableRows
 from .._update.optimizers import OptimizerMap
 from ..errors import StaleUpdateError
 from .staging import Staged
+from .write_history import WriteHistory
 
 
 class Contribution(msgspec.Struct, eq=False):
@@ -40,7 +42,15 @@ class Contribution(msgspec.Struct, eq=False):
     damping: float = 1.0
     indices: list[int] | None = None  # the tensors that it holds, whole or in rows; None is all
 
-    def judge_staleness(self, policy: Staleness, version: int) -> None:
+    def held(self) -> Indices:
+        """The tensors that it holds, whole or in rows, even while `indices` lacks the tables."""
+        if not self.rows:
+            return self.indices
+        return sorted({*(self.indices or ()), *(rows.tensor for rows in self.rows)})
+
+    def judge_staleness(
+        self, policy: Staleness, version: int, writes: WriteHistory | None = None
+    ) -> None:
         """Sets the staleness and the damping, or raises if the server's `policy` refuses it."""
         limit, factor, exponent = policy.limit, policy.factor, policy.exponent
         if self.base is None and limit is not None:
@@ -53,7 +63,9 @@ class Contribution(msgspec.Struct, eq=False):
             if own.limit is not None and (limit is None or own.limit < limit):
                 limit = own.limit
         staleness = 0 if self.base is None else version - self.base
-        if self.sync is not None and self.sync.turn is not None:
+        if writes is not None and self.base is not None and staleness:
+            staleness = writes.rounds_since(self.base, self.held())
+        elif self.sync is not None and self.sync.turn is not None:
             staleness //= self.sync.turn.count  # only the rounds that held its own tensors count
         if staleness < 0 or (limit is not None and staleness > limit):
             fault = (

@@ -2,23 +2,22 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterable, Mapping
-from itertools import chain
-
-import numpy as np
+from collections.abc import Iterable, Mapping, ValuesView
 
 from .. import _native
 from .._native import Tensors
 from .._protocol.messages import Kind, Shard
 from .._protocol.settings import Settings
-from .._tensors.layout import Indices, Layout
+from .._tensors.layout import Layout
 from .._tensors.rounded_pulls import RoundedCopies
 from .._update.optimizers import OptimizerMap
 from .._update.row_rules import check_optimizers
 from .._update.stepper import Stepper, Term
 from .contribution import Contribution
 from .pending import HeldTensors, SummedTensors
+from .round_summary import RoundSummary
 from .tables import Tables
+from .write_history import WriteHistory
 
 
 class ServedModel:
@@ -40,6 +39,7 @@ class ServedModel:
         self.shard = shard
         self.first_version = version
         self.gradient_norm: float | None = None
+        self._staleness = settings.staleness
         self._averaging = averaging = settings.averaging
         optimizer = settings.optimizer
         if shard is not None and isinstance(optimizer, Mapping):
@@ -55,23 +55,26 @@ class ServedModel:
         }
         self.stepper = Stepper(layout, settings.clip_grad_norm)
         self.pending = HeldTensors(layout) if settings.deterministic else SummedTensors(layout)
-        # The last version that held every tensor, and by tensor the last that held only some.
-        self._all_written_at = version
-        self._written_at = np.zeros(len(layout), np.int64)
+        self._round = RoundSummary(version)
         self._pushes_bring_optimizers = False
         self._fitting: Stepper | None = None  # whose state is known to fit the server's optimizer
         self.rounded = RoundedCopies(layout)
         self.tables = Tables(layout, shard)
         self._has_had_rows = False
         self.store = _native.Store(values, version, shared)
+        self.writes = WriteHistory(layout, self.store)
 
     @property
     def nbytes(self) -> int:
         held = self.stepper.nbytes + self.pending.nbytes + self.rounded.nbytes
         return self.store.resident_bytes + held
 
-    def check(self, new: Contribution, pending: Collection[Contribution]) -> None:
-        """Raises unless the round could close with `new` in it."""
+    def judge_staleness(self, new: Contribution) -> None:
+        """Sets a contribution's staleness and damping, or raises if it is too stale."""
+        new.judge_staleness(self._staleness, self.store.version, self.writes)
+
+    def check(self, new: Contribution, pending: ValuesView[Contribution]) -> None:
+        """Raises unless the round could close with `new` in it. `pending` is in arrival order."""
         for first in pending:
             if first.kind != new.kind:
                 raise ValueError(
@@ -91,8 +94,7 @@ class ServedModel:
                     self._fitting = self.stepper
             if self._fitting is self.stepper:
                 return
-        # A chain, not a list: each connection's thread would cache freed lists of every size.
-        optimizers = self.optimizers_for(new.kind, chain(pending, [new]))
+        optimizers, others = self._deciding(new, pending)
         if new.optimizers is not None and new.optimizers is not optimizers:
             self.stepper.check(new.optimizers, new.indices)
         if optimizers is None:
@@ -103,24 +105,37 @@ class ServedModel:
                 )
             return
         # One worker's optimizer also steps the tensors that only the others hold.
-        for each in chain(pending if optimizers is new.optimizers else (), [new]):
-            self.stepper.check(optimizers, each.indices)
+        if others is not None:
+            self.stepper.check(optimizers, others.indices)
+        self.stepper.check(optimizers, new.indices)
 
-    def _check_rows(self, new: Contribution, pending: Collection[Contribution]) -> None:
+    def _check_rows(self, new: Contribution, pending: ValuesView[Contribution]) -> None:
         """Raises unless the round's optimizers, which `new` may decide, can step all its rows."""
         self._has_had_rows = True
+        optimizers, others = self._deciding(new, pending)
         if new.rows:
             if self._averaging.rule is not None:
                 raise ValueError(
                     "a custom rule takes whole tensors, not Rows; push dense gradients"
                 )
-            self.tables.check_cuts(new, pending)
-            # Until now, it has listed only the tensors that it holds whole.
-            new.indices = sorted({*(new.indices or ()), *(rows.tensor for rows in new.rows)})
-        optimizers = self.optimizers_for(new.kind, chain(pending, [new]))
+            self.tables.check_cuts(new.rows, self._round.tables)
+            new.indices = new.held()
         if optimizers is not None:
-            for each in chain(pending if optimizers is new.optimizers else (), [new]):
-                check_optimizers(optimizers, self.layout, each.rows)
+            if others is not None:
+                check_optimizers(optimizers, self.layout, others.tables.values())
+            check_optimizers(optimizers, self.layout, new.rows)
+
+    def _deciding(
+        self, new: Contribution, pending: ValuesView[Contribution]
+    ) -> tuple[OptimizerMap | None, RoundSummary | None]:
+        """The round's optimizers with `new` in it, and the rest of it if `new` decides them."""
+        if self._round.version != self.store.version:
+            self._round = RoundSummary(self.store.version)
+        others = self._round
+        others.catch_up(pending)
+        if new.kind == "gradient" and others.yields_to(new):
+            return new.optimizers, others if pending else None
+        return self.optimizers_for(new.kind, filter(None, [others.deciding])), None
 
     def check_own_optimizer(self) -> None:
         """Raises if the settings' optimizer is of another class than the state is for."""
@@ -162,12 +177,9 @@ class ServedModel:
             if each.tensors is not None:
                 assert each.weight is not None
                 terms.append((each.tensors, each.weight if weighs else 1.0, each.damping))
-            # Noted before the commit, in case of a Ctrl-C. If it fails, the note only costs a pull.
-            indices = each.indices if combined is None else combined.indices
-            if indices is None:
-                self._all_written_at = version
-            else:
-                self._written_at[indices] = version
+        written = self.writes.expect(
+            version, [c.indices for c in contributions] if combined is None else [combined.indices]
+        )
         if self._has_had_rows and any(each.rows for each in contributions):
             assert optimizers is not None
             norm = self.stepper.commit_rows(
@@ -180,6 +192,7 @@ class ServedModel:
                 optimizers,
                 self._averaging.trim,
             )
+            self.rounded.pause(rows.tensor for each in contributions for rows in each.rows)
         else:
             norm = self.stepper.commit(
                 self.store,
@@ -192,22 +205,14 @@ class ServedModel:
             )
         if optimizers is not None:
             self.gradient_norm = norm if math.isfinite(norm) else None
-        if self._all_written_at != version:
-            self.rounded.note_round(version, self._written_at)
-
-    def written_since(self, version: int) -> Indices:
-        """The tensors that rounds after `version` may have changed."""
-        if self._all_written_at > version:
-            return None
-        return [int(index) for index in np.flatnonzero(self._written_at > version)]
+        if written is not None:
+            self.rounded.note_round(version, written)
 
     def last_writes(self) -> list[int]:
-        """By tensor, the last version that may have changed it."""
-        return [int(version) for version in np.maximum(self._written_at, self._all_written_at)]
+        return self.writes.last_writes()
 
     def restore_last_writes(self, versions: list[int]) -> None:
-        self._written_at[:] = versions
-        self._all_written_at = min(versions)
+        self.writes.restore(versions, [])
 
     def optimizers_for(
         self, kind: Kind, contributions: Iterable[Contribution]

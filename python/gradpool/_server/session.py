@@ -292,7 +292,7 @@ class Session:
             case protocol.GetStats():
                 return protocol.Stats(report(coordinator)), None
             case protocol.GetChanges(since):
-                written = coordinator.read(coordinator.initialized().written_since, since)
+                written = coordinator.read(coordinator.initialized().writes.written_since, since)
                 return protocol.Changes(written), None
             case protocol.GetJobStatus():
                 coordinator.closer.tick(may_run_rule=False)

@@ -4,7 +4,7 @@ Row ids come from the network, so nothing here trusts a client's own checks.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from .._tensors.layout import Indices, Layout, Spec
 from .._tensors.row_payload import RowSet
 from .._tensors.rows import TableRows, check_range, row_width
 from ..errors import ProtocolError, TensorMismatchError
-from .contribution import Contribution
 
 
 class Tables:
@@ -69,11 +68,10 @@ class Tables:
             if (rows.ids[1:] <= rows.ids[:-1]).any():
                 raise TensorMismatchError(f"{label} has indices that do not increase")
 
-    def check_cuts(self, new: Contribution, pending: Iterable[Contribution]) -> None:
+    def check_cuts(self, new: Iterable[TableRows], pending: Mapping[int, TableRows]) -> None:
         """Raises unless a round's contributions agree on where each table's rows begin."""
-        skips = {rows.tensor: rows.skip for rows in new.rows}
-        for rows in (rows for each in pending for rows in each.rows):
-            if skips.get(rows.tensor, rows.skip) != rows.skip:
+        for rows in new:
+            if pending.get(rows.tensor, rows).skip != rows.skip:
                 raise TensorMismatchError(
                     f"{self._label(rows.tensor)} cuts the rows otherwise than the rest of its round"
                 )

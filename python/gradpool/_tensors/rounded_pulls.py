@@ -6,7 +6,7 @@ cpp/compression/rounded_model.h explains the scheme.
 import contextlib
 import functools
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated
 
 import msgspec
@@ -42,7 +42,8 @@ class RoundedCopies:
 
     A tensor normally makes its moves when it is next pulled, so its bits depend on the timing of
     pulls, which a journal cannot replay. Under a journal it is *followed* from its first pull on:
-    it moves as each round closes.
+    it moves as each round closes. A move reads the whole tensor, so a round that holds rows of it
+    *pauses* that until its next pull, which the journal records as it did the first.
 
     Any thread may `pull`. The rest needs the lock of the server's state.
 
@@ -54,20 +55,21 @@ class RoundedCopies:
         self._layout = layout
         self._copies: dict[str, _native.RoundedModel] = {}
         self.followed: dict[str, frozenset[int]] = {}
-        self._reached: dict[str, Progress] = {}  # by those tensors, at the last round
+        self._moving: dict[str, frozenset[int]] = {}  # the followed tensors that are not paused
+        self._reached: dict[str, Progress] = {}  # by those, at the last round
 
     @property
     def nbytes(self) -> int:
         return sum(copy.resident_bytes for copy in list(self._copies.values()))
 
-    def note_round(self, version: int, written_at: Array) -> None:
+    def note_round(self, version: int, written: Array) -> None:
         """Says that the round which made `version` held only some tensors.
 
-        `written_at` has that version for each of them.
+        `written` is true for each of them.
         """
         if self._copies:
             with contextlib.suppress(MemoryError):  # without the note, pulls only carry more
-                indices = np.flatnonzero(written_at == version).tolist()
+                indices = np.flatnonzero(written).tolist()
                 for copy in list(self._copies.values()):
                     copy.note_round(version, indices)
 
@@ -86,8 +88,8 @@ class RoundedCopies:
                 return pinned.version, CatchUp(Progress(history, moves), sent), tensors
 
     def unfollowed(self, kind: str, indices: Indices) -> list[int]:
-        """Those of these tensors that are not followed yet."""
-        followed = self.followed.get(kind, frozenset())
+        """Those of these tensors that are not followed yet, or are paused."""
+        followed = self._moving.get(kind, frozenset())
         if len(followed) == len(self._layout):
             return []
         return sorted(set(range(len(self._layout)) if indices is None else indices) - followed)
@@ -97,25 +99,38 @@ class RoundedCopies:
         copy = self._copies[kind] if kind in self.followed else self._new_copy(kind)
         copy.pull(values, version, 0, [])
         self._copies[kind] = copy
-        self._reached.pop(kind, None)
+        self._set_moving(kind, self._moving.get(kind, frozenset()).union(indices))
         self.followed[kind] = self.followed.get(kind, frozenset()).union(indices)
+
+    def pause(self, tables: Iterable[int]) -> None:
+        """Says that the last round held rows of these tensors."""
+        if self._moving:
+            paused = frozenset(tables)
+            for kind, moving in self._moving.items():
+                if not paused.isdisjoint(moving):
+                    self._set_moving(kind, moving - paused)
 
     def advance(self, store: _native.Store) -> None:
         """Moves the followed tensors after a round."""
         with contextlib.suppress(MemoryError):  # the next pull then does it
-            for kind, indices in self.followed.items():
+            for kind, indices in self._moving.items():
                 pin = functools.partial(store.pin, sorted(indices))
                 _, catch_up, _ = self.pull(Encoding(kind), self._reached.get(kind), pin)
                 self._reached[kind] = catch_up.reached
 
     def export(self, kind: str, store: _native.Store) -> Tensors:
-        """The followed tensors' rounded values."""
+        """The followed tensors' rounded values. It ends pauses, since a replay of them does."""
+        self._set_moving(kind, self.followed[kind])
         encoding, indices = Encoding(kind), sorted(self.followed[kind])
         _, _, whole = self.pull(encoding, None, functools.partial(store.pin, indices))
         values, rest = self._layout.native.empty(indices), whole.arrays()[0]
         for array in values.arrays():
             array.reshape(-1).view(np.uint8)[:], rest = rest[: array.nbytes], rest[array.nbytes :]
         return values
+
+    def _set_moving(self, kind: str, indices: frozenset[int]) -> None:
+        self._reached.pop(kind, None)
+        self._moving[kind] = indices
 
     def _new_copy(self, kind: str) -> _native.RoundedModel:
         history = 1 + secrets.randbelow(2**62)
