@@ -22,9 +22,12 @@ Residuals: TypeAlias = tuple[dict[str, list[float]], dict[str, Array]]
 class _Books(NamedTuple):
     """All that a `Compressor` remembers. It is replaced whole, so Ctrl-C cannot leave it torn."""
 
-    residual: list[Array]
+    residual: dict[int, Array]  # by index, of the tensors that have been pushed whole
     # By index, the last pushed tensors' next residual, until that push is known to count.
     spare: dict[int, Array]
+    # By index, a factor that is yet to be applied to a residual. It waits for that tensor's next
+    # push, so that a push costs only the tensors that it holds.
+    scales: dict[int, float]
     unit: float = 1.0  # the share of a round at which `residual` is owed
     shares: tuple[float, ...] = ()  # of the latest pushes
     weight: float | None = None  # that the last push was given
@@ -50,7 +53,7 @@ class Compressor:
             Spec(spec.name, spec.wide_dtype, (0,) if spec.buffer else spec.shape)
             for spec in layout.specs
         )
-        self._books = _Books(self._wide.zeros(), {})
+        self._books = _Books({}, {}, {})
 
     @property
     def unsettled(self) -> bool:
@@ -77,13 +80,18 @@ class Compressor:
         offered = list(range(len(self._layout))) if indices is None else indices
         if list(books.spare) != offered:  # so that pushes of fragments cost only a fragment more
             self._books = books = books._replace(spare={})
-            spare = {index: np.zeros_like(books.residual[index]) for index in offered}
-            self._books = books = books._replace(spare=spare)
+            spare = {index: self._zeros(index) for index in offered}
+            fresh = {index: self._zeros(index) for index in offered if index not in books.residual}
+            self._books = books = books._replace(residual=books.residual | fresh, spare=spare)
+        if due := books.scales.keys() & offered:
+            scaled = {i: _finite_sum([(books.scales[i], books.residual[i])]) for i in due}
+            scales = {i: scale for i, scale in books.scales.items() if i not in due}
+            self._books = books = books._replace(residual=books.residual | scaled, scales=scales)
         payload = self._encoding.payload_layout(self._layout, indices).native.empty(None)
-        before = self._wide.read(books.residual, "residual {}")
+        before = self._wide.write([books.residual[i] for i in offered], "residual {}", indices)
         after = self._wide.write(list(books.spare.values()), "residual {}", indices).tensors
         spike = math.inf if clip_norm is None else _SPIKE * clip_norm / books.unit
-        self._encoding.encode(gradients, payload, before, after, spike)
+        self._encoding.encode(gradients, payload, before.tensors, after, spike)
         return payload
 
     def accept(self) -> None:
@@ -93,11 +101,12 @@ class Compressor:
     def export(self, last_weights: tuple[float, float] | None) -> Residuals:
         """The books, with what the next `encode` will be told. The arrays are not copied."""
         books, names = self._books, self._layout.names
-        arrays = {f"residual/{n}": array for n, array in zip(names, books.residual, strict=True)}
+        arrays = {f"residual/{names[index]}": array for index, array in books.residual.items()}
         if books.accepted:
             arrays |= {f"next/{names[index]}": array for index, array in books.spare.items()}
         numbers = {
             "state": [books.unit, books.others, float(books.accepted)],
+            "scales": [books.scales.get(index, 1.0) for index in sorted(books.residual)],
             "shares": list(books.shares),
             "weight": [] if books.weight is None else [books.weight],
             "last_weights": list(last_weights or ()),
@@ -106,18 +115,29 @@ class Compressor:
 
     def restore(self, saved: Residuals) -> bool:
         """Takes over an `export`'s arrays. Returns False if they are not those of this layout."""
-        (numbers, arrays), names = saved, self._layout.names
+        numbers, arrays = saved
+        parts: dict[str, dict[int, Array]] = {"residual": {}, "next": {}}
         try:
-            residual = [arrays[f"residual/{name}"] for name in names]
-            spare = {i: arrays[f"next/{n}"] for i, n in enumerate(names) if f"next/{n}" in arrays}
-            self._wide.write(residual, "residual {}")
+            for key, array in arrays.items():
+                part, name = key.split("/", 1)
+                parts[part][self._layout.index[name]] = array
+            residual, spare = (dict(sorted(each.items())) for each in parts.values())
+            self._wide.write(list(residual.values()), "residual {}", list(residual))
             self._wide.write(list(spare.values()), "residual {}", list(spare))
+            factors = zip(residual, numbers.get("scales", ()), strict=False)
+            scales = {index: factor for index, factor in factors if factor != 1}
             unit, others, accepted = numbers["state"]
             shares, weight = tuple(numbers["shares"]), next(iter(numbers["weight"]), None)
         except (KeyError, ValueError):
             return False
-        self._books = _Books(residual, spare, unit, shares, weight, others, bool(accepted))
+        if not spare.keys() <= residual.keys():
+            return False
+        self._books = _Books(residual, spare, scales, unit, shares, weight, others, bool(accepted))
         return True
+
+    def _zeros(self, index: int) -> Array:
+        spec = self._wide.specs[index]
+        return np.zeros(spec.shape, spec.dtype)
 
     def _settle(self, weight: float | None, last_weights: tuple[float, float] | None) -> None:
         """Takes in the last accepted push's residual, and scales all for a push of `weight`."""
@@ -137,22 +157,20 @@ class Compressor:
             guesses.append(weight / (weight + others))
         unit = max(guesses, default=0.0) or books.unit
 
-        residual, spare = books.residual.copy(), books.spare.copy()
+        residual, spare, scales = books.residual.copy(), books.spare.copy(), books.scales.copy()
         counted = books.spare if books.accepted else {}
         if share == books.unit == unit:
             for index in counted:
                 residual[index], spare[index] = spare[index], residual[index]
         else:
             # The push repaid `share` of the old residual's `unit`, and left a new one at `share`.
-            for index, old in enumerate(books.residual):
+            for index, old in books.residual.items():
                 if index in counted:
                     terms = [((books.unit - share) / unit, old), (share / unit, spare[index])]
+                    residual[index] = _finite_sum(terms)
                 elif books.unit != unit:
-                    terms = [(books.unit / unit, old)]
-                else:
-                    continue
-                residual[index] = _finite_sum(terms)
-        self._books = _Books(residual, spare, unit, shares, last_weight, others)
+                    scales[index] = scales.get(index, 1.0) * (books.unit / unit)
+        self._books = _Books(residual, spare, scales, unit, shares, last_weight, others)
 
 
 def _finite_sum(terms: list[tuple[float, Array]]) -> Array:
