@@ -63,7 +63,7 @@ def test_a_lost_initialisation_counts_as_version_0_until_a_pull(rig, servers):
     first, late = (rig.client(node, shards=servers) for node in range(2))
     first.initialize_parameters(ABC)
     for _ in range(2):
-        first.push_pull({})
+        first.push_pull({"a": f32(0)})
     assert late.initialize_parameters(ABC) is False
     assert late.push_pull({"a": f32(4)})["a"] == 0
     late.initialize_parameters(ABC)
@@ -92,13 +92,15 @@ def test_a_wrapper_has_its_own_order_subset_and_base(rig, servers):
     assert items(own) == items(ABC)
     mark = remote.mark()
     other.push_gradients({"b": f32(1)})
-    client.snapshot()
     assert remote.changed_since(mark) == [2]
+    remote.pull(layout.write(own, "{}"))
+    other.push_gradients({"a": f32(0), "b": f32(1), "c": f32(0)})
+    client.snapshot()
 
     gradients = layout.read({"c": f32(2), "a": f32(2)}, "{}", partial=True)
     groups = OptimizerMap.of({"a": SGD, "b": SGD, "c": gp.optim.SGD(10)}, layout)
     remote.push_pull(gradients, layout.write(own, "{}", [0, 1]), groups=groups)
-    assert items(own) == {"a": 0, "b": 2, "c": -7}
+    assert items(own) == {"a": 0, "b": 1, "c": -7}
 
 
 def test_autograd_is_told_of_a_pull_into_a_torch_tensor(rig, servers):

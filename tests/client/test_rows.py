@@ -390,7 +390,7 @@ def test_a_remote_embedding_is_as_stale_as_its_oldest_lookup(local):
     client, ids = local.client(0), torch.tensor([1])
     table = RemoteEmbedding(client, "table")
     table(ids).sum().backward()
-    local.client(1).push_gradients({}, base_version=0)
+    local.client(1).push_gradients({"table": gp.Rows([0], 0 * ROW)}, base_version=0)
     client.pull_parameters()
     table(ids).sum().backward()
     with pytest.raises(gp.StaleUpdateError):

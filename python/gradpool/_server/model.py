@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Mapping, ValuesView
+from collections.abc import Iterable, Mapping
 
 from .. import _native
 from .._native import Tensors
@@ -15,7 +15,7 @@ from .._update.row_rules import check_optimizers
 from .._update.stepper import Stepper, Term
 from .contribution import Contribution
 from .pending import HeldTensors, SummedTensors
-from .round_summary import RoundSummary
+from .round_summary import Pending, RoundSummary
 from .tables import Tables
 from .write_history import WriteHistory
 
@@ -73,8 +73,8 @@ class ServedModel:
         """Sets a contribution's staleness and damping, or raises if it is too stale."""
         new.judge_staleness(self._staleness, self.store.version, self.writes)
 
-    def check(self, new: Contribution, pending: ValuesView[Contribution]) -> None:
-        """Raises unless the round could close with `new` in it. `pending` is in arrival order."""
+    def check(self, new: Contribution, pending: Pending) -> None:
+        """Raises unless the round could close with `new` in it."""
         for first in pending:
             if first.kind != new.kind:
                 raise ValueError(
@@ -109,7 +109,7 @@ class ServedModel:
             self.stepper.check(optimizers, others.indices)
         self.stepper.check(optimizers, new.indices)
 
-    def _check_rows(self, new: Contribution, pending: ValuesView[Contribution]) -> None:
+    def _check_rows(self, new: Contribution, pending: Pending) -> None:
         """Raises unless the round's optimizers, which `new` may decide, can step all its rows."""
         self._has_had_rows = True
         optimizers, others = self._deciding(new, pending)
@@ -126,7 +126,7 @@ class ServedModel:
             check_optimizers(optimizers, self.layout, new.rows)
 
     def _deciding(
-        self, new: Contribution, pending: ValuesView[Contribution]
+        self, new: Contribution, pending: Pending
     ) -> tuple[OptimizerMap | None, RoundSummary | None]:
         """The round's optimizers with `new` in it, and the rest of it if `new` decides them."""
         if self._round.version != self.store.version:

@@ -1,11 +1,16 @@
 """What a new contribution is checked against, so that its cost does not grow with its round."""
 
-from collections.abc import ValuesView
+from collections.abc import Reversible, Sized
 from itertools import islice
+from typing import Protocol
 
 from .._tensors.layout import Indices
 from .._tensors.rows import TableRows
 from .contribution import Contribution
+
+
+class Pending(Reversible[Contribution], Sized, Protocol):
+    """An open round's contributions, in the order in which they came."""
 
 
 class RoundSummary:
@@ -29,7 +34,7 @@ class RoundSummary:
         """The tensors that any of them holds, whole or in rows."""
         return None if self._held is None else sorted(self._held)
 
-    def catch_up(self, pending: ValuesView[Contribution]) -> None:
+    def catch_up(self, pending: Pending) -> None:
         """Takes in those that are new since the last call that ran to its end."""
         for each in reversed([*islice(reversed(pending), len(pending) - self._seen)]):
             if self.yields_to(each):

@@ -28,7 +28,7 @@ class WriteHistory:
     def __init__(self, layout: Layout, store: Store) -> None:
         self._store = store
         self._count = len(layout)
-        self._trained = ~self._flags([sorted(layout.buffers)])
+        self._not_buffer = ~self._flags([sorted(layout.buffers)])
         self._most = min(_MOST_ROUNDS, _MOST_BITS // max(self._count, 1))
         self._all_written_at = store.version
         self._written_at = np.zeros(self._count, np.int64)  # by the partial rounds
@@ -58,7 +58,7 @@ class WriteHistory:
         if base >= current or (base >= self._last_partial and indices != []):
             return current - base
         flags = self._flags([indices])
-        if (trained := flags & self._trained).any():
+        if (trained := flags & self._not_buffer).any():
             flags = trained
         last = max(self._all_written_at, int(self._written_at[flags].max(initial=0)))
         if last <= base or not (mask := self._mask(flags)):
