@@ -187,10 +187,24 @@ def test_a_mistaken_export_is_one_line_and_changes_no_file(tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_export_warns_of_shards_that_were_saved_at_different_versions():
+def test_export_refuses_shards_that_were_saved_at_different_versions():
     stepped(shards := adam(2))
     shards[0].save("early")
     stepped(shards)
     shards[1].save("late")
     result = export("early,late", "out")
-    assert result.exit_code == 0 and "'early' at 1, 'late' at 2" in result.stderr
+    assert result.exit_code == 1 and "'early' at 1, 'late' at 2" in result.stderr
+    assert list(exported("early,late", "--force")) == list(MODEL)
+
+
+def test_export_loses_a_files_other_tensors_only_by_force():
+    server = gp.ParameterServer()
+    server.initialize({"a": MODEL["a"] + 1})
+    server.save("run")
+    save("out.safetensors", "a", "b")
+    assert "holds 'b', which the export lacks" in export("run", "out.safetensors").stderr
+    assert_same_bits(exported("run", "--keep"), {"a": MODEL["a"] + 1, "b": MODEL["b"]})
+    assert list(exported("run", "--force")) == ["a"]
+    torch.save({"b": torch.ones(1)}, "model.pt")
+    assert "another format" in export("run", "model.pt").stderr
+    assert list(torch.load("model.pt")) == ["b"]

@@ -12,10 +12,12 @@ import gradpool as gp
 import gradpool.torch
 from gradpool._cli import initial, main
 
+peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
 
 pytestmark = pytest.mark.timeout(300)  # the imports alone are slow on a busy machine
 
+FILE = "adapter_model.safetensors"
 TOKENS = torch.arange(8).view(2, 4)
 EMBEDDING, MASK = "transformer.wte.weight", "transformer.h.0.attn.bias"
 FILES = {  # the ways in which published files differ from the module
@@ -141,7 +143,6 @@ ADAPTERS = {
 
 
 def adapted(base, seed, name="default", **options):
-    peft = pytest.importorskip("peft")
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     torch.manual_seed(seed)
     config = peft.LoraConfig(r=2, fan_in_fan_out=True, init_lora_weights=False, **options)
@@ -191,11 +192,144 @@ def test_transformers_loads_an_exported_adapter_by_itself(tmp_path):
     assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
 
 
-def test_two_adapters_do_not_go_into_one_adapter_file(tmp_path):
-    server, file = gp.ParameterServer(), tmp_path / "adapter_model.safetensors"
-    with gp.ParameterServerClient(server, 0) as client:
-        client.initialize_parameters({f"x.lora_A.{name}.weight": torch.ones(1) for name in "ab"})
+def export(model, file, *flags, **options):
+    """Trains whatever `model` holds, and exports it."""
+    inner = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+    server, options = gp.ParameterServer(), {"share_frozen": False} | options
+    with gradpool.torch.DiLoCo(model, inner, server, 0, sync_every=2, **options) as optimizer:
+        train(getattr(model, "net", model), optimizer)
     with gp.serve(server) as endpoint:
-        result = CliRunner().invoke(main, ["export", endpoint.address, str(file)])
-    assert result.exit_code == 1 and "belong to two adapters" in result.stderr
-    assert not file.exists()
+        return CliRunner().invoke(main, ["export", endpoint.address, str(file), *flags])
+
+
+def llama(folder, **options):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8}
+    config = transformers.LlamaConfig(num_hidden_layers=1, **sizes, **options)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return lambda: transformers.LlamaForCausalLM.from_pretrained(folder)
+
+
+def lora(**options):
+    return peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], **options)
+
+
+def attach(way, model, config, folder):
+    """The adapted model, whose untrained adapter is saved as that way's users would."""
+    if way == "inject":
+        peft.inject_adapter_in_model(config, model, "mine")
+        config.save_pretrained(folder)
+        tensors = peft.get_peft_model_state_dict(model, adapter_name="mine")
+        safetensors.torch.save_file(tensors, folder / FILE)
+        return model
+    if way == "add_adapter":
+        model.add_adapter(config, "mine")
+    else:
+        model = peft.get_peft_model(model, config)
+    model.save_pretrained(folder)
+    return model
+
+
+def assert_loads_as(model, base, folder):
+    loaded = peft.PeftModel.from_pretrained(base(), folder)
+    assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize("share_frozen", [False, True])
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("way", ["get_peft_model", "add_adapter", "inject"])
+def test_an_export_loads_as_the_trained_model(tmp_path, way, wrapped, share_frozen):
+    base, folder = llama(tmp_path), tmp_path / "adapter"
+    model = attach(way, base(), lora(modules_to_save=["lm_head"]), folder)
+    module = torch.nn.ModuleDict({"net": model}) if wrapped else model
+    assert export(module, folder / FILE, share_frozen=share_frozen).exit_code == 0
+    assert_loads_as(model, base, folder)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    loaded.load_adapter(folder)
+    assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
+
+    if not share_frozen:  # and it goes back in
+        other = attach(way, base(), lora(modules_to_save=["lm_head"]), tmp_path / "x")
+        with serving(folder / FILE) as endpoint:
+            tune(torch.nn.ModuleDict({"net": other}) if wrapped else other, endpoint.address, 0)
+        assert_close(other(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda: peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]),
+        lambda: peft.LoHaConfig(r=2, target_modules=["v_proj"]),
+        lambda: peft.LoKrConfig(r=2, target_modules=["v_proj"]),
+        lambda: lora(trainable_token_indices=[1, 2]),
+    ],
+)
+def test_other_methods_load_as_the_trained_model(tmp_path, config):
+    base, folder = llama(tmp_path), tmp_path / "adapter"
+    model = attach("get_peft_model", base(), config(), folder)
+    assert export(model, folder / FILE).exit_code == 0
+    assert_loads_as(model, base, folder)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda: peft.VeraConfig(r=2, target_modules=["v_proj"], modules_to_save=["norm"]),
+        lambda: peft.AdaLoraConfig(target_modules=["v_proj"], total_step=9),
+        lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ],
+)
+def test_unknown_methods_are_refused(tmp_path, config):
+    result = export(peft.get_peft_model(llama(tmp_path)(), config()), tmp_path / FILE)
+    assert result.exit_code == 1 and "load_parameters" in result.stderr
+    assert not (tmp_path / FILE).exists()
+
+
+def test_without_pefts_file_an_injected_adapter_needs_its_place(tmp_path):
+    base, folder = llama(tmp_path), tmp_path / "adapter"
+    module = torch.nn.ModuleDict({"net": attach("add_adapter", base(), lora(), folder)})
+    (folder / FILE).unlink()
+    assert "--submodule" in export(module, folder / FILE).stderr
+    assert "holds no adapter" in export(module, folder / FILE, "--submodule", "ent").stderr
+    assert export(module, folder / FILE, "--submodule", "net").exit_code == 0
+    assert_loads_as(module.net, base, folder)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_resized_embedding_is_kept_or_the_export_is_refused(tmp_path, tied):
+    unchanged, folder = llama(tmp_path, tie_word_embeddings=tied), tmp_path / "adapter"
+
+    def base():
+        (model := unchanged()).resize_token_embeddings(10, mean_resizing=False)
+        return model
+
+    model = attach("get_peft_model", base(), lora(), folder)
+    before = (folder / FILE).read_bytes()
+    assert "--keep" in export(model, folder / FILE).stderr
+    assert (folder / FILE).read_bytes() == before
+    assert export(model, folder / FILE, "--keep").exit_code == 0
+    assert_loads_as(model, base, folder)
+    if tied:
+        model.get_input_embeddings().requires_grad_()
+        assert "may be tied" in export(model, folder / FILE, "--keep").stderr
+
+
+def test_each_of_two_adapters_goes_to_its_own_file(tmp_path):
+    base, folder = llama(tmp_path), tmp_path / "adapter"
+    model = peft.get_peft_model(base(), lora())
+    model.add_adapter("other", lora(lora_alpha=3))
+    model.set_adapter("other")
+    model.save_pretrained(folder)
+    assert "export it there" in export(model, folder / FILE).stderr
+    assert "--adapter" in export(model, folder / FILE, share_frozen=True).stderr
+    assert export(model, folder / "other" / FILE, share_frozen=True).exit_code == 0
+    assert_loads_as(model, base, folder / "other")
+    model.set_adapter("default")
+    assert export(model, folder / FILE, "--adapter", "default", share_frozen=True).exit_code == 0
+    assert_loads_as(model, base, folder)
+
+
+def test_the_file_of_an_adapter_of_another_rank_is_not_replaced(tmp_path):
+    base, folder = llama(tmp_path), tmp_path / "adapter"
+    attach("get_peft_model", base(), lora(rank_pattern={"q_proj": 4}), folder)
+    assert "another adapter's" in export(peft.get_peft_model(base(), lora()), folder / FILE).stderr

@@ -161,12 +161,12 @@ def _reading(path: str, expected: str) -> Iterator[None]:
         yield
     except _UNREADABLE as error:
         reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-        if (kind := _foreign_kind(path)) is not None:
+        if (kind := foreign_kind(path)) is not None:
             reason = f"it is {kind} ({reason})"
         raise ValueError(f"cannot read {path!r} as {expected}: {reason}") from None
 
 
-def _foreign_kind(path: str) -> str | None:
+def foreign_kind(path: str) -> str | None:
     """What a file that could not be read is instead, and what to do about it."""
     if not os.path.isfile(path):  # opening a pipe again could wait for ever
         return None

@@ -5,18 +5,19 @@ from itertools import chain
 
 import torch
 
-from .._training.names import name_in_adapter_file, plain_name
+from .._training.adapters import FILE_PREFIX, name_in_file
+from .._training.names import plain_name
 
 # Buffers that older releases of transformers saved, as patterns. It ignores them for every model.
 _ONCE_SAVED = (r"(^|\.)position_ids$", r"rotary_emb\.inv_freq$")
 
 
 def aliases_of(model: torch.nn.Module) -> dict[str, list[str]]:
-    """The other names of each tensor that has any.
+    """The other names of each tensor.
 
     A file has a tied tensor under just one of its names. A transformers model also loads files that
-    have its `base_model_prefix` where it does not, or the reverse. An adapter's file leaves out the
-    adapter's name.
+    have its `base_model_prefix` where it does not, or the reverse. An adapter's file has PEFT's
+    names, and one from DistributedDataParallel has "module." first.
     """
     by_tensor = collections.defaultdict(list)
     for name, tensor in chain(
@@ -24,12 +25,15 @@ def aliases_of(model: torch.nn.Module) -> dict[str, list[str]]:
     ):
         by_tensor[id(tensor)].append(plain_name(name))
     aliases: dict[str, list[str]] = {}
+    adapted = _adapted_prefix(model)
     for tied in by_tensor.values():
-        names = list(dict.fromkeys([*tied, *map(name_in_adapter_file, tied)]))
+        names = [*tied, *(f"module.{name}" for name in tied)]
+        if adapted is not None:
+            saved = [name_in_file(name, adapted) for name in tied if name.startswith(adapted)]
+            names += [*saved, *(name.removeprefix(FILE_PREFIX) for name in saved)]
         if base := _base_prefix(model):
             names += [n.removeprefix(base) if n.startswith(base) else base + n for n in tied]
-        if len(names) > 1:
-            aliases |= {name: [other for other in names if other != name] for name in tied}
+        aliases |= {name: [n for n in dict.fromkeys(names) if n != name] for name in tied}
     return aliases
 
 
@@ -38,6 +42,15 @@ def obsolete_in(model: torch.nn.Module) -> list[str]:
     if not _base_prefix(model):
         return []
     return [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()), *_ONCE_SAVED]
+
+
+def _adapted_prefix(model: torch.nn.Module) -> str | None:
+    """What begins the names of the first submodule that PEFT has given an adapter, if any."""
+    for path, module in model.named_modules():
+        if "peft_config" in vars(module):
+            prefix = plain_name(f"{path}." if path else "")
+            return prefix + "model." if hasattr(module, "inject_adapter") else prefix  # a tuner
+    return None
 
 
 def _base_prefix(model: torch.nn.Module) -> str:
