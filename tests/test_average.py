@@ -74,11 +74,13 @@ def test_tuples_give_a_list_of_fresh_arrays():
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "q"])
-def test_integers_and_booleans_take_the_maximum(dtype):
+def test_integers_and_booleans_take_the_maximum_beside_floats_and_are_refused_alone(dtype):
     values = np.random.default_rng(0).integers(-(2**62), 2**62, (3, 70)).astype(dtype)
     values[:, ::3] = 0
-    (result,) = gp.average([[each] for each in values], [1, 2, 3])
+    result, _ = gp.average([[each, np.ones(1)] for each in values], [1, 2, 3])
     assert_array_equal(result, values.max(axis=0), strict=True)
+    with pytest.raises(ValueError, match="only integers or booleans"):
+        gp.average([[each] for each in values])
 
 
 def test_out_receives_the_mean_and_is_returned():

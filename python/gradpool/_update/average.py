@@ -20,7 +20,8 @@ def average(
     """The weighted mean of models, in one pass and without a finite check.
 
     Returns a dict for mappings and a list for lists, with the first model's order and dtypes.
-    Integer and boolean tensors take the maximum. `out` may be one of the models.
+    Integer and boolean tensors beside floats, such as a state_dict's counters, take the maximum.
+    `out` may be one of the models.
     """
     if isinstance(models, Mapping | np.ndarray) or not isinstance(models, Iterable):
         raise TypeError(f"models must be a list of models, not {type(models).__name__}")
@@ -37,6 +38,11 @@ def average(
         raise ValueError("the weights sum to 0")
 
     layout, first = Layout.of(models[0])
+    if layout.specs and not any("float" in spec.dtype for spec in layout.specs):
+        raise ValueError(
+            "these models hold only integers or booleans, whose mean would not fit their dtype; "
+            "convert them to floats"
+        )
     rest = [
         layout.read(layout.match_list(model), f"tensor {{}} of model {k}")
         for k, model in enumerate(models[1:], start=1)
