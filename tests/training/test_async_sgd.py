@@ -35,6 +35,39 @@ def test_one_worker_equals_torch_sgd(rig):
     assert worker.dropped_steps == 0
 
 
+def test_by_default_a_late_step_is_damped_and_kept():
+    server = gp.ParameterServer()
+    server.initialize([np.zeros(1)])
+    fast, slow = (gp.AsyncSGD(gp.AsyncSGDConfig(1, 0), k, server) for k in range(2))
+    for _ in range(15):
+        fast.step([np.zeros(1)])
+    slow.step([np.ones(1)])
+    assert (value(slow), slow.dropped_steps) == (pytest.approx(-(0.9**15)), 0)
+
+
+@pytest.mark.parametrize(
+    ("own", "servers", "damping"),
+    [
+        (None, gp.Staleness(), 1 / 4),
+        (None, gp.Staleness(limit=5), 1 / 4),
+        (None, gp.Staleness(factor=0.5), 1 / 8),
+        (None, gp.Staleness(exponent=0.5), 1 / 2),
+        (gp.Staleness(), gp.Staleness(), 1),
+    ],
+)
+def test_the_asynchronous_strategy_damps_unless_someone_has_chosen(own, servers, damping):
+    server, model = gp.ParameterServer(staleness=servers), {"w": np.zeros(1)}
+    options = {"server": server, "staleness": own}
+    with gp.DistributedOptimizer(model, gp.optim.SGD(1), "asynchronous", **options) as slow:
+        with gp.AsyncSGD(
+            gp.AsyncSGDConfig(1, 0, staleness_factor=servers.factor), 1, server
+        ) as fast:
+            for _ in range(3):
+                fast.step({"w": np.zeros(1)})
+        slow.step({"w": np.ones(1)})
+        assert model["w"] == -damping
+
+
 def test_late_steps_are_damped_up_to_the_limit_and_dropped_past_it(rig):
     server = rig.start([f32(0)])
     fast, slow, slower = (gp.AsyncSGD(PLAIN, k, rig.client(k)) for k in range(3))

@@ -1,4 +1,4 @@
-"""Asynchronous SGD with bounded, damped staleness."""
+"""Asynchronous SGD with damped staleness."""
 
 import dataclasses
 import threading
@@ -29,7 +29,7 @@ class AsyncSGDConfig:
     learning_rate: float = 1e-3
     momentum: float = 0.9
     weight_decay: float = 0.0
-    max_staleness: int | None = 10
+    max_staleness: int | None = None
     staleness_factor: float = 0.9
 
     def __post_init__(self) -> None:

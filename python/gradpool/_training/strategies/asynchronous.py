@@ -6,10 +6,13 @@ import sys
 from collections.abc import Callable
 
 from ..._client.user_warnings import warn
-from ..._protocol.settings import Settings
+from ..._protocol.settings import Settings, Staleness
 from ...errors import GradpoolError, ServerRestartedError, StaleUpdateError
 from ..gradients import RankGradients
 from .server_strategy import ServerStrategy, check_ranks
+
+# Among n equal ranks this is 1/n, so their n steps add up to one synchronous step.
+_DEFAULT_STALENESS = Staleness(exponent=1)
 
 
 class Asynchronous(ServerStrategy):
@@ -57,7 +60,7 @@ class Asynchronous(ServerStrategy):
                     scope,
                     weight=own.weight,
                     groups=own.optimizers,
-                    staleness=self.options.staleness,
+                    staleness=self._staleness(),
                 )
                 replica.mark_unedited(indices)
             except StaleUpdateError:
@@ -69,6 +72,13 @@ class Asynchronous(ServerStrategy):
     def release(self, failed: bool) -> None:
         atexit.unregister(self._join_at_exit)
         super().release(failed)
+
+    def _staleness(self) -> Staleness | None:
+        """What to push with. None leaves it to the server. Undamped, momentum diverges."""
+        servers = self._access.core.settings.staleness
+        if self.options.staleness is None and servers.factor == 1 and not servers.exponent:
+            return _DEFAULT_STALENESS
+        return self.options.staleness
 
     def _uploads_late_edits(self) -> bool:
         return True  # any rank may be the first to step, and the server then refuses the others'
