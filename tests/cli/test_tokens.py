@@ -3,8 +3,10 @@
 import os
 
 import pytest
+from click.testing import CliRunner
 
 import gradpool as gp
+from gradpool._cli import main
 from gradpool._cli.access import read_token
 
 TOKEN = "sécret\nsecond line"
@@ -24,7 +26,6 @@ def test_a_file_and_the_variable_give_the_same_token(text, transport, tmp_path, 
         connect(endpoint, TOKEN)
     with gp.serve(gp.ParameterServer()) as endpoint:
         connect(endpoint, read_token(path))
-        connect(endpoint, text)  # as a released client reads the variable
         with pytest.raises(gp.AuthenticationError):
             connect(endpoint, TOKEN[:-1])
 
@@ -40,3 +41,24 @@ def test_a_blank_variable_does_not_turn_the_token_off(monkeypatch):
     monkeypatch.setenv("GRADPOOL_TOKEN", " ")
     with gp.serve(gp.ParameterServer()) as endpoint, pytest.raises(gp.AuthenticationError):
         gp.ParameterServerClient(endpoint.address, token="")
+
+
+def test_the_command_prints_a_new_token_that_a_file_can_hold(tmp_path):
+    first, second = (CliRunner().invoke(main, ["token"]).output for _ in range(2))
+    assert first != second and len(bytes.fromhex(first)) == 32
+    (path := tmp_path / "token").write_text(first)
+    assert read_token(str(path)) + "\n" == first
+
+
+def test_status_needs_no_tls_exactly_if_the_server_has_it(monkeypatch):
+    def status(endpoint, *flags):
+        return CliRunner().invoke(main, ["status", endpoint.address, "--json", *flags])
+
+    monkeypatch.setenv("GRADPOOL_TOKEN", "secret")
+    with gp.serve(gp.ParameterServer(), tls=False) as endpoint:
+        assert status(endpoint, "--no-tls").exit_code == 0
+        assert "set --no-tls (or GRADPOOL_TLS=0) on both sides" in status(endpoint).output
+        assert "cannot be used with" in status(endpoint, "--no-tls", "--tls").output
+    with gp.serve(gp.ParameterServer()) as endpoint:
+        assert status(endpoint).exit_code == 0
+        assert "on both sides or on neither" in status(endpoint, "--no-tls").output

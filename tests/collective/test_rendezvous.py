@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import ssl
 import threading
 import time
@@ -13,8 +12,6 @@ import pytest
 import trustme
 
 import gradpool as gp
-from gradpool._collective.links import peer_credentials
-from gradpool._transport import Connection, Credentials, Deadline, handshake
 from support import namespaces
 from support.ranks import Ranks, reserved_address, run_ranks, thread_outcomes
 from support.tls import contexts
@@ -155,7 +152,7 @@ def test_tls_with_a_server_context_on_rank_zero_encrypts_every_tcp_link(hosts, m
         with gp.Group(rank, len(hosts), address, host=hosts[rank], tls=tls) as group:
             for peer, links in group._communicator._network._peers.items():
                 if hosts[peer] != hosts[rank]:
-                    assert links.data.socket.cipher()[2] >= 128
+                    assert links.data.socket.version() == "TLSv1.3"
             return total(group)
 
     assert thread_outcomes(len(hosts), work) == [sum(range(len(hosts) + 1))] * len(hosts)
@@ -181,29 +178,6 @@ def test_a_context_for_the_wrong_side_says_which_is_needed():
     first, second = join([{"tls": client}, {"tls": server}])
     assert_all([first], ValueError, "tls is a client's context")
     assert_all([second], ValueError, "tls is a server's context")
-
-
-def test_a_proof_between_ranks_holds_only_in_its_own_tls_session(monkeypatch):
-    own = Credentials(tls=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-
-    def shake():
-        ends = [Connection(sock, "peer") for sock in socket.socketpair()]
-
-        def work(side, _):
-            proof = peer_credentials(own, b"key", listening=side == 0)
-            try:
-                if side == 0:
-                    return handshake.admit(ends[0], "group", proof, None)
-                return handshake.introduce(ends[1], "group", proof, "peer", Deadline(30))
-            finally:
-                ends[side].close()
-
-        return thread_outcomes(2, work)
-
-    assert shake() == [None, None]
-    # Through a relay, each end would be in a session of its own.
-    monkeypatch.setattr(ssl.SSLSocket, "get_channel_binding", lambda *_: os.urandom(12))
-    assert_all(shake(), gp.AuthenticationError, "the token is wrong")
 
 
 def test_on_real_hosts_hierarchy_halves_what_the_interfaces_count():

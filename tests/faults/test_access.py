@@ -71,10 +71,10 @@ def test_the_token_defaults_to_the_environment(wired, monkeypatch):
 
 def test_the_token_is_never_sent_logged_or_shown(wired, caplog):
     caplog.set_level(logging.DEBUG, "gradpool")
-    proxy = wired.enter_context(Proxy(serve(wired, token=TOKEN), record=True))
-    assert trains(wired, proxy.address, token=TOKEN)
+    proxy = wired.enter_context(Proxy(serve(wired, token=TOKEN, tls=False), record=True))
+    assert trains(wired, proxy.address, token=TOKEN, tls=False)
     with pytest.raises(gp.AuthenticationError) as caught:
-        wired.client_at(proxy.address, token=TOKEN + "!")
+        wired.client_at(proxy.address, token=TOKEN + "!", tls=False)
     eventually(lambda: "refused" in caplog.text)
     assert b"a_recognisable_name" in proxy.recorded[DOWN]
     assert TOKEN.encode() not in proxy.recorded[UP] + proxy.recorded[DOWN]
@@ -83,9 +83,9 @@ def test_the_token_is_never_sent_logged_or_shown(wired, caplog):
 
 @pytest.mark.parametrize("wired", ["tcp"], indirect=True)
 def test_a_recorded_session_cannot_be_replayed(wired):
-    address = serve(wired, token=TOKEN)
+    address = serve(wired, token=TOKEN, tls=False)
     proxy = wired.enter_context(Proxy(address, record=True))
-    assert trains(wired, proxy.address, token=TOKEN)
+    assert trains(wired, proxy.address, token=TOKEN, tls=False)
     again = stranger(wired, address)
     again.sendall(proxy.recorded[UP])
     assert b"the token is wrong" in read_to_the_end(again)

@@ -9,7 +9,7 @@ from gradpool import AuthenticationError, ProtocolError
 from gradpool._transport import Address, Connection, Credentials, Deadline, Listener, dial
 from gradpool._transport.handshake import Admitted, Challenge, Denied, admit, introduce
 
-SECRET = Credentials(b"secret")
+SECRET = Credentials(b"secret", tls=False)
 
 
 @contextlib.contextmanager
@@ -39,7 +39,7 @@ def test_limits_are_lifted_only_after_the_handshake():
 def test_a_server_cannot_prove_the_token_by_echoing_the_clients_proof():
     def impostor(connection):
         connection.receive(None)
-        connection.send(msgspec.msgpack.encode(Challenge(bytes(32), True)), None)
+        connection.send(msgspec.msgpack.encode(Challenge(bytes(32))), None)
         _, digest = msgspec.msgpack.decode(connection.receive(None))
         connection.send(msgspec.msgpack.encode(Admitted(digest, None)), None)
 

@@ -2,6 +2,7 @@
 
 import click
 
+from .access import token
 from .demo import demo
 from .export import export
 from .run import run
@@ -20,3 +21,4 @@ main.add_command(export)
 main.add_command(run)
 main.add_command(serve)
 main.add_command(status)
+main.add_command(token)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import ssl
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,10 +10,15 @@ from typing import Any
 
 import click
 
-from .._transport.handshake import trimmed_token
+from .._transport.credentials import Tls, trimmed_token
 
 FILE = click.Path(exists=True, dir_okay=False)
-CLIENT_WORDING = {"token=": "--token-file", "tls=": "--tls"}  # for `TerseCommand`
+CLIENT_WORDING = {  # for `TerseCommand`
+    "token=": "--token-file",
+    "tls=False": "--no-tls",
+    "tls=": "--tls",
+    "insecure=True": "--insecure",
+}
 
 token_file = click.option(
     "--token-file", type=FILE, help="A file that holds the token, instead of $GRADPOOL_TOKEN."
@@ -20,11 +26,21 @@ token_file = click.option(
 tls_key = click.option(
     "--tls-key", type=FILE, help="The certificate's private key, unless its file includes it."
 )
+no_tls = click.option(
+    "--no-tls", is_flag=True, help="Keep the token, but do not encrypt. Needed on both sides."
+)
+
+
+@click.command()
+def token() -> None:
+    """Print a new random token, for $GRADPOOL_TOKEN or --token-file."""
+    click.echo(secrets.token_hex(32))
 
 
 def client_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the flags with which a command connects to a server. `client_credentials` reads them."""
     for option in (
+        no_tls,
         tls_key,
         click.option("--tls-cert", type=FILE, help="A PEM certificate, for mutual TLS."),
         click.option("--tls-ca", type=FILE, help="Connect with TLS, trusting this authority."),
@@ -38,10 +54,23 @@ def client_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def client_credentials(
-    token_file: str | None, tls: bool, tls_ca: str | None, tls_cert: str | None, tls_key: str | None
+    token_file: str | None,
+    tls: bool,
+    tls_ca: str | None,
+    tls_cert: str | None,
+    tls_key: str | None,
+    no_tls: bool,
 ) -> dict[str, Any]:
     """A client's `token` and `tls` arguments."""
-    return {"token": read_token(token_file), "tls": _client_tls(tls, tls_ca, tls_cert, tls_key)}
+    context = _client_tls(tls, tls_ca, tls_cert, tls_key)
+    return {"token": read_token(token_file), "tls": tls_argument(context, no_tls)}
+
+
+def tls_argument(context: ssl.SSLContext | None, no_tls: bool) -> Tls:
+    """The `tls` argument for the context that the other flags have made, and for --no-tls."""
+    if no_tls and context is not None:
+        raise click.UsageError("--no-tls cannot be used with the other --tls flags")
+    return False if no_tls else context
 
 
 def read_token(path: str | None) -> str | None:

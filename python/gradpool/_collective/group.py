@@ -1,7 +1,6 @@
 """`Group`, the public class: it checks a user's arrays and hands them to a `Communicator`."""
 
 import dataclasses
-import ssl
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._base.wording import printable, quoted
 from .._tensors.arrays import Array
-from .._transport import Address, Credentials, Deadline, check_transport
+from .._transport import Address, Credentials, Deadline, Tls, check_transport
 from .communicator import Communicator
 from .gathering import gather_arrays, gatherable
 from .launchers import Placement, detect_host, locate
@@ -44,9 +43,11 @@ class Group(ProcessBound, Closing):
             launcher, the group is this process alone.
         address: where rank 0 listens. By default $GRADPOOL_ADDRESS, else derived from the launcher.
         host: a label for this rank's machine. Ranks with different labels use TCP.
-        token: a secret that all ranks share, by default $GRADPOOL_TOKEN.
-        tls: a server's context on rank 0 and a client's on the others.
-        insecure: lets rank 0 listen beyond loopback without a token.
+        token: a secret that all ranks share, by default $GRADPOOL_TOKEN. It encrypts the links that
+            leave loopback. Without one, all ranks must run as the same user on one host.
+        tls: False on every rank for no encryption. For certificates of your own, a server's context
+            on rank 0 and a client's on the others.
+        insecure: without a token, accepts ranks of any user and any host.
         transport: "auto" takes shared memory within a host, "shm" insists on it, "tcp" never does.
         timeout: the seconds a collective may wait for slow ranks.
         connect_timeout: the seconds construction may wait for the other ranks.
@@ -60,7 +61,7 @@ class Group(ProcessBound, Closing):
         *,
         host: str | None = None,
         token: str | bytes | None = None,
-        tls: ssl.SSLContext | None = None,
+        tls: Tls = None,
         insecure: bool = False,
         transport: str = "auto",
         timeout: float = 1800.0,
@@ -71,8 +72,7 @@ class Group(ProcessBound, Closing):
             raise TypeError(f"host must be a string, not {quoted(host)}")
         settings = GroupSettings(
             host=printable(detect_host() if host is None else host),
-            credentials=Credentials.of(token, tls),
-            insecure=checks.flag("insecure", insecure),
+            credentials=Credentials.of(token, tls, insecure),
             transport=check_transport(transport),
             timeout=checks.seconds("timeout", timeout),
             connect_timeout=checks.seconds("connect_timeout", connect_timeout),
@@ -205,10 +205,10 @@ def keyed_group(
     Any rank may be rank 0, so none has a certificate: with TLS, all links are authenticated by the
     key. Cancelling `scope` makes the forming raise Cancelled.
     """
-    credentials = peer_credentials(credentials, key, listening=rank == 0)
+    credentials = peer_credentials(credentials, key)
     host = printable(detect_host())
     settings = GroupSettings(
-        host, credentials, False, transport, timeout, connect_timeout, lost_after, scope
+        host, credentials, transport, timeout, connect_timeout, lost_after, scope
     )
     group = Group.__new__(Group)
     ProcessBound.__init__(group)

@@ -9,7 +9,6 @@ import dataclasses
 import math
 import os
 import socket
-import ssl
 
 from .._native import Region
 from .._transport import Address, Connection, Credentials, Deadline, dial
@@ -98,26 +97,12 @@ class RankLink:
             os.close(fd)
 
 
-def peer_credentials(own: Credentials, key: bytes, *, listening: bool) -> Credentials:
-    """The credentials for a link between two ranks, neither of them rank 0.
+def peer_credentials(own: Credentials, key: bytes) -> Credentials:
+    """The credentials for a link to a rank that has no certificate of the user's.
 
-    Those ranks hold a client's TLS context, which cannot listen, and often no certificate. So their
-    link is encrypted without certificates, and authenticated by the listener's random `key`, which
-    travelled through rank 0 under the user's TLS. The handshake binds that proof to the session.
+    The listener's random `key` serves as a token. It travelled through rank 0, or through an
+    elastic job's server, under `own`. The link is encrypted if that one was.
     """
-    if own.tls is None:
-        return Credentials(key + own.token)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if listening else ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False
-    context.verify_mode = ssl.CERT_NONE
-    # TLS 1.3 has no suites without certificates. A session is never resumed, so its id is unique.
-    context.minimum_version = context.maximum_version = ssl.TLSVersion.TLSv1_2
-    context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
-    try:
-        context.set_ciphers("AECDH-AES256-SHA:@SECLEVEL=0")
-    except ssl.SSLError:
-        raise ValueError(
-            "tls= in a group of more than two ranks needs the cipher suite AECDH-AES256-SHA, "
-            f"which {ssl.OPENSSL_VERSION} does not offer here"
-        ) from None
-    return Credentials(key + own.token, context, bind_session=True)
+    if own.context is not None:
+        return Credentials(key + own.token, tls=True)
+    return Credentials(key + own.token, own.tls if own.token else False)

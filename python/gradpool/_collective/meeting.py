@@ -7,6 +7,8 @@
 
 A store can outlive a group, as under torchrun's restarts. The random names keep a rank from acting
 on what an earlier group left there.
+
+Whoever can read the store learns that token, so $GRADPOOL_TOKEN, if it is set, is appended to it.
 """
 
 import contextlib
@@ -74,8 +76,8 @@ def meet(
         first, *others = (Address(each, invitation.port) for each in invitation.hosts)
         place = Placement(rank, world_size, first, alternatives=tuple(others))
         token = invitation.token
-    credentials = Credentials(token.encode())
-    return Communicator(place, GroupSettings(host, credentials, False, "auto", timeout, timeout))
+    credentials = Credentials.of(token.encode() + Credentials.of(None, None).token, None)
+    return Communicator(place, GroupSettings(host, credentials, "auto", timeout, timeout))
 
 
 def _invite(

@@ -11,16 +11,13 @@ from .._base.wording import listed, printable
 from .._transport import Connection, Deadline
 
 SERVICE = "group"
-# Raised whenever ranks of two releases could no longer work together. So that those can still tell
-# each other, `RankInfo` and `RankGoodbye` keep their tags, and gain fields only at the end.
-REVISION = 1
 
 
 class _RankMessage(msgspec.Struct, tag=True, array_like=True):
-    """A subclass's name is its tag on the wire, unless it gives another."""
+    """A subclass's name is its tag on the wire."""
 
 
-class RankInfo(_RankMessage, tag="Member"):
+class RankInfo(_RankMessage):
     """One rank's description of itself, which it sends to rank 0 in order to join."""
 
     rank: int
@@ -32,7 +29,6 @@ class RankInfo(_RankMessage, tag="Member"):
     ip: str = ""
     port: int = 0
     key: bytes = b""
-    revision: int = 0
 
 
 class Waiting(_RankMessage):
@@ -41,7 +37,7 @@ class Waiting(_RankMessage):
     missing: list[int]
 
 
-class RankList(_RankMessage, tag="Roster"):
+class RankList(_RankMessage):
     """From rank 0, every rank's description in rank order, once all have joined."""
 
     members: list[RankInfo]
@@ -58,7 +54,7 @@ class Ready(_RankMessage):
     """To rank 0, that a rank has all its links; from rank 0, that every rank has."""
 
 
-class RankGoodbye(_RankMessage, tag="Goodbye"):
+class RankGoodbye(_RankMessage):
     """A rank's last message. It tells the others whom to blame, so that all name the same ranks."""
 
     kind: Literal["closed", "failed", "lost", "timeout", "mismatch", "invalid"]

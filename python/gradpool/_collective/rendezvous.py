@@ -33,7 +33,7 @@ from .._transport import (
 from . import messages
 from .launchers import Placement
 from .links import RankLink, peer_credentials
-from .messages import REVISION, SERVICE, GroupMessage, LinkRequest, RankGoodbye, RankInfo, named
+from .messages import SERVICE, GroupMessage, LinkRequest, RankGoodbye, RankInfo, named
 
 _TELL_SECONDS = 1.0  # to send a message; apart from the deadline, since a timeout is told too
 # A slot holds what one rank sends to one other in a round of a collective.
@@ -46,13 +46,16 @@ class GroupSettings(NamedTuple):
 
     host: str
     credentials: Credentials
-    insecure: bool
     transport: str
     timeout: float
     connect_timeout: float
     # For an elastic job: how soon a silent link breaks, and what cancels the forming of the group.
     lost_after: float | None = None
     scope: Deadline | None = None
+
+    @property
+    def insecure(self) -> bool:
+        return self.credentials.insecure
 
 
 class Formed(NamedTuple):
@@ -72,9 +75,7 @@ class Rendezvous(abc.ABC):
         self.settings = settings
         self.place = place
         transport = _usable_transport(settings.transport)
-        self.me = RankInfo(
-            self.rank, self.size, place.job, settings.host, transport, revision=REVISION
-        )
+        self.me = RankInfo(self.rank, self.size, place.job, settings.host, transport)
         self.deadline = Deadline(settings.connect_timeout, settings.scope)
         self.listener: Listener | None = None
         self.bootstrap: dict[int, Connection] = {}  # between rank 0 and each other rank
@@ -241,7 +242,7 @@ class Rendezvous(abc.ABC):
                 address, credentials = self.address, self.settings.credentials
                 if member.rank != 0:
                     address = Address(member.ip, member.port)
-                    credentials = peer_credentials(credentials, member.key, listening=False)
+                    credentials = peer_credentials(credentials, member.key)
                 transport = "shm" if "shm" in (member.transport, self.me.transport) else "auto"
                 if not may_share(member, self.me):
                     transport = "tcp"

@@ -14,7 +14,6 @@ from . import messages
 from .launchers import Placement
 from .links import peer_credentials
 from .messages import (
-    REVISION,
     SERVICE,
     GroupMessage,
     RankGoodbye,
@@ -78,9 +77,7 @@ class _RankZero(Rendezvous):
                 reason = f"{self.address} is taken by another job; set $GRADPOOL_ADDRESS"
                 self.tell([connection], RankGoodbye("invalid", reason))
                 return
-            if member.revision != REVISION:
-                problem = _other_release(member.rank)
-            elif member.world_size != self.size:
+            if member.world_size != self.size:
                 problem = (
                     f"rank {member.rank} has world_size {member.world_size}, "
                     f"but rank 0 has world_size {self.size}"
@@ -186,7 +183,7 @@ class _Joiner(Rendezvous):
         self.me.ip = connection.socket.getsockname()[0]  # the interface that leads to rank 0
         if self.size > 2:
             self.me.key = secrets.token_bytes(32)
-            credentials = peer_credentials(credentials, self.me.key, listening=True)
+            credentials = peer_credentials(credentials, self.me.key)
             self.me.port = self.listen(Address(self.me.ip, 0), credentials).address.port
         self.tell([connection], self.me)
         while not self._members:
@@ -198,8 +195,6 @@ class _Joiner(Rendezvous):
             case Waiting(missing):
                 self.missing = set(missing)
             case RankList(members) if [m.rank for m in members] == list(range(self.size)):
-                if members[0].revision != REVISION:
-                    raise errors.TensorMismatchError(_other_release(self.rank))
                 self._members = members
             case Ready():
                 self._all_ready = True
@@ -211,7 +206,3 @@ class _Joiner(Rendezvous):
         self.tell(self.bootstrap.values(), Ready())
         while not self._all_ready:
             self.read_bootstrap(self.deadline.slice())
-
-
-def _other_release(rank: int) -> str:
-    return f"rank {rank} and rank 0 run different releases of gradpool; install the same on all"

@@ -2,9 +2,9 @@
 
 from .address import Address
 from .connection import Broken, Connection, Stalled, too_long
+from .credentials import Credentials, Tls
 from .deadline import Cancelled, Deadline, Expired
 from .dial import check_transport, dial, dial_any
-from .handshake import Credentials
 from .listener import Listener
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Expired",
     "Listener",
     "Stalled",
+    "Tls",
     "check_transport",
     "dial",
     "dial_any",

@@ -123,8 +123,11 @@ class Connection:
             socket.socket.shutdown(self.socket, socket.SHUT_WR)
             self.wait(select.POLLIN, None, patient=True)
 
-    def start_tls(self, context: ssl.SSLContext, hostname: str | None, deadline: Deadline) -> None:
-        """Shakes hands as the client of `hostname`, or as the server if that is None."""
+    def start_tls(self, context: ssl.SSLContext, hostname: str | None, deadline: Deadline) -> bytes:
+        """Shakes hands as the client of `hostname`, or as the server if that is None.
+
+        Returns the peer's certificate in DER, which is empty if it showed none.
+        """
         try:
             secured = context.wrap_socket(
                 self.socket,
@@ -138,9 +141,16 @@ class Connection:
         self._encrypted = True
         while True:
             try:
-                return secured.do_handshake()
+                secured.do_handshake()
+                return secured.getpeercert(binary_form=True) or b""
             except OSError as error:
                 self._recover(error, select.POLLIN, deadline)
+
+    def stop_tls(self) -> None:
+        """Goes on in plain text. Both ends call it after the same frame."""
+        self.socket = forks.close_in_children(socket.socket(fileno=self.socket.detach()))
+        self.socket.setblocking(False)
+        self._encrypted = False
 
     def send(
         self,

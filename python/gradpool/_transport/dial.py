@@ -16,8 +16,9 @@ from .._base.wording import quoted
 from ..errors import ServerUnavailableError
 from .address import Address
 from .connection import Broken, Connection, is_shortage
+from .credentials import Credentials
 from .deadline import Deadline, Expired
-from .handshake import Credentials, LocalOffer, introduce
+from .handshake import LocalOffer, NoTls, ask_why_no_tls, introduce
 
 _log = logging.getLogger("gradpool.transport")
 
@@ -51,7 +52,7 @@ def dial_any(
     deadline: Deadline,
 ) -> tuple[Address, Connection]:
     """As `dial`, for a listener that is at one of several addresses. Also returns which."""
-    if credentials.tls is not None and credentials.tls.protocol == ssl.PROTOCOL_TLS_SERVER:
+    if credentials.context and credentials.context.protocol == ssl.PROTOCOL_TLS_SERVER:
         raise ValueError("tls is a server's context; connect with ssl.create_default_context()")
     where = str(addresses[0]) + (" or the job's other hosts" if len(addresses) > 1 else "")
     accept_seconds = _SEARCH_SECONDS if len(addresses) > 1 else _ATTEMPT_SECONDS
@@ -96,8 +97,10 @@ def _open_tcp(
     def open_at(family: socket.AddressFamily, target: Any) -> tuple[Connection, LocalOffer | None]:
         limit = deadline.within(_ATTEMPT_SECONDS)
         connection = _connect(family, target, str(address), limit.within(accept_seconds))
-        with _closed_on_error(connection):
+        with contextlib.suppress(NoTls), _closed_on_error(connection):
             return connection, introduce(connection, service, credentials, address.host, limit)
+        with contextlib.closing(_connect(family, target, str(address), limit)) as connection:
+            ask_why_no_tls(connection, service, credentials, limit)
 
     try:
         *others, last = address.resolve()

@@ -1,83 +1,50 @@
-"""How a connection begins: TLS if wanted, then a token proved both ways without being sent.
+"""How a connection begins: each side proves the token without sending it.
 
-    client: Greeting(nonce)    server: Challenge(nonce)
-    client: Proof              server: Admitted(proof, where its Unix socket is), or Denied
+Where the token encrypts, TLS 1.3 with the listener's throwaway certificate comes first, and then:
 
-A proof is an HMAC of both nonces and the prover's role. The client proves first, so a stranger who
-connects gets nothing to guess the token against.
+    client: Greeting(nonce, proof)    server: Admitted(proof, where its Unix socket is), or Denied
+
+Each proof is an HMAC of the nonce, the prover's role and the certificate's hash. A relay in the
+middle must show a certificate of its own, so the proof that it gets is of no use at the server.
+
+Otherwise, in plain text or under the user's own TLS, a second nonce takes the place of that hash:
+
+    client: Greeting(nonce)           server: Challenge(nonce)
+    client: Proof                     server: Admitted, or Denied
+
+Each side's own `Credentials` choose between the two, so no message can talk it down to plain text.
+The client proves first, so a stranger who connects gets nothing to guess the token against.
 """
 
 import contextlib
-import dataclasses
+import hashlib
 import hmac
 import os
 import secrets
 import select
 import socket
 import ssl
-import warnings
-from typing import TypeVar
+import sys
+from collections.abc import Iterator
+from typing import NoReturn, TypeVar
 
 import msgspec
 
 from .._base import limits
 from .._base.wording import printable
 from ..errors import AuthenticationError, ProtocolError
+from . import peer_socket, throwaway
 from .connection import Broken, Connection
+from .credentials import Credentials
 from .deadline import Deadline, Expired
 
 _TLS_RECORD = b"\x16"  # the first byte of a TLS handshake
 _HMAC_BLOCK_BYTES = 64  # of SHA-256
+_BOTH_OR_NEITHER = "set tls=False (or GRADPOOL_TLS=0) on both sides or on neither"
 
 
-@dataclasses.dataclass(frozen=True)
-class Credentials:
-    """What one side of a connection proves itself with, and expects of the other."""
-
-    token: bytes = dataclasses.field(default=b"", repr=False)  # empty for none
-    tls: ssl.SSLContext | None = None
-    # Whether the proofs also cover the TLS session's identity. TLS without certificates needs that,
-    # or a relay in the middle could pass the proofs on and read the traffic.
-    bind_session: bool = False
-    # $GRADPOOL_TOKEN as it was set, if trimming changed it. A listener accepts that too, since
-    # released clients do not trim it.
-    untrimmed: bytes = dataclasses.field(default=b"", repr=False)
-
-    @classmethod
-    def of(cls, token: object, tls: object) -> "Credentials":
-        """Checks a user's `token` and `tls` arguments. The default token is $GRADPOOL_TOKEN."""
-        if not isinstance(token, str | bytes | None):
-            raise TypeError(f"token must be a string, not {type(token).__name__}")
-        if tls is not None and not isinstance(tls, ssl.SSLContext):
-            raise TypeError(f"tls must be an ssl.SSLContext, not {type(tls).__name__}")
-        if token is not None:
-            return cls(os.fsencode(token), tls)
-        variable = os.environb.get(b"GRADPOOL_TOKEN", b"")
-        trimmed = trimmed_token(variable) or variable  # blanks alone must not turn the token off
-        return cls(trimmed, tls, untrimmed=variable if variable != trimmed else b"")
-
-    def warn_if_unverified(self, stacklevel: int = 2) -> None:
-        """Warns of a TLS context that would connect to any certificate at all.
-
-        Whoever connects calls this once, at construction. `stacklevel` counts from that caller.
-        """
-        tls = self.tls
-        if tls and tls.protocol != ssl.PROTOCOL_TLS_SERVER and tls.verify_mode == ssl.CERT_NONE:
-            warnings.warn(
-                "the tls= context verifies nobody (its verify_mode is ssl.CERT_NONE), so anyone on "
-                "the path can read and change the tensors, even with a token; connect with "
-                "ssl.create_default_context(cafile=...), or set verify_mode = ssl.CERT_REQUIRED",
-                stacklevel=stacklevel + 1,
-            )
-
-
-def trimmed_token(text: bytes) -> bytes:
-    """The token in a file's or a variable's text, whichever editor or shell it came through.
-
-    A byte-order mark, the whitespace around it and Windows' line ends are no part of it.
-    """
-    token = text.decode("utf-8-sig", "surrogateescape").strip().replace("\r\n", "\n")
-    return token.encode(errors="surrogateescape")
+class NoTls(Exception):
+    """The listener answered TLS in plain text. `ask_why_no_tls` finds out what it said."""
 
 
 class LocalOffer(msgspec.Struct, frozen=True):
@@ -92,22 +59,25 @@ class LocalOffer(msgspec.Struct, frozen=True):
 
     def credentials(self, outer: Credentials) -> Credentials:
         """For the Unix socket, given those of the TCP connection."""
-        untrimmed = outer.untrimmed and self.ticket + outer.untrimmed
-        return Credentials(self.ticket + outer.token, untrimmed=untrimmed)
+        return Credentials(outer.token, False, not outer.own_user_only, self.ticket)
 
 
 class _HandshakeMessage(msgspec.Struct, tag=True, array_like=True):
-    """A subclass's name is its tag on the wire, which released peers rely on."""
+    """A subclass's name is its tag on the wire."""
 
 
 class Greeting(_HandshakeMessage):
     service: str  # "server" or "group"
     nonce: bytes
+    has_token: bool = False
+    proof: bytes | None = None  # where the token encrypts
+    # The port and inode of the client's socket, if it has dialled loopback and can do without TLS
+    # there. An address alone does not show that: either end of a tunnel sees loopback too.
+    origin: tuple[int, int] | None = None
 
 
 class Challenge(_HandshakeMessage):
     nonce: bytes
-    has_token: bool
 
 
 class Proof(_HandshakeMessage):
@@ -117,6 +87,7 @@ class Proof(_HandshakeMessage):
 class Admitted(_HandshakeMessage):
     digest: bytes
     local: LocalOffer | None
+    direct: bool = False  # the server's socket is connected to `origin` itself, so TLS ends here
 
 
 class Denied(_HandshakeMessage):
@@ -128,58 +99,134 @@ _M = TypeVar("_M", bound=_HandshakeMessage)
 _decoder = msgspec.msgpack.Decoder(Greeting | Challenge | Proof | Admitted | Denied)
 
 
+# The connecting side
+
+
 def introduce(
     connection: Connection, service: str, credentials: Credentials, host: str, deadline: Deadline
 ) -> LocalOffer | None:
     """Shakes hands as the connecting side, and returns the listener's offer of a Unix socket.
 
-    `host` is the name that TLS verifies.
+    `host` is the name that a user's TLS context verifies.
     """
-    peer = connection.peer
-    nonce = secrets.token_bytes(32)
-    try:
-        if credentials.tls is not None:
-            connection.start_tls(credentials.tls, host, deadline)
-        _send(connection, Greeting(service, nonce), deadline)
-        challenge = _expect(connection, Challenge, deadline)
-    except Broken as broken:
-        cause = broken.__cause__
-        refused = isinstance(cause, ssl.SSLError) and cause.errno == ssl.SSL_ERROR_SSL
-        if refused and "EOF" not in str(cause):  # a cut link is worth another try
-            raise AuthenticationError(f"TLS with {peer} failed: {cause}") from None
-        raise
-    if challenge.has_token and not credentials.token:
-        raise AuthenticationError(f"{peer} needs a token; pass token= or set $GRADPOOL_TOKEN")
-    if credentials.token and not challenge.has_token:
-        raise AuthenticationError(f"{peer} has no token, so it cannot prove the one given here")
-    nonces = nonce + challenge.nonce + _session(connection, credentials)
-    _send(connection, Proof(_digest(credentials, b"client", nonces)), deadline)
-    admitted = _expect(connection, Admitted, deadline)
-    if not hmac.compare_digest(admitted.digest, _digest(credentials, b"server", nonces)):
-        raise AuthenticationError(f"{peer} could not prove that it knows the token")
+    greeting = Greeting(service, secrets.token_bytes(32), bool(credentials.token))
+    with _failures_explained(connection):
+        if credentials.token_encrypts:
+            certificate = connection.start_tls(throwaway.client_context(), host, deadline)
+            binding = _certificate_binding(certificate)
+            greeting.proof = _digest(credentials, "client", greeting, binding)
+            if credentials.tls is None and peer_socket.is_loopback(sock := connection.socket):
+                greeting.origin = sock.getsockname()[1], os.fstat(sock.fileno()).st_ino
+            _send(connection, greeting, deadline)
+        else:
+            if credentials.context is not None:
+                connection.start_tls(credentials.context, host, deadline)
+            _send(connection, greeting, deadline)
+            binding = b"challenge " + _expect(connection, Challenge, deadline).nonce
+            if credentials.own_user_only:
+                _check_listeners_user(connection)
+            _send(connection, Proof(_digest(credentials, "client", greeting, binding)), deadline)
+        admitted = _expect(connection, Admitted, deadline)
+    if not hmac.compare_digest(admitted.digest, _digest(credentials, "server", greeting, binding)):
+        raise AuthenticationError(f"{connection.peer} could not prove that it knows the token")
+    if admitted.direct and greeting.origin is not None:
+        connection.stop_tls()
     connection.trust()
     return admitted.local
 
 
+def ask_why_no_tls(
+    connection: Connection, service: str, credentials: Credentials, deadline: Deadline
+) -> NoReturn:
+    """After `NoTls`, raises the listener's reason. It greets in plain text, and proves nothing."""
+    _send(connection, Greeting(service, b"", bool(credentials.token)), deadline)
+    _expect(connection, Challenge, deadline)
+    remedy = "leave out tls=, or give it a certificate" if credentials.context else _BOTH_OR_NEITHER
+    raise AuthenticationError(f"{connection.peer} does not use TLS, and this side does; {remedy}")
+
+
+@contextlib.contextmanager
+def _failures_explained(connection: Connection) -> Iterator[None]:
+    """Tells a refusal by TLS from a cut link, which is `Broken` and worth another try."""
+    try:
+        yield
+    except Broken as broken:
+        cause = broken.__cause__
+        if not isinstance(cause, ssl.SSLError) or cause.errno != ssl.SSL_ERROR_SSL:
+            raise
+        if "EOF" in str(cause):
+            raise
+        if cause.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):  # by OpenSSL's release
+            raise NoTls from None
+        raise AuthenticationError(f"TLS with {connection.peer} failed: {cause}") from None
+    except OSError as error:
+        raise Broken(str(error)) from error
+
+
+def _check_listeners_user(connection: Connection) -> None:
+    """Refuses a listener on loopback that another user runs.
+
+    Root may: a container's published port is root's, and nothing can be kept from root anyway. So
+    may a port with no socket behind it, which only root can have forwarded.
+    """
+    sock = connection.socket
+    if sys.platform != "linux" or connection.is_local or not peer_socket.is_loopback(sock):
+        return  # on a Unix socket, the ticket shows that the listener is the one checked before
+    if (peer := peer_socket.tcp_peer(sock)) is None:
+        return
+    if not peer.inode:
+        raise Broken("the connection was closed")
+    if peer.uid not in (os.geteuid(), 0):
+        raise AuthenticationError(
+            f"{connection.peer} belongs to another user (uid {peer.uid}); set the same "
+            "$GRADPOOL_TOKEN on both sides, or pass insecure=True on this side too"
+        )
+
+
+# The listening side
+
+
 def admit(
-    connection: Connection, service: str, credentials: Credentials, local: LocalOffer | None
+    connection: Connection,
+    service: str,
+    credentials: Credentials,
+    local: LocalOffer | None,
+    identity: throwaway.Throwaway | None = None,
 ) -> None:
-    """Shakes hands as the listening side. To refuse a peer, it tells the peer why and raises."""
+    """Shakes hands as the listening side. To refuse a peer, it tells the peer why and raises.
+
+    `identity` is needed where the token encrypts.
+    """
     deadline = Deadline(limits.HANDSHAKE_SECONDS)
     try:
-        if credentials.tls is not None:
-            if _first_byte(connection, deadline) != _TLS_RECORD:
-                raise AuthenticationError("TLS is required; pass tls=")
-            connection.start_tls(credentials.tls, None, deadline)
+        context = identity.context if identity else credentials.context
+        if encrypted := _first_byte(connection, deadline) == _TLS_RECORD:
+            if context is None:
+                raise AuthenticationError("the client uses TLS, and this listener does not")
+            connection.start_tls(context, None, deadline)
         greeting = _expect(connection, Greeting, deadline)
         if greeting.service != service:
             raise ProtocolError(f"this is the address of a gradpool {service}")
-        nonce = secrets.token_bytes(32)
-        _send(connection, Challenge(nonce, bool(credentials.token)), deadline)
-        nonces = greeting.nonce + nonce + _session(connection, credentials)
-        proof = _expect(connection, Proof, deadline)
-        credentials = _proved(credentials, proof, nonces)
-        _send(connection, Admitted(_digest(credentials, b"server", nonces), local), deadline)
+        _check_agreement(credentials, greeting, encrypted)
+        if credentials.own_user_only:
+            _check_clients_user(connection)
+        if credentials.token_encrypts:
+            assert identity is not None and greeting.proof is not None
+            binding, proof = _certificate_binding(identity.certificate), greeting.proof
+        else:
+            _send(connection, challenge := Challenge(secrets.token_bytes(32)), deadline)
+            binding = b"challenge " + challenge.nonce
+            proof = _expect(connection, Proof, deadline).digest
+        if not hmac.compare_digest(proof, _digest(credentials, "client", greeting, binding)):
+            relayed = ", or a relay decrypts the connection" if identity else ""
+            raise AuthenticationError(f"the token is wrong{relayed}")
+        direct = (
+            identity is not None and credentials.tls is None and _is_direct(connection, greeting)
+        )
+        digest = _digest(credentials, "server", greeting, binding)
+        _send(connection, Admitted(digest, local, direct), deadline)
+    except OSError as error:
+        raise Broken(str(error)) from error
     except (AuthenticationError, ProtocolError, Broken) as error:
         with contextlib.suppress(Broken, Expired, OSError):
             if not isinstance(error, Broken):
@@ -187,34 +234,64 @@ def admit(
                 _send(connection, denial, deadline)
             _linger(connection, deadline.within(1.0))
         raise
+    if direct:
+        connection.stop_tls()
     connection.trust()
 
 
-def _proved(credentials: Credentials, proof: Proof, nonces: bytes) -> Credentials:
-    """The credentials with that spelling of the token which the client has proved."""
-    if hmac.compare_digest(proof.digest, _digest(credentials, b"client", nonces)):
-        return credentials
-    if credentials.untrimmed:
-        return _proved(Credentials(credentials.untrimmed), proof, nonces)
-    raise AuthenticationError("the token is wrong")
+def _check_agreement(credentials: Credentials, greeting: Greeting, encrypted: bool) -> None:
+    """Refuses a client whose token or TLS is of another kind than the listener's."""
+    if credentials.context and (not encrypted or greeting.proof is not None):
+        raise AuthenticationError("TLS is required, with the listener's certificate; pass tls=")
+    if credentials.token and not greeting.has_token:
+        raise AuthenticationError("the listener needs a token; pass token= or set $GRADPOOL_TOKEN")
+    if greeting.has_token and not credentials.token:
+        raise AuthenticationError("the listener has no token, so it cannot prove the client's")
+    if credentials.token_encrypts and not encrypted:
+        raise AuthenticationError(f"the listener encrypts, the client does not; {_BOTH_OR_NEITHER}")
+    if credentials.token_encrypts and greeting.proof is None:
+        raise AuthenticationError("the listener has no certificate to verify; leave out tls=")
 
 
-def _session(connection: Connection, credentials: Credentials) -> bytes:
-    """The TLS session's identity if the proofs must cover it, and otherwise nothing."""
-    if not credentials.bind_session:
-        return b""
+def _check_clients_user(connection: Connection) -> None:
+    if sys.platform != "linux":
+        return
+    if connection.is_local:
+        uid = peer_socket.unix_peer_uid(connection.socket)
+    else:
+        peer = peer_socket.tcp_peer(connection.socket)
+        uid = peer.uid if peer and peer.inode else -1
+    if uid != os.geteuid():
+        whose = f"uid {uid}" if uid >= 0 else "unknown to the kernel"
+        raise AuthenticationError(
+            f"without a token the listener admits only its own user, and the client's is {whose}; "
+            "set the same $GRADPOOL_TOKEN on both sides, or listen with insecure=True"
+        )
+
+
+def _is_direct(connection: Connection, greeting: Greeting) -> bool:
+    """Whether the client's own socket is at the other end, on loopback, with no relay between."""
     sock = connection.socket
-    if isinstance(sock, ssl.SSLSocket) and (binding := sock.get_channel_binding("tls-unique")):
-        return binding
-    raise AuthenticationError("the TLS session has no identity to bind the token to")
+    if greeting.origin is None or sys.platform != "linux" or not peer_socket.is_loopback(sock):
+        return False
+    peer = peer_socket.tcp_peer(sock)
+    return peer is not None and (sock.getpeername()[1], peer.inode) == greeting.origin
 
 
-def _digest(credentials: Credentials, role: bytes, nonces: bytes) -> bytes:
-    """The proof that the side in `role` knows the token."""
+# Both sides
+
+
+def _certificate_binding(certificate: bytes) -> bytes:
+    return b"certificate " + hashlib.sha256(certificate).digest()
+
+
+def _digest(credentials: Credentials, role: str, greeting: Greeting, binding: bytes) -> bytes:
+    """The proof that the side in `role` knows the token. `binding` ties it to one listener."""
     # OpenSSL in FIPS mode refuses a key under 112 bits. HMAC pads a key with zeros to a whole block
     # anyway, so padding it here changes no proof.
-    key = credentials.token.ljust(_HMAC_BLOCK_BYTES, b"\0")
-    return hmac.digest(key, b"gradpool " + role + nonces, "sha256")
+    key = (credentials.ticket + credentials.token).ljust(_HMAC_BLOCK_BYTES, b"\0")
+    covered = msgspec.msgpack.encode(["gradpool", role, greeting.service, greeting.nonce, binding])
+    return hmac.digest(key, covered, "sha256")
 
 
 def _send(connection: Connection, message: _HandshakeMessage, deadline: Deadline) -> None:
@@ -240,11 +317,8 @@ def _expect(connection: Connection, kind: type[_M], deadline: Deadline) -> _M:
 def _first_byte(connection: Connection, deadline: Deadline) -> bytes:
     """Peeks at the peer's first byte, which stays in the stream."""
     connection.wait(select.POLLIN, deadline)
-    try:
-        if first := connection.socket.recv(1, socket.MSG_PEEK):
-            return first
-    except OSError as error:
-        raise Broken(str(error)) from error
+    if first := connection.socket.recv(1, socket.MSG_PEEK):
+        return first
     raise Broken("the connection was closed")
 
 

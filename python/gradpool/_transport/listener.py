@@ -1,6 +1,7 @@
 """The listening side: accepts, authenticates, and gives each connection a thread."""
 
 import contextlib
+import dataclasses
 import io
 import ipaddress
 import logging
@@ -17,10 +18,12 @@ from typing import Any
 
 from .._base import forks, limits
 from ..errors import GradpoolError
+from . import throwaway
 from .address import Address
 from .connection import Broken, Connection, is_shortage
+from .credentials import Credentials
 from .deadline import Expired
-from .handshake import Credentials, LocalOffer, admit
+from .handshake import LocalOffer, admit
 
 _log = logging.getLogger("gradpool.transport")
 
@@ -47,13 +50,14 @@ class Listener:
         *,
         insecure: bool = False,
     ) -> None:
-        if credentials.tls is not None and credentials.tls.protocol == ssl.PROTOCOL_TLS_CLIENT:
+        if credentials.context and credentials.context.protocol == ssl.PROTOCOL_TLS_CLIENT:
             raise ValueError(
                 "tls is a client's context; listen with "
                 "ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) and its load_cert_chain()"
             )
         self._service = service
-        self._credentials = credentials
+        self._credentials = dataclasses.replace(credentials, insecure=insecure)
+        self._identity = throwaway.generate() if credentials.token_encrypts else None
         self._handler = handler
         self._lock = threading.Lock()
         self._unauthenticated: dict[Connection, None] = {}  # in their handshake, oldest first
@@ -170,7 +174,7 @@ class Listener:
             if connection.is_local and self._offer is not None:
                 admit(connection, self._service, self._offer.credentials(self._credentials), None)
             else:
-                admit(connection, self._service, self._credentials, self._offer)
+                admit(connection, self._service, self._credentials, self._offer, self._identity)
             admitted = True
         except GradpoolError as error:
             _log.warning("refused %s: %s", connection.peer, error)
