@@ -1,4 +1,5 @@
 import signal
+import tempfile
 
 import pytest
 
@@ -10,6 +11,11 @@ def pytest_configure(config):
     config.pluginmanager.register(no_skips)
     # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Where `gradpool serve` saves without --checkpoint, which must not be a real home.
+    state, patch = tempfile.TemporaryDirectory(), pytest.MonkeyPatch()
+    patch.setenv("XDG_STATE_HOME", state.name)
+    config.add_cleanup(state.cleanup)
+    config.add_cleanup(patch.undo)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -72,7 +72,7 @@ def test_a_signal_saves_and_a_restart_resumes_bit_for_bit_ahead_of_init(number):
 
 
 def test_a_kill_costs_only_the_versions_since_the_last_periodic_save():
-    flags = "--checkpoint saved --checkpoint-every 3 --optimizer sgd --lr 1"
+    flags = "--checkpoint saved --no-journal --checkpoint-every 3 --optimizer sgd --lr 1"
     with ServerProcess(*flags.split()) as server:
         with gp.ParameterServerClient(server.address, 0) as client:
             client.initialize_parameters([f32(0)])
@@ -86,7 +86,7 @@ def test_a_kill_costs_only_the_versions_since_the_last_periodic_save():
 
 def test_with_a_journal_a_kill_costs_nothing_and_a_client_notices_none():
     np.savez("init.npz", w=f32(0))
-    flags = "--checkpoint saved --journal --optimizer sgd --lr 1"
+    flags = "--checkpoint saved --optimizer sgd --lr 1"
     with ServerProcess(*flags.split()) as server, gp.ParameterServerClient(server.address, 0) as c:
         server.restart("--init", "init.npz")  # since it has no model yet
         assert [c.push_pull([f32(-1)])["w"] for _ in range(3)] == [1, 2, 3]
@@ -124,7 +124,7 @@ def test_a_signal_during_start_up_exits_cleanly(number):
 
 def test_a_last_save_that_fails_is_a_failure():
     os.mkdir("gone")
-    with ServerProcess("--checkpoint", "gone/saved") as server:
+    with ServerProcess("--checkpoint", "gone/saved", "--no-journal") as server:
         with gp.ParameterServerClient(server.address) as client:
             client.initialize_parameters(MODEL)
         shutil.rmtree("gone")
@@ -287,6 +287,7 @@ def test_the_log_tells_of_members_refusals_and_checkpoints_but_not_of_steps():
     with ServerProcess(*flags.split(), "--log-level", "debug", env=env) as server:
         with gp.ParameterServerClient(server.address, 0, token=token) as client:
             client.initialize_parameters({"\x1b[2J": f32(0)})
+            eventually(lambda: server.log.count("DEBUG saved version 0") == 2)  # with the model
             quiet = server.log
             for _ in range(50):
                 client.push_pull([f32(1)])
@@ -326,6 +327,7 @@ def write_bad_files():
     pathlib.Path("pickle.npz").write_bytes(pickle.dumps(Trap()))
     np.savez("objects.npz", w=np.array([Trap()]))
     np.savez("good.npz", **MODEL)
+    np.savez("nearly.npz", **MODEL | {"b": f32(5)})
     np.savez("nothing.npz")
     np.savez("text.npz", w=np.array(["a"]))
     np.savez("half.npz", w=f32(1).astype(ml_dtypes.bfloat16))
@@ -357,6 +359,10 @@ MISTAKES = {
     "--checkpoint-every 5": "needs --checkpoint",
     "--journal": "--journal needs --checkpoint",
     "--journal --checkpoint saved --bind {taken}": "Address already in use",
+    "--checkpoint saved --no-checkpoint": "contradicts",
+    "--checkpoint saved --init good.npz --skip b": "is not the model that checkpoint 'saved' began",
+    "--checkpoint saved --init nearly.npz": "is not the model that checkpoint 'saved' began",
+    "--round-log saved.journal.7 --checkpoint ./saved": "a file of its own",
     "--checkpoint .": "is a directory",
     "--checkpoint absent/saved": "cannot write checkpoint",
     "--checkpoint cut --init good.npz": "checksum does not match",

@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 
 import gradpool as gp
+from support.disk import features_of
 from support.servers import assert_same_bits, f32
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
@@ -31,11 +32,6 @@ def started(model=None, **settings):
     server = gp.ParameterServer(**settings)
     server.initialize(model or {"w": f32(0)})
     return server
-
-
-def format_of(path):
-    with safetensors.safe_open(path, "numpy") as file:
-        return file.metadata()["gradpool.format"], file.metadata().get("gradpool.requires")
 
 
 @pytest.mark.parametrize(
@@ -133,10 +129,10 @@ def first_one(contributions):
         ({"optimizer": {"w": gp.optim.Yogi()}}, "Yogi"),
     ],
 )
-def test_a_file_is_of_format_2_only_if_it_needs_a_feature(settings, feature, tmp_path):
+def test_a_file_names_the_features_that_it_needs(settings, feature, tmp_path):
     server = started(num_nodes=2, **settings)
     server.save(tmp_path / "model")
-    assert format_of(tmp_path / "model") == ("2" if feature else "1", feature)
+    assert features_of(tmp_path / "model") == {"origin", feature} - {None}
     rule = settings if feature == "custom" else {}
     resumed = gp.ParameterServer.load(tmp_path / "model", **rule)
     assert resumed.stats().settings == server.stats().settings
@@ -147,7 +143,7 @@ def test_the_state_of_an_optimizer_that_a_push_brought_is_a_feature_too(tmp_path
     with gp.ParameterServerClient(server, 0) as client:
         client.push_gradients([f32(1)], optimizer=gp.optim.Yogi())
     server.save(tmp_path / "model")
-    assert format_of(tmp_path / "model") == ("2", "Yogi")
+    assert features_of(tmp_path / "model") == {"origin", "Yogi"}
 
 
 def test_a_custom_rule_must_be_given_again(tmp_path):
@@ -161,7 +157,7 @@ def test_names_too_long_for_a_header_are_saved_and_opened(tmp_path):
     server = started(model, optimizer=gp.optim.RMSprop(momentum=0.5, centered=True))
     server.submit_update(0, model | random_model(1))
     server.save(tmp_path / "model")
-    assert format_of(tmp_path / "model") == ("2", "packed")
+    assert features_of(tmp_path / "model") == {"origin", "packed"}
     resumed = gp.ParameterServer.load(tmp_path / "model")
     for each in server, resumed:
         each.submit_update(0, model)
@@ -195,7 +191,7 @@ def test_any_name_survives_in_its_place(tmp_path):
 def test_a_served_checkpoint_is_saved_every_so_many_versions_and_on_close(tmp_path):
     path, server, saved = tmp_path / "model", started(), []
     with (
-        gp.serve(server, checkpoint=path, checkpoint_every=2) as endpoint,
+        gp.serve(server, checkpoint=path, checkpoint_every=2, journal=False) as endpoint,
         gp.ParameterServerClient(endpoint.address, 0) as client,
     ):
         for value in range(1, 6):
@@ -214,7 +210,7 @@ def test_serve_overwrites_only_a_file_that_this_server_loaded_or_wrote(tmp_path)
         with pytest.raises(gp.CheckpointError, match="overwrite"):
             gp.serve(started(), checkpoint=spelling)
     for owner in writer, gp.ParameterServer.load(tmp_path / "link"):
-        gp.serve(owner, checkpoint=path).close()
+        gp.serve(owner, checkpoint=path, journal=False).close()
     assert gp.ParameterServer.load(path).snapshot()["w"] == 7
 
 

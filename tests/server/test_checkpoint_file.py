@@ -161,7 +161,7 @@ def test_a_full_disk_is_logged_while_training_goes_on_and_raised_on_close(
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     server = gp.ParameterServer.load(path)
-    endpoint = gp.serve(server, checkpoint=path, checkpoint_every=1)
+    endpoint = gp.serve(server, checkpoint=path, checkpoint_every=1, journal=False)
     monkeypatch.setattr(os, "fsync", full)
     with gp.ParameterServerClient(endpoint.address, 0) as client:
         assert client.submit_update({"w": f32(5)})

@@ -101,18 +101,22 @@ def test_with_memory_short_a_save_copies_nothing_and_training_goes_on_during_its
 
 def test_saves_behind_a_slow_disk_do_not_queue_up_with_a_copy_each(trained, slow_disk, tmp_path):
     path = tmp_path / "model"
-    with ThreadPoolExecutor(16) as pool, gp.serve(trained, checkpoint=path, checkpoint_every=1):
+    slow_disk[1].set()
+    endpoint = gp.serve(trained, checkpoint=path, checkpoint_every=1, journal=False)
+    for event in slow_disk:
+        event.clear()
+    with ThreadPoolExecutor(16) as pool, endpoint:
         calls = [pool.submit(push, trained, 0)]
         assert slow_disk[0].wait(60)
         calls += [pool.submit(trained.save, tmp_path / f"copy{n}") for n in range(4)]
         calls += [pool.submit(push, trained, node) for node in range(1, 9)]
         eventually(lambda: trained.current_round() == 10)
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * STATE_BYTES  # the one being written
         slow_disk[1].set()
         for call in calls:
             call.result()
         assert gp.ParameterServer.load(path).current_round() == 10
-    # One being written, one waiting, and what `load` and the checksum read.
-    assert tracemalloc.get_traced_memory()[1] < 3 * STATE_BYTES
+    assert tracemalloc.get_traced_memory()[1] < 3 * STATE_BYTES  # with what `load` reads
 
 
 def test_a_server_with_just_the_memory_to_train_saves_as_it_goes_and_at_the_end(tmp_path):
@@ -122,7 +126,7 @@ def test_a_server_with_just_the_memory_to_train_saves_as_it_goes_and_at_the_end(
         server = gp.ParameterServer(optimizer=gp.optim.Adam())
         server.initialize(ones)
         client = gp.ParameterServerClient(server, 0)
-        with gp.serve(server, checkpoint=sys.argv[1], checkpoint_every=3):
+        with gp.serve(server, checkpoint=sys.argv[1], checkpoint_every=3, journal=False):
             client.push_gradients(ones), client.push_gradients(ones)
             most = psutil.Process().memory_info().vms + 30_000_000
             resource.setrlimit(resource.RLIMIT_AS, (most, most))

@@ -52,7 +52,7 @@ def test_an_overflow_never_replaces_the_last_good_file(
     ones = np.ones(300_000, dtype)
     server.initialize({"w": ones})
     with (
-        gp.serve(server, checkpoint=path, checkpoint_every=2),
+        gp.serve(server, checkpoint=path, checkpoint_every=2, journal=False),
         gp.ParameterServerClient(server, 0) as client,
     ):
         for last in 1, 1, spike, 1:
@@ -73,7 +73,7 @@ def test_an_overflow_never_replaces_the_last_good_file(
 def test_a_buffer_may_become_infinite_but_not_nan(path, caplog):
     server = gp.ParameterServer(check_finite=False)
     server.initialize({"low": f32(0)}, buffers=["low"])
-    with gp.serve(server, checkpoint=path, checkpoint_every=1):
+    with gp.serve(server, checkpoint=path, checkpoint_every=1, journal=False):
         for value in 1, -np.inf:
             server.submit_update(0, [f32(value)])
         assert (version_in(path), errors(caplog)) == (2, [])
@@ -92,17 +92,18 @@ def test_a_parameter_that_was_always_infinite_does_not_stop_saves(path):
         assert version_in(path) == version
 
 
-def test_a_second_server_can_neither_serve_nor_save_until_the_first_has_closed(path):
+@pytest.mark.parametrize("journal", [None, False])
+def test_a_second_server_can_neither_serve_nor_save_until_the_first_has_closed(path, journal):
     first, second = at_version(3), at_version(0)
-    with gp.serve(first, checkpoint=path):
-        with gp.serve(first, checkpoint=path):  # the same server, at a second address
+    with gp.serve(first, checkpoint=path, journal=journal):
+        with gp.serve(first, checkpoint=path, journal=journal):  # at a second address
             first.save(path)
         for other in second, gp.ParameterServer.load(path):
             with pytest.raises(gp.CheckpointError, match="in use by another server"):
                 gp.serve(other, checkpoint=path)
             with pytest.raises(gp.CheckpointError, match="in use by another server"):
                 other.save(path)
-    gp.serve(gp.ParameterServer.load(path), checkpoint=path).close()
+    gp.serve(gp.ParameterServer.load(path), checkpoint=path, journal=False).close()
     assert (version_in(path), os.listdir(path.parent)) == (3, ["model"])
 
 
@@ -114,7 +115,7 @@ def test_a_server_that_fails_to_listen_gives_the_path_up(path):
 
 def test_another_process_holds_the_path_until_it_dies_though_its_child_lives(path):
     source = """
-        endpoint = gp.serve(gp.ParameterServer(), checkpoint=sys.argv[1])
+        endpoint = gp.serve(gp.ParameterServer(), checkpoint=sys.argv[1], journal=False)
         if not os.fork():
             print(os.getpid())
         time.sleep(100)
@@ -125,7 +126,7 @@ def test_another_process_holds_the_path_until_it_dies_though_its_child_lives(pat
             with pytest.raises(gp.CheckpointError, match="in use by another server"):
                 gp.serve(at_version(0), checkpoint=path)
             script.kill()
-            gp.serve(at_version(1), checkpoint=path).close()
+            gp.serve(at_version(1), checkpoint=path, journal=False).close()
         finally:
             os.kill(child, signal.SIGKILL)
     assert os.listdir(path.parent) == ["model"]
@@ -157,7 +158,9 @@ def test_without_locks_the_server_that_has_come_further_wins(
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    idle, busy = (gp.serve(at_version(version), checkpoint=path) for version in (0, 5))
+    idle, busy = (
+        gp.serve(at_version(version), checkpoint=path, journal=False) for version in (0, 5)
+    )
     assert "would not be refused" in caplog.text
     if idle_one_first:
         idle.close()

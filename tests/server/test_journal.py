@@ -320,14 +320,12 @@ def test_a_start_that_failed_is_not_built_on(tmp_path):
 
 
 def test_what_a_journal_cannot_do_is_refused_and_leaves_no_file(tmp_path):
-    custom = gp.ParameterServer(gp.AveragingStrategy.custom(list), num_nodes=2)
     summing = gp.ParameterServer(num_nodes=2, deterministic=False)
     summing.initialize([f32(0)])
     summing.submit_update(0, [f32(1)])
     for server, options, reason in [
         (gp.ParameterServer(), {"checkpoint": None}, "needs checkpoint="),
         (gp.ParameterServer(), {"address": "0.0.0.0:0"}, "beyond loopback"),
-        (custom, {}, "custom rule"),
         (summing, {}, "middle of a round"),
     ]:
         with pytest.raises(ValueError, match=reason):
@@ -351,12 +349,14 @@ def test_a_watcher_is_told_of_no_round_that_a_power_cut_could_undo(start):
         assert seen.get(timeout=60).version == 1
 
 
-def test_a_journal_without_its_checkpoint_is_not_discarded_in_silence(start, caplog):
+@pytest.mark.parametrize("journal", [True, False])
+@pytest.mark.parametrize("cleanly", [False, True], ids=["power cut", "clean stop"])
+def test_a_journal_without_its_checkpoint_is_refused_and_kept(start, cleanly, journal):
     run = start(optimizer=COUNTING)
     run.client(0).push_gradients([f32(-1)])
-    run.stop()
-    assert "cannot be replayed" not in caplog.text
-    run.path.unlink()
-    run.server = gp.ParameterServer()
-    run.serve()
-    assert "the journal beside it cannot be replayed" in caplog.text
+    run.stop(cleanly)
+    backup = run.path.rename(run.path.with_name("backup"))
+    with pytest.raises(gp.CheckpointError, match="is missing, but its journal is there"):
+        gp.serve(gp.ParameterServer(), checkpoint=run.path, journal=journal)
+    backup.rename(run.path)
+    assert gp.ParameterServer.load(run.path).snapshot()["0"] == 1

@@ -13,7 +13,7 @@ import safetensors.numpy
 import gradpool as gp
 from gradpool._server.storage import entries, journal, segment
 from gradpool._server.storage.segment import SegmentReader, SegmentWriter
-from support.disk import contents, restore
+from support.disk import contents, features_of, restore
 from support.processes import Script
 from support.servers import assert_same_bits, f32
 
@@ -51,11 +51,6 @@ def version_in(path, **options):
 def assert_refused(path, reason="cannot load"):
     with pytest.raises(gp.CheckpointError, match=reason):
         gp.ParameterServer.load(path)
-
-
-def format_of(path):
-    with safetensors.safe_open(path, "numpy") as file:
-        return file.metadata()["gradpool.format"]
 
 
 def test_a_torn_last_entry_is_dropped_at_any_length_and_so_are_zeros_after_it(killed):
@@ -111,14 +106,14 @@ def test_a_hole_among_the_entries_of_one_unfinished_sync_is_a_torn_tail(
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    with mock.patch.object(segment, "FORMAT", 2):
+    with mock.patch.object(segment, "FORMAT", 3):
         path, _ = left_by_a_kill(started(), tmp_path, [1])
-    assert_refused(path, "format version is 2.*upgrade")
+    assert_refused(path, "format version is 3.*upgrade")
 
 
 def test_a_checkpoint_is_not_resumed_without_its_journal_unless_that_is_asked_for(killed, tmp_path):
     path, _ = killed
-    assert format_of(path) == "2"  # which the first release refuses
+    assert "journal" in features_of(path)
     copy = shutil.copy(path, tmp_path)
     assert_refused(copy, "No such file.*journal=False")
     other, _ = left_by_a_kill(started(), tmp_path / "other", [7])
@@ -126,19 +121,21 @@ def test_a_checkpoint_is_not_resumed_without_its_journal_unless_that_is_asked_fo
     assert_refused(copy, "belongs to another checkpoint")
 
     gp.ParameterServer.load(path, journal=False).save(path)
-    assert (version_in(path), format_of(path)) == (0, "1")
+    assert (version_in(path), features_of(path)) == (0, {"origin"})
     assert not os.path.exists(f"{path}.journal.1")
 
 
+@pytest.mark.parametrize("journal", [True, False])
 @pytest.mark.parametrize("pending", [0, 1])
-def test_a_clean_stop_leaves_a_plain_checkpoint_unless_a_round_is_open(pending, tmp_path):
+def test_a_clean_stop_leaves_a_plain_checkpoint_unless_a_round_is_open(pending, journal, tmp_path):
     server, path = started(num_nodes=2), restore({}, tmp_path / "run") / "model"
-    with gp.serve(server, checkpoint=path, journal=True):
+    with gp.serve(server, checkpoint=path, journal=journal):
         for node in [0, 1, 0][: 2 + pending]:
             server.submit_update(node, [f32(5)])
         server.save(tmp_path / "elsewhere")
     assert safetensors.numpy.load_file(path)["0"] == 5
-    assert (format_of(path), format_of(tmp_path / "elsewhere")) == (str(1 + pending), "1")
+    assert ("journal" in features_of(path)) == pending
+    assert "journal" not in features_of(tmp_path / "elsewhere")
     assert gp.ParameterServer.load(path).pending_updates_count() == pending
     if not pending:
         assert version_in(shutil.copy(path, tmp_path)) == 1

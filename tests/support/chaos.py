@@ -7,7 +7,7 @@ the faults and their order, though not what they interrupt.
 
 With a journal the server is killed far more often, and must stay one run that loses nothing.
 
-    python -m support.chaos [--faults N] [--seed S] [--mode M] [--journal]
+    python -m support.chaos [--faults N] [--seed S] [--mode M] [--no-journal]
 """
 
 import argparse
@@ -173,7 +173,7 @@ class Trial(contextlib.ExitStack):
         for first, path in zip(firsts, self.checkpoints, strict=True):
             first.save(path)
             flags = ["--checkpoint", path, "--checkpoint-every", 25, *self.flags]
-            flags += ["--journal"] * self.journal
+            flags += [] if self.journal else ["--no-journal"]
             self.servers.append(self.enter_context(ServerProcess(*flags, "--log-level", "warning")))
         self.proxies = [
             [self.enter_context(Proxy(server.address)) for server in self.servers] for _ in CLIENTS
@@ -368,7 +368,7 @@ def main():
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--mode", choices=MODES, help="by default, each in turn")
-    parser.add_argument("--journal", action="store_true")
+    parser.add_argument("--journal", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     weights = JOURNAL_WEIGHTS if arguments.journal else WEIGHTS
     logging.getLogger("gradpool.client").setLevel(logging.ERROR)  # each audit of restarted shards

@@ -16,6 +16,8 @@ import stat
 import threading
 from unittest import mock
 
+import safetensors
+
 
 class Disk(contextlib.ExitStack):
     """Set `progress` as the test goes on. Each of the `crashes` has the latest that it could be."""
@@ -106,6 +108,12 @@ def finish_checkpoints():
     for thread in threading.enumerate():
         if thread.name == "gradpool-save":
             thread.join()
+
+
+def features_of(checkpoint):
+    with safetensors.safe_open(checkpoint, "numpy") as file:
+        assert file.metadata()["gradpool.format"] == "2"
+        return set(file.metadata()["gradpool.requires"].split(","))
 
 
 def contents(folder):

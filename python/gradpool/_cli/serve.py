@@ -6,16 +6,22 @@ import json
 import logging
 import os
 import resource
+import secrets
 import signal
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
 
-from .._server import endpoint as endpoints
-from .._server.parameter_server import ParameterServer, coordinator_of, resume
-from .._transport import Address
+from .._server.endpoint import Endpoint
+from .._server.parameter_server import ParameterServer, checkpointer_of, coordinator_of, resume
+from .._server.storage.checkpoint import resolve
+from .._server.storage.destination import is_reserved
+from .._server.storage.schedule import Schedule
+from .._transport import Address, Credentials
+from ..errors import CheckpointError
 from . import access, initial, round_log, settings
 from .failures import TerseCommand
 
@@ -49,8 +55,10 @@ _WORDING = {
 @click.option(
     "--checkpoint",
     type=click.Path(dir_okay=False),
-    help="Resume from this file if it exists, and save it on exit.",
+    help="Keep the job in this file, and resume from it if it exists. Without it, the model is "
+    "saved once a minute to a new file in ~/.local/state/gradpool.",
 )
+@click.option("--no-checkpoint", is_flag=True, help="Save nothing.")
 @click.option(
     "--checkpoint-every",
     type=click.IntRange(min=1),
@@ -58,9 +66,10 @@ _WORDING = {
     help="Also save it every N versions.",
 )
 @click.option(
-    "--journal",
-    is_flag=True,
-    help="Sync every change to disk before any client sees it, so that a kill loses nothing.",
+    "--journal/--no-journal",
+    default=None,
+    help="Sync every change beside --checkpoint before any client sees it, so that a kill loses "
+    "nothing (default), or only save once a minute.",
 )
 @click.option(
     "--init",
@@ -115,8 +124,9 @@ _WORDING = {
 def serve(
     bind: Address,
     checkpoint: str | None,
+    no_checkpoint: bool,
     checkpoint_every: int | None,
-    journal: bool,
+    journal: bool | None,
     init: tuple[str, ...],
     skipped: tuple[str, ...],
     buffers: tuple[str, ...],
@@ -140,10 +150,12 @@ def serve(
         raise click.UsageError("--checkpoint-every needs --checkpoint")
     if journal and checkpoint is None:
         raise click.UsageError("--journal needs --checkpoint")
-    if round_log_path is not None and os.path.realpath(round_log_path) in (
-        os.path.realpath(path) for path in (checkpoint, *init, token_file) if path
-    ):
-        raise click.UsageError("--round-log needs a file of its own")
+    if no_checkpoint and checkpoint is not None:
+        raise click.UsageError("--no-checkpoint contradicts --checkpoint")
+    if round_log_path is not None:
+        _check_round_log(
+            round_log_path, checkpoint, [*init, token_file, tls_cert, tls_key, tls_client_ca]
+        )
     if (buffers or skipped) and not init:
         raise click.UsageError(f"{'--buffer' if buffers else '--skip'} needs --init")
     _raise_descriptor_limit()
@@ -159,6 +171,8 @@ def serve(
         server = ParameterServer(**vars(settings.override(defaults, flags)))
     if init and coordinator_of(server).state.model is None:
         initial.initialize(server, init, buffers, skipped)
+    elif init and saved is not None:
+        initial.check_same(server, saved, init, skipped)
 
     with contextlib.ExitStack() as stack:
         if metrics is not None:
@@ -170,18 +184,23 @@ def serve(
         # Only now, so that the line about a mistake stands alone.
         logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
         stop.defer()
-        endpoint = endpoints.serve(
-            server,
-            str(bind),
-            token=token,
-            tls=tls,
-            insecure=insecure,
-            checkpoint=checkpoint,
-            checkpoint_every=checkpoint_every,
-            journal=journal,
-        )
+        unasked = checkpoint is None and not no_checkpoint
+        with _other_places_offered() if unasked else contextlib.nullcontext():
+            path, schedule = _new_state_file() if unasked else checkpoint, None
+            if path is not None:
+                schedule = Schedule(
+                    coordinator_of(server),
+                    checkpointer_of(server),
+                    resolve(path),
+                    checkpoint_every,
+                    journal=False if unasked else journal,
+                    unasked=unasked,
+                )
+            endpoint = Endpoint(server, bind, Credentials.of(token, tls), insecure, schedule)
         stack.enter_context(endpoint)
-        if saved is not None:
+        if unasked:
+            _log.info("will save to %r; give that as --checkpoint to resume", path)
+        elif saved is not None:
             _log.info("resumed from %r at version %d", saved, server.current_round())
         _log.info("settings: %s", json.dumps(coordinator_of(server).settings.summary()))
         click.echo(f"listening on {endpoint.address}")
@@ -218,6 +237,41 @@ class _Stop:
         self.received = signal.Signals(number)
         if not self._deferred:
             sys.exit(0)
+
+
+def _check_round_log(path: str, checkpoint: str | None, inputs: list[str | None]) -> None:
+    path = resolve(path)
+    is_input = path in (resolve(each) for each in inputs if each)
+    if is_input or (checkpoint is not None and is_reserved(resolve(checkpoint), path)):
+        raise click.UsageError(
+            "--round-log needs a file of its own, not an input, the checkpoint or its journal"
+        )
+
+
+def _new_state_file() -> str:
+    """A new checkpoint's path in the user's state folder. Makes all later files private."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(state):
+        state = os.path.expanduser("~/.local/state")
+    if not os.path.isabs(state):
+        raise CheckpointError("there is no home folder to save in")
+    folder = os.path.join(state, "gradpool")
+    os.umask(0o077)
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise CheckpointError(f"cannot make {folder!r} to save in: {error.strerror}") from error
+    return os.path.join(
+        folder, f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.safetensors"
+    )
+
+
+@contextlib.contextmanager
+def _other_places_offered() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}; give --checkpoint FILE, or --no-checkpoint") from error
 
 
 def _resume(path: str, flags: Mapping[str, Any]) -> ParameterServer:

@@ -98,7 +98,7 @@ class ParameterServerStats:
     """Messages and tensors, whether they came by socket, by shared memory or from this process."""
     bytes_sent: int
     staleness_histogram: dict[int, int] = dataclasses.field(default_factory=dict)
-    """Accepted contributions by their staleness."""
+    """Accepted contributions by their staleness, which above 64 is rounded up to a power of two."""
     rounds_per_second: float = 0.0
     """Over the last ten seconds at most."""
     last_gradient_norm: float | None = None

@@ -1,5 +1,6 @@
 """A server on the network."""
 
+import atexit
 import contextlib
 import logging
 import os
@@ -12,6 +13,7 @@ from .._base.closing import Closing
 from .._base.forks import ProcessBound
 from .._protocol import messages
 from .._transport import Address, Connection, Credentials, Deadline, Expired, Listener
+from ..errors import CheckpointError
 from .parameter_server import ParameterServer, checkpointer_of, coordinator_of
 from .socket_session import SocketSession
 from .storage.checkpoint import resolve
@@ -63,6 +65,8 @@ class Endpoint(ProcessBound, Closing):
             self._keeper.start()
             self._listener.start()
             on_failure.pop_all()
+        if schedule is not None:
+            atexit.register(self._close_at_exit)
         _log.info("listening on %s", self.address)
 
     @property
@@ -85,7 +89,7 @@ class Endpoint(ProcessBound, Closing):
         return self._closed.is_set()
 
     def close(self) -> None:
-        """Stops serving, then saves the checkpoint if there is one."""
+        """Stops serving, then saves the checkpoint if there is one, as exiting Python does too."""
         if self._inherited:
             return
         with self._closer:
@@ -98,20 +102,27 @@ class Endpoint(ProcessBound, Closing):
                     self._schedule.close()
             finally:
                 self._closed.set()
+                atexit.unregister(self._close_at_exit)
+
+    def _close_at_exit(self) -> None:
+        try:
+            self.close()
+        except CheckpointError as error:
+            _log.error("%s", error)
 
     def __repr__(self) -> str:
         return f"<Endpoint at {self.address}{', closed' if self._closing.is_set() else ''}>"
 
     def _stop(self) -> None:
         members = self._coordinator.members
-        if journalled := self._schedule is not None and self._schedule.journalled:
+        if self._schedule is not None:
             members.begin_outage()  # the workers stay members, for the run that resumes
         self._cut_connections()
         # Nothing is accepted once the handlers have returned, so the last save misses no round.
         self._listener.join(_JOIN_SECONDS)
         self._keeper.join()
         self._coordinator.transfers.sweep(everything=True)
-        if journalled:
+        if self._schedule is not None:
             members.end_outage()
 
     def _cut_connections(self) -> None:
@@ -156,7 +167,7 @@ def serve(
     insecure: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
-    journal: bool = False,
+    journal: bool | None = None,
 ) -> Endpoint:
     """Puts a server on the network, and returns at once.
 
@@ -166,11 +177,12 @@ def serve(
         token: The secret that clients must prove they know; $GRADPOOL_TOKEN by default.
         tls: A server-side context, to encrypt connections.
         insecure: Allow an address beyond loopback without a token.
-        checkpoint: A file to save on close. If it exists, `server` must have loaded or written it.
-            No other server may use it meanwhile.
+        checkpoint: The file that keeps the server's work. If it exists, `server` must have loaded
+            or written it. No other server may use it meanwhile.
         checkpoint_every: Also save it at each multiple of this many versions.
-        journal: Sync each change to a journal beside the checkpoint before any client sees it, so
-            that a killed server resumes as the same server, with nothing lost.
+        journal: With a checkpoint, each change is synced to a journal beside it before any client
+            sees it, so that a killed server resumes with nothing lost. False saves once a minute
+            and on close instead.
     """
     if not isinstance(server, ParameterServer):
         raise TypeError(f"server must be a gp.ParameterServer, not {type(server).__name__}")
@@ -179,7 +191,7 @@ def serve(
         checkpoint_every = checks.integer("checkpoint_every", checkpoint_every, at_least=1)
         if checkpoint is None:
             raise ValueError("checkpoint_every needs checkpoint=, the file to save")
-    if checks.flag("journal", journal) and checkpoint is None:
+    if journal is not None and checks.flag("journal", journal) and checkpoint is None:
         raise ValueError("journal=True needs checkpoint=, the file beside which to keep it")
     schedule = None
     if checkpoint is not None:

@@ -46,3 +46,4 @@ class ServerImage:
     workers: list[WorkerImage]
     counters: Counters
     progress: JobProgress = dataclasses.field(default_factory=JobProgress)
+    origin: int | None = None

@@ -18,16 +18,26 @@ from ..errors import CheckpointError, NotInitializedError
 from . import records
 from .clients import ClientTable, Traffic
 from .contribution import Contribution
+from .fingerprint import fingerprint
 from .image import Counters, ServerImage, WorkerImage
 from .model import ServedModel
 from .progress import JobProgress
 from .records import Record
 from .rounds import Rounds
-from .workers import Worker, WorkerTable
+from .workers import Worker, WorkerTable, staleness_bin
 
 # After a restart, a worker has this long to reconnect before its `lost_after` begins, and twice its
 # usual time between contributions: it notices the restart only at its next call.
 _RECONNECT_SECONDS = 15.0
+
+# The records that are not worth a timed save.
+_BOOKKEEPING = (
+    records.Answered,
+    records.Refused,
+    records.MemberChanged,
+    records.Forgotten,
+    records.Followed,
+)
 
 
 class JournalFailedError(CheckpointError):
@@ -37,8 +47,7 @@ class JournalFailedError(CheckpointError):
 class RecordLog(Protocol):
     """What the state needs of a journal. See `storage.journal.Journal`."""
 
-    @property
-    def position(self) -> int: ...
+    def prepare(self) -> int: ...
     def write(self, record: Record) -> None: ...
     def take_back(self, position: int) -> None: ...
     def sync(self) -> None: ...
@@ -54,6 +63,8 @@ class ServerState:
         self.workers = WorkerTable()
         self.clients = ClientTable(past or Traffic())
         self.progress = JobProgress()
+        self.origin: int | None = None  # the first model's fingerprint; old checkpoints lack it
+        self.edits = 0  # grows with each change to the closed rounds' `image`, except by a round
         self.in_flight: Record | None = None
         self.journal: RecordLog | None = None
         self._entry_start = 0  # in the journal, of the record in flight
@@ -89,7 +100,7 @@ class ServerState:
         self.in_flight = None
 
     def _write_ahead(self, record: Record, journal: RecordLog) -> None:
-        self._entry_start = journal.position
+        self._entry_start = journal.prepare()
         try:
             journal.write(record)
             self.in_flight = record
@@ -159,8 +170,10 @@ class ServerState:
 
     def _update_for_rare(self, record: records.RareRecord) -> records.Receipt | None:
         receipt: records.Receipt | None = None
+        self.edits += not isinstance(record, _BOOKKEEPING)
         match record:
             case records.Initialized(model, receipt):
+                self.origin = fingerprint(model.layout.by_name(model.store.pin(None).arrays()))
                 self.model = model
             case records.Restored(_, _, receipt, shard):
                 if shard is not None:
@@ -223,7 +236,7 @@ class ServerState:
         pending = self.rounds.pending.values()
         open_counts = collections.Counter(each.node for each in pending)
         histogram = collections.Counter(table.staleness)
-        histogram -= collections.Counter(each.staleness for each in pending)
+        histogram -= collections.Counter(staleness_bin(each.staleness) for each in pending)
         pinned = model.store.pin(None)
         return ServerImage(
             self.settings,
@@ -247,6 +260,7 @@ class ServerState:
                 model.gradient_norm,
             ),
             self.progress,
+            self.origin,
         )
 
     @classmethod
@@ -263,9 +277,10 @@ class ServerState:
         )
         state.model.stepper.restore(image.state)
         state.model.gradient_norm = counters.gradient_norm
+        state.origin = image.origin
         table = state.workers
         table.by_id = {w.id: Worker(w.weight, w.updates, w.refused) for w in image.workers}
         table.accepted, table.rejected = counters.accepted, counters.rejected
-        table.staleness.update(counters.staleness)
+        table.restore_staleness(counters.staleness)
         state.progress, table.any_synced = image.progress, image.progress.plan != 0
         return state

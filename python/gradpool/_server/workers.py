@@ -10,6 +10,12 @@ from .contribution import Contribution
 # Jobs whose workers take a new id each time would otherwise grow the table for ever. It keeps this
 # many of the nodes that have gone, by whether they ever contributed.
 _KEPT = {False: 1024, True: 65536}
+_EXACT_STALENESS = 64
+
+
+def staleness_bin(staleness: int) -> int:
+    """The histogram's key: a small staleness itself, and otherwise the next power of two."""
+    return staleness if staleness <= _EXACT_STALENESS else 1 << (staleness - 1).bit_length()
 
 
 @dataclasses.dataclass(slots=True)
@@ -45,7 +51,7 @@ class WorkerTable:
         self.by_id: dict[int, Worker] = {}
         self.accepted = 0
         self.rejected = 0
-        self.staleness: dict[int, int] = collections.defaultdict(int)  # a histogram
+        self.staleness: dict[int, int] = collections.defaultdict(int)  # by `staleness_bin`
         self.any_compressed = False  # until then, no client needs `last_weights`
         self.any_synced = False  # whether this server has seen a DiLoCo job
         self.crowded_at = 2 * _KEPT[False]  # the size at which to look for nodes to forget
@@ -57,6 +63,7 @@ class WorkerTable:
     def count(self, new: Contribution, number: int, target_version: int, now: float) -> None:
         """Counts a node's `number`th accepted contribution."""
         worker = self.by_id.get(new.node) or self.entry(new.node)
+        late = new.staleness and staleness_bin(new.staleness)
         if worker.updates < number:  # no calls below, so no signal handler can run among them
             if new.compressed:
                 last, push = worker.last_push, new.push_id
@@ -74,7 +81,13 @@ class WorkerTable:
             worker.last_update = worker.last_seen = now
             worker.left, worker.dropped_at, worker.last_refusal = False, None, None
             self.accepted += 1
-            self.staleness[new.staleness] += 1
+            self.staleness[late] += 1
+
+    def restore_staleness(self, saved: dict[int, int]) -> None:
+        """Replaces the histogram. Old files have a key for each staleness."""
+        self.staleness.clear()
+        for staleness, count in saved.items():
+            self.staleness[staleness_bin(staleness)] += count
 
     def note_weights(self, closed: list[Contribution]) -> None:
         """Remembers how much each compressed contribution to a round counted."""

@@ -16,8 +16,8 @@ from ...errors import CheckpointError
 from ..coordinator import Coordinator
 from ..image import ServerImage
 from . import checkpoint_file, loading, memory
-from .destination import Destination
-from .journal import Journal, segments_of
+from .destination import Destination, OverflowedError
+from .journal import Journal, JournalEnd, delete_segments, segments_of
 from .manifest import Manifest
 
 _log = logging.getLogger("gradpool.checkpoint")
@@ -32,6 +32,7 @@ class Capture:
     order: int  # counts a server's captures
     manifest: Manifest
     arrays: list[Array]  # in the order of `manifest.array_names()`
+    journal: Journal | None  # the one beside it
 
     def detach(self) -> bool:
         """Copies the optimizer state, so that training can go on. False if memory is too short."""
@@ -56,11 +57,16 @@ class Checkpointer:
         # Saves queue here before they capture, so that none waits with a copy.
         self.turn = threading.RLock()
         self._captures = 0
+        self._saving = 0  # drafts in progress
         self._journal: Journal | None = None
+        self._journal_users = 0  # one server can have several endpoints
         self._destinations: dict[str, Destination] = {}
 
     def destination(self, path: str) -> Destination:
         return self._destinations.setdefault(path, Destination(path))
+
+    def is_saving(self) -> bool:
+        return self._saving > 0
 
     def load(
         self,
@@ -85,18 +91,20 @@ class Checkpointer:
         *,
         detach: bool = True,
         end_journal: bool = False,
+        trial: bool = False,
     ) -> None:
         """Saves the current version, unless the path is another server's.
 
         Training pauses while the optimizer state is copied: in memory if `detach` is set and there
         is room, and otherwise to the file. With `end_journal`, this is a journal's last checkpoint.
+        A `trial` goes through every step, but leaves no file.
         """
 
         def begin(image: ServerImage) -> Callable[[], None]:
             capture = self.capture(image, resolved, end_journal)
-            if detach and capture.detach():
+            if detach and not trial and capture.detach():
                 return lambda: self.write(capture, resolved)
-            return unfinished.enter_context(self._drafted(capture, resolved))
+            return unfinished.enter_context(self._drafted(capture, resolved, trial))
 
         resolved = resolve(path)
         with contextlib.ExitStack() as unfinished:
@@ -116,57 +124,123 @@ class Checkpointer:
             self._journal = None
         self._captures += 1
         state = [array for each in image.state.values() for array in each.arrays.values()]
-        return Capture(self._captures, Manifest.of(image, link), image.parameters + state)
+        return Capture(self._captures, Manifest.of(image, link), image.parameters + state, journal)
 
     def write(self, capture: Capture, path: str) -> None:
         with self._drafted(capture, path) as finish:
             finish()
 
     @contextlib.contextmanager
-    def _drafted(self, capture: Capture, path: str) -> Iterator[Callable[[], None]]:
+    def _drafted(
+        self, capture: Capture, path: str, trial: bool = False
+    ) -> Iterator[Callable[[], None]]:
         """Copies a capture to a draft, and gives the function that puts the draft in place."""
 
         def finish() -> None:
-            if destination.replace(publish, capture.order, manifest, text, non_finite):
+            if trial:
+                publish()
+            elif destination.replace(publish, capture.order, manifest, text, non_finite):
                 # A journal's checkpoints can come many times a second.
                 level = logging.DEBUG if self._journal_of(path) else logging.INFO
                 _log.log(level, "saved version %d to %r", manifest.version, path)
 
         manifest, destination = capture.manifest, self.destination(path)
         arrays = dict(zip(manifest.array_names(), capture.arrays, strict=True))
-        if non_finite := manifest.non_finite(arrays):
-            destination.check_overflow(manifest.version, non_finite)
+        non_finite = set() if trial else manifest.non_finite(arrays)
+        if non_finite:
+            destination.check_overflow(manifest.version, non_finite, capture.journal)
         text = msgspec.json.encode(manifest).decode()
-        with checkpoint_file.drafted(path, arrays, text, manifest.requires()) as publish:
-            yield finish
+        try:
+            self._saving += 1
+            with checkpoint_file.drafted(
+                path, arrays, text, manifest.requires(), trial=trial
+            ) as publish:
+                yield finish
+        finally:
+            self._saving -= 1
+
+    # An endpoint's first and last saves. Each start saves for real, since it is better to fail now
+    # than after hours of training.
+
+    def start_unjournalled(self, coordinator: Coordinator, path: str) -> None:
+        """Saves over the file at `path`, or if there is none yet, makes a trial save."""
+        end = self.destination(path).journal_end
+        with overflow_logged():
+            self.save(coordinator, path, detach=False, trial=not os.path.exists(path))
+            # Told of a restart, clients would take their pushes in the open round for lost. This
+            # comes after the save, from which no later start can take the same run again.
+            if end is not None and coordinator.state.rounds.pending and self._journal is None:
+                coordinator.run = end.run
+
+    def end_unjournalled(self, coordinator: Coordinator, path: str) -> None:
+        """Saves for the last time. An open round goes into a journal of one segment."""
+        if (pending := coordinator.state.rounds.pending) and self._journal is None:
+            if coordinator.settings.deterministic and not coordinator.is_interrupted():
+                with self.turn:
+                    return self._save_open_round(coordinator, path)
+            _log.warning("not saving the open round's %d contributions", len(pending))
+        self.save(coordinator, path, detach=False)
+
+    def _save_open_round(self, coordinator: Coordinator, path: str) -> None:
+        try:
+            with self._new_journal(coordinator, path, coordinator.run, None) as journal:
+                self.save(coordinator, path, detach=False, end_journal=True)
+        except CheckpointError:
+            self.save(coordinator, path, detach=False)  # there may be room for the closed rounds
+            raise
+        self.stop_journal(coordinator, journal)
+
+    def has_journal_elsewhere(self, path: str) -> bool:
+        return self._journal is not None and self._journal.path != path
 
     def start_journal(self, coordinator: Coordinator, path: str) -> Journal:
         """Keeps a journal beside a claimed path, as the run that last kept one there, if any."""
-        destination = self.destination(path)
         with self.turn:
-            if self._journal is not None:
-                raise CheckpointError(
-                    f"this server already has a journal, beside {self._journal.path!r}"
-                )
-            end = destination.journal_end
+            if (journal := self._journal) is not None:
+                if journal.path != path:
+                    raise CheckpointError(
+                        f"this server already has a journal, beside {journal.path!r}"
+                    )
+                self._journal_users += 1
+                return journal
+            end = self.destination(path).journal_end
             run = coordinator.run if end is None else end.run
-            journal = self._journal = Journal(path, coordinator.state, run, end)
-            try:
-                if journal.continues:
-                    coordinator.read(journal.begin_segment)
-                    journal.checkpoint_due = 0  # but clients need not wait for that
-                else:
-                    self.save(coordinator, path)
-            except BaseException:
-                self.stop_journal(coordinator, journal)
-                destination.journal_end = None  # no checkpoint may lead to what was begun
-                raise
+            with (
+                self._new_journal(coordinator, path, run, end) as journal,
+                overflow_logged() if journal.continues else contextlib.nullcontext(),
+            ):
+                self.save(coordinator, path, detach=False)
         coordinator.run = run
         coordinator.members.end_outage()
         return journal
 
+    def end_journalled(self, coordinator: Coordinator, path: str) -> None:
+        """Saves for the last time, which ends the journal unless another endpoint has it too."""
+        self.save(coordinator, path, detach=False, end_journal=self._journal_users == 1)
+
+    @contextlib.contextmanager
+    def _new_journal(
+        self, coordinator: Coordinator, path: str, run: bytes, end: JournalEnd | None
+    ) -> Iterator[Journal]:
+        """A journal for the block to begin by a save. If the block raises, it is given up."""
+        if not os.path.lexists(path):
+            delete_segments(path, None)  # of a first start that was killed before its save
+        journal = Journal(path, coordinator.state, run, end)
+        self._journal, self._journal_users = journal, 1
+        try:
+            yield journal
+        except BaseException:
+            if not os.path.lexists(path):
+                delete_segments(path, None)
+            self.stop_journal(coordinator, journal)
+            self.destination(path).journal_end = None  # no checkpoint may lead to what was begun
+            raise
+
     def stop_journal(self, coordinator: Coordinator, journal: Journal) -> None:
         with self.turn:
+            self._journal_users -= 1
+            if self._journal_users:
+                return
             end = coordinator.read(journal.close)
             self._journal = None
             # Clients must not take a later, unjournalled run for the one that the files resume.
@@ -178,6 +252,15 @@ class Checkpointer:
     def _journal_of(self, path: str) -> Journal | None:
         journal = self._journal
         return journal if journal is not None and journal.path == path else None
+
+
+@contextlib.contextmanager
+def overflow_logged() -> Iterator[None]:
+    """For a save that need not replace the last good checkpoint."""
+    try:
+        yield
+    except OverflowedError as error:
+        _log.error("%s", error)
 
 
 def resolve(path: str | os.PathLike[str]) -> str:

@@ -5,12 +5,9 @@ manifest says is `manifest.py`'s business. docs/formats.md describes the bytes.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -22,9 +19,10 @@ import safetensors.numpy
 from ..._base.wording import listed, printable
 from ..._tensors.arrays import DTYPES, Array, dtype_name, numpy_dtype
 from ...errors import CheckpointError
+from . import files
+from .files import scratch_beside as scratch_beside
 
-# Format 2 is format 1 with a list of required features. Readers of format 1 would ignore such a
-# list, so the number is what makes them refuse the file. A file that requires nothing is format 1.
+# Format 2 is format 1 with a list of the features that a reader needs.
 FORMAT = 2
 FEATURES = frozenset(
     {
@@ -38,6 +36,7 @@ FEATURES = frozenset(
         "SparseAdam",
         "journal",
         "fragments",
+        "origin",
     }
 )
 
@@ -52,7 +51,6 @@ _CHECKSUM = re.compile(rb'"gradpool\.sha256": ?"([0-9a-f]{64})"')
 _HEADER_LIMIT = 100_000_000  # safetensors' own
 _ENTRY_BYTES = 80  # the most that an array adds to the header, besides its name and shape
 _ALIGNMENT = 8  # of each array in a packed file
-_SCRATCH = ".partial"
 
 
 class Contents(NamedTuple):
@@ -73,12 +71,18 @@ def write(
 
 @contextlib.contextmanager
 def drafted(
-    path: str, arrays: dict[str, Array], manifest: str, requires: Collection[str]
+    path: str,
+    arrays: dict[str, Array],
+    manifest: str,
+    requires: Collection[str],
+    *,
+    like: str | None = None,
+    trial: bool = False,
 ) -> Iterator[Callable[[], str]]:
     """Streams contiguous arrays to a draft beside `path`, after which they are free to change.
 
     It gives the function that does the slow rest: checksumming and syncing the draft, and renaming
-    it. That returns the checksum. After a failure or a kill, the previous file is still whole.
+    it. That returns the checksum. See `files.drafted`.
     """
 
     def publish() -> str:
@@ -87,18 +91,11 @@ def drafted(
             checksum = _computed_checksum(file, stored)
             file.seek(stored.start(1))
             file.write(checksum)
-            file.flush()
-            os.fchmod(file.fileno(), os.stat(path).st_mode if os.path.exists(path) else mode)
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-        sync_directory(path)
+        put_in_place()
         return checksum.decode()
 
     try:
-        with scratch_beside(path) as scratch:
-            draft = os.path.join(scratch, "draft")
-            with open(draft, "xb"):  # the mode that the user's umask gives a new file
-                mode = os.stat(draft).st_mode
+        with files.drafted(path, like=like, trial=trial) as (draft, put_in_place):
             if _header_fits(arrays, manifest):
                 metadata = _metadata(requires) | {_MANIFEST_KEY: manifest}
                 safetensors.numpy.save_file(arrays, draft, metadata)
@@ -142,43 +139,6 @@ def unwritable(path: str, reason: object) -> CheckpointError:
     return CheckpointError(f"cannot write checkpoint {path!r}: {reason}")
 
 
-def sync_directory(path: str) -> None:
-    """Makes the creation, renaming or removal of the file at `path` survive a power cut."""
-    with _directory(os.path.dirname(path)) as directory:
-        os.fsync(directory)
-
-
-@contextlib.contextmanager
-def scratch_beside(path: str) -> Iterator[str]:
-    """A temporary directory beside `path`. Clears away those that killed saves left behind."""
-    parent, name = os.path.split(path)
-    prefix = f".{name[:50]}."  # at most 200 bytes, of the 255 that a name may have
-    for entry in os.listdir(parent):
-        if re.fullmatch(rf"{re.escape(prefix)}\w{{8}}{re.escape(_SCRATCH)}", entry):
-            stale = os.path.join(parent, entry)
-            with contextlib.suppress(OSError), _directory(stale) as directory:
-                fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while a save has it
-                shutil.rmtree(stale)
-    with (
-        tempfile.TemporaryDirectory(
-            _SCRATCH, prefix, parent, ignore_cleanup_errors=True
-        ) as scratch,
-        _directory(scratch) as directory,
-    ):
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield scratch
-
-
-@contextlib.contextmanager
-def _directory(path: str) -> Iterator[int]:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
 # The header
 
 
@@ -193,10 +153,8 @@ class _Header(msgspec.Struct):
 
 
 def _metadata(requires: Collection[str]) -> dict[str, str]:
-    metadata = {FORMAT_KEY: "1", _CHECKSUM_KEY: _BLANK.decode()}
-    if requires:
-        metadata |= {FORMAT_KEY: str(FORMAT), _REQUIRES_KEY: ",".join(sorted(requires))}
-    return metadata
+    features = ",".join(sorted(requires))
+    return {FORMAT_KEY: str(FORMAT), _CHECKSUM_KEY: _BLANK.decode(), _REQUIRES_KEY: features}
 
 
 @contextlib.contextmanager
@@ -242,7 +200,7 @@ def _required_features(metadata: dict[str, str]) -> list[str]:
     """The features that a file requires. Raises if one of them, or a key, is unknown."""
     if (metadata[FORMAT_KEY] == "1") == (_REQUIRES_KEY in metadata):
         raise ValueError("its header is damaged: its format and its list of features disagree")
-    requires = metadata[_REQUIRES_KEY].split(",") if _REQUIRES_KEY in metadata else []
+    requires = metadata[_REQUIRES_KEY].split(",") if metadata.get(_REQUIRES_KEY) else []
     keys = metadata.keys() - {FORMAT_KEY, _CHECKSUM_KEY, _MANIFEST_KEY, _REQUIRES_KEY}
     if lacking := sorted(keys | (set(requires) - FEATURES)):
         raise ValueError(

@@ -28,7 +28,7 @@ class Claim:
 
     def __init__(self, path: str) -> None:
         """Raises `InUseError` if another has the right, and OSError if nobody could write there."""
-        self._lock_path = _lock_path(path)
+        self._lock_path = lock_path(path)
         while True:
             with contextlib.ExitStack() as on_failure:
                 self._file = on_failure.enter_context(open(self._lock_path, "ab", buffering=0))
@@ -61,7 +61,7 @@ class Claim:
 
 def check_unclaimed(path: str) -> None:
     """Raises `InUseError` if some server has claimed `path`."""
-    with contextlib.suppress(OSError), open(_lock_path(path), "rb") as file:
+    with contextlib.suppress(OSError), open(lock_path(path), "rb") as file:
         _lock(file, fcntl.LOCK_SH, path)
 
 
@@ -75,7 +75,7 @@ def _lock(file: BinaryIO, kind: int, path: str) -> None:
         ) from None
 
 
-def _lock_path(path: str) -> str:
+def lock_path(path: str) -> str:
     parent, name = os.path.split(path)
     if len(os.fsencode(name)) > 240:  # too near the 255 bytes that a name may have
         name = hashlib.sha256(os.fsencode(name)).hexdigest()

@@ -3,15 +3,18 @@
 import contextlib
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+import msgspec
+
 from ..._base.wording import listed
 from ...errors import CheckpointError
-from . import checkpoint_file, loading
-from .claim import Claim, InUseError, check_unclaimed
-from .journal import JournalEnd, delete_segments, segments_of
+from . import checkpoint_file, loading, replay
+from .claim import Claim, InUseError, check_unclaimed, lock_path
+from .journal import Journal, JournalEnd, delete_segments, segments_of
 from .manifest import Manifest
 
 _log = logging.getLogger("gradpool.checkpoint")
@@ -19,6 +22,12 @@ _log = logging.getLogger("gradpool.checkpoint")
 
 class OverflowedError(CheckpointError):
     """A save was refused, since it would have replaced finite values with NaNs or infinities."""
+
+
+def is_reserved(checkpoint: str, path: str) -> bool:
+    """Whether a server with this checkpoint may write or delete `path`. Both are resolved."""
+    own = re.fullmatch(rf"{re.escape(checkpoint)}(\.(journal|good)\.\d+(\.partial)?)?", path)
+    return own is not None or path == lock_path(checkpoint)
 
 
 class _OwnFile(NamedTuple):
@@ -76,11 +85,10 @@ class Destination:
         path = self.path
         if not os.path.lexists(path):
             self.journal_end = None  # its checkpoint has been deleted
-            if segments_of(path):
-                _log.warning(
-                    "checkpoint %r is missing, so the journal beside it cannot be replayed; "
-                    "the first save deletes it",
-                    path,
+            if replay.holds_work(path):
+                raise CheckpointError(
+                    f"checkpoint {path!r} is missing, but its journal is there; put the checkpoint "
+                    f"back, or to start afresh, delete {path + '.journal.*'!r}"
                 )
         elif self._own is None:
             raise CheckpointError(
@@ -92,13 +100,12 @@ class Destination:
                 f"another server has written checkpoint {path!r} since this one used it, and "
                 "serving would overwrite that; load it again, or choose another path"
             )
-        with checkpoint_file.scratch_beside(path):
-            pass  # better to fail now than after hours of training
 
-    def check_overflow(self, version: int, non_finite: set[str]) -> None:
+    def check_overflow(self, version: int, non_finite: set[str], journal: Journal | None) -> None:
         """Raises if the file here has finite values in any of these arrays.
 
-        So a model that has always had infinities, such as a mask, can still be saved.
+        So a model that has always had infinities, such as a mask, can still be saved. A `journal`
+        cannot wait for ever for a checkpoint, so once it is long, the file is copied aside instead.
         """
         path, own = self.path, self._own
         try:
@@ -113,12 +120,33 @@ class Destination:
                 "version %d, saved to %r, has NaNs or infinities in %s", version, path, names
             )
             return
-        if spoiled := sorted(non_finite - before):
-            raise OverflowedError(
-                f"did not save version {version}, which has overflowed: it has NaNs or infinities "
-                f"in {listed(spoiled)}. The last good checkpoint is kept at {path!r}; resume from "
-                "it with a lower rate or with clip_grad_norm"
-            )
+        if not (spoiled := sorted(non_finite - before)):
+            return
+        fault = f"overflowed: it has NaNs or infinities in {listed(spoiled)}"
+        if journal is not None and sum(segments_of(path).values()) > journal.checkpoint_bytes:
+            kept = self._copy_aside()
+            _log.error("version %d has %s. The last good checkpoint is %r", version, fault, kept)
+            return
+        how = (
+            ""
+            if journal is None
+            else " after ParameterServer.load(path, journal=False).save(path),"
+        )
+        raise OverflowedError(
+            f"did not save version {version}, which has {fault}. The last good checkpoint is kept "
+            f"at {path!r}; resume from it{how} with a lower rate or with clip_grad_norm"
+        )
+
+    def _copy_aside(self) -> str:
+        """Copies the file here to one that needs no journal, and returns that one's path."""
+        arrays, text, _ = checkpoint_file.read(self.path)
+        manifest = msgspec.structs.replace(loading.decoded(self.path, text), journal=None)
+        aside, text = f"{self.path}.good.{manifest.version}", msgspec.json.encode(manifest).decode()
+        with checkpoint_file.drafted(
+            aside, arrays, text, manifest.requires(), like=self.path
+        ) as publish:
+            publish()
+        return aside
 
     def replace(
         self,
@@ -134,7 +162,7 @@ class Destination:
                 return False
             if self._claim is None:
                 check_unclaimed(self.path)
-            # A claim does not bind `cp`, an earlier release, or a file system without locks.
+            # A claim does not bind `cp`, or a file system without locks.
             elif (theirs := self._foreign_version()) is not None and theirs >= manifest.version:
                 raise CheckpointError(
                     f"did not save version {manifest.version}: something else has put version "

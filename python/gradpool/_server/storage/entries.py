@@ -29,6 +29,7 @@ from ..state import ServerState
 from .manifest import Count, Saved, SavedShard, SavedTensor, SavedTensorState
 
 Weight = Annotated[float, msgspec.Meta(ge=0, le=np.finfo(float).max.item())]
+Index = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]  # of a tensor
 Instance = Annotated[bytes, msgspec.Meta(max_length=64)]  # a client's random id
 # A client that has a node id, and for one that came from an earlier run, when it was created.
 SavedOwner: TypeAlias = tuple[Instance, int | None]
@@ -79,7 +80,7 @@ class SavedContribution(Saved, array_like=True):
     node: Count
     number: Count  # among its node's contributions, from 1
     kind: Literal["gradient", "parameter"]
-    indices: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None
+    indices: list[Index] | None
     weight: Weight
     staleness: Count
     damping: Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -120,7 +121,11 @@ class SavedContribution(Saved, array_like=True):
         return tensors_in(stored, row_payload.payload_layout(model, dense_bytes, sets))
 
     def build(
-        self, state: ServerState, tensors: Tensors, at: float, receipt: records.Receipt | None
+        self,
+        state: ServerState,
+        tensors: Tensors | None,
+        at: float,
+        receipt: records.Receipt | None,
     ) -> records.Contributed:
         """The record that adds it to the open round. Raises if that round could not close then."""
         new = Contribution(
@@ -135,9 +140,9 @@ class SavedContribution(Saved, array_like=True):
             sync=None if self.sync is None else self.sync.build(),
             staleness=self.staleness,
             damping=self.damping,
-            indices=tensors.indices,
+            indices=self.indices if tensors is None else tensors.indices,
         )
-        if self.rows:
+        if self.rows and tensors is not None:
             model, sets = state.initialized(), list(starmap(RowSet, self.rows))
             model.tables.check_sets(sets, self.indices)
             new.tensors, new.rows = row_payload.unpack(tensors, sets, model.layout, self.indices)
@@ -186,6 +191,12 @@ class ClosedEntry(_Entry, tag="closed"):
     receipt: SavedReceipt | None
 
 
+class CombinedEntry(ClosedEntry, tag="combined"):
+    """A round that a custom rule closed. The payload is the rule's result, not `last`'s tensors."""
+
+    indices: list[Index] | None  # the tensors in that result
+
+
 class AnsweredEntry(_Entry, tag="answered"):
     receipt: SavedReceipt
 
@@ -218,9 +229,7 @@ class FollowedEntry(_Entry, tag="followed"):
     """The payload is the tensors' rounded values, or nothing if they begin as the exact ones."""
 
     kind: Annotated[str, msgspec.Meta(pattern=r"^int[48]\Z")]
-    indices: Annotated[
-        list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]], msgspec.Meta(min_length=1)
-    ]
+    indices: Annotated[list[Index], msgspec.Meta(min_length=1)]
 
 
 ChangeEntry: TypeAlias = (
@@ -228,6 +237,7 @@ ChangeEntry: TypeAlias = (
     | RestoredEntry
     | ContributedEntry
     | ClosedEntry
+    | CombinedEntry
     | AnsweredEntry
     | RefusedEntry
     | MemberEntry
@@ -242,13 +252,13 @@ decode = msgspec.msgpack.Decoder[ChangeEntry](ChangeEntry).decode
 def entry_of(record: records.Record, state: ServerState) -> tuple[ChangeEntry, Tensors | None]:
     """The entry and the payload for a record that is about to be applied."""
     match record:
-        case records.RoundClosed(version, last, _, at, receipt):
-            saved, tensors = None, None
-            if last is not None:
-                saved = SavedContribution.of(last.contribution, last.number)
-                tensors = payload_of(last.contribution, state)
-            sample = sample_of(state.initialized())
-            return ClosedEntry(version, saved, sample, wall_time(at), _saved(receipt)), tensors
+        case records.RoundClosed(version, last, combined, at, receipt):
+            saved = None if last is None else SavedContribution.of(last.contribution, last.number)
+            fields = version, saved, sample_of(state.initialized()), wall_time(at), _saved(receipt)
+            if combined is not None:
+                return CombinedEntry(*fields, combined.indices), combined
+            tensors = None if last is None else payload_of(last.contribution, state)
+            return ClosedEntry(*fields), tensors
         case records.Contributed(new, number, _, _, at, receipt):
             saved = SavedContribution.of(new, number)
             return ContributedEntry(saved, wall_time(at), _saved(receipt)), payload_of(new, state)
@@ -290,13 +300,18 @@ def record_of(entry: ChangeEntry, payload: Array, state: ServerState) -> records
     receipt = None if saved_receipt is None else saved_receipt.build(state)
     match entry:
         case ClosedEntry(version, saved, _, wall):
-            at, last = local_time(wall), None
-            if saved is not None:
-                tensors = saved.payload_in(payload, state.initialized().layout)
-                last = saved.build(state, tensors, at, receipt)
+            at, layout = local_time(wall), state.initialized().layout
+            combined, tensors = None, None
+            if isinstance(entry, CombinedEntry):
+                combined = tensors_in(payload, layout, entry.indices)
+            elif state.settings.averaging.kind == "custom":
+                raise ValueError("a round lacks the result of the custom rule")
+            elif saved is not None:
+                tensors = saved.payload_in(payload, layout)
+            last = None if saved is None else saved.build(state, tensors, at, receipt)
             if version != rounds.version + 1 or not (last or rounds.pending):
                 raise ValueError(f"version {version} cannot follow: {rounds.describe()}")
-            return records.RoundClosed(version, last, None, at, receipt)
+            return records.RoundClosed(version, last, combined, at, receipt)
         case ContributedEntry(saved, wall):
             tensors = saved.payload_in(payload, state.initialized().layout)
             return saved.build(state, tensors, local_time(wall), receipt)

@@ -157,8 +157,7 @@ class Head(Saved):
         clients.past = Traffic(counters.bytes_received, counters.bytes_sent, counters.pulls)
         table.accepted, table.rejected = counters.accepted, counters.rejected
         table.any_compressed |= any(worker.compressed_pushes for worker in self.workers.values())
-        table.staleness.clear()
-        table.staleness.update(counters.staleness)
+        table.restore_staleness(counters.staleness)
         if state.model is not None:
             state.model.first_version = self.first_version
             state.model.gradient_norm = counters.gradient_norm
@@ -179,7 +178,8 @@ def open_round(state: ServerState) -> Iterator[tuple[Contribution, SavedContribu
             if pending.journalled_at is None:
                 raise ValueError(
                     "a journal cannot begin in the middle of a round under deterministic=False; "
-                    "serve before the first contribution, or call force_aggregation()"
+                    "serve before the first contribution, call force_aggregation(), or pass "
+                    "journal=False"
                 )
             path, start = pending.journalled_at
             with open(path, "rb") as file:

@@ -4,7 +4,6 @@ A journal is a chain of numbered segments beside the checkpoint. Each checkpoint
 and names it, and once the checkpoint is in place the earlier segments are deleted.
 """
 
-import collections
 import contextlib
 import logging
 import os
@@ -18,6 +17,7 @@ from ...errors import CheckpointError
 from .. import records
 from ..state import JournalFailedError, ServerState
 from .entries import ContributedEntry, entry_of
+from .files import sync_file
 from .head import Head, open_round, rounded_copies
 from .manifest import JournalLink
 from .segment import DRAFT, SegmentWriter
@@ -26,7 +26,10 @@ _log = logging.getLogger("gradpool.checkpoint")
 
 _CHECKPOINT_SIZES = 4  # how much is journalled between checkpoints
 _LEAST_BYTES = 1 << 20  # or a tiny model would spend its time on checkpoints
-_MOST_OWED = 65536
+# However small an entry is, replaying it takes about as long as loading this much. So it counts
+# as that towards the next checkpoint, or as less if checkpoints would come too few entries apart.
+_ENTRY_BYTES = 32 << 10
+_LEAST_ENTRIES = 4096
 
 _encode = msgspec.msgpack.encode
 
@@ -46,7 +49,7 @@ class Journal:
     """One server's journal. Any thread may `sync`; the rest needs the coordinator's lock.
 
     Attributes:
-        settled_bytes: All that it has written, except heads and the open round. It only grows.
+        settled_bytes: What its entries count as, except the open round's. It only grows.
         checkpoint_due: The `settled_bytes` at which it should have a checkpoint.
         checkpoint_bytes: The distance between two of those.
     """
@@ -59,7 +62,8 @@ class Journal:
         self._state = state
         self._segment: SegmentWriter | None = None
         self._round_bytes = 0
-        self._owed: collections.deque[bytes] = collections.deque(maxlen=_MOST_OWED)
+        self._entry_bytes = 0  # the least that an entry counts as
+        self._behind: OSError | None = None  # what has kept a change that was made from the disk
         self._full = False
         self._end = end if end and end.required and end.model == model_identity(state) else None
         self._number = self._end.number if self._end else max(segments_of(path), default=0)
@@ -71,11 +75,6 @@ class Journal:
         return self._end is not None
 
     @property
-    def position(self) -> int:
-        assert self._segment is not None
-        return self._segment.end
-
-    @property
     def failure(self) -> JournalFailedError | None:
         """Why nothing more can be acknowledged, if that is so."""
         if self._segment is None or self._segment.failure is None:
@@ -85,22 +84,28 @@ class Journal:
             "server has stopped, and a restart resumes from what it had acknowledged"
         )
 
+    def prepare(self) -> int:
+        """Where the next entry will start. All that came before is out of `take_back`'s reach."""
+        if self._behind is not None:
+            try:
+                self._next_segment()  # whose head has every change, written or not
+            except OSError as error:
+                self._behind = error.with_traceback(None)
+        assert self._segment is not None
+        return self._segment.end
+
     def write(self, record: records.Record) -> None:
         """Appends a record that is about to be applied, or raises to prevent that."""
         assert self._segment is not None
+        if self._behind is not None:
+            return self._not_written(record, self._behind)
         entry, payload = entry_of(record, self._state)
-        message, segment = _encode(entry), self._segment
-        before = segment.end
+        segment, start = self._segment, self._segment.end
         try:
-            for owed in self._owed:
-                segment.append(owed)
-            start = segment.end
-            segment.append(message, () if payload is None else payload.segments())
+            segment.append(_encode(entry), () if payload is None else payload.segments())
         except OSError as error:
-            self.take_back(before)
-            return self._not_written(record, message, error)
-        self._owed.clear()
-        size = segment.end - start
+            return self._not_written(record, error.with_traceback(None))
+        size = max(segment.end - start, self._entry_bytes)
         if type(record) is records.Contributed:
             record.contribution.journalled_at = segment.path, start
             self._round_bytes += size
@@ -112,29 +117,30 @@ class Journal:
             if type(record) is records.Initialized:
                 self.checkpoint_due = 0  # so that the file soon holds a model
 
-    def _not_written(self, record: records.Record, message: bytes, error: OSError) -> None:
+    def _not_written(self, record: records.Record, error: OSError) -> None:
         """Refuses the change, unless it has happened whatever the disk says, as a dropped line has.
 
-        So clients can still connect and pull. Such changes are written before the next that counts.
+        So clients can still connect and pull. Nothing else changes until the journal has caught up.
         """
         match record:
-            case records.Refused():
-                pass  # only a count, and the next one's total makes up for it
             case (
-                records.Forgotten()
+                records.Refused()
+                | records.Forgotten()
                 | records.Followed()
                 | records.MemberChanged(change="joined" | "closed" | "dropped" | "lost")
             ):
-                self._owed.append(message)
+                self._behind = error
             case _:
-                refusal = self.failure or CheckpointError(
-                    f"cannot write the journal of checkpoint {self.path!r}: {error.strerror}; "
-                    "this call changed nothing"
-                )
+                refusal = self._unwritable(error, "; this call changed nothing")
                 if not self._full:
                     _log.error("%s", refusal)
                 self._full = True
                 raise refusal from error
+
+    def _unwritable(self, error: OSError, outcome: str = "") -> CheckpointError:
+        return self.failure or CheckpointError(
+            f"cannot write the journal of checkpoint {self.path!r}: {error.strerror}{outcome}"
+        )
 
     def take_back(self, position: int) -> None:
         """Removes the entries after `position`, whose change has failed."""
@@ -154,44 +160,46 @@ class Journal:
 
         After the `last` one, changes are no longer journalled.
         """
-        state, token = self._state, secrets.token_bytes(16)
         try:
-            previous = self._seal()
-            new = SegmentWriter(segment_path(self.path, self._number + 1), like=self.path)
-            with contextlib.ExitStack() as on_failure:
-                on_failure.callback(new.discard)
-                new.append(_encode(Head.of(state, token, previous, self.run)))
-                head_bytes, places = new.end, []
-                for pending, saved, tensors in open_round(state):
-                    places.append((pending, new.end))
-                    new.append(_encode(ContributedEntry(saved, 0.0, None)), tensors.segments())
-                round_bytes = new.end - head_bytes
-                for entry, tensors in rounded_copies(state):
-                    new.append(_encode(entry), tensors.segments())
-                new.sync_alone()
-                on_failure.pop_all()
+            head_bytes = self._next_segment()
         except OSError as error:
-            raise self.failure or CheckpointError(
-                f"cannot write the journal of checkpoint {self.path!r}: {error.strerror}"
-            ) from error
-
-        # From the rename on, a restart ignores whatever is added to the old segment.
-        self._segment, self._token, self._number = new, token, self._number + 1
-        self._round_bytes = round_bytes
-        state.journal = self
-        new.publish()  # whose failure `sync` reports
-        for pending, start in places:
-            pending.journalled_at = new.path, start
-        self.sync()
-        self._owed.clear()
-        model = state.model
+            raise self._unwritable(error) from error
+        model = self._state.model
         size = head_bytes + (0 if model is None else model.layout.nbytes + model.stepper.nbytes)
         self.checkpoint_bytes = max(_CHECKPOINT_SIZES * size, _LEAST_BYTES)
         self.checkpoint_due = self.settled_bytes + self.checkpoint_bytes
-        complete = last and model is not None and not state.rounds.pending
+        self._entry_bytes = min(_ENTRY_BYTES, self.checkpoint_bytes // _LEAST_ENTRIES)
+        complete = last and model is not None and not self._state.rounds.pending
         if last:
             self._stop(required=not complete)
-        return JournalLink(self._number, token.hex(), not complete)
+        return JournalLink(self._number, self._token.hex(), not complete)
+
+    def _next_segment(self) -> int:
+        """Goes on in a new segment, and returns the size of its head. Raises OSError."""
+        state, token, previous = self._state, secrets.token_bytes(16), self._seal()
+        new = SegmentWriter(segment_path(self.path, self._number + 1), like=self.path)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(new.discard)
+            new.append(_encode(Head.of(state, token, previous, self.run)))
+            head_bytes, places = new.end, []
+            for pending, saved, tensors in open_round(state):
+                places.append((pending, new.end))
+                new.append(_encode(ContributedEntry(saved, 0.0, None)), tensors.segments())
+            round_bytes = new.end - head_bytes
+            for entry, tensors in rounded_copies(state):
+                new.append(_encode(entry), tensors.segments())
+            new.sync_alone()
+            on_failure.pop_all()
+
+        # From the rename on, a restart ignores whatever is added to the old segment.
+        self._segment, self._token, self._number = new, token, self._number + 1
+        self._round_bytes, self._behind = round_bytes, None
+        state.journal = self
+        new.publish()  # whose failure the sync reports
+        for pending, start in places:
+            pending.journalled_at = new.path, start
+        new.sync_alone()
+        return head_bytes
 
     def _seal(self) -> tuple[bytes, int] | None:
         """Syncs the segment that the next will continue, and gives its token and length."""
@@ -202,7 +210,7 @@ class Journal:
             return None
         # A killed server's last entries may be only in the page cache, and they have been replayed.
         with open(segment_path(self.path, self._end.number), "rb") as file:
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         return self._end.token, self._end.length
 
     def close(self) -> JournalEnd | None:

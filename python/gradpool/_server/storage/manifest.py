@@ -1,8 +1,8 @@
 """What a checkpoint says about its server, in structs that no message shares.
 
 Files outlive releases, so these structs are a frozen format, and a reader refuses a key that it
-does not know. The first release's reader ignored such keys. So whatever is added here must be left
-out while unused, and named by `Manifest.requires` once used.
+does not know. Whatever is added here must be left out while unused, and named by
+`Manifest.requires` once used.
 """
 
 import dataclasses
@@ -193,6 +193,7 @@ class Manifest(Saved):
     counters: SavedCounters | None = None  # None in files of the first release
     journal: JournalLink | None = None
     progress: SavedProgress | None = None
+    origin: Count | None = None  # see `ServerState.origin`
 
     @classmethod
     def of(cls, image: ServerImage, journal: JournalLink | None) -> Self:
@@ -214,6 +215,7 @@ class Manifest(Saved):
             SavedCounters(**vars(image.counters), refused_by_node=refused),
             journal,
             SavedProgress.of(image.progress),
+            image.origin,
         )
 
     def requires(self) -> set[str]:
@@ -222,6 +224,8 @@ class Manifest(Saved):
         features = self.settings.requires() | (stepped_by - _FORMAT_1_OPTIMIZERS)
         if self.progress is not None and self.progress.plan:
             features.add("fragments")
+        if self.origin is not None:
+            features.add("origin")
         return features | {"journal"} if self.journal and self.journal.required else features
 
     def array_names(self) -> list[str]:
@@ -256,6 +260,7 @@ class Manifest(Saved):
             self.build_workers(),
             self.build_counters(),
             JobProgress() if self.progress is None else self.progress.build(),
+            self.origin,
         )
 
     def build_workers(self) -> list[WorkerImage]:

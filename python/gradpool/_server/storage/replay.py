@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ from ..state import ServerState
 from . import entries
 from .entries import ClosedEntry, ContributedEntry, SavedContribution
 from .head import Head, decode_head, open_round
-from .journal import JournalEnd, model_identity, segment_path
+from .journal import JournalEnd, model_identity, segment_path, segments_of
 from .manifest import JournalLink
 from .segment import SegmentEntry, SegmentReader
 
@@ -59,6 +60,18 @@ def replayed(
     return state, JournalEnd(
         number, head.token, length, head.run, model_identity(state), link.required
     )
+
+
+def holds_work(path: str) -> bool:
+    """Whether a journal lies beside `path`, beyond what a first start writes before its save."""
+    numbers = list(segments_of(path))
+    if numbers != [1]:
+        return bool(numbers)
+    with contextlib.suppress(OSError, ValueError), open(segment_path(path, 1), "rb") as file:
+        stored = SegmentReader(file).entries()
+        carried = decode_head(_first(stored).message).carried
+        return next(itertools.islice(stored, carried, None), None) is not None
+    return True
 
 
 def with_settings(state: ServerState, settings: Settings) -> ServerState:

@@ -1,28 +1,32 @@
-"""When a served checkpoint is saved: every so many versions, as a journal grows, and on close."""
+"""When a served checkpoint is saved: by versions or the clock, as a journal grows, at close."""
 
 import collections
 import contextlib
 import logging
+import os
 import threading
 from collections.abc import Iterator
+from time import monotonic
 
-from ..._protocol.settings import Settings
 from ...errors import CheckpointError
 from ..coordinator import Coordinator
 from ..image import ServerImage
 from ..state import JournalFailedError
-from .checkpoint import Capture, Checkpointer
-from .destination import OverflowedError
+from .checkpoint import Capture, Checkpointer, overflow_logged
 from .journal import Journal
 
 _log = logging.getLogger("gradpool.checkpoint")
+
+_SAVE_SECONDS = 60.0  # between the timed saves of a server without a journal
+_SAVING_SHARE = 0.05  # the most of its time that those may take
 
 
 class Schedule:
     """Saves on the thread that closed the round, before its reply, while other threads go on.
 
-    While one save is being written, only the newest of those that fall due waits with a copy.
-    The checkpoints that keep a journal short have a thread of their own, since no reply needs them.
+    A save that falls due while another is being written waits without a copy, and then takes the
+    newest version. Timed saves, and the checkpoints that keep a journal short, have a thread of
+    their own, since no reply needs them.
     """
 
     def __init__(
@@ -33,29 +37,34 @@ class Schedule:
         every: int | None,
         *,
         first: int = 1,
-        journal: bool = False,
+        journal: bool | None = None,
+        unasked: bool = False,
     ) -> None:
-        """With `first=0` the initial model is saved too, so that no restart finds nothing."""
-        if journal:
-            check_journallable(coordinator.settings)
+        """With `first=0` the initial model is saved too, so that no restart finds nothing.
+
+        By default it keeps a journal, unless the server has one beside another path. An `unasked`
+        path is new and nobody else's, and gets no file until the server has stepped.
+        """
         self._coordinator = coordinator
         self._checkpointer = checkpointer
         self._path = path
         self._every = every
         self._first = first
         self._wants_journal = journal
+        self._unasked = unasked
         self._journal: Journal | None = None
+        self._stopping = threading.Event()
+        self._timer = threading.Thread(
+            target=self._save_by_clock, name="gradpool-timer", daemon=True
+        )
+        self._saved: tuple[int, int] | None = None  # the `_revision` of the last timed save
         self._starting = threading.RLock()  # guards the next
         # The thread that shortens the journal, and the journal's `settled_bytes` when it began.
         self._shortener: tuple[threading.Thread, int] | None = None
         self._held = contextlib.ExitStack()
         self._thread = threading.local()  # has `due` if it owes a save
-        # The next save. None stands for one that there was no memory to capture in advance.
+        # The next save. None stands for one that was not captured in advance.
         self._waiting: collections.deque[Capture | None] = collections.deque(maxlen=1)
-
-    @property
-    def journalled(self) -> bool:
-        return self._journal is not None
 
     @property
     def failure(self) -> CheckpointError | None:
@@ -64,16 +73,23 @@ class Schedule:
 
     def claim(self) -> None:
         """Keeps other servers off the path, and changes no file yet. Raises CheckpointError."""
-        destination = self._checkpointer.destination(self._path)
-        destination.claim()
-        self._held.callback(destination.release)
+        if not self._unasked:
+            destination = self._checkpointer.destination(self._path)
+            destination.claim()
+            self._held.callback(destination.release)
 
     def start(self) -> None:
-        """Begins to follow the server."""
-        if self._wants_journal:
-            self._journal = self._checkpointer.start_journal(self._coordinator, self._path)
-            self._held.callback(self._checkpointer.stop_journal, self._coordinator, self._journal)
-            self._held.callback(self._stop_shortening)
+        """Proves by a save that it can save, and begins to follow the server."""
+        checkpointer, coordinator, path = self._checkpointer, self._coordinator, self._path
+        wanted = self._wants_journal
+        if wanted or (wanted is None and not checkpointer.has_journal_elsewhere(path)):
+            self._journal = checkpointer.start_journal(coordinator, path)
+            self._held.callback(checkpointer.stop_journal, coordinator, self._journal)
+        else:
+            self._saved = self._revision() if os.path.exists(path) else None
+            checkpointer.start_unjournalled(coordinator, path)
+            self._timer.start()
+        self._held.callback(self._stop_threads)
         self._coordinator.closer.set_recorder(self, True)
         self._held.callback(self._coordinator.closer.set_recorder, self, False)
 
@@ -83,23 +99,40 @@ class Schedule:
 
     def close(self) -> None:
         """Saves for the last time, and gives up the path."""
-        with self._held:
-            journalled = self.journalled
-            self._stop_shortening()
-            if journalled or self._coordinator.state.model is not None:
-                try:
-                    self._checkpointer.save(
-                        self._coordinator, self._path, detach=False, end_journal=journalled
-                    )
-                except OverflowedError as error:  # the file is in the best state that it can be
-                    _log.error("%s", error)
+        with self._held, overflow_logged():
+            journalled, pending = self._journal is not None, self._coordinator.state.rounds.pending
+            self._stop_threads()
+            if journalled:
+                self._checkpointer.end_journalled(self._coordinator, self._path)
+            elif self._is_worth_saving():
+                self._checkpointer.end_unjournalled(self._coordinator, self._path)
+            elif pending:
+                _log.warning("not saving the first round's %d contributions", len(pending))
+
+    def _is_worth_saving(self) -> bool:
+        state = self._coordinator.state
+        return state.rounds.version > 0 if self._unasked else state.model is not None
+
+    def _revision(self) -> tuple[int, int]:
+        return self._coordinator.state.rounds.version, self._coordinator.state.edits
+
+    def _save_by_clock(self) -> None:
+        took = 0.0
+        while not self._stopping.wait(max(_SAVE_SECONDS, took / _SAVING_SHARE) - took):
+            began, revision = monotonic(), self._revision()
+            if revision != self._saved and self._is_worth_saving():
+                with _failure_logged():
+                    self._checkpointer.save(self._coordinator, self._path)
+                    self._saved = revision
+            took = monotonic() - began
 
     def capture(self, version: int) -> None:
         if self._every is not None and version >= self._first and version % self._every == 0:
             self._waiting.append(None)  # which frees an older copy before the next is made
             self._thread.due = True
-            with contextlib.suppress(MemoryError, CheckpointError):  # `flush` tries again
-                self._coordinator.paused(self._keep)
+            if not self._checkpointer.is_saving():
+                with contextlib.suppress(MemoryError, CheckpointError):  # `flush` tries again
+                    self._coordinator.paused(self._keep)
 
     def _keep(self, image: ServerImage) -> None:
         capture = self._checkpointer.capture(image, self._path)
@@ -115,7 +148,7 @@ class Schedule:
                 elif capture := self._waiting.pop():
                     self._checkpointer.write(capture, self._path)
                 else:
-                    self._checkpointer.save(self._coordinator, self._path, detach=False)
+                    self._checkpointer.save(self._coordinator, self._path)
         journal = self._journal
         if journal and (self._shortener or journal.settled_bytes >= journal.checkpoint_due):
             self._keep_short(journal)
@@ -146,19 +179,17 @@ class Schedule:
         with _failure_logged():
             self._checkpointer.save(self._coordinator, self._path)
 
-    def _stop_shortening(self) -> None:
+    def _stop_threads(self) -> None:
+        self._stopping.set()
         with self._starting:
             self._journal = None
-            if self._shortener is not None and not self._coordinator.is_interrupted():
-                self._shortener[0].join()
+            thread = self._timer if self._shortener is None else self._shortener[0]
+            if thread.is_alive() and not self._coordinator.is_interrupted():
+                thread.join()
 
 
-def check_journallable(settings: Settings) -> None:
-    if settings.averaging.kind == "custom":
-        raise ValueError(
-            "journal=True cannot go with a custom rule, which a restart could not replay; use "
-            "checkpoint_every, or a strategy of gradpool's own"
-        )
+def check_journallable(settings: object) -> None:
+    """Every server can have a journal."""
 
 
 @contextlib.contextmanager

@@ -16,9 +16,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from ..._tensors.arrays import Array
-from .checkpoint_file import sync_directory
+from .files import sync_directory, sync_file
 
-FORMAT = 1
+FORMAT = 2  # which has more kinds of entry than 1, and is otherwise the same
 DRAFT = ".partial"  # ends the name of a segment until it is published
 
 _MAGIC = b"GPOLJRNL"
@@ -62,14 +62,15 @@ class SegmentWriter:
         self._lock = threading.RLock()  # entered directly: a Condition's `with` is not Ctrl-C safe
         self._sync_ended = threading.Condition(self._lock)
         self._marker = secrets.token_bytes(8)
-        self._fd = self._open(os.O_CREAT | os.O_TRUNC)
+        # Private until it has its mode, or a stranger could open it now and read it later.
+        self._fd = self._open(os.O_CREAT | os.O_TRUNC, 0o600 if os.path.exists(like) else 0o666)
         # Linux reports a failed write once to each open file, so syncs that overlap need one each.
         self._shared_fd = self._open(0)
         with contextlib.suppress(OSError):
             os.fchmod(self._fd, os.stat(like).st_mode)
 
-    def _open(self, flags: int) -> int:
-        fd = os.open(self.path + DRAFT, os.O_WRONLY | flags, 0o666)
+    def _open(self, flags: int, mode: int = 0) -> int:
+        fd = os.open(self.path + DRAFT, os.O_WRONLY | flags, mode)
         weakref.finalize(self, os.close, fd).atexit = False
         return fd
 
@@ -97,7 +98,7 @@ class SegmentWriter:
         self._synced = end if self._synced > end else self._synced
         try:
             os.ftruncate(self._fd, end)
-            os.fsync(self._fd)
+            sync_file(self._fd)
         except OSError as error:
             self.failure = self.failure or error
 
@@ -105,7 +106,7 @@ class SegmentWriter:
         """`sync`, for the holder of the lock."""
         if self.failure is None and self._synced < self.end:
             try:
-                os.fsync(self._fd)
+                sync_file(self._fd)
                 self._synced = self.end
             except OSError as error:
                 self.failure = error
@@ -132,7 +133,7 @@ class SegmentWriter:
                 if self._synced >= wanted:
                     return
                 self._syncer, self._covered = this_thread, self.end
-            os.fsync(self._shared_fd)
+            sync_file(self._shared_fd)
             if self._covered > self._synced and self._syncer == this_thread:
                 self._synced = self._covered
         except OSError as error:
@@ -198,7 +199,7 @@ class SegmentReader:
         if not preamble.startswith(_MAGIC) or not _holds(preamble, _PREAMBLE.size):
             raise ValueError("it is not a gradpool journal, or its first bytes are damaged")
         _, declared, self._marker = _PREAMBLE.unpack_from(preamble)
-        if declared != FORMAT:
+        if not 1 <= declared <= FORMAT:
             raise ValueError(
                 f"its format version is {declared}, and this gradpool reads up to {FORMAT}; "
                 "upgrade gradpool to open a newer format"

@@ -1,0 +1,18 @@
+"""A number by which to tell whether two models are the same."""
+
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from .._tensors.arrays import Array, dtype_name
+
+
+def fingerprint(model: Mapping[str, Array]) -> int:
+    """A CRC-32 of the names, types, shapes and values, in any order. Checkpoints store it."""
+    crc = 0
+    for name, array in sorted(model.items()):
+        header = f"{name}\0{dtype_name(array)}\0{','.join(map(str, array.shape))}\0"
+        crc = zlib.crc32(header.encode(errors="surrogatepass"), crc)
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
+    return crc
