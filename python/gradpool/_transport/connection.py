@@ -24,7 +24,8 @@ from .tcp_state import TcpState
 _QUICK_SECONDS = 1e-3  # while the peer answers this fast, a wait spins before it sleeps
 _SMALL_FRAME_BYTES = 16 << 10  # a frame this small is sent in one call that keeps the GIL
 _IOV_MAX = 1024  # the buffers that one sendmsg() takes
-_TLS_WRITE = 256 << 10  # the bytes handed to TLS at a time
+_TLS_RECORD_BYTES = 16 << 10
+_TLS_BATCH_BYTES = 256 << 10  # the most that is handed to TLS, or taken from it, at a time
 _MOST_FDS = 128  # received descriptors that may wait for `take_fds`
 _LOOK_SECONDS = 5.0  # how often a long wait asks the kernel why sent data has not arrived
 _QUICK_DELIVERY_SECONDS = 0.05
@@ -183,7 +184,7 @@ class Connection:
         while True:
             try:
                 if self._encrypted:
-                    sent = self.socket.send(memoryview(buffers[first])[:_TLS_WRITE])
+                    sent = self.socket.send(memoryview(buffers[first])[:_TLS_BATCH_BYTES])
                 elif not rights and len(buffers) == 1 and isinstance(buffers[0], bytes):
                     sent = _native.send_now(self.socket.fileno(), buffers[0])
                 else:
@@ -310,7 +311,7 @@ class Connection:
         while True:
             try:
                 if self._encrypted:
-                    count = self.socket.recv_into(target)
+                    count = _read_records(self.socket, target)
                 else:
                     fds = self._fds if self._takes_fds else None
                     count = _native.receive_now(self.socket.fileno(), target, fds)
@@ -345,6 +346,20 @@ class Connection:
     def _close_fds(self) -> None:
         while self._fds:
             os.close(self._fds.pop())
+
+
+def _read_records(sock: socket.socket, target: memoryview) -> int:
+    """Decrypts the TLS records that have come, of which one call of `ssl` takes only one.
+
+    Only the first record's error is raised. A later one's comes again with the next call.
+    """
+    done = sock.recv_into(target)
+    if done and len(target) > _TLS_RECORD_BYTES:
+        most = min(len(target), _TLS_BATCH_BYTES)
+        with contextlib.suppress(OSError):
+            while done < most and (count := sock.recv_into(target[done:])):
+                done += count
+    return done
 
 
 def is_shortage(error: OSError) -> bool:
