@@ -266,7 +266,7 @@ def test_a_format_1_file_keeps_its_values_settings_and_state():
 
     with gp.ParameterServerClient(server, 1) as client:
         with pytest.raises(gp.StaleUpdateError):
-            client.push_gradients({}, base_version=0)
+            client.push_gradients({"sgd": f32(1, 1)}, base_version=0)
         gradients = dict.fromkeys(list(expected)[:5], f32(1, 1))
         after = client.push_pull(gradients, base_version=1)
     steps = {

@@ -230,7 +230,7 @@ class Coordinator:
             new.weight = 1.0 if worker is None else worker.weight
         if new.sync is not None or state.workers.any_synced:
             progress.admit(new, state.progress, rounds, state.workers, state.clients)
-        new.judge_staleness(self.settings.staleness, rounds.version)
+        model.judge_staleness(new)
         model.check(new, rounds.pending.values())
         if new.kind not in self._kinds_seen:
             self._kinds_seen.add(new.kind)

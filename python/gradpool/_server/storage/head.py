@@ -110,6 +110,7 @@ class Head(Saved):
     counters: SavedCounters
     # How many of the entries after this one carry the open round over. The above counts them.
     carried: Count
+    partial_rounds: list[tuple[bytes, list[Count]]] = []  # see _server/write_history.py
 
     @classmethod
     def of(
@@ -124,7 +125,7 @@ class Head(Saved):
             SavedSettings.of(state.settings),
             state.rounds.version,
             0 if model is None else model.first_version,
-            [] if model is None else model.last_writes(),
+            [] if model is None else model.writes.last_writes(),
             {node: SavedWorker.of(state, node, worker) for node, worker in table.by_id.items()},
             [SavedReceipt.of(c, c.applied, c.outcome) for c in clients if c.outcome is not None],
             {client.instance: client.refused for client in clients if client.refused},
@@ -138,6 +139,7 @@ class Head(Saved):
                 None if model is None else model.gradient_norm,
             ),
             len(state.rounds.pending),
+            [] if model is None else model.writes.partial_rounds(),
         )
 
     def restore(self, state: ServerState) -> None:
@@ -161,7 +163,7 @@ class Head(Saved):
         if state.model is not None:
             state.model.first_version = self.first_version
             state.model.gradient_norm = counters.gradient_norm
-            state.model.restore_last_writes(self.written_at)
+            state.model.writes.restore(self.written_at, self.partial_rounds)
 
 
 decode_head = msgspec.msgpack.Decoder(Head).decode
