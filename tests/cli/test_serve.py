@@ -95,6 +95,43 @@ def test_with_a_journal_a_kill_costs_nothing_and_a_client_notices_none():
         assert "resumed from 'saved' at version 3" in server.log
 
 
+def test_without_a_checkpoint_a_model_that_has_stepped_is_saved_for_its_user_alone(tmp_path):
+    env, state = {"XDG_STATE_HOME": "", "HOME": str(tmp_path)}, tmp_path / ".local/state/gradpool"
+
+    def run(*flags, updates):
+        with ServerProcess("--workers", 2, *flags, env=env, umask=0o022) as server:
+            for count in range(updates):
+                with gp.ParameterServerClient(server.address, count % 2) as client:
+                    assert client.initialize_parameters([f32(0)]) == (count == 0)
+                    client.submit_update([f32(5)])
+            assert server.stop() == 0
+            return server.log
+
+    run("--no-checkpoint", updates=2)
+    assert not state.exists()
+    log = run(updates=3)
+    [saved] = state.glob("*.safetensors")
+    assert repr(str(saved)) in log
+    run(updates=1)  # which neither resumes nor steps
+    modes = {path.name: path.stat().st_mode & 0o777 for path in [state, *state.iterdir()]}
+    assert modes == {"gradpool": 0o700, saved.name: 0o600, f"{saved.name}.journal.1": 0o600}
+    resumed = gp.ParameterServer.load(saved)
+    assert (resumed.snapshot()["0"], resumed.pending_updates_count()) == (5, 1)
+
+
+def test_a_state_folder_that_cannot_be_made_is_refused_with_the_ways_out(tmp_path):
+    (tmp_path / "file").touch()
+    result = gradpool("serve", env={"XDG_STATE_HOME": str(tmp_path / "file")})
+    assert result.returncode == 1 and "--checkpoint FILE, or --no-checkpoint" in result.stderr
+
+
+def test_the_init_that_a_checkpoint_began_from_resumes_it_in_any_order_and_format():
+    save_stepped()
+    safetensors.numpy.save_file(MODEL | {"extra": f32(0)}, "same.safetensors")
+    for init in "same.safetensors --skip extra", "saved":
+        assert served(f"--checkpoint saved --init {init}")[1]["b"] == 8
+
+
 def test_a_journal_that_cannot_be_synced_ends_the_server_for_its_supervisor_to_restart():
     source = """
         from unittest import mock

@@ -4,13 +4,14 @@ import math
 import os
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import gradpool as gp
-from gradpool._server.storage import memory
+from gradpool._server.storage import checkpoint, memory
 from support.processes import Script
 from support.servers import assert_same_bits, eventually
 
@@ -70,6 +71,20 @@ def trained():
 
 
 @pytest.fixture
+def copies(monkeypatch):
+    """How many copies of the optimizer state were alive as each was made. They are not traced."""
+    copy, made, alive = checkpoint._copies, [], []
+
+    def counted(arrays):
+        made.append(weakref.ref((result := copy(arrays))[0]))
+        alive.append(sum(each() is not None for each in made))
+        return result
+
+    monkeypatch.setattr(checkpoint, "_copies", counted)
+    return alive
+
+
+@pytest.fixture
 def slow_disk(monkeypatch):
     """Two events: one set when a sync begins, and one that lets syncs end."""
     syncing, go_on = threading.Event(), threading.Event()
@@ -84,7 +99,7 @@ def push(server, node):
 
 
 def test_with_memory_short_a_save_copies_nothing_and_training_goes_on_during_its_sync(
-    trained, slow_disk, tmp_path, monkeypatch
+    trained, slow_disk, copies, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(memory, "spare_bytes", lambda: STATE_BYTES)
     with ThreadPoolExecutor() as pool:
@@ -93,13 +108,15 @@ def test_with_memory_short_a_save_copies_nothing_and_training_goes_on_during_its
         assert push(trained, 0) == 2
         slow_disk[1].set()
         saving.result()
-    assert tracemalloc.get_traced_memory()[1] < STATE_BYTES / 2
+    assert not copies and tracemalloc.get_traced_memory()[1] < STATE_BYTES / 2
     resumed = gp.ParameterServer.load(tmp_path / "model")
     assert push(resumed, 0) == 2
     assert_same_bits(resumed.snapshot(), trained.snapshot())
 
 
-def test_saves_behind_a_slow_disk_do_not_queue_up_with_a_copy_each(trained, slow_disk, tmp_path):
+def test_saves_behind_a_slow_disk_do_not_queue_up_with_a_copy_each(
+    trained, slow_disk, copies, tmp_path
+):
     path = tmp_path / "model"
     slow_disk[1].set()
     endpoint = gp.serve(trained, checkpoint=path, checkpoint_every=1, journal=False)
@@ -111,12 +128,11 @@ def test_saves_behind_a_slow_disk_do_not_queue_up_with_a_copy_each(trained, slow
         calls += [pool.submit(trained.save, tmp_path / f"copy{n}") for n in range(4)]
         calls += [pool.submit(push, trained, node) for node in range(1, 9)]
         eventually(lambda: trained.current_round() == 10)
-        assert tracemalloc.get_traced_memory()[1] < 1.5 * STATE_BYTES  # the one being written
         slow_disk[1].set()
         for call in calls:
             call.result()
         assert gp.ParameterServer.load(path).current_round() == 10
-    assert tracemalloc.get_traced_memory()[1] < 3 * STATE_BYTES  # with what `load` reads
+    assert set(copies) == {1}
 
 
 def test_a_server_with_just_the_memory_to_train_saves_as_it_goes_and_at_the_end(tmp_path):

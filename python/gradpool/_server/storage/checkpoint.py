@@ -9,7 +9,9 @@ import threading
 from collections.abc import Callable, Iterator
 
 import msgspec
+import numpy as np
 
+from ..._native import Region
 from ..._protocol.settings import Settings
 from ..._tensors.arrays import Array
 from ...errors import CheckpointError
@@ -44,10 +46,20 @@ class Capture:
         if size > _SMALL_STATE_BYTES and needed > memory.spare_bytes():
             return False
         try:
-            self.arrays = parameters + [array.copy() for array in state]
+            self.arrays = parameters + _copies(state)
         except MemoryError:
             return False
         return True
+
+
+def _copies(arrays: list[Array]) -> list[Array]:
+    """Copies in a mapping of their own. malloc would keep a freed copy for each saving thread."""
+    sizes = [array.nbytes + -array.nbytes % 8 for array in arrays]
+    block, start, copies = np.asarray(Region.allocate(sum(sizes))), 0, []
+    for array, size in zip(arrays, sizes, strict=True):
+        copies.append(copy := np.ndarray(array.shape, array.dtype, block, start))
+        copy[...], start = array, start + size
+    return copies
 
 
 class Checkpointer:

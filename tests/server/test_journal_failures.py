@@ -1,0 +1,142 @@
+"""After any mix of calls and failures, a replay gives the state of the server that lived on."""
+
+import contextlib
+import errno
+import os
+import random
+from unittest import mock
+
+import msgspec
+import numpy as np
+import pytest
+
+import gradpool as gp
+from gradpool._server.model import ServedModel
+from gradpool._server.parameter_server import checkpointer_of, coordinator_of
+from gradpool._server.storage import loading
+from gradpool._server.storage.head import Head
+from gradpool._server.storage.schedule import Schedule
+from gradpool._update.stepper import Stepper
+from support.disk import finish_checkpoints
+from support.journalled import Journalled, failing
+from support.servers import f32
+
+
+def largest(contributions):
+    names = set.intersection(*(set(each.tensors) for each in contributions))
+    return {name: np.max([c.tensors[name] for c in contributions], 0) for name in sorted(names)}
+
+
+SETTINGS = {
+    "asynchronous": {"staleness": gp.Staleness(None, 0.5)},
+    "elastic": {"expected_updates_per_round": "all"},
+    "summed": {"expected_updates_per_round": "all", "deterministic": False},
+    "backup workers": {"num_nodes": 4, "expected_updates_per_round": 3, "min_updates_per_round": 1},
+    "custom": {"num_nodes": 4, "strategy": gp.AveragingStrategy.custom(largest)},
+}
+
+
+def filling_disk(generator):
+    """Takes a few more bytes, if any, and then no more."""
+    room, write = generator.choice([0, 0, 30, 150, 1500]), os.pwrite
+
+    def pwrite(fd, data, position):
+        nonlocal room
+        if not room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        room -= (written := write(fd, data[:room], position))
+        return written
+
+    return mock.patch.object(os, "pwrite", pwrite)
+
+
+FAILURES = [
+    filling_disk,
+    lambda _: mock.patch.object(Stepper, "commit", side_effect=MemoryError),
+    lambda _: mock.patch.object(ServedModel, "commit", side_effect=KeyboardInterrupt),
+    lambda _: mock.patch.object(ServedModel, "add", side_effect=MemoryError),
+    lambda _: mock.patch("safetensors.numpy.save_file", failing(errno.ENOSPC)),
+]
+
+
+def call_at_random(generator, server, clients, path):
+    node = generator.randrange(4)
+    names = generator.choice(["a", "b", "ab", "ab"])
+    gradients = {name: f32(generator.random()) for name in names}
+    if node not in clients or generator.random() < 0.05:
+        clients[node] = gp.ParameterServerClient(server, node)
+        return
+    calls = {
+        lambda: clients[node].push_gradients(gradients, base_version=0): 10,
+        lambda: clients[node].push_gradients({"a": f32(np.nan)}): 1,
+        lambda: clients.pop(node).close(): 1,
+        lambda: clients.pop(node).__exit__(KeyError, KeyError(), None): 1,  # which drops it
+        clients[node].leave: 1,
+        clients[node].force_aggregation: 1,
+        lambda: server.set_node_weight(node, generator.random()): 1,
+        lambda: server.save(path): 1,
+    }
+    generator.choices(list(calls), list(calls.values()))[0]()
+
+
+def results(state):
+    """What no failure may take from the journal even for a moment."""
+    image = state.image()
+    arrays = image.parameters + [a for s in image.state.values() for a in s.arrays.values()]
+    return image.version, list(state.rounds.pending), [array.tobytes() for array in arrays]
+
+
+def tables(state):
+    """All else that a restart brings back, less clocks and traffic."""
+    head = Head.of(state, b"", None, b"")
+    untimed = dict.fromkeys(["last_update", "last_seen", "dropped_at", "interval"])
+    return (
+        {node: msgspec.structs.replace(each, **untimed) for node, each in head.workers.items()},
+        msgspec.structs.replace(head.counters, pulls=0, bytes_received=0, bytes_sent=0),
+        state.rounds.waiting_for(),
+        [state.model.writes.rounds_since(0, [index]) for index in range(2)],
+    )
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_replayed_state_is_the_live_one(name, seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda fd: None)
+    generator, path, clients = random.Random(seed), str(tmp_path / "model"), {}
+    server = gp.ParameterServer(optimizer=gp.optim.Adam(0.1), lost_after=0, **SETTINGS[name])
+    server.initialize({"a": f32(0), "b": f32(0)})
+    live = coordinator_of(server).state
+    # No endpoint, whose thread would apply deadlines between the two looks.
+    schedule = Schedule(coordinator_of(server), checkpointer_of(server), path, None)
+    schedule.start()
+    for _ in range(150):
+        failures = [each for each in FAILURES if generator.random() < 0.2]
+        with contextlib.ExitStack() as stack:
+            for failure in failures:
+                stack.enter_context(failure(generator))
+            with contextlib.suppress(gp.GradpoolError, MemoryError, KeyboardInterrupt):
+                call_at_random(generator, server, clients, path)
+            finish_checkpoints()
+        if caught_up := generator.random() < 0.3:
+            server.set_node_weight(0, 1)  # any change that counts
+        replayed = loading.load(path, lambda _: live.settings, True).state
+        assert results(replayed) == results(live)
+        assert not caught_up or tables(replayed) == tables(live)
+    assert live.rounds.version > 1
+    schedule.close()
+
+
+def test_a_join_on_a_full_disk_outlasts_the_next_rounds_failure(tmp_path):
+    with Journalled(tmp_path / "run", expected_updates_per_round="all") as run:
+        first = run.client(0)
+        run.client(1)
+        first.submit_update([f32(1)])
+        with mock.patch.object(os, "pwrite", failing(errno.ENOSPC)):
+            run.client(2)
+        with (
+            mock.patch.object(ServedModel, "commit", side_effect=MemoryError),
+            pytest.raises(MemoryError),
+        ):
+            run.server.force_aggregation()
+        run.restart()
+        assert run.server.stats().waiting_for == [1, 2]
