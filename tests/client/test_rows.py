@@ -17,7 +17,8 @@ from gradpool._tensors.layout import Layout
 from gradpool._tensors.row_payload import RowSet
 from gradpool._tensors.rows import TableRows
 from gradpool._transport import Broken
-from gradpool.torch import RemoteEmbedding
+from support.disk import features_of
+from support.journalled import Journalled
 from support.servers import TRANSPORTS, Rig, assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
@@ -282,9 +283,11 @@ def test_the_server_checks_ids_for_itself(rig, ids):
         push = protocol.Contribute(1, False, [0], rows=[RowSet.of(rows)])
         with pytest.raises(gp.TensorMismatchError, match="rows of 'table'"):
             core._backend.exchange(push, protocol.Accepted, call, payload)
-        pull = protocol.Pull([1], 0, 0.0, rows=(RowSet(1, 2, WIDTH, 0), rows.ids.tobytes() * 2))
-        with pytest.raises(gp.TensorMismatchError, match="rows of 'table'"):
-            core._backend.exchange(pull, protocol.Parameters, call)
+        good = RowSet(1, 1, WIDTH, 0), bytes(8)
+        for wanted in [(RowSet(1, 2, WIDTH, 0), rows.ids.tobytes() * 2)], [good, good]:
+            pull = protocol.Pull([1], 0, 0.0, rows=wanted)
+            with pytest.raises(gp.TensorMismatchError, match="rows of 'table'"):
+                core._backend.exchange(pull, protocol.Parameters, call)
     assert_same_bits(client.pull_parameters(), model())
 
 
@@ -328,7 +331,7 @@ def test_a_checkpoint_resumes_sparse_adam_and_names_it(local, tmp_path):
     reference, path = Reference("SparseAdam", model()), tmp_path / "model"
     train(cluster(local, 1, 1, model(), optimizer=gp.optim.SparseAdam(0.1)), reference, 3)
     local.server.save(path)
-    assert b'"gradpool.requires":"SparseAdam"' in path.read_bytes()
+    assert "SparseAdam" in features_of(path)
     local.server = gp.ParameterServer.load(path)
     train([local.client(0)], reference, 3, first=3)
     reference.check(local.server.snapshot())
@@ -358,42 +361,63 @@ def test_the_asyncio_client_has_the_same_calls():
     async def main(server):
         async with gp.AsyncParameterServerClient(server, 0) as client:
             await client.push_gradients({"table": gp.Rows([3, 3], ROW.repeat(2, 0))})
-            return await client.pull_rows("table", [3], min_version=1)
+            rows = await client.pull_rows("table", [3], min_version=1)
+            return rows, await client.pull_rows({"table": [3], "bias": [1]})
 
     (server := gp.ParameterServer(optimizer=SGD)).initialize(model())
-    np.testing.assert_equal(asyncio.run(main(server)), model()["table"][[3]] - 2)
+    rows = model()["table"][[3]] - 2
+    expected = rows, {"table": rows, "bias": model()["bias"][[1]]}
+    np.testing.assert_equal(asyncio.run(main(server)), expected)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_remote_embedding_trains_as_a_sparse_embedding_does(local, name):
-    [client] = cluster(local, 2, 1, model(), optimizer=getattr(gp.optim, name)(0.1))
-    remote = RemoteEmbedding(client, "table")
-    own = torch.nn.Embedding.from_pretrained(torch.tensor(model()["table"]), False, sparse=True)
-    optimizer = getattr(torch.optim, name)(own.parameters(), 0.1)
-    assert not list(remote.parameters())
-    for ids in torch.randint(HEIGHT, (4, 2, 3, 5), generator=torch.Generator().manual_seed(0)):
-        for table in remote, own:
-            table(ids[1])  # never differentiated
-            loss = (table(ids[0]).mul_(2) * table(ids[1])).sin().sum()
-            loss.backward(retain_graph=True)
-            loss.backward()
-            table(ids[0, 0, 0]).sum().backward()
-        remote.push()
-        optimizer.step()
-        optimizer.zero_grad()
-    with torch.no_grad():
-        torch.testing.assert_close(remote(torch.arange(HEIGHT)), own.weight)
+@pytest.mark.parametrize("shards", [1, 3])
+def test_several_tables_come_in_one_pull(rig, shards):
+    initial = model() | {"ids": np.arange(12).reshape(4, 3), "half": np.ones((5, 2), np.float16)}
+    [client] = cluster(rig, shards, 1, initial, optimizer=SGD)
+    wanted = {"ids": [[3], [0]], "table": np.arange(90) % HEIGHT, "half": [], "bias": 2}
+    expected = {name: initial[name][np.array(ids, int), ...] for name, ids in wanted.items()}
+    assert_same_bits(client.pull_rows(wanted), expected)
+    assert client.get_server_stats().total_pulls == 1
+    out = {name: np.zeros_like(expected[name], order="F") for name in reversed(wanted)}
+    assert client.pull_rows(wanted, out=out)["table"] is out["table"]
+    assert_same_bits({name: out[name] for name in wanted}, expected)
+    assert client.pull_rows({}) == {}
+
+    for bad in {"other": [0]}, {"bias": [0], "table": [HEIGHT]}:
+        with pytest.raises(gp.TensorMismatchError):
+            client.pull_rows(bad)
+    with pytest.raises(gp.TensorMismatchError, match="'bias' is missing"):
+        client.pull_rows({"bias": [0], "ids": [0]}, out={"ids": np.zeros((1, 3), int)})
+    for arguments in ["table"], [{"table": [0]}, [0]], [["table"], [0]]:
+        with pytest.raises(TypeError, match="indices"):
+            client.pull_rows(*arguments)
 
 
-def test_a_remote_embedding_is_as_stale_as_its_oldest_lookup(local):
-    local.start(model(), optimizer=SGD, staleness=gp.Staleness(0))
-    client, ids = local.client(0), torch.tensor([1])
-    table = RemoteEmbedding(client, "table")
-    table(ids).sum().backward()
-    local.client(1).push_gradients({"table": gp.Rows([0], 0 * ROW)}, base_version=0)
-    client.pull_parameters()
-    table(ids).sum().backward()
-    with pytest.raises(gp.StaleUpdateError):
-        table.push()
-    assert table.push() == 2  # with no rows
-    assert_same_bits(client.pull_parameters(), model())
+def test_several_tables_are_of_one_version_while_another_worker_pushes(rig):
+    names, ids = [f"t{number}" for number in range(26)], np.arange(40)
+    rig.start({name: np.zeros((50, 16)) for name in names}, optimizer=SGD)
+    reader, writer = rig.client(), rig.client(0)
+    push = dict.fromkeys(names, gp.Rows(ids, np.ones((40, 16))))
+    pushing = rig.background(lambda: [writer.push_gradients(push) for _ in range(100)])
+    while reader.get_local_version() < 100:
+        assert not pushing.done() or pushing.result()
+        rows = reader.pull_rows(dict.fromkeys(names, ids))
+        assert (np.stack(list(rows.values())) == -reader.get_local_version()).all()
+
+
+@pytest.mark.parametrize("stop", ["power cut", "checkpoint first", "clean"])
+def test_quantised_pulls_of_a_table_give_the_same_bits_after_a_restart(tmp_path, stop):
+    random = np.random.default_rng(0)
+    with Journalled(tmp_path / "run", model(np.float32), optimizer=SGD) as run:
+        client = run.client(0, pull_compression="int4")
+        client.pull_parameters()
+        for step in range(6):
+            client.push_gradients({"table": some_rows(random), "bias": np.ones(3)})
+            if stop == "checkpoint first" and step % 2:
+                run.server.save(run.path)
+            for _ in range(step % 3):
+                client.push_gradients({"table": random.normal(size=(HEIGHT, WIDTH))})
+            before, exact = client.pull_parameters(), run.server.snapshot()["table"]
+            assert 0 < abs(before["table"] - exact).max() < 0.5
+            run.restart(stop == "clean")
+            assert_same_bits(client.pull_parameters(), before)

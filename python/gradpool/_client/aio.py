@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import ssl
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from .._base import checks
 from .._base.fixed_settings import fixed_settings
@@ -134,10 +134,25 @@ class AsyncParameterServerClient(ProcessBound):
         """Writable copies of some or all tensors, from a single version."""
         return await self._call_with_base(user_calls.pull, names, out, min_version)
 
+    @overload
     async def pull_rows(
         self, name: str, indices: Any, *, out: Any = None, min_version: int | None = None
-    ) -> Array:
-        """Some rows of one tensor, in the order of `indices`, from a single version."""
+    ) -> Array: ...
+
+    @overload
+    async def pull_rows(
+        self, name: Mapping[str, Any], *, out: Any = None, min_version: int | None = None
+    ) -> dict[str, Array]: ...
+
+    async def pull_rows(
+        self,
+        name: str | Mapping[str, Any],
+        indices: Any = None,
+        *,
+        out: Any = None,
+        min_version: int | None = None,
+    ) -> Any:
+        """Some rows of one tensor, or of each in a mapping to indices, from a single version."""
         return await self._call_with_base(row_calls.pull_rows, name, indices, out, min_version)
 
     async def snapshot(self, *, min_version: int | None = None) -> Snapshot:
@@ -266,6 +281,14 @@ class AsyncParameterServerClient(ProcessBound):
         if interruption is not None:
             raise interruption
         self._closing.result()
+
+
+def connected_core(client: AsyncParameterServerClient) -> ClientCore:
+    """A client's inner interface, for a caller that blocks. It waits for the client to connect."""
+    client._check_process()
+    if client._closing is None and not client._connected:
+        client._submit(lambda: client._run(lambda core, scope: None, Deadline(), False)).result()
+    return client._core
 
 
 async def _outlast(job: Future[Any]) -> asyncio.CancelledError | None:

@@ -88,8 +88,10 @@ class Backend(Protocol):
 
     def pull(self, target: Tensors, min_version: int | None, deadline: Deadline) -> Pulled: ...
 
-    def pull_rows(self, rows: TableRows, min_version: int | None, deadline: Deadline) -> Pulled:
-        """Fills in the rows' values."""
+    def pull_rows(
+        self, tables: Sequence[TableRows], min_version: int | None, deadline: Deadline
+    ) -> Pulled:
+        """Fills in the values of these tables' rows. The tables are in the layout's order."""
 
     def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
         """Every tensor of one version, in arrays that nothing else will write."""

@@ -1,8 +1,8 @@
 """The blocking client: the public face of a `ClientCore`."""
 
 import ssl
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, overload
 
 from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
@@ -151,12 +151,29 @@ class ParameterServerClient(ProcessBound, Closing):
         """
         return user_calls.pull(core_of(self), self._base, None, names, out, min_version)
 
+    @overload
     def pull_rows(
         self, name: str, indices: Any, *, out: Any = None, min_version: int | None = None
-    ) -> Array:
+    ) -> Array: ...
+
+    @overload
+    def pull_rows(
+        self, name: Mapping[str, Any], *, out: Any = None, min_version: int | None = None
+    ) -> dict[str, Array]: ...
+
+    def pull_rows(
+        self,
+        name: str | Mapping[str, Any],
+        indices: Any = None,
+        *,
+        out: Any = None,
+        min_version: int | None = None,
+    ) -> Any:
         """Some rows of one tensor, in the order of `indices`, from a single version.
 
         The result has shape `indices.shape + tensor.shape[1:]`. It waits as `pull_parameters` does.
+        Given a mapping of names to indices, it returns a dict of such arrays in one round trip, all
+        of one version; `out` is then a mapping too.
         """
         return row_calls.pull_rows(core_of(self), self._base, None, name, indices, out, min_version)
 

@@ -262,9 +262,9 @@ class ClientCore(ProcessBound):
         out.finish()
         base.record(pulled)
 
-    def pull_rows(self, rows: TableRows, min_version: int | None, call: Call) -> Pulled:
-        """Fills in the rows' values."""
-        return self._backend.pull_rows(rows, min_version, call)
+    def pull_rows(self, tables: Sequence[TableRows], min_version: int | None, call: Call) -> Pulled:
+        """Fills in the values of these tables' rows. The tables are in the layout's order."""
+        return self._backend.pull_rows(tables, min_version, call)
 
     def snapshot(self, min_version: int | None, base: BaseVersions, call: Call) -> Snapshot:
         """Every tensor of one version, in read-only arrays."""

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from .. import optim
 from .._base import checks
 from .._base.wording import quoted
 from .._protocol.messages import tensor_label
-from .._tensors.arrays import Array
+from .._tensors.arrays import Array, numpy_dtype
 from .._tensors.layout import Layout, Spec
 from .._tensors.row_payload import non_finite, pack
 from .._tensors.rows import TableRows, row_ids, row_width
@@ -23,39 +25,71 @@ def pull_rows(
     core: ClientCore,
     base: BaseVersions,
     scope: Deadline | None,
-    name: str,
+    name: str | Mapping[str, Any],
     indices: Any,
     out: Any,
     min_version: int | None,
-) -> Array:
+) -> Any:
+    """Either form of the public call: one table's array, or a dict of several tables'."""
+    if not isinstance(name, Mapping):
+        if not isinstance(name, str):
+            raise TypeError(
+                f"name must be a tensor's name or a mapping of names to indices, not {quoted(name)}"
+            )
+        if indices is None:
+            raise TypeError(f"the pull of {quoted(name)} needs the indices of its rows")
+        outs = None if out is None else {name: out}
+        return pull_tables(core, base, scope, {name: indices}, outs, min_version)[name]
+    if indices is not None:
+        raise TypeError("a mapping holds each table's indices, so indices= must be left out")
+    if out is not None and not isinstance(out, Mapping):
+        raise TypeError(f"out must map the same names to arrays, not be a {type(out).__name__}")
+    return pull_tables(core, base, scope, name, out, min_version)
+
+
+def pull_tables(
+    core: ClientCore,
+    base: BaseVersions,
+    scope: Deadline | None,
+    wanted: Mapping[str, Any],
+    out: Mapping[str, Any] | None = None,
+    min_version: int | None = None,
+) -> dict[str, Array]:
+    """Each named table's rows at its indices, in one request to each server."""
     with core.call(scope) as call:
         if min_version is not None:
             min_version = checks.integer("min_version", min_version)
-        if not isinstance(name, str):
-            raise TypeError(f"name must be a tensor's name, not {quoted(name)}")
         layout = core.describe(call, wait=min_version is not None)
-        layout.select([name])
-        tensor = layout.index[name]
-        spec, label = layout.specs[tensor], f"the pull of {quoted(name)}"
-        width = row_width(spec, label)
-        ids = row_ids(indices, spec.shape[0], label)
-        result = Layout([Spec(name, spec.dtype, ids.shape + spec.shape[1:], buffer=True)])
-        output = result.write(
-            result.native.empty(None).arrays() if out is None else [out], "output {}"
+        layout.select(wanted)
+        specs, lookups = [], []
+        for name, indices in wanted.items():
+            spec, label = layout.specs[layout.index[name]], f"the pull of {quoted(name)}"
+            width = row_width(spec, label)
+            ids = row_ids(indices, spec.shape[0], label)
+            specs.append(Spec(name, spec.dtype, ids.shape + spec.shape[1:], buffer=True))
+            lookups.append((layout.index[name], ids.reshape(-1), width))
+        if out is None:
+            output, arrays = None, [np.empty(s.shape, numpy_dtype(s.dtype)) for s in specs]
+        else:
+            output = Layout(specs).write(out, "output {}")
+            arrays = output.tensors.arrays()
+        tables = sorted(
+            TableRows(tensor, 0, ids, array.reshape(len(ids), width))
+            for (tensor, ids, width), array in zip(lookups, arrays, strict=True)
         )
-        values = output.tensors.arrays()[0].reshape(ids.size, width)
         if core.options.pull_encoding is not None:
             warn("pull_compression has no effect on pull_rows(), whose rows are exact")
         try:
-            pulled = core.pull_rows(
-                TableRows(tensor, 0, ids.reshape(-1), values), min_version, call
-            )
+            pulled = core.pull_rows(tables, min_version, call)
         except BaseException:
-            output.abandon()
+            if output is not None:
+                output.abandon()
             raise
-        output.finish()
+        if output is not None:
+            output.finish()
+            arrays = output.arrays()
         base.record(pulled)
-        return output.arrays()[0]
+        return dict(zip(wanted, arrays, strict=True))
 
 
 def add_rows(

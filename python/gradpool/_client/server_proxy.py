@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from .._native import Tensors
 from .._protocol import messages as protocol
@@ -148,15 +149,15 @@ class ServerProxy(Requester):
 
     def pull_rows(
         self,
-        rows: TableRows,
+        tables: Sequence[TableRows],
         min_version: int | None,
         deadline: Deadline,
         patience: float = math.inf,
         waited: float = 0.0,
     ) -> Pulled:
         wait = min(patience, time_to_wait(deadline))
-        pull = protocol.Pull([rows.tensor], min_version, wait, waited=waited)
-        reply = row_requests.fetch(self, pull, rows, deadline)
+        pull = protocol.Pull([rows.tensor for rows in tables], min_version, wait, waited=waited)
+        reply = row_requests.fetch(self, pull, tables, deadline)
         self.version, self._weights = reply.version, reply.weights or self._weights
         return [(self.run, pull.indices, self.version)]
 

@@ -125,7 +125,7 @@ class Pull(Message):
     held: Progress | None = None  # what the client has of these tensors, in a pull of changes
     # Of a reply that was cut: its version, how many bytes the client has, and their digest.
     resume: tuple[Count, Count, Identity] | None = None
-    rows: tuple[RowSet, bytes] | None = None  # only these of the one tensor, with their int64 ids
+    rows: list[tuple[RowSet, bytes]] | None = None  # only these of each tensor, and their int64 ids
 
 
 class Contribute(Message):

@@ -213,7 +213,7 @@ class Session:
         self.traffic.pulls += 1
         weights = worker.last_weights if worker else None
         if request.rows is not None:
-            version, rows = model.tables.take(model.store, *request.rows)
+            version, rows = model.tables.take(model.store, request.rows)
             return protocol.Parameters(version, None, weights), rows
         if request.encoding is not None and request.encoding.pulls_changes:
             version, catch_up, payload = coordinator.pull_changes(

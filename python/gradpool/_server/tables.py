@@ -76,17 +76,26 @@ class Tables:
                     f"{self._label(rows.tensor)} cuts the rows otherwise than the rest of its round"
                 )
 
-    def take(self, store: _native.Store, wanted: RowSet, ids: bytes) -> tuple[int, Tensors]:
+    def take(
+        self, store: _native.Store, wanted: Sequence[tuple[RowSet, bytes]]
+    ) -> tuple[int, Tensors]:
         """The current version's number, and a copy of some rows: a pull of them leases nothing."""
-        height, label = self._height(wanted), self._label(wanted.tensor)
-        if len(ids) != 8 * wanted.count:
-            raise TensorMismatchError(f"{label} must come with {wanted.count} int64 indices")
-        indices = np.frombuffer(ids, np.int64)
-        check_range(indices, height, label)
-        values = wanted.values_layout(self._layout).native.empty(None)
-        table = store.pin([wanted.tensor])
-        _native.take_rows(table, (wanted.tensor, wanted.skip, indices, values.arrays()[0]))
-        return table.version, values
+        all_ids, last = [], -1
+        for rows, ids in wanted:
+            height, label = self._height(rows), self._label(rows.tensor)
+            if rows.tensor <= last:
+                raise TensorMismatchError(f"{label} is out of order or sent twice")
+            if len(ids) != 8 * rows.count:
+                raise TensorMismatchError(f"{label} must come with {rows.count} int64 indices")
+            all_ids.append(np.frombuffer(ids, np.int64))
+            check_range(all_ids[-1], height, label)
+            last = rows.tensor
+        sets = [rows for rows, _ in wanted]
+        values = row_payload.values_layout(self._layout, sets).native.empty(None)
+        tables = store.pin([rows.tensor for rows in sets])
+        for rows, indices, array in zip(sets, all_ids, values.arrays(), strict=True):
+            _native.take_rows(tables, (rows.tensor, rows.skip, indices, array))
+        return tables.version, values
 
     def _dense_layout(self, request: Contribute) -> tuple[Layout, Indices]:
         if request.encoding is None:

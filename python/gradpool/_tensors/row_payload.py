@@ -1,7 +1,7 @@
 """How rows travel and are journalled.
 
 The payload of a contribution with rows begins with the bytes that its dense tensors would have had
-alone. Each table's int64 ids and values follow. The reply to a pull of rows is just the values.
+alone. Each table's int64 ids and values follow. The reply to a pull holds just the values.
 """
 
 import functools
@@ -33,13 +33,18 @@ class RowSet(msgspec.Struct, frozen=True, array_like=True):
         count, width = rows.values.shape
         return cls(rows.tensor, count, width, rows.skip)
 
-    def values_layout(self, model: Layout) -> Layout:
-        return _values_layout(model.specs[self.tensor].dtype, self.count, self.width)
+
+def values_layout(model: Layout, sets: Sequence[RowSet]) -> Layout:
+    """The layout of the reply to a pull of these rows."""
+    return _values_layout(tuple((model.specs[s.tensor].dtype, s.count, s.width) for s in sets))
 
 
 @functools.lru_cache(maxsize=16)
-def _values_layout(dtype: str, count: int, width: int) -> Layout:
-    return Layout([Spec("values", dtype, (count, width), buffer=True)])
+def _values_layout(tables: tuple[tuple[str, int, int], ...]) -> Layout:
+    return Layout(
+        Spec(f"values {position}", dtype, (count, width), buffer=True)
+        for position, (dtype, count, width) in enumerate(tables)
+    )
 
 
 def payload_layout(model: Layout, dense_bytes: int, sets: Sequence[RowSet]) -> Layout:

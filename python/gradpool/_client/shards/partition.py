@@ -31,7 +31,7 @@ class Part:
         self.pieces = pieces
         self.tensors = [piece.tensor for piece in pieces]
         self.layout = Layout(_spec(whole.specs[piece.tensor], piece.elements) for piece in pieces)
-        self._positions = {piece.tensor: position for position, piece in enumerate(pieces)}
+        self.positions = {piece.tensor: position for position, piece in enumerate(pieces)}
 
     def select(self, indices: list[int] | None, arrays: list[Array], writable: bool) -> Tensors:
         """This shard's views of contiguous arrays, which are the whole model's at `indices`."""
@@ -39,9 +39,9 @@ class Part:
             positions, views = None, [piece.of(arrays[piece.tensor]) for piece in self.pieces]
         else:
             held = [
-                (self._positions[i], a)
+                (self.positions[i], a)
                 for i, a in zip(indices, arrays, strict=True)
-                if i in self._positions
+                if i in self.positions
             ]
             positions = [position for position, _ in held]
             views = [self.pieces[position].of(array) for position, array in held]

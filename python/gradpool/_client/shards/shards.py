@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from time import monotonic
@@ -44,7 +45,7 @@ class Shards:
         self._layout: Layout | None = None
         self._parts: list[Part] = []  # empty until every shard is known to be in its place
         self._settings: list[Settings] = []  # the shards', when they were last found equal
-        self._vetted: tuple[object, Indices] | None = None  # the last push's, for `_vet`
+        self._vetted: tuple[object, frozenset[int]] | None = None  # what has passed `_vet`
         self._failed: tuple[int, list[bytes]] | None = None  # the last push's number and runs
 
     @property
@@ -114,14 +115,16 @@ class Shards:
             self._excuse_failed_push(*self._failed, deadline)
         return self._gather(target, min_version, deadline, None)
 
-    def pull_rows(self, rows: TableRows, min_version: int | None, deadline: Deadline) -> Pulled:
+    def pull_rows(
+        self, tables: Sequence[TableRows], min_version: int | None, deadline: Deadline
+    ) -> Pulled:
         assert self._layout is not None
         if self._failed is not None:
             self._excuse_failed_push(*self._failed, deadline)
-        shares = [row_parts.share_of(part, rows, fill=False) for part in self._parts]
+        shares = [row_parts.shares_of(part, tables, fill=False) for part in self._parts]
         pulled = self._gather(self._layout.native.empty([]), min_version, deadline, None, shares)
-        for share in filter(None, shares):
-            share.merge_into(rows.values)
+        for share in itertools.chain(*shares):
+            share.merge()
         return pulled
 
     def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
@@ -218,7 +221,7 @@ class Shards:
             proxy.sequence = sequence
             groups = None if push.groups is None else push.groups.select(part.tensors)
             tensors = part.select(indices, arrays, False)
-            rows = row_parts.pushed_to(part, push.rows) if push.rows else ()
+            rows = [share.rows for share in row_parts.shares_of(part, push.rows, fill=True)]
             pushes.append(msgspec.structs.replace(push, tensors=tensors, groups=groups, rows=rows))
         self._vet(push, pushes, deadline)
         return pushes
@@ -255,18 +258,20 @@ class Shards:
         """Asks every shard whether it would take the push's optimizer, before any of them steps.
 
         Only a shard knows which optimizer classes its tensors began with. Asking costs a round
-        trip, so it is skipped for the classes and tensors that last passed.
+        trip, so it is skipped for tensors that have passed with these classes.
         """
         kind = push.kind, None if push.groups is None else push.groups.classes
-        indices = push.indices
-        if self._vetted in ((kind, None), (kind, indices)):
+        assert self._layout is not None
+        indices = range(len(self._layout)) if push.indices is None else push.indices
+        passed = self._vetted[1] if self._vetted and self._vetted[0] == kind else None
+        if passed is not None and (len(passed) == len(self._layout) or passed.issuperset(indices)):
             return
         try:
             self._each(lambda index, proxy: proxy.vet(shares[index], deadline), deadline)
         except ValueError:
             self.note_refusal(deadline)
             raise
-        self._vetted = kind, indices
+        self._vetted = kind, frozenset(indices).union(passed or ())
 
     def _gather(
         self,
@@ -274,11 +279,11 @@ class Shards:
         min_version: int | None,
         deadline: Deadline,
         pushes: list[Push] | None,
-        rows: Sequence[row_parts.RowShare | None] = (),
+        rows: Sequence[list[row_parts.RowShare]] = (),
     ) -> Pulled:
         """Pulls from every shard, after pushing if there are `pushes`.
 
-        A shard that has a share in `rows` fills that, in place of its part of `target`.
+        With `rows`, each shard fills its shares of them in place of its part of `target`.
 
         Waits come in short spells, so that one shard's error is not held up by another's round.
         """
@@ -295,8 +300,8 @@ class Shards:
                 else:
                     waited = monotonic() - waiting_since[index] if index in waiting_since else 0.0
                     timing = min_version, deadline, _LOOK_SECONDS, waited
-                    if rows and (share := rows[index]):
-                        pulled.extend(proxy.pull_rows(share.rows, *timing))
+                    if rows:
+                        pulled.extend(proxy.pull_rows([each.rows for each in rows[index]], *timing))
                     else:
                         pulled.extend(proxy.pull(own, *timing))
             except WaitExpired as lacking:
