@@ -3,6 +3,7 @@ process takes an Adagrad step. Each step draws other rows, so that no cache hold
 
 import dataclasses
 import functools
+import statistics
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from .timing import time_steps
 from .work import LR, Array, Work, verify
 
 _EPS = 1e-10  # Adagrad's
+_TABLES = 26  # as many as the Criteo data has categorical features
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +109,55 @@ def _bytes(processes: list[psutil.Process]) -> int:
     return sum(process.memory_full_info().pss for process in processes)
 
 
+def _table_names() -> list[str]:
+    return [f"table {number}" for number in range(_TABLES)]
+
+
+def _serve_tables(work: _Lookups) -> None:
+    server = gp.ParameterServer(optimizer=gp.optim.Adagrad(LR, eps=_EPS))
+    server.initialize(dict.fromkeys(_table_names(), work.table()))
+    with gp.serve(server) as endpoint:
+        pause(endpoint.address)
+
+
+def _torch_steps(work: _Lookups, together: bool) -> Any:
+    require("torch")
+    with Job(_serve_tables, work) as server:
+        return run(_torch_worker, work, server.receive(), together)
+
+
+def _torch_worker(work: _Lookups, address: str, together: bool) -> tuple[list[float], float]:
+    """The seconds of each step on all the tables, and the requests in one, over TCP."""
+    import torch
+
+    import gradpool.torch
+
+    names, gradient = _table_names(), torch.from_numpy(work.gradient)
+    with gp.ParameterServerClient(address, 0, transport="tcp") as client:
+        tables = gradpool.torch.RemoteEmbeddings(client, names)
+        optimizer = gradpool.torch.RemoteOptimizer(tables)
+        rows: list[torch.Tensor] = []
+
+        def pull(ids: Array) -> Array:
+            wanted = dict.fromkeys(names, torch.from_numpy(ids))
+            rows[:] = tables(wanted).values() if together else (tables[n](wanted[n]) for n in names)
+            return rows[-1].detach().numpy()
+
+        def push(ids: Array) -> None:
+            optimizer.zero_grad()
+            torch.autograd.backward(rows, [gradient] * len(rows))
+            if together:
+                optimizer.step()
+            else:
+                for name in names:
+                    tables[name].push()
+
+        seconds = work.timed(pull, push)
+        stats = client.get_server_stats()
+    checking = 1 if together else _TABLES  # the pulls with which `timed` ends
+    return seconds, (stats.total_pulls - checking + stats.total_pushes) / work.all_steps
+
+
 def _torch_rpc(work: _Lookups) -> list[float]:
     """A server with torch.optim.Adagrad on a sparse gradient, and one call each way."""
     require("torch")
@@ -152,6 +203,9 @@ def _rpc_rank(work: _Lookups) -> list[float] | None:
 
 _TABLE = _Lookups(((2_000_000, 64), (4096, 64)), steps=60)
 _TEN_TIMES = _Lookups(((20_000_000, 64), (4096, 64)), steps=60)
+_EACH_OF_MANY = _Lookups(((100_000, 64), (256, 64)), steps=40)
+_TOGETHER = Contestant(GRADPOOL, _torch_steps, _EACH_OF_MANY, (True,))
+_ONE_BY_ONE = Contestant("gradpool, table by table", _torch_steps, _EACH_OF_MANY, (False,))
 
 ROWS = [
     Row(
@@ -168,6 +222,22 @@ ROWS = [
         (Contestant("gradpool, 2,000,000 rows", _steps, _TABLE),),
         1.6,
         "cost",
+    ),
+    Row(
+        "sparse/round-trips",
+        "Round trips in a torch step over 26 tables",
+        _TOGETHER,
+        target=2,
+        kind="limit",
+        unit="",
+        figure=lambda measured: measured[1],
+    ),
+    Row(
+        "sparse/tables",
+        "That step, on 256 rows of each 100,000 x 64 table, over TCP",
+        _TOGETHER,
+        (_ONE_BY_ONE,),
+        figure=lambda measured: statistics.median(measured[0]),
     ),
     Row(
         "sparse/memory",

@@ -1,77 +1,111 @@
-"""A recommender whose embeddings live on two shards, trained by four workers that never wait.
+"""A recommender whose three tables live on two shards, trained by two workers in step.
 
-It factorises a made-up matrix of ratings. Each step pulls and pushes only the rows of its batch.
-One process trains the same model with torch alone, on as many batches, for comparison.
+It predicts made-up ratings from a user, an item and the item's tags. The tables are remote, so a
+step pulls and pushes only the rows of its batch. The ranks average the dense layers' gradients.
+One process trains the same model with torch alone, on the same batches, for comparison.
 """
 
 import contextlib
 import multiprocessing
+import socket
 
 import torch
+from torch import nn
 
 import gradpool as gp
-from gradpool.torch import RemoteEmbedding
+from gradpool.torch import (
+    DistributedOptimizer,
+    RemoteEmbeddingBag,
+    RemoteEmbeddings,
+    RemoteOptimizer,
+)
 
-USERS, ITEMS, RANK = 1500, 1000, 6
-WORKERS, STEPS, BATCH, RATE = 4, 1200, 1024, 0.3
+HEIGHTS, WIDTH = {"user": 600, "item": 400, "tags": 50}, 4
+WORKERS, STEPS, BATCH, RATE = 2, 400, 1024, 0.3
 NOISE = 0.3  # in the ratings, so no model's error can be lower
 
 
-def ratings():
-    """Pairs of a user's and an item's row in one table, and their ratings: to train and to test."""
-    seed = torch.Generator().manual_seed(0)
-    tastes = torch.randn(USERS + ITEMS, RANK, generator=seed) / RANK**0.25
-    users = torch.randint(USERS, (160_000,), generator=seed)
-    pairs = torch.stack([users, USERS + torch.randint(ITEMS, users.shape, generator=seed)], 1)
-    scores = predict(tastes[pairs]) + NOISE * torch.randn(len(pairs), generator=seed)
-    return (pairs[10_000:], scores[10_000:]), (pairs[:10_000], scores[:10_000])
+class Recommender(nn.Module):
+    def __init__(self, tables, tags):
+        super().__init__()
+        torch.manual_seed(2)
+        self.tables, self.tags = tables, tags
+        self.dense = nn.Sequential(nn.Linear(WIDTH, 16), nn.ReLU(), nn.Linear(16, 1))
+
+    def forward(self, users, items, tags):
+        rows = self.tables({"user": users, "item": items})  # one pull
+        return (rows["user"] * rows["item"]).sum(1) + self.dense(self.tags(tags)).squeeze(1)
 
 
-def initial():
-    return 0.1 * torch.randn(USERS + ITEMS, RANK, generator=torch.Generator().manual_seed(1))
+class LocalEmbeddings(nn.ModuleDict):
+    def forward(self, ids):
+        return {name: self[name](each) for name, each in ids.items()}
 
 
-def predict(rows):
-    return (rows[:, 0] * rows[:, 1]).sum(1)
+def random_tables(seed, scale):
+    seed = torch.Generator().manual_seed(seed)
+    return {name: scale * torch.randn(n, WIDTH, generator=seed) for name, n in HEIGHTS.items()}
 
 
-def train(table, step, steps, seed):
-    (pairs, scores), _ = ratings()
-    for batch in torch.randint(len(pairs), (steps, BATCH), generator=torch.manual_seed(seed)):
-        (predict(table(pairs[batch])) - scores[batch]).square().mean().backward()
-        step()
+def ratings(count, seed):
+    """Users, items, three tags for each, and the ratings."""
+    truth, seed = random_tables(0, WIDTH**-0.25), torch.Generator().manual_seed(seed)
+    users, items = (torch.randint(HEIGHTS[n], (count,), generator=seed) for n in ("user", "item"))
+    tags = torch.randint(HEIGHTS["tags"], (count, 3), generator=seed)
+    scores = (truth["user"][users] * truth["item"][items]).sum(1)
+    scores += truth["tags"][tags].mean((1, 2)).abs() * 4
+    return users, items, tags, scores + NOISE * torch.randn(count, generator=seed)
 
 
-@torch.no_grad()
-def error(table):
-    _, (pairs, scores) = ratings()
-    return (predict(table(pairs)) - scores).square().mean().sqrt()
+def train(model, optimizers, share=slice(None)):
+    """Returns the error on ratings that it has not seen."""
+    for step in range(STEPS):
+        *features, scores = (each[share] for each in ratings(BATCH, seed=10 + step))
+        model.zero_grad()
+        (model(*features) - scores).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    *features, scores = ratings(10_000, seed=9)
+    with torch.no_grad():
+        return (model(*features) - scores).square().mean().sqrt().item()
 
 
 def one_process():
-    table = torch.nn.Embedding.from_pretrained(initial(), freeze=False, sparse=True)
-    optimizer = torch.optim.Adagrad(table.parameters(), RATE)
+    *tables, tags = random_tables(1, 0.1).items()
+    own = {"freeze": False, "sparse": True}
+    model = Recommender(
+        LocalEmbeddings({name: nn.Embedding.from_pretrained(t, **own) for name, t in tables}),
+        nn.EmbeddingBag.from_pretrained(tags[1], **own),
+    )
+    sparse = torch.optim.Adagrad([*model.tables.parameters(), model.tags.weight], RATE)
     with torch.sparse.check_sparse_tensor_invariants(False):
-        train(table, lambda: (optimizer.step(), optimizer.zero_grad()), STEPS, seed=0)
-    return error(table)
+        return train(model, [sparse, torch.optim.Adam(model.dense.parameters(), 0.01)])
 
 
-def worker(addresses, worker_id):
+def worker(shards, rendezvous, rank):
     torch.set_num_threads(1)
-    with gp.ParameterServerClient(addresses, worker_id) as client:
-        table = RemoteEmbedding(client, "table")
-        train(table, table.push, STEPS // WORKERS, seed=worker_id)
+    with (
+        gp.ParameterServerClient(shards, rank) as client,
+        gp.Group(rank, WORKERS, rendezvous) as group,
+    ):
+        client.initialize_parameters(random_tables(1, 0.1))
+        model = Recommender(
+            RemoteEmbeddings(client, ["user", "item"]), RemoteEmbeddingBag(client, "tags")
+        )
+        sparse = RemoteOptimizer(model, gp.optim.Adagrad(RATE))  # one push
+        adam = torch.optim.Adam(model.dense.parameters(), 0.01)
+        with DistributedOptimizer(model, adam, group=group) as dense:
+            return train(model, [sparse, dense], slice(rank, None, WORKERS))
 
 
 def on_shards():
     with contextlib.ExitStack() as stack:
-        shards = [gp.ParameterServer(optimizer=gp.optim.Adagrad(RATE)) for _ in range(2)]
-        addresses = [stack.enter_context(gp.serve(shard)).address for shard in shards]
-        client = stack.enter_context(gp.ParameterServerClient(addresses))
-        client.initialize_parameters({"table": initial()})
+        servers = [gp.ParameterServer(num_nodes=WORKERS) for _ in range(2)]
+        shards = [stack.enter_context(gp.serve(server)).address for server in servers]
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            rendezvous = f"127.0.0.1:{free.getsockname()[1]}"
         with multiprocessing.get_context("spawn").Pool(WORKERS) as pool:
-            pool.starmap(worker, [(addresses, k) for k in range(WORKERS)])
-        return error(RemoteEmbedding(client, "table"))
+            return pool.starmap(worker, [(shards, rendezvous, k) for k in range(WORKERS)])[0]
 
 
 if __name__ == "__main__":

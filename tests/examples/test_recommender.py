@@ -7,7 +7,7 @@ from pathlib import Path
 EXAMPLE = Path(__file__).parents[2] / "examples" / "recommender.py"
 
 
-def test_asynchronous_workers_on_shards_reach_one_processs_error():
+def test_workers_on_shards_reach_one_processs_error():
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(
         [sys.executable, EXAMPLE], env=environment, capture_output=True, text=True
@@ -15,4 +15,4 @@ def test_asynchronous_workers_on_shards_reach_one_processs_error():
     assert done.returncode == 0, done.stderr
     alone, together = map(float, re.findall(r"error ([\d.]+)", done.stdout))
     assert alone < 0.36  # the noise is 0.3, and an untrained model's error is above 1
-    assert together < 1.05 * alone
+    assert abs(together - alone) < 0.005

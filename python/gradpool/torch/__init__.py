@@ -1,4 +1,4 @@
-"""gradpool for PyTorch: an optimizer wrapper, DiLoCo, and a hook for DistributedDataParallel."""
+"""gradpool for PyTorch: an optimizer wrapper, DiLoCo, remote embeddings, and a hook for DDP."""
 
 from .._base.extras import needs as _needs
 
@@ -8,7 +8,8 @@ with _needs("torch", "gradpool.torch"):
     from ._hook import all_reduce_hook
     from ._module import load_parameters
     from ._optimizer import DistributedOptimizer
-    from ._remote_embedding import RemoteEmbedding
+    from ._remote_embedding import RemoteEmbedding, RemoteEmbeddingBag, RemoteEmbeddings
+    from ._remote_optimizer import RemoteOptimizer
 
 _backend.register()
 _mkl.choose_kernels()
@@ -17,6 +18,9 @@ __all__ = [
     "DiLoCo",
     "DistributedOptimizer",
     "RemoteEmbedding",
+    "RemoteEmbeddingBag",
+    "RemoteEmbeddings",
+    "RemoteOptimizer",
     "all_reduce_hook",
     "load_parameters",
 ]

@@ -1,105 +1,140 @@
-"""An embedding whose table stays on a server."""
+"""Embeddings whose tables stay on a server."""
 
-import functools
-import weakref
-from typing import Any
+from collections.abc import Iterable, Mapping
 
-import numpy as np
 import torch
 
-from .._base.wording import quoted
-from .._client import user_calls
-from .._client.base_versions import BaseVersions
-from .._client.client import ParameterServerClient, core_of
-from .._client.row_calls import pull_rows
-from .._protocol.settings import Staleness
-from .._tensors.arrays import Array, as_array, numpy_dtype
-from .._tensors.rows import Rows, row_ids, row_width
-from .._update.optimizers import Optimizers
-from ._arrays import as_tensor
+from .._base import checks
+from .._base.wording import listed, quoted
+from ..errors import TensorMismatchError
+from ._remote_table import Client, Found, RemoteTable, core_for, look_up
+
+_MODES = ("sum", "mean", "max")
 
 
-class RemoteEmbedding(torch.nn.Module):
+class RemoteEmbedding(RemoteTable):
     """Looks rows up in a server's tensor, as `nn.Embedding(sparse=True)` does in its own weight.
 
-    It has no parameters. `forward` pulls the rows, `backward` collects their gradients, and `push`
-    sends those to the server, whose optimizer steps them.
+    `forward` pulls the rows, and `backward` adds to `grad`. A `RemoteOptimizer`, or `push`, sends
+    that to the server, which takes the step. A parent's `zero_grad()` and `requires_grad_()` reach
+    it through its only parameter, which has no elements and is in no state dict.
 
     Args:
-        client: A connection to a server that has its model already.
+        client: A connection to a server that has its model already. Lookups and pushes block, with
+            the asyncio client too.
         name: The table's name there.
+        padding_idx: A row that gets no gradient, and so keeps the value that the server has.
     """
-
-    def __init__(self, client: ParameterServerClient, name: str) -> None:
-        super().__init__()
-        if not isinstance(client, ParameterServerClient):
-            raise TypeError(f"client must be a ParameterServerClient, not {type(client).__name__}")
-        layout = core_of(client).layout()
-        layout.select([name])
-        self._client = client
-        self._spec = layout.specs[layout.index[name]]
-        row_width(self._spec, f"tensor {quoted(name)}")
-        # The gradients since the last push, each after the number and the versions of its pull.
-        self._collected: list[tuple[int, BaseVersions, Array, Array]] = []
-        self._pulls = 0
 
     def forward(self, indices: torch.Tensor) -> torch.Tensor:
         """The rows at `indices`, which may have any shape, on the device of `indices`."""
-        spec, indices = self._spec, torch.as_tensor(indices)
-        given = row_ids(indices.cpu(), spec.shape[0], f"the lookup in {quoted(spec.name)}")
-        ids, positions = np.unique(given.reshape(-1), return_inverse=True)
-        base = BaseVersions()
-        pulled = pull_rows(core_of(self._client), base, None, spec.name, ids, None, None)
-        self._pulls += 1
-        rows = as_tensor(pulled[positions].reshape(given.shape + spec.shape[1:]))
-        rows = rows.to(indices.device)
-        if not torch.is_grad_enabled() or spec.buffer:
-            return rows
-        collect = functools.partial(_collect, weakref.ref(self), self._pulls, base, given)
-        rows.requires_grad_().register_post_accumulate_grad_hook(collect)  # type: ignore[no-untyped-call]
-        return rows.clone()  # a leaf could not be changed in place
+        [found] = look_up(self.client, {self: indices})
+        return _embedded(self, found)
 
-    def push(
+
+class RemoteEmbeddings(torch.nn.Module):
+    """Several tables of one server, whose rows come in one pull and are of one version.
+
+    `tables[name]` is each one's `RemoteEmbedding`.
+
+    Args:
+        client: As for `RemoteEmbedding`.
+        names: The tables' names on the server.
+        padding_idx: One for all the tables, or a mapping from some of the names.
+    """
+
+    def __init__(
         self,
+        client: Client,
+        names: Iterable[str],
         *,
-        weight: float | None = None,
-        optimizer: Optimizers | None = None,
-        staleness: Staleness | None = None,
-    ) -> int:
-        """Pushes the gradients since the last push, and returns the version that will hold them.
+        padding_idx: int | Mapping[str, int | None] | None = None,
+    ) -> None:
+        super().__init__()
+        chosen, _ = core_for(client).layout().select(names)
+        if not isinstance(padding_idx, Mapping):
+            padding_idx = dict.fromkeys(chosen, padding_idx)
+        self._client = client
+        self._by_name = {
+            name: RemoteEmbedding(client, name, padding_idx=padding_idx.get(name))
+            for name in chosen
+        }
+        self._check_known(padding_idx, "padding_idx")
+        self.tables = torch.nn.ModuleList(self._by_name.values())  # a ModuleDict refuses dots
 
-        Without any, it contributes no rows, so that a round need not wait. The gradients are
-        forgotten even if it raises: a stale or non-finite one would only be refused again. The
-        arguments are those of `push_gradients`, and staleness counts from the oldest lookup.
-        """
-        spec, gradients, self._collected = self._spec, self._collected, []
-        ids = [np.empty(0, np.int64)] + [each[2] for each in gradients]
-        values = [np.empty((0, *spec.shape[1:]), numpy_dtype(spec.dtype))]
-        values += [each[3] for each in gradients]
-        core = core_of(self._client)
-        if gradients:
-            base = min(gradients, key=lambda each: each[0])[1]
-        else:  # a server with a staleness limit wants a base even so
-            pull_rows(core, base := BaseVersions(), None, spec.name, ids[0], None, None)
-        rows = {spec.name: Rows(np.concatenate(ids), np.concatenate(values))}
-        return user_calls.contribute(
-            core, base, None, "gradient", rows, weight, None, optimizer, staleness
-        ).holding
+    def __getitem__(self, name: str) -> RemoteEmbedding:
+        return self._by_name[name]
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forgets the gradients since the last push."""
-        self._collected = []
+    def forward(self, indices: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The rows of each table that `indices` names, which need not be all of them."""
+        if not isinstance(indices, Mapping):
+            raise TypeError(f"indices must map tables' names to ids, not be {quoted(indices)}")
+        self._check_known(indices, "the lookup")
+        wanted: dict[RemoteTable, torch.Tensor] = {self[name]: ids for name, ids in indices.items()}
+        found = look_up(self._client, wanted)
+        return {t.name: _embedded(t, each) for t, each in zip(wanted, found, strict=True)}
+
+    def _check_known(self, names: Iterable[str], what: str) -> None:
+        if unknown := [name for name in names if name not in self._by_name]:
+            raise TensorMismatchError(
+                f"{what} names {listed(unknown)}; the tables are {listed(list(self._by_name))}"
+            )
+
+
+class RemoteEmbeddingBag(RemoteTable):
+    """`RemoteEmbedding`, but it reduces bags of rows as `nn.EmbeddingBag` does.
+
+    Args:
+        client: As for `RemoteEmbedding`.
+        name: The name on the server of a float table with two dimensions.
+        mode: "sum", "mean" or "max".
+        padding_idx: A row that is left out of every bag.
+        include_last_offset: Whether `offsets` ends with the number of indices.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        mode: str = "mean",
+        *,
+        padding_idx: int | None = None,
+        include_last_offset: bool = False,
+    ) -> None:
+        super().__init__(client, name, padding_idx=padding_idx)
+        if mode not in _MODES:
+            raise ValueError(f"mode must be one of {listed(_MODES)}, not {quoted(mode)}")
+        if len(self._spec.shape) != 2 or "float" not in self._spec.dtype:
+            raise TensorMismatchError(
+                f"tensor {quoted(name)} is {self._spec.dtype} of shape {self._spec.shape}; "
+                "bags need a float table with two dimensions"
+            )
+        self.mode = mode
+        self.include_last_offset = checks.flag("include_last_offset", include_last_offset)
+
+    def forward(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """A row for each bag: each row of `indices`, or each run that begins at an offset."""
+        [(rows, positions, padding)] = look_up(self.client, {self: indices})
+        return torch.nn.functional.embedding_bag(
+            positions,
+            rows,
+            offsets,
+            mode=self.mode,
+            per_sample_weights=None if per_sample_weights is None else per_sample_weights.to(rows),
+            include_last_offset=self.include_last_offset,
+            padding_idx=padding,
+        ).to(self.handle.dtype)
 
     def extra_repr(self) -> str:
-        return f"{self._spec.name!r}, shape={self._spec.shape}"
+        return f"{super().extra_repr()}, mode={self.mode!r}"
 
 
-def _collect(
-    table: "weakref.ref[RemoteEmbedding]", pull: int, base: BaseVersions, ids: Array, rows: Any
-) -> None:
-    """Moves the gradient that a backward pass has left on looked-up rows to their table."""
-    gradient, rows.grad = rows.grad, None
-    if (alive := table()) is not None:
-        values = as_array(gradient.detach().to_dense().cpu(), "the gradient")
-        shape = (ids.size, *values.shape[ids.ndim :])
-        alive._collected.append((pull, base, ids.reshape(-1), values.reshape(shape)))
+def _embedded(table: RemoteTable, found: Found) -> torch.Tensor:
+    rows, positions, _ = found
+    result = rows.index_select(0, positions.reshape(-1)).reshape(positions.shape + rows.shape[1:])
+    return result.to(table.handle.dtype) if result.is_floating_point() else result
