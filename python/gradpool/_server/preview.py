@@ -212,7 +212,7 @@ class Previews:
                 if draft.sync is not None:
                     draft.weight *= draft.sync.share
                 try:
-                    draft.judge_staleness(settings.staleness, rounds.version)
+                    state.initialized().judge_staleness(draft)
                 except GradpoolError:
                     continue
                 sources[draft.node] = draft, upload
