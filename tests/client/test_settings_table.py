@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import inspect
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 import trustme
 
 import gradpool as gp
+from gradpool._transport.peer_socket import PeerSocket
 from support import tls
 from support.ranks import reserved_address
 from support.servers import f32
@@ -88,6 +90,16 @@ def tls_context(mode):
         mode.client(tls=stranger)
 
 
+def insecure(mode):
+    mode.start({"insecure": True})
+    with mock.patch("gradpool._transport.peer_socket.tcp_peer", return_value=PeerSocket(4321, 1)):
+        with no_effect("insecure") if mode.local else contextlib.nullcontext():
+            mode.client(insecure=True)
+        if not mode.local:
+            with pytest.raises(gp.AuthenticationError, match="another user"):
+                mode.client()
+
+
 def transport(mode):
     mode.start()
     for wanted in "shm", "tcp":
@@ -164,6 +176,7 @@ OF_THE_CONSTRUCTOR = {
     "worker_id": worker_id,
     "token": token,
     "tls": tls_context,
+    "insecure": insecure,
     "transport": transport,
     "timeout": timeout,
     "connect_timeout": connect_timeout,

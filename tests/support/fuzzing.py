@@ -104,7 +104,7 @@ def stranger(variant, pieces):
     """Bytes before authentication. None of them can know the token."""
     with _receiving(b"".join(pieces)) as (connection, _):
         try:
-            handshake.admit(connection, protocol.SERVICE, Credentials(b"secret"), None)
+            handshake.admit(connection, protocol.SERVICE, Credentials(b"secret", tls=False), None)
         except (gp.AuthenticationError, gp.ProtocolError, Broken):
             return
     raise AssertionError("a stranger was admitted")
@@ -312,7 +312,7 @@ def seeds():
     def seed(target, variant, pieces):
         return bytes([TARGETS.index(target), variant]) + _joined(pieces)
 
-    greeting = [handshake.Greeting("server", bytes(32)), handshake.Proof(bytes(32))]
+    greeting = [handshake.Greeting("server", bytes(32), True), handshake.Proof(bytes(32))]
     yield seed(stranger, 0, [_frame(protocol.encode(message)) for message in greeting])
     yield seed(journal_bytes, 0, [path.read_bytes() for path in sorted(_JOURNAL.glob("*.[0-9]"))])
     for variant in range(len(ROW_SETTINGS)):

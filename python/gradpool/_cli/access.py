@@ -40,6 +40,9 @@ def token() -> None:
 def client_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the flags with which a command connects to a server. `client_credentials` reads them."""
     for option in (
+        click.option(
+            "--insecure", is_flag=True, help="Without a token, accept another user's server."
+        ),
         no_tls,
         tls_key,
         click.option("--tls-cert", type=FILE, help="A PEM certificate, for mutual TLS."),
@@ -60,10 +63,15 @@ def client_credentials(
     tls_cert: str | None,
     tls_key: str | None,
     no_tls: bool,
+    insecure: bool,
 ) -> dict[str, Any]:
-    """A client's `token` and `tls` arguments."""
+    """A client's `token`, `tls` and `insecure` arguments."""
     context = _client_tls(tls, tls_ca, tls_cert, tls_key)
-    return {"token": read_token(token_file), "tls": tls_argument(context, no_tls)}
+    return {
+        "token": read_token(token_file),
+        "tls": tls_argument(context, no_tls),
+        "insecure": insecure,
+    }
 
 
 def tls_argument(context: ssl.SSLContext | None, no_tls: bool) -> Tls:

@@ -94,9 +94,10 @@ _WORDING = {
 )
 @settings.options
 @access.token_file
-@click.option("--insecure", is_flag=True, help="Allow an address beyond loopback without a token.")
+@click.option("--insecure", is_flag=True, help="Without a token, admit any user and any host.")
 @click.option("--tls-cert", type=access.FILE, help="Serve TLS with this PEM certificate chain.")
 @access.tls_key
+@access.no_tls
 @click.option(
     "--tls-client-ca",
     type=access.FILE,
@@ -134,6 +135,7 @@ def serve(
     insecure: bool,
     tls_cert: str | None,
     tls_key: str | None,
+    no_tls: bool,
     tls_client_ca: str | None,
     metrics: Address | None,
     round_log_path: str | None,
@@ -160,7 +162,7 @@ def serve(
         raise click.UsageError(f"{'--buffer' if buffers else '--skip'} needs --init")
     _raise_descriptor_limit()
     token = access.read_token(token_file)
-    tls = access.server_tls(tls_cert, tls_key, tls_client_ca)
+    tls = access.tls_argument(access.server_tls(tls_cert, tls_key, tls_client_ca), no_tls)
 
     flags = settings.given(flags)
     saved = checkpoint if checkpoint is not None and os.path.exists(checkpoint) else None

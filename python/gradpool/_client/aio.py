@@ -2,8 +2,12 @@
 
 import asyncio
 import contextlib
+<<<<<<< ours
 import ssl
 from collections.abc import Callable, Iterable, Mapping
+=======
+from collections.abc import Callable, Iterable
+>>>>>>> theirs
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
@@ -17,7 +21,7 @@ from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array, ModelLike
 from .._tensors.compression import Compression, PullCompression
 from .._tensors.snapshot import Snapshot
-from .._transport import Cancelled, Deadline
+from .._transport import Cancelled, Deadline, Tls
 from .._update.optimizers import Optimizers
 from ..errors import ServerRestartedError
 from . import row_calls, user_calls
@@ -48,7 +52,8 @@ class AsyncParameterServerClient(ProcessBound):
         worker_id: int | None = None,
         *,
         token: str | None = None,
-        tls: ssl.SSLContext | None = None,
+        tls: Tls = None,
+        insecure: bool = False,
         transport: str = "auto",
         timeout: float = 1800.0,
         connect_timeout: float = 30.0,
@@ -61,6 +66,7 @@ class AsyncParameterServerClient(ProcessBound):
             worker_id,
             token=token,
             tls=tls,
+            insecure=insecure,
             transport=transport,
             timeout=timeout,
             connect_timeout=connect_timeout,

@@ -1,8 +1,13 @@
 """The blocking client: the public face of a `ClientCore`."""
 
+<<<<<<< ours
 import ssl
 from collections.abc import Iterable, Mapping
 from typing import Any, overload
+=======
+from collections.abc import Iterable
+from typing import Any
+>>>>>>> theirs
 
 from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
@@ -12,6 +17,7 @@ from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array, ModelLike
 from .._tensors.compression import Compression, PullCompression
 from .._tensors.snapshot import Snapshot
+from .._transport import Tls
 from .._update.optimizers import Optimizers
 from . import row_calls, user_calls
 from .base_versions import BaseVersions
@@ -27,8 +33,11 @@ class ParameterServerClient(ProcessBound, Closing):
     Args:
         server: A `ParameterServer`, an address, or a list of addresses of shards.
         worker_id: The node id. Without one, a client can do everything but contribute.
-        token: The secret shared with the server; $GRADPOOL_TOKEN by default.
-        tls: A client-side context, if the server has TLS.
+        token: The secret shared with the server; $GRADPOOL_TOKEN by default. It encrypts the
+            connection, unless that stays on loopback.
+        tls: False for no encryption, as on the server, or a client-side context if the server has
+            a certificate of its own.
+        insecure: Without a token, accept a server on loopback that another user runs.
         transport: "shm", "tcp", or "auto" for shared memory when the server is on this host.
         timeout: The most seconds that a whole call may take.
         connect_timeout: The most seconds to spend connecting or reconnecting.
@@ -45,7 +54,8 @@ class ParameterServerClient(ProcessBound, Closing):
         worker_id: int | None = None,
         *,
         token: str | None = None,
-        tls: ssl.SSLContext | None = None,
+        tls: Tls = None,
+        insecure: bool = False,
         transport: str = "auto",
         timeout: float = 1800.0,
         connect_timeout: float = 30.0,
@@ -58,6 +68,7 @@ class ParameterServerClient(ProcessBound, Closing):
             worker_id,
             token=token,
             tls=tls,
+            insecure=insecure,
             transport=transport,
             timeout=timeout,
             connect_timeout=connect_timeout,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import secrets
-import ssl
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias, TypeVar
@@ -28,7 +27,7 @@ from .._tensors.error_feedback import Residuals
 from .._tensors.layout import Indices, Layout, Output
 from .._tensors.rows import TableRows
 from .._tensors.snapshot import Snapshot
-from .._transport import Address, Credentials, Deadline, Expired, check_transport
+from .._transport import Address, Credentials, Deadline, Expired, Tls, check_transport
 from .._update.state import State
 from ..errors import NotInitializedError, ServerUnavailableError
 from .backend import GRACE_SECONDS, Backend, Push
@@ -72,7 +71,8 @@ class ClientCore(ProcessBound):
         worker_id: int | None = None,
         *,
         token: str | None = None,
-        tls: ssl.SSLContext | None = None,
+        tls: Tls = None,
+        insecure: bool = False,
         transport: str = "auto",
         timeout: float = 1800.0,
         connect_timeout: float = 30.0,
@@ -87,7 +87,7 @@ class ClientCore(ProcessBound):
             pull_encoding(pull_compression),
         )
         self.lock = CallLock(checks.seconds("timeout", timeout))
-        self._credentials = Credentials.of(token, tls)
+        self._credentials = Credentials.of(token, tls, insecure)
         self._wanted_transport = check_transport(transport)
         self._servers = _parsed(server)
         self.sharded = len(self._servers) > 1
@@ -105,7 +105,12 @@ class ClientCore(ProcessBound):
         if any(isinstance(each, Address) for each in self._servers):
             self._credentials.warn_if_unverified(stacklevel=users_level())
         else:
-            given = {"token": token, "tls": tls, "transport": transport != "auto" or None}
+            given = {
+                "token": token,
+                "tls": tls,
+                "insecure": insecure or None,
+                "transport": transport != "auto" or None,
+            }
             for name in (name for name, value in given.items() if value is not None):
                 warn(
                     f"{name} has no effect on a server in this process; leave it out, or connect "

@@ -69,7 +69,7 @@ class _HandshakeMessage(msgspec.Struct, tag=True, array_like=True):
 class Greeting(_HandshakeMessage):
     service: str  # "server" or "group"
     nonce: bytes
-    has_token: bool = False
+    has_token: bool
     proof: bytes | None = None  # where the token encrypts
     # The port and inode of the client's socket, if it has dialled loopback and can do without TLS
     # there. An address alone does not show that: either end of a tunnel sees loopback too.

@@ -49,7 +49,7 @@ class RankMembership(ProcessBound):
         self.busy_since: float | None = None
         self._settings = settings
         self._server = Address.parse(settings.server)
-        self._credentials = Credentials.of(settings.token, settings.tls)
+        self._credentials = Credentials.of(settings.token, settings.tls, settings.insecure)
         self._id, self._host = secrets.token_hex(8), socket.gethostname()
         self._replacement = bool(os.environ.get(REPLACEMENT))
         self._changed = threading.Condition()

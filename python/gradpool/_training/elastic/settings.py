@@ -2,10 +2,9 @@
 
 import dataclasses
 import os
-import ssl
 
 from ..._base import checks, limits
-from ..._transport import Address, Credentials, check_transport
+from ..._transport import Address, Credentials, Tls, check_transport
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +16,8 @@ class Elastic:
             which ranks belong.
         min_size: Training begins once there are this many ranks, and waits while there are fewer.
         steps: How far this rank has come, if it has loaded a checkpoint.
-        token, tls: As for a client of that server. They protect the links between ranks too.
+        token, tls, insecure: As for a client of that server. The links between ranks are encrypted
+            as that connection is.
         transport: Between the ranks, as for a `Group`.
         lost_after: The seconds of silence after which a rank or a link counts as lost.
         timeout: The seconds that a call may wait for slow ranks, for more ranks or for the server.
@@ -28,7 +28,8 @@ class Elastic:
     min_size: int = 1
     steps: int = 0
     token: str | bytes | None = dataclasses.field(default=None, repr=False)
-    tls: ssl.SSLContext | None = None
+    tls: Tls = None
+    insecure: bool = False
     transport: str = "auto"
     lost_after: float = 10.0
     timeout: float = 1800.0
@@ -41,7 +42,7 @@ class Elastic:
                 "$GRADPOOL_SERVER, or start the script with `gradpool run --elastic`"
             )
         Address.parse(server)
-        Credentials.of(self.token, self.tls).warn_if_unverified(stacklevel=3)
+        Credentials.of(self.token, self.tls, self.insecure).warn_if_unverified(stacklevel=3)
         checked = {
             "server": server,
             "min_size": checks.integer("min_size", self.min_size, at_least=1, at_most=limits.RANKS),

@@ -29,5 +29,6 @@ def client_options(communicator: Communicator) -> dict[str, Any]:
     return {
         "token": settings.credentials.token,
         "tls": settings.credentials.tls,
+        "insecure": settings.insecure,
         "transport": settings.transport if near else "tcp",
     }

@@ -2,7 +2,6 @@
 
 import datetime
 import numbers
-import ssl
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from ..._training.cautions import warn_if_optimizer_replaced
 from ..._training.names import plain_name
 from ..._training.options import BufferSync
 from ..._training.server_access import ServerOrClient
+from ..._transport import Tls
 from ..._update.optimizers import OptimizerMap, Optimizers
 from .._combined import as_one_optimizer
 from .._module import ModuleReplica
@@ -85,7 +85,7 @@ class DiLoCo(OptimizerWrapper):
         share_frozen: bool = True,
         buffer_sync: BufferSync = "mean",
         token: str | None = None,
-        tls: ssl.SSLContext | None = None,
+        tls: Tls = None,
         transport: str | None = None,
         timeout: float | None = None,
         connect_timeout: float | None = None,
