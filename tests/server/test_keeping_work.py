@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
+from gradpool._server.parameter_server import load_to_read
 from gradpool._server.storage import files, journal, schedule
 from gradpool._server.storage.checkpoint import Checkpointer
 from support.disk import contents, finish_checkpoints, restore
@@ -65,6 +66,17 @@ def test_a_replay_takes_a_custom_rules_results_and_never_calls_it(tmp_path):
         assert dict(run.server.snapshot()) == before and before["a"] != 0
         clients[1].push_gradients({"a": f32(5)})
     assert calls == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_a_round_that_was_waiting_for_its_rule_is_read_as_open(path, caplog):
+    rule = gp.AveragingStrategy.custom(lambda contributions: 1 / 0)
+    server = started(strategy=rule, num_nodes=2)
+    with gp.serve(server, checkpoint=path), gp.ParameterServerClient(server, 1) as client:
+        server.submit_update(0, [f32(1)])
+        client.leave()
+    caplog.clear()
+    saved = load_to_read(str(path))
+    assert (saved.stats().pending_updates, saved.snapshot()["0"], caplog.text) == (1, 0, "")
 
 
 # Without a journal
@@ -263,7 +275,8 @@ def test_the_staleness_histogram_has_few_keys_and_loses_no_count(path):
     expected = dict.fromkeys(range(65), 2) | {128: 128, 256: 256, 512: 512, 1024: 974}
     assert server.stats().staleness_histogram == expected | {1024: 975}
     server.save(path)  # without the open round's one
-    assert gp.ParameterServer.load(path).stats().staleness_histogram == expected
+    saved = gp.ParameterServer.load(path).stats()
+    assert (saved.staleness_histogram, saved.staleness_sum) == (expected, 2 * sum(range(1000)))
 
 
 def test_small_pushes_to_a_large_model_bring_a_checkpoint_by_their_number(path, monkeypatch):

@@ -99,6 +99,8 @@ class ParameterServerStats:
     bytes_sent: int
     staleness_histogram: dict[int, int] = dataclasses.field(default_factory=dict)
     """Accepted contributions by their staleness, which above 64 is rounded up to a power of two."""
+    staleness_sum: float = 0.0
+    """Over those contributions, unrounded."""
     rounds_per_second: float = 0.0
     """Over the last ten seconds at most."""
     last_gradient_norm: float | None = None

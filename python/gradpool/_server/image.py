@@ -31,6 +31,7 @@ class Counters:
     bytes_sent: int = 0
     staleness: dict[int, int] = dataclasses.field(default_factory=dict)
     gradient_norm: float | None = None
+    staleness_sum: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)

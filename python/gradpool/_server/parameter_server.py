@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 from .._base import checks
 from .._base.fixed_settings import fixed_settings
@@ -246,6 +247,24 @@ def coordinator_of(server: ParameterServer) -> Coordinator:
 
 def checkpointer_of(server: ParameterServer) -> checkpoint.Checkpointer:
     return server._checkpointer
+
+
+def load_to_read(path: str) -> ParameterServer:
+    """The server that a checkpoint and its journal hold, to look at. It needs no custom rule."""
+
+    def absent_rule(contributions: object) -> NoReturn:
+        raise ValueError("a custom rule is not saved")
+
+    def adjust(saved: Settings) -> Settings:
+        if saved.averaging.kind != "custom":
+            return saved
+        return dataclasses.replace(saved, strategy=AveragingStrategy.custom(absent_rule))
+
+    with warnings.catch_warnings(action="ignore"):  # about settings, none of which will be used
+        server = resume(ParameterServer(), path, adjust)
+    if (closer := coordinator_of(server).closer).rule is not None:
+        closer.next_deadline = math.inf  # so a round that is due stays open
+    return server
 
 
 def resume(

@@ -51,6 +51,7 @@ def _stats(coordinator: Coordinator) -> ParameterServerStats:
         bytes_received=traffic.received,
         bytes_sent=traffic.sent,
         staleness_histogram=dict(sorted(workers.staleness.items())),
+        staleness_sum=workers.staleness_sum,
         rounds_per_second=(len(recent) - 1) / span if span else 0.0,
         last_gradient_norm=model.gradient_norm if model else None,
         workers=[_worker_stats(state, node, now) for node in sorted(latest)],

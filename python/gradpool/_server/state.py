@@ -258,6 +258,7 @@ class ServerState:
                 traffic.sent,
                 dict(histogram),
                 model.gradient_norm,
+                max(0.0, table.staleness_sum - sum(each.staleness for each in pending)),
             ),
             self.progress,
             self.origin,
@@ -281,6 +282,6 @@ class ServerState:
         table = state.workers
         table.by_id = {w.id: Worker(w.weight, w.updates, w.refused) for w in image.workers}
         table.accepted, table.rejected = counters.accepted, counters.rejected
-        table.restore_staleness(counters.staleness)
+        table.restore_staleness(counters.staleness, counters.staleness_sum)
         state.progress, table.any_synced = image.progress, image.progress.plan != 0
         return state

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable
 
 from .._protocol.messages import PushId, SyncNote, Weights
@@ -52,6 +53,7 @@ class WorkerTable:
         self.accepted = 0
         self.rejected = 0
         self.staleness: dict[int, int] = collections.defaultdict(int)  # by `staleness_bin`
+        self.staleness_sum = 0.0
         self.any_compressed = False  # until then, no client needs `last_weights`
         self.any_synced = False  # whether this server has seen a DiLoCo job
         self.crowded_at = 2 * _KEPT[False]  # the size at which to look for nodes to forget
@@ -82,12 +84,14 @@ class WorkerTable:
             worker.left, worker.dropped_at, worker.last_refusal = False, None, None
             self.accepted += 1
             self.staleness[late] += 1
+            self.staleness_sum += new.staleness
 
-    def restore_staleness(self, saved: dict[int, int]) -> None:
-        """Replaces the histogram. Old files have a key for each staleness."""
+    def restore_staleness(self, histogram: dict[int, int], total: float | None) -> None:
+        """Old files have no total, and a key for each staleness."""
         self.staleness.clear()
-        for staleness, count in saved.items():
+        for staleness, count in histogram.items():
             self.staleness[staleness_bin(staleness)] += count
+        self.staleness_sum = total or float(sum(map(math.prod, histogram.items())))
 
     def note_weights(self, closed: list[Contribution]) -> None:
         """Remembers how much each compressed contribution to a round counted."""

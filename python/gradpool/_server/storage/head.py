@@ -137,6 +137,7 @@ class Head(Saved):
                 traffic.sent,
                 dict(table.staleness),
                 None if model is None else model.gradient_norm,
+                table.staleness_sum,
             ),
             len(state.rounds.pending),
             [] if model is None else model.writes.partial_rounds(),
@@ -159,7 +160,7 @@ class Head(Saved):
         clients.past = Traffic(counters.bytes_received, counters.bytes_sent, counters.pulls)
         table.accepted, table.rejected = counters.accepted, counters.rejected
         table.any_compressed |= any(worker.compressed_pushes for worker in self.workers.values())
-        table.restore_staleness(counters.staleness)
+        table.restore_staleness(counters.staleness, counters.staleness_sum)
         if state.model is not None:
             state.model.first_version = self.first_version
             state.model.gradient_norm = counters.gradient_norm

@@ -155,6 +155,7 @@ class SavedCounters(msgspec.Struct):
     bytes_sent: Count = 0
     staleness: dict[Count, Count] = {}
     gradient_norm: float | None = None
+    staleness_sum: Annotated[float, msgspec.Meta(ge=0)] | None = None
     refused_by_node: dict[Count, Count] = {}
 
 
