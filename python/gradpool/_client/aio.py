@@ -2,12 +2,7 @@
 
 import asyncio
 import contextlib
-<<<<<<< ours
-import ssl
 from collections.abc import Callable, Iterable, Mapping
-=======
-from collections.abc import Callable, Iterable
->>>>>>> theirs
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload

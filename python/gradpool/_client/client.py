@@ -1,13 +1,7 @@
 """The blocking client: the public face of a `ClientCore`."""
 
-<<<<<<< ours
-import ssl
 from collections.abc import Iterable, Mapping
 from typing import Any, overload
-=======
-from collections.abc import Iterable
-from typing import Any
->>>>>>> theirs
 
 from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings

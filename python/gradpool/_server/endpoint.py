@@ -11,12 +11,8 @@ from .._base import checks
 from .._base.closing import Closing
 from .._base.forks import ProcessBound
 from .._protocol import messages
-<<<<<<< ours
-from .._transport import Address, Connection, Credentials, Deadline, Expired, Listener
-from ..errors import CheckpointError
-=======
 from .._transport import Address, Connection, Credentials, Deadline, Expired, Listener, Tls
->>>>>>> theirs
+from ..errors import CheckpointError
 from .parameter_server import ParameterServer, checkpointer_of, coordinator_of
 from .socket_session import SocketSession
 from .storage.checkpoint import resolve
@@ -177,21 +173,13 @@ def serve(
     Args:
         server: The server, initialised or not.
         address: Where to listen. Port 0 takes any free port.
-<<<<<<< ours
-        token: The secret that clients must prove they know; $GRADPOOL_TOKEN by default.
-        tls: A server-side context, to encrypt connections.
-        insecure: Allow an address beyond loopback without a token.
-        checkpoint: The file that keeps the server's work. If it exists, `server` must have loaded
-            or written it. No other server may use it meanwhile.
-=======
         token: The secret that clients must prove they know; $GRADPOOL_TOKEN by default. It encrypts
             connections that leave loopback. Without one, only this user's clients are admitted.
         tls: False for no encryption, as on the clients, or a server-side context with a
             certificate of your own.
         insecure: Without a token, admit any user, and allow an address beyond loopback.
-        checkpoint: A file to save on close. If it exists, `server` must have loaded or written it.
-            No other server may use it meanwhile.
->>>>>>> theirs
+        checkpoint: The file that keeps the server's work. If it exists, `server` must have loaded
+            or written it. No other server may use it meanwhile.
         checkpoint_every: Also save it at each multiple of this many versions.
         journal: With a checkpoint, each change is synced to a journal beside it before any client
             sees it, so that a killed server resumes with nothing lost. False saves once a minute
