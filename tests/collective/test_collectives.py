@@ -248,12 +248,28 @@ def test_a_lone_array_like_an_earlier_one_gets_its_own_result(hosts):
         for turn, op, dtype, length in itertools.product(
             range(9), ["mean", "max"], [np.float32, np.int32], [5, 70_000]
         ):
+            op = "sum" if (op, dtype) == ("mean", np.int32) else op
             inputs = [values(rank + 7 * turn, length, dtype) for rank in range(len(hosts))]
             array = forms[(turn // 3 if group.rank else turn) % 3](inputs[group.rank].copy())
             group.all_reduce(array, op)
             np.testing.assert_array_equal(array, reference(inputs, op))
 
     run_threads(len(hosts), work, hosts=hosts)
+
+
+@pytest.mark.parametrize("hosts", ["a", "ab"])
+def test_the_mean_of_only_integers_is_refused_and_the_group_goes_on(hosts):
+    def work(group):
+        count = np.array([10 + 80 * group.rank])
+        for tensors in count, count, [count], {"n": count, "seen": np.array(True)}:
+            with pytest.raises(ValueError, match="op='sum'"):
+                group.all_reduce(tensors)
+        assert count == 10 + 80 * group.rank
+        group.all_reduce([])
+        group.all_reduce(count, "sum")
+        return count.item()
+
+    assert set(run_threads(len(hosts), work, hosts=hosts)) == {10 if hosts == "a" else 100}
 
 
 def test_nobody_passes_a_barrier_before_everyone_reaches_it():
@@ -274,7 +290,7 @@ def test_no_rank_sends_more_than_its_share_and_hierarchy_spares_the_network():
     def work(group):
         array, counts = np.ones(size, np.uint8), [group.stats()]
         for hierarchical in (False, True):
-            group.all_reduce(array, hierarchical=hierarchical)
+            group.all_reduce(array, "max", hierarchical=hierarchical)
             counts.append(group.stats())
         group.broadcast(array)
         counts.append(group.stats())

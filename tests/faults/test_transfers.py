@@ -10,7 +10,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-import trustme
 
 import gradpool as gp
 import gradpool.torch
@@ -18,7 +17,6 @@ from gradpool._base import limits
 from gradpool._client.channels.large_payloads import ChannelTransfers
 from gradpool._protocol import messages as protocol
 from gradpool._transport import Connection, Deadline, frames, segments
-from support import tls
 from support.processes import gradpool as command
 from support.proxy import DOWN, UP, Proxy
 from support.servers import Rig, assert_same_bits, eventually
@@ -47,16 +45,16 @@ class Site(Rig):
 
     def __init__(self, secure):
         super().__init__("tcp")
-        self.served, self.trusting = tls.contexts(trustme.CA()) if secure else (None, None)
+        self.token = "secret" if secure else None  # which encrypts whatever passes a proxy
 
     def relay(self, server=None):
         server = server or self.server
         if server not in self._addresses:
-            self._addresses[server] = self.enter_context(gp.serve(server, tls=self.served)).address
+            self._addresses[server] = self.enter_context(gp.serve(server, token=self.token)).address
         return self.enter_context(Proxy(self._addresses[server], record=True))
 
     def behind(self, proxies, worker_id=0, **options):
-        options = {"transport": "tcp", "timeout": 60, "tls": self.trusting} | options
+        options = {"transport": "tcp", "timeout": 60, "token": self.token} | options
         client = gp.ParameterServerClient([each.address for each in proxies], worker_id, **options)
         self.callback(client.close)
         return client
@@ -356,7 +354,7 @@ def test_shards_preview_to_the_asyncio_client(site):
     async def main():
         addresses = [proxy.address for proxy in proxies]
         async with gp.AsyncParameterServerClient(
-            addresses, 0, transport="tcp", tls=site.trusting
+            addresses, 0, transport="tcp", token=site.token
         ) as client:
             await client.initialize_parameters(model(0))
             proxies[0].stall(UP, SIZE // 2 - 10_000)

@@ -18,11 +18,13 @@ _UNIX_NAME = re.compile(rb"gradpool-[0-9a-f]{32}")
 
 
 class Proxy:
-    def __init__(self, target, record=False):
+    def __init__(self, target, record=False, host="127.0.0.1"):
         self.target = target  # may be changed
         self.refusing = False  # hang up on new connections
         self.fired = threading.Event()  # the last `cut` or `stall` has happened
         self.recorded = {UP: bytearray(), DOWN: bytearray()} if record else None
+        self.round_trips = 0  # how often bytes to the client have followed bytes to the server
+        self._last_direction = None
         self._lock = threading.Lock()
         self._armed = None
         self._flowing = threading.Event()
@@ -30,9 +32,9 @@ class Proxy:
         self._threads = []
         self._name = b"gradpool-" + secrets.token_hex(16).encode()
         self._target_name = None
-        self._tcp = socket.create_server(("127.0.0.1", 0))
+        self._tcp = socket.create_server((host, 0))
         self._unix = socket.create_server(b"\0" + self._name, family=socket.AF_UNIX)
-        self.address = f"127.0.0.1:{self._tcp.getsockname()[1]}"
+        self.address = f"{host}:{self._tcp.getsockname()[1]}"
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
@@ -134,6 +136,8 @@ class Proxy:
         _shut(source, sink)
 
     def _forward(self, data, fds, sink, direction):
+        self.round_trips += (self._last_direction, direction) == (UP, DOWN)
+        self._last_direction = direction
         if self.recorded is not None:
             self.recorded[direction] += data
         if direction == DOWN and (offer := _UNIX_NAME.search(data)):

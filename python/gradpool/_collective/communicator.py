@@ -119,6 +119,11 @@ class Communicator(ProcessBound):
         signature = self._signature(call, layout)
         return functools.partial(self._run_as, signature, call, layout, Exchange.reduce_array, plan)
 
+    def compare_reductions(self, layout: Layout, op: str, hierarchical: bool) -> None:
+        """Stands in for an all-reduce that each rank refuses, and raises if their calls differ."""
+        call = _with_options("all_reduce", op, hierarchical, False)
+        self._run(call, layout, Exchange.all_gather, b"", 0)
+
     def broadcast(
         self, layout: Layout, tensors: Tensors, root: int = 0, *, call: str = "broadcast"
     ) -> None:

@@ -12,7 +12,7 @@ from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._base.wording import printable, quoted
-from .._tensors.arrays import Array
+from .._tensors.arrays import FLOATS, Array
 from .._transport import Address, Credentials, Deadline, Tls, check_transport
 from .communicator import Communicator
 from .gathering import gather_arrays, gatherable
@@ -96,9 +96,9 @@ class Group(ProcessBound, Closing):
     def all_reduce(self, tensors: Any, op: str = "mean", *, hierarchical: bool = False) -> None:
         """Replaces an array, or each array of a model, with its "mean", "sum", "max" or "min".
 
-        Every rank ends with the same bits. The mean of integers or booleans is their maximum, as
-        for buffers in training. `hierarchical` reduces inside each host first, so that one copy per
-        host crosses the network.
+        Every rank ends with the same bits. The mean of only integers or booleans is refused. Beside
+        floats, as a model's counters are, they take their maximum. `hierarchical` reduces inside
+        each host first, so that one copy per host crosses the network.
         """
         self._check_process()
         kind = None
@@ -123,6 +123,12 @@ class Group(ProcessBound, Closing):
         except Exception as error:
             self._communicator.refuse("all_reduce", error)
             raise
+        if op == "mean" and layout.specs and all(s.dtype not in FLOATS for s in layout.specs):
+            self._communicator.compare_reductions(layout, op, hierarchical)
+            raise ValueError(
+                "the mean of integers or booleans would not fit their dtype; pass op='sum', "
+                "'max' or 'min', or convert them to floats"
+            )
         self._communicator.reduce(layout, source, target, op=op, hierarchical=hierarchical)
         output.finish()
         if kind and target.arrays()[0] is tensors:  # it needed no conversion

@@ -13,6 +13,7 @@ Whoever can read the store learns that token, so $GRADPOOL_TOKEN, if it is set, 
 
 import contextlib
 import fcntl
+import functools
 import ipaddress
 import os
 import secrets
@@ -26,12 +27,13 @@ import msgspec
 
 from .. import errors
 from .._base import checks, limits
+from .._base.long_wait import LongWait
 from .._base.wording import printable
 from .._transport import Address, Credentials, Deadline, Expired
 from .communicator import Communicator
 from .launchers import Placement, detect_host
 from .links import LOOPBACK
-from .messages import named
+from .messages import log_wait, named
 from .rendezvous import GroupSettings
 
 _MEETING = "gradpool/meeting"
@@ -92,8 +94,8 @@ def _invite(
     meeting, token = f"gradpool/{secrets.token_hex(16)}", secrets.token_hex(32)
     store.set(_MEETING, meeting)
     keys = [f"{meeting}/{rank}" for rank in range(1, world_size)]
-    came = _poll(lambda: store.check(keys), deadline)
-    if not came and (missing := _unanswered(store, meeting, world_size)):
+    awaited = functools.partial(_unanswered, store, meeting, world_size)
+    if not _poll(lambda: store.check(keys), deadline, 0, awaited) and (missing := awaited()):
         error = _too_late(missing, timeout)
         store.set(f"{meeting}/timeout", str(error))
         raise error
@@ -127,9 +129,11 @@ def _await_invitation(
             raise errors.TimeoutError(printable(store.get(f"{meeting}/timeout").decode()))
         return store.check([own.key])
 
-    if not _poll(ended, deadline):
-        missing = _unanswered(store, meeting, world_size) if under_way else []
-        raise _too_late(missing or [0], timeout)
+    def awaited() -> list[int]:
+        return (_unanswered(store, meeting, world_size) if under_way else []) or [0]
+
+    if not _poll(ended, deadline, rank, awaited):
+        raise _too_late(awaited(), timeout)
     return msgspec.json.decode(store.get(own.key), type=_Invitation)
 
 
@@ -141,11 +145,15 @@ def _too_late(ranks: list[int], timeout: float) -> errors.TimeoutError:
     return errors.TimeoutError(f"{named(ranks)} did not join the group within {timeout:g} s")
 
 
-def _poll(condition: Callable[[], bool], deadline: Deadline) -> bool:
+def _poll(
+    condition: Callable[[], bool], deadline: Deadline, rank: int, awaited: Callable[[], list[int]]
+) -> bool:
     """Whether the condition came true in time. A store's own waits would not heed Ctrl-C."""
-    pause = 0.001
+    pause, began, long_wait = 0.001, time.monotonic(), LongWait()
     try:
         while not condition():
+            if long_wait.is_due(waited := time.monotonic() - began) and (missing := awaited()):
+                log_wait(rank, waited, missing, "to join the group")
             time.sleep(min(pause, deadline.slice()))
             pause = min(1.5 * pause, 1.0)
     except Expired:

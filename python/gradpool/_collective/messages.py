@@ -1,5 +1,6 @@
 """What ranks tell each other apart from tensors: how a group forms, and how a rank leaves it."""
 
+import logging
 import select
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias
@@ -9,6 +10,8 @@ import msgspec
 from .. import errors
 from .._base.wording import listed, printable
 from .._transport import Connection, Deadline
+
+_log = logging.getLogger("gradpool.group")
 
 SERVICE = "group"
 
@@ -98,6 +101,11 @@ def named(ranks: Iterable[int]) -> str:
     """For a message: "rank 2", or "rank 2, rank 5"; a long list is shortened."""
     ranks = sorted(ranks)
     return ", ".join(f"rank {r}" for r in ranks) if len(ranks) <= 4 else f"ranks {listed(ranks)}"
+
+
+def log_wait(rank: int, seconds: float, awaited: Iterable[int], purpose: str) -> None:
+    """Logs a long wait of `rank`. `purpose` is such as "in barrier()" or "to join the group"."""
+    _log.warning("rank %d has waited %.0f s for %s %s", rank, seconds, named(awaited), purpose)
 
 
 def summary(error: BaseException) -> str:

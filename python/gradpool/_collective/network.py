@@ -16,6 +16,7 @@ from typing import NamedTuple
 from .. import errors
 from .._base.checks import ClosedError
 from .._base.forks import ProcessBound
+from .._base.long_wait import LongWait
 from .._base.wording import printable
 from .._native import Exchange
 from .._transport import Broken, Deadline, Expired
@@ -60,6 +61,7 @@ class Network(ProcessBound):
         self._verdict: RankGoodbye | None = None  # why a collective failed, to tell the others
         self._moved = 0.0  # when a socket last made progress
         self._left = False
+        self._long_wait = self.began, LongWait()  # of the last collective that had to wait
 
     def carry(self, transfers: list[tuple[int, list[memoryview], memoryview]]) -> None:
         """Sends each rank its buffers and fills its inbox, all at once so that none blocks."""
@@ -165,6 +167,11 @@ class Network(ProcessBound):
                 reason = f"{self.call} timed out after {self.timeout:g} s, waiting for "
                 self._verdict = RankGoodbye("timeout", reason + named(awaited), awaited)
                 raise errors.TimeoutError(self._verdict.reason)
+        if awaited:
+            if self._long_wait[0] != self.began:
+                self._long_wait = self.began, LongWait()
+            if self._long_wait[1].is_due(waited := now - self.began):
+                messages.log_wait(self._rank, waited, awaited, f"in {self.call}")
 
     def _check_open(self) -> None:
         if self._left:

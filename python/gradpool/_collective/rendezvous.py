@@ -15,9 +15,11 @@ import ipaddress
 import queue
 import threading
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import NamedTuple
 
 from .. import errors
+from .._base.long_wait import LongWait
 from .._base.wording import printable
 from .._native import Exchange, Region
 from .._transport import (
@@ -82,6 +84,7 @@ class Rendezvous(abc.ABC):
         self.peers = {rank: RankLink() for rank in range(self.size) if rank != self.rank}
         self.step = "join"  # completes "rank 2 did not ... the group", for a timeout
         self.missing = set(self.peers)  # whom the current step waits for
+        self._began, self._long_wait = monotonic(), LongWait()
         # From other threads: new connections with their first message, and how dialling ended.
         self.arrivals: queue.SimpleQueue[tuple[GroupMessage, Connection] | Exception | None]
         self.arrivals = queue.SimpleQueue()
@@ -143,6 +146,9 @@ class Rendezvous(abc.ABC):
 
     def read_bootstrap(self, seconds: float) -> None:
         """Handles the messages on the bootstrap connections, waiting up to `seconds` for one."""
+        if self.missing and self._long_wait.is_due(waited := monotonic() - self._began):
+            purpose = f"to {self.step} the group at {self.address}"
+            messages.log_wait(self.rank, waited, self.missing, purpose)
         for rank in messages.readable(self.bootstrap, seconds):
             try:
                 message = messages.receive(self.bootstrap[rank], self.deadline)

@@ -177,7 +177,7 @@ class _Joiner(Rendezvous):
         self.missing = {0}
         credentials = self.settings.credentials
         self.address, connection = dial_any(
-            self.place.addresses, SERVICE, credentials, "tcp", self.deadline
+            self.place.addresses, SERVICE, credentials, "tcp", self.deadline, "rank 0 of a group"
         )
         self.bootstrap[0] = connection
         self.me.ip = connection.socket.getsockname()[0]  # the interface that leads to rank 0

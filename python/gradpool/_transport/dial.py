@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from .._base.long_wait import LongWait
 from .._base.wording import quoted
 from ..errors import ServerUnavailableError
 from .address import Address
@@ -50,13 +51,18 @@ def dial_any(
     credentials: Credentials,
     transport: str,
     deadline: Deadline,
+    whom: str = "",
 ) -> tuple[Address, Connection]:
-    """As `dial`, for a listener that is at one of several addresses. Also returns which."""
+    """As `dial`, for a listener that is at one of several addresses. Also returns which.
+
+    `whom` names the listener in the log, more closely than `service` does.
+    """
     if credentials.context and credentials.context.protocol == ssl.PROTOCOL_TLS_SERVER:
         raise ValueError("tls is a server's context; connect with ssl.create_default_context()")
     where = str(addresses[0]) + (" or the job's other hosts" if len(addresses) > 1 else "")
     accept_seconds = _SEARCH_SECONDS if len(addresses) > 1 else _ATTEMPT_SECONDS
     began, pause, reason, warned = time.monotonic(), 0.005, "no answer", False
+    long_wait, whom = LongWait(), whom or f"a {service}"
     try:
         while True:
             for address in addresses:
@@ -73,8 +79,9 @@ def dial_any(
                     if address == addresses[0]:
                         reason = str(error) or "no answer"
                 deadline.slice()
-            if not warned and time.monotonic() - began > _SILENT_SECONDS:
-                _log.warning("still trying to reach a %s at %s: %s", service, where, reason)
+            waited = time.monotonic() - began
+            if long_wait.is_due(waited) or (not warned and waited > _SILENT_SECONDS):
+                _log.warning("still trying to reach %s at %s: %s", whom, where, reason)
                 warned = True
             time.sleep(min(pause * _jitter.uniform(0.5, 1), deadline.slice()))
             deadline.slice()
