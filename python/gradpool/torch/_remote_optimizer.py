@@ -144,7 +144,7 @@ def _weight(table: RemoteTable, given: Optimizers | None) -> _Weight:
         raise TensorMismatchError(f"optimizer has no entry for {quoted(table.name)}")
     if table.handle.requires_grad:
         check_optimizer(optimizer, table.name)
-    weight = torch.empty(0).as_subclass(_Weight)
+    weight = torch.empty(0, device="cpu").as_subclass(_Weight)
     weight.table, weight.optimizer = table, optimizer
     return weight
 
@@ -158,9 +158,10 @@ def _push_unscaled(
 ) -> None:
     """The tables keep their scaled gradients until the push is accepted, so it can be repeated."""
     gradients = {each.table: gradient for each in weights if (gradient := each.grad) is not None}
-    if scale is not None:
-        inverse = 1 / float(scale)
-        gradients = {table: gradient * inverse for table, gradient in gradients.items()}
-    push(client, gradients, *options)
-    for table, gradient in gradients.items():
+    if scale is None:
+        push(client, gradients, *options)
+        return
+    unscaled = {table: gradient * (1 / float(scale)) for table, gradient in gradients.items()}
+    push(client, unscaled, *options)
+    for table, gradient in unscaled.items():
         table.grad = gradient

@@ -13,7 +13,7 @@ def from_torch(gradient: torch.Tensor) -> SparseGradient:
     """A COO tensor's rows, with repeated ones summed."""
     gradient = gradient.detach().coalesce()
     dimensions = gradient.sparse_dim()
-    ids = torch.zeros(gradient._nnz(), dtype=torch.int64)
+    ids = torch.zeros(gradient._nnz(), dtype=torch.int64, device="cpu")
     for extent, positions in zip(gradient.shape, gradient.indices().cpu(), strict=False):
         ids = ids * extent + positions
     values, _ = to_array(gradient.values(), None, "a sparse gradient")
@@ -31,7 +31,7 @@ def to_torch(mean: SparseGradient, parameter: torch.Tensor) -> torch.Tensor:
     positions = np.array(np.unravel_index(mean.ids, shape[:dimensions]), np.int64)
     indices = torch.from_numpy(positions).to(parameter.device)
     return torch.sparse_coo_tensor(
-        indices, values, shape, is_coalesced=True, check_invariants=False
+        indices, values, shape, device=parameter.device, is_coalesced=True, check_invariants=False
     )
 
 
