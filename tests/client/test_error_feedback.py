@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
+from gradpool._client.client import core_of
 from support.servers import Rig, f32
 
 SGD = gp.optim.SGD(1)
@@ -57,6 +58,24 @@ def test_the_share_is_learnt_however_the_client_is_used(rig, way):
     np.testing.assert_allclose(
         trained(rig, gp.TopK(0.25), weights, **way), trained(rig, None, weights), atol=1e-6
     )
+
+
+def test_saved_residuals_keep_a_change_of_share_that_they_have_yet_to_take():
+    def final(replaced_at):
+        with Rig("local") as rig:
+            rig.start({name: f32(0, 0) for name in "abc"}, num_nodes=2, optimizer=SGD)
+            other, own = rig.client(1), rig.client(0, compression=gp.TopK(0.5))
+            for step, (name, weight) in enumerate(zip("abbab", [1, 3, 7, 9, 1], strict=True)):
+                if step == replaced_at:
+                    saved = core_of(own).residuals()
+                    own = rig.client(0, compression=gp.TopK(0.5))
+                    own.pull_parameters()
+                    assert core_of(own).restore_residuals(saved)
+                other.push_gradients({}, weight=1)
+                model = own.push_pull({name: f32(4, 3)}, weight=weight)
+            return {name: array.tolist() for name, array in model.items()}
+
+    assert final(replaced_at=3) == final(replaced_at=None)
 
 
 def test_a_light_round_does_not_magnify_the_residual(rig):

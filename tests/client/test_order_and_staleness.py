@@ -1,5 +1,7 @@
 """Which array belongs to which name, and which version a push is judged by."""
 
+import collections
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,11 @@ import torch
 import gradpool as gp
 from gradpool._client.client import core_of
 from gradpool._client.remote_model import RemoteModel
+from gradpool._server import write_history
+from gradpool._server.parameter_server import coordinator_of
 from gradpool._tensors.layout import Layout
 from gradpool._update.optimizers import OptimizerMap
+from support.journalled import Journalled
 from support.servers import eventually, f32
 
 SGD = gp.optim.SGD(1)
@@ -68,6 +73,43 @@ def test_a_lost_initialisation_counts_as_version_0_until_a_pull(rig, servers):
     assert late.push_pull({"a": f32(4)})["a"] == 0
     late.initialize_parameters(ABC)
     assert late.push_pull({"a": f32(4)})["a"] == -4
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_staleness_is_the_number_of_rounds_that_wrote_a_pushed_tensor(tmp_path, restarts):
+    """Against a plain list of what each round held. The buffer is in most, and never counts."""
+    model = {f"t{number}": f32(0, 0) for number in range(9)}
+    random, rounds, expected = np.random.default_rng(0), [], collections.Counter()
+    with Journalled(tmp_path / "run", model | {"n": np.int8(0)}, optimizer=SGD) as run:
+        client = run.client(0)
+        for version in range(120):
+            names = set(random.choice(list(model), random.choice([0, 1, 1, 2, 4, 9]), False))
+            base = int(random.integers(max(version - 30, 0), version + 1))
+            late = sum(bool(names & held) for held in rounds[base:])
+            push = {n: gp.Rows([1], f32(1)) if random.random() < 0.5 else f32(1, 1) for n in names}
+            push |= {"n": np.int8(1)} if names else {}
+            if late:
+                with pytest.raises(gp.StaleUpdateError):
+                    client.push_gradients(push, base_version=base, staleness=gp.Staleness(late - 1))
+            client.push_gradients(push, base_version=base, staleness=gp.Staleness(late))
+            rounds.append(names)
+            expected[late] += 1
+            if restarts and version % 25 == 24:
+                run.restart(version % 2 == 0)
+        assert run.server.stats().staleness_histogram == expected
+
+
+def test_the_history_of_writes_is_bounded_and_errs_towards_stale(rig, monkeypatch):
+    monkeypatch.setattr(write_history, "_MOST_ROUNDS", 8)
+    server = rig.start(ABC, optimizer=SGD)
+    client, writes = rig.client(0), coordinator_of(server).initialized().writes
+    for name in "a" * 30 + "b" + "a" * 30:
+        client.push_gradients({name: f32(0)})
+        assert sum(len(versions) for _, versions in writes.partial_rounds()) <= 8
+    late = [
+        writes.rounds_since(base, [index]) for base, index in [(0, 1), (31, 1), (0, 2), (58, 0)]
+    ]
+    assert late == [31, 0, 0, 3]  # the first is truly 1
 
 
 def test_a_pull_that_one_shard_fails_moves_no_base(rig):

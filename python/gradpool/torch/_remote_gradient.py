@@ -67,10 +67,14 @@ class TableGradient:
 
     Attributes:
         oldest: The base of the oldest lookup in the gradient, as of the last `get`.
+        lost: Whether it was cleared after another optimizer had stepped the handle, and so was
+            not that of a discarded batch. The next `backward()` or `set` ends that.
     """
 
     def __init__(self, spec: Spec) -> None:
         self.oldest: Base | None = None
+        self.lost = False
+        self._handle_version = 0  # at the last accumulation; a step raises it
         self._shape, self._dtype = spec.shape, getattr(torch, spec.wide_dtype)
         self._value: torch.Tensor | None = None
         self._hooked: Callable[[], object] = lambda: None  # gives the handle that has the hook
@@ -78,14 +82,15 @@ class TableGradient:
 
     def get(self, handle: torch.Tensor) -> torch.Tensor | None:
         """The gradient, after dropping or zeroing it if that has been done to the handle's."""
-        if (watched := handle.grad) is None:
-            self._value = None
-        elif not isinstance(watched, _HandleGrad):
+        watched: Any = handle.grad
+        if watched is not None and not isinstance(watched, _HandleGrad):
             watched.__class__ = _HandleGrad  # in place, since DDP may hold on to this very tensor
-        elif watched.zeroed:
-            watched.zeroed = False
+        if watched is None or watched.zeroed:
             if self._value is not None:
-                self._value.zero_()
+                self.lost = handle._version != self._handle_version
+                self._value = None if watched is None else self._value.zero_()
+            if watched is not None:
+                watched.zeroed = False
         if self._value is None or (self._value.is_sparse and not self._value._nnz()):
             self.oldest = None
         return self._value
@@ -94,7 +99,7 @@ class TableGradient:
         if value is not None and handle.grad is None:
             handle.grad = torch.zeros_like(handle)
         self.get(handle)
-        self._value = value
+        self._value, self.lost = value, False
 
     def is_scaled(self, handle: torch.Tensor) -> bool:
         """Whether a GradScaler has unscaled the handle in another optimizer, and missed this."""
@@ -129,7 +134,7 @@ class TableGradient:
             )
             total = gradient if total is None else total + gradient
             self.oldest = min(lookup.base, self.oldest or lookup.base)
-        self._value = total
+        self._value, self.lost, self._handle_version = total, False, handle._version
         if isinstance(handle.grad, _HandleGrad):
             handle.grad.unscaled = False
 

@@ -85,10 +85,18 @@ class RemoteTable(torch.nn.Module):
                     f"push() cannot undo a GradScaler's scale in table {quoted(self.name)}; make a "
                     "gradpool.torch.RemoteOptimizer, and pass that to scaler.step()"
                 )
+            if self._gradient.lost:
+                raise ValueError(
+                    f"zero_grad() cleared the gradient of table {quoted(self.name)} between the "
+                    "other parameters' step and this push(); push before zeroing"
+                )
             gradients = {} if self.grad is None else {self: self.grad}
             return push(self.client, gradients, weight, optimizer, staleness)
         finally:
             self.grad = None
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.grad = None if set_to_none or self.grad is None else self.grad.zero_()
 
     def named_modules(self, *arguments: Any, **keywords: Any) -> Any:
         """A parent's `zero_grad` comes by here, in time to watch a `.grad` that DDP replaced."""
