@@ -1,6 +1,7 @@
 """Which tensors a module and its optimizer hold, and whether that has changed since wrapping."""
 
 import operator
+import sys
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from .._base.wording import quoted
 from .._training.names import plain_name
+from ._remote_table import handles_in
 
 _values = operator.methodcaller("values")
 
@@ -23,12 +25,14 @@ class ModuleInventory:
     Attributes:
         parameters: Those that are shared with other workers.
         left_out: Those that `share_frozen=False` keeps to this worker.
+        handles: The remote tables' empty parameters, which are in neither of those.
         buffers: Each one's module and attribute, since a module may replace a buffer at any time.
     """
 
     def __init__(self, model: torch.nn.Module, share_frozen: bool) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        _check_not_sharded(model)
         self._model = model
         self._share_frozen = share_frozen
         self.parameters: dict[str, torch.Tensor] = {}
@@ -36,6 +40,7 @@ class ModuleInventory:
         for name, parameter in _named_parameters(model).items():
             shared = share_frozen or parameter.requires_grad
             (self.parameters if shared else self.left_out)[name] = parameter
+        self.handles = handles_in(model)
         self.buffers: dict[str, tuple[torch.nn.Module, str]] = {}
         seen = set(map(id, model.parameters()))
         for name, module, key in _persistent_buffers(model):
@@ -72,6 +77,7 @@ class ModuleInventory:
 
     def _compare(self) -> None:
         """Allows parameters to be renamed or removed, and frozen ones that are not shared."""
+        _check_not_sharded(self._model)
         known = set(map(id, self.parameters.values()))
         left_out = {}
         for name, parameter in _named_parameters(self._model).items():
@@ -134,7 +140,7 @@ class OptimizerInventory:
                     group_of[index], parameters[index] = position, parameter
                 elif id(parameter) in unshared:
                     left_out.append((unshared[id(parameter)], parameter))
-                else:
+                elif parameter not in self._module.handles:
                     raise ValueError(
                         f"the optimizer has a parameter of shape {tuple(parameter.shape)} that the "
                         "model lacks; pass a module that holds them all, such as a "
@@ -145,9 +151,34 @@ class OptimizerInventory:
         self._groups, self._left_out = groups, left_out
 
 
+def _check_not_sharded(model: torch.nn.Module) -> None:
+    """Looks for torch's classes only if they have been imported, which is slow."""
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    # Between a forward pass and its backward pass, FSDP's parameters are plain tensors.
+    wrappers = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    causes = chain(
+        (
+            f"{f'module {quoted(name)}' if name else 'the model'} is under FSDP"
+            for name, module in model.named_modules()
+            if isinstance(module, wrappers)
+        ),
+        (f"tensor {quoted(name)} is a DTensor" for name, t in tensors if isinstance(t, dtensor)),
+    )
+    for cause in causes:
+        raise ValueError(
+            f"{cause}, but gradpool needs the whole model on every rank; pass a module that is not "
+            'sharded, or keep FSDP and give it the backend: init_process_group("gradpool")'
+        )
+
+
 def _named_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     named: dict[str, torch.Tensor] = {}
+    handles = handles_in(model)
     for name, parameter in model.named_parameters():
+        if parameter in handles:
+            continue
         if named.setdefault(plain_name(name), parameter) is not parameter:
             raise ValueError(f"two parameters are both named {quoted(plain_name(name))}")
     return named
