@@ -165,6 +165,9 @@ def gather_and_scatter(rank, gloo):
     for call, (index, kind) in itertools.product((gather, scatter), enumerate(KINDS)):
         if call is scatter or not kind[1].is_complex:
             same(call, gloo, *kind, index % SIZE)
+    whole = strided(torch.ones(SIZE * 2, 3))
+    dist.group.WORLD.gather_single(whole, sample(rank, (2, 3)), 1).wait()
+    assert rank != 1 or torch.equal(whole, torch.cat([sample(r, (2, 3)) for r in range(SIZE)]))
 
 
 @check
@@ -218,8 +221,8 @@ def coalesced(rank, gloo):
     same(reduced, gloo, ReduceOp.SUM)
     same(reduced, gloo, ReduceOp.PRODUCT)
     same(gathered, gloo)
-    same(managed, gloo, dist.all_gather_single, SIZE, 1)
-    same(managed, gloo, dist.reduce_scatter_single, 1, SIZE)
+    same(managed, gloo, dist.all_gather_into_tensor, SIZE, 1)
+    same(managed, gloo, dist.reduce_scatter_tensor, 1, SIZE)
 
 
 @check
@@ -235,6 +238,10 @@ def sparse_all_reduce(rank, gloo):
 
     for shape, dims in [((4,), 1), ((5, 3), 1), ((4, 5), 2)]:
         same(call, gloo, shape, dims)
+    tensor = torch.eye(2).to_sparse()
+    with torch.device("meta"):  # the default device is not the collective's
+        dist.all_reduce(tensor)
+    assert torch.equal(tensor.to_dense(), SIZE * torch.eye(2))
 
 
 @check
@@ -429,6 +436,27 @@ def autograd_and_storages_are_respected(rank, gloo):
     with torch.inference_mode():
         dist.all_reduce(tensor := strided(torch.ones(2, 2)), async_op=True).wait()
     assert tensor.tolist() == [[SIZE] * 2] * 2
+
+
+@check
+def the_profiler_shows_each_call_with_its_inputs(rank, gloo):
+    def events(group):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            dist.all_reduce(torch.ones(2, 3), group=group)
+            dist.broadcast(torch.ones(4), 1, group, async_op=True).wait()
+            dist.all_gather(blanks((5,)), torch.ones(5), group)
+            sent = dist.isend(torch.ones(6), (rank + 1) % SIZE, group)
+            dist.recv(torch.ones(6), (rank - 1) % SIZE, group)
+            sent.wait()
+        prefix = f"{dist.get_backend(group)}:"
+        ours = [each for each in profile.events() if each.name.startswith(prefix)]
+        return sorted((each.name.removeprefix(prefix), each.input_shapes) for each in ours)
+
+    assert events(None) == events(gloo) != []
+    with torch.profiler.profile():
+        for later in (False, True):
+            with pytest.raises(RuntimeError, match="called all_reduce"):
+                dist.all_reduce(torch.ones(rank), async_op=later).wait()
 
 
 def run_all_checks(rank, gloo):

@@ -1,8 +1,11 @@
 """The "gradpool" backend when ranks disagree, die, dawdle or start again."""
 
+import contextlib
 import datetime
+import logging
 import os
 import pickle
+import re
 import signal
 import threading
 import time
@@ -14,6 +17,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import gradpool as gp
+from gradpool._base import long_wait
 from support import namespaces
 from support.process_groups import SIZE, process_group
 from support.ranks import CONTEXT, Died, Ranks, reserved_address, run_ranks
@@ -188,6 +192,22 @@ def test_timeouts_name_the_rank_that_was_awaited(store):
     run_ranks(SIZE, main, CONTEXT.Barrier(SIZE))
 
 
+def test_a_long_wait_for_a_message_is_logged(store):
+    def main(rank, logged):
+        with process_group(store, rank, size=2):
+            if rank == 1:
+                assert logged.wait(60)
+                return dist.send(torch.ones(1), 0, tag=4)
+            long_wait.FIRST_SECONDS, lines = 0.5, []
+            logger = logging.getLogger("gradpool.group")
+            logger.addFilter(lambda record: lines.append(record.getMessage()) or logged.set())
+            dist.recv(torch.ones(1), 1, tag=4)
+            return lines[0]
+
+    line, _ = run_ranks(2, main, CONTEXT.Event())
+    assert re.fullmatch(r"rank 0 has waited \d+ s for the receive from rank 1 with tag 4", line)
+
+
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_rank_that_never_comes_is_named(absent, tmp_path):
     def main(rank, started):
@@ -206,7 +226,7 @@ def test_a_rank_that_never_comes_is_named(absent, tmp_path):
 def test_groups_come_and_go_by_any_init_method_and_leave_nothing_behind(store):
     def main(rank, address):
         host, port = address.split(":")
-        os.environ.update(MASTER_ADDR=host, MASTER_PORT=port, GRADPOOL_TOKEN=f"unrelated {rank}")
+        os.environ.update(MASTER_ADDR=host, MASTER_PORT=port, GRADPOOL_TOKEN="shared")
         kept = dist.TCPStore(host, int(port), SIZE, rank == 0, multi_tenant=True)  # as torchrun's
         counts = []
         for method in ("env://", "env://", f"tcp://{address}", store):
@@ -225,6 +245,51 @@ def test_groups_come_and_go_by_any_init_method_and_leave_nothing_behind(store):
 
     with reserved_address() as address:
         assert run_ranks(SIZE, main, address) == [[[]] * 4] * SIZE
+
+
+def test_no_method_of_a_group_or_a_work_crashes_or_hangs_the_process(store):
+    """torch's C++ expects a backend object behind each, and a Python group has none."""
+
+    def main(rank):
+        one = torch.ones(1)
+        arguments = [(), (one,), ([one],), (one, one), ([one], [one]), ([0],), (BRIEFLY,), (print,)]
+        arguments += [(one.device,), (dist.HashStore(), 1)]
+        with process_group(store, rank, size=1):
+            with pytest.raises(NotImplementedError, match="new_group"):
+                dist.group.WORLD.split_group([0])
+            for kind, make in (
+                (dist.Work, lambda: dist.all_reduce(one, async_op=True)),
+                (dist.ProcessGroup, dist.new_group),
+            ):
+                for name in [name for name in vars(kind) if not name.startswith("_")]:
+                    subject = make()
+                    for each in arguments:
+                        with contextlib.suppress(Exception):
+                            getattr(subject, name)(*each)
+            return total(rank), dist.Backend.default_device_backend_map["cpu"]
+
+    assert run_ranks(1, main) == [(1, "gloo")]
+
+
+def test_a_rank_with_another_token_is_refused(store):
+    def main(rank):
+        os.environ["GRADPOOL_TOKEN"] = f"token {rank}"
+        with process_group(store, rank, size=2):
+            pass
+
+    with Ranks(2, main) as ranks:
+        error = ranks.outcome(1)
+    assert isinstance(error, gp.AuthenticationError) and isinstance(error, RuntimeError)
+
+
+def test_a_torch_that_would_hang_is_refused_by_its_version(store):
+    def main(rank):
+        torch.__version__ = type(torch.__version__)("2.6.0+cpu")
+        with process_group(store, rank, size=1):
+            pass
+
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.7 or newer, and this is 2\.6\.0"):
+        run_ranks(1, main)
 
 
 def test_hosts_find_each_other_through_a_file_alone(store):

@@ -13,6 +13,8 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+import gradpool as gp
+import gradpool.torch as gpt
 from support import namespaces
 from support.process_groups import SIZE, beside_gloo, sample
 
@@ -45,6 +47,16 @@ def data_parallel(rank, gloo):
             train(model, rank, steps=1 + rank)
         return dict(model.named_parameters())
 
+    def uneven_among_those_left(group):
+        model = DistributedDataParallel(network(rank), process_group=group)
+        with model.join(divide_by_initial_world_size=False):
+            train(model, rank, steps=1 + rank)
+        return dict(model.named_parameters())
+
+    def compiled(group):
+        model = DistributedDataParallel(network(rank), process_group=group)
+        return train(torch.compile(model, backend="eager"), rank)
+
     def hooked(group):
         model = DistributedDataParallel(network(rank), process_group=group)
         model.register_comm_hook(group, default_hooks.allreduce_hook)
@@ -56,7 +68,7 @@ def data_parallel(rank, gloo):
         model = DistributedDataParallel(model, process_group=group)
         return train(model, rank, inputs=lambda seed: sample(seed, (2,), torch.int64).abs())
 
-    for variant in (plain, uneven, hooked, sparse):
+    for variant in (plain, uneven, uneven_among_those_left, compiled, hooked, sparse):
         assert_close(variant(None), variant(gloo))
 
 
@@ -92,6 +104,25 @@ def fully_sharded_and_checkpointed(rank, gloo, folder):
     assert_close(whole(model), dict(network(2).named_parameters()), rtol=0, atol=0)
 
 
+def sharded_modules_are_refused_by_name():
+    mesh = init_device_mesh("cpu", (SIZE,))
+    gathered, parallel = sharded(0, mesh), network(0)
+    gathered.unshard()
+    parallel[3].bias = nn.Parameter(distribute_tensor(parallel[3].bias.data, mesh, [Replicate()]))
+    for model, cause in (
+        (nn.Sequential(sharded(0, mesh)), "module '0' is under FSDP"),
+        (gathered, "the model is under FSDP"),
+        (parallel, "tensor '3.bias' is a DTensor"),
+    ):
+        sgd = torch.optim.SGD(model.parameters(), 0.1)
+        with pytest.raises(ValueError, match=cause):
+            gpt.DistributedOptimizer(model, sgd)
+        with pytest.raises(ValueError, match=cause):
+            gpt.DiLoCo(model, sgd, gp.ParameterServer(), sync_every=1)
+        with pytest.raises(ValueError, match=cause):
+            gpt.load_parameters(model, {})
+
+
 def distributed_tensors(rank):
     mesh, values = init_device_mesh("cpu", (SIZE,)), sample(0, (7, 5))
     rows = distribute_tensor(sample(rank, (7, 5)), mesh, [Shard(0)])
@@ -110,6 +141,7 @@ def test_ddp_fully_shard_and_checkpoints_give_what_they_give_on_gloo(hosts, tmp_
         data_parallel(rank, gloo)
         fully_sharded_and_checkpointed(rank, gloo, tmp_path)
         distributed_tensors(rank)
+        sharded_modules_are_refused_by_name()
 
     if hosts == 1:
         beside_gloo(main)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from .._collective import Background, Communicator, Group, communicator_of
 from .._tensors.layout import Layout
 from ._arrays import on_host
+from ._profiling import profiled
 
 if TYPE_CHECKING or dist.is_available():
     from torch.distributed import GradBucket  # type: ignore[attr-defined]
@@ -46,7 +47,8 @@ def all_reduce_hook(group: Group, bucket: GradBucket) -> torch.futures.Future[to
     if overlaps and (reducer := _reducers[communicator]) is not None:
         return reducer.average(name, gradients, last=bucket.is_last())
     host = gradients if gradients.is_sparse else on_host(gradients)  # the group refuses sparse ones
-    group.all_reduce({name: host})
+    with torch.profiler.record_function("gradpool:all_reduce"):
+        group.all_reduce({name: host})
     if host is not gradients:
         gradients.copy_(host)
     future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
@@ -83,7 +85,9 @@ class _BackgroundReducer:
 
         # DistributedDataParallel can skip its last bucket, so what has succeeded is dropped here.
         self._pending = [each for each in self._pending if not each.done() or each.exception()]
-        self._pending.append(self._background.submit(reduce))
+        self._pending.append(
+            profiled("all_reduce", [host], lambda: self._background.submit(reduce))
+        )
         if last:
             pending, self._pending = self._pending, []
             for future in pending:

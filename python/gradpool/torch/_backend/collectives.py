@@ -176,6 +176,19 @@ class TensorCollectives:
 
         return PlannedCall(call, run, outputs)
 
+    def gather_single(self, output: Tensor, tensor: Tensor, root: int) -> PlannedCall:
+        if root != self._rank:
+            return self.gather([], tensor, root)
+        output, tensor = usable(output, written=True), usable(tensor)
+        self._check_whole(output, tensor, "output", "input")
+
+        def run() -> None:
+            destination = WrittenTensor(output)
+            self.gather(destination.flat.tensor_split(self._size), tensor, root).run()
+            destination.finish()
+
+        return PlannedCall(f"gather to rank {root} of {described(tensor)}", run, [output])
+
     def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> PlannedCall:
         self.check_rank(root)
         output = usable(output, written=True)
@@ -270,7 +283,9 @@ class TensorCollectives:
             values = own.values().new_empty(sum(counts), *shape[dims:])
             self._move([own.values()], values.split_with_sizes(counts), call)
             joined = torch.tensor(np.concatenate(indices).T, device="cpu")
-            total = torch.sparse_coo_tensor(joined, values, shape, check_invariants=True)
+            total = torch.sparse_coo_tensor(
+                joined, values, shape, device="cpu", check_invariants=True
+            )
             overwrite(tensor, total.coalesce())
 
         return PlannedCall(call, run, [tensor])

@@ -18,6 +18,10 @@ class RankTimeoutError(errors.TimeoutError, RuntimeError):
     """A rank was too slow."""
 
 
+class RankRefusedError(errors.AuthenticationError, RuntimeError):
+    """Ranks differ in $GRADPOOL_TOKEN or $GRADPOOL_TLS."""
+
+
 class UnusableArgumentError(ValueError, RuntimeError):
     """A call's arguments cannot be right, whatever the other ranks passed."""
 
@@ -31,6 +35,8 @@ def for_torch(error: BaseException, note: str = "") -> BaseException:
             return RankLostError(f"{error}{note}", error.worker_ids)
         case errors.TensorMismatchError():
             return RankMismatchError(f"{error}{note}")
+        case errors.AuthenticationError():
+            return RankRefusedError(f"{error}{note}")
         case errors.TimeoutError():
-            return RankTimeoutError(f"{error}{note}")
+            return RankTimeoutError(f"{error}{note}; a longer timeout allows for slow ranks")
     return error

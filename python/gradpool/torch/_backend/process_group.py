@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,18 +11,18 @@ from torch._C._distributed_c10d import BarrierOptions, PrefixStore, Store, TCPSt
 
 from ..._base.wording import listed
 from ..._collective import meet
-from .failures import UnusableArgumentError, for_torch
+from . import NAME
+from .failures import RankTimeoutError, UnusableArgumentError, for_torch
 from .rank import BackendRank
+from .untraced import untraced
 from .work import BackendWork
-
-NAME = "gradpool"
 
 _T = TypeVar("_T")
 _Tensors = Tensor | Sequence[Tensor]  # torch passes one tensor bare, or as a list of one
 _Lists = Sequence[Tensor] | Sequence[Sequence[Tensor]]  # and a list bare, or in a list of one
 
 
-def create(options: Any, backend_options: object) -> "GradpoolProcessGroup":
+def create(options: Any) -> "GradpoolProcessGroup":
     """Forms a process group. torch calls it on each of the group's ranks."""
     rank, size, everyone = options.group_rank, options.group_size, options.global_ranks_in_group
     note = ""
@@ -41,11 +41,14 @@ def create(options: Any, backend_options: object) -> "GradpoolProcessGroup":
 
 # torch's stubs give most of these methods several signatures, and each one here takes them all.
 # mypy: disable-error-code="override, assignment"
+@untraced
 class GradpoolProcessGroup(dist.ProcessGroup):
     """A process group whose calls go to a `BackendRank`.
 
     Methods that torch has renamed are here under both names, for the releases that use each.
     """
+
+    supports_coalescing = supports_splitting = False  # which torch asks of `_get_backend()`
 
     def __init__(self, store: Store, rank: int, size: int, backend: BackendRank) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
@@ -77,14 +80,14 @@ class GradpoolProcessGroup(dist.ProcessGroup):
         )
 
     def allgather(self, outputs: _Lists, inputs: _Tensors, opts: Any = None) -> BackendWork:
-        gathered = _list(outputs)
+        gathered, tensor = _list(outputs), _one(inputs)
         return self._backend.start(
-            "all_gather", lambda c: c.all_gather(gathered, _one(inputs)), gathered, opts
+            "all_gather", lambda c: c.all_gather(gathered, tensor), gathered, opts, [tensor]
         )
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> BackendWork:
         return self._backend.start(
-            "all_gather", lambda c: c.all_gather_single(output, tensor), [output], opts
+            "all_gather", lambda c: c.all_gather_single(output, tensor), [output], opts, [tensor]
         )
 
     def allgather_coalesced(
@@ -99,6 +102,7 @@ class GradpoolProcessGroup(dist.ProcessGroup):
             ),
             [tensor for each in outputs for tensor in each],
             opts,
+            inputs,
         )
 
     def all_gather_single_coalesced(
@@ -110,27 +114,38 @@ class GradpoolProcessGroup(dist.ProcessGroup):
             lambda c: c.in_turn(name, [c.all_gather_single(*p) for p in _zipped(outputs, inputs)]),
             outputs,
             opts,
+            inputs,
         )
 
     def gather(self, outputs: _Lists, inputs: _Tensors, opts: Any = None) -> BackendWork:
-        gathered = _list(outputs)
+        gathered, tensor = _list(outputs), _one(inputs)
         return self._backend.start(
-            "gather", lambda c: c.gather(gathered, _one(inputs), _root(opts)), gathered, opts
+            "gather", lambda c: c.gather(gathered, tensor, _root(opts)), gathered, opts, [tensor]
+        )
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> BackendWork:
+        return self._backend.start(
+            "gather",
+            lambda c: c.gather_single(output, tensor, _root(opts)),
+            [output],
+            opts,
+            [tensor],
         )
 
     def scatter(self, outputs: _Tensors, inputs: _Lists, opts: Any = None) -> BackendWork:
-        output = _one(outputs)
+        output, parts = _one(outputs), _list(inputs)
         return self._backend.start(
-            "scatter", lambda c: c.scatter(output, _list(inputs), _root(opts)), [output], opts
+            "scatter", lambda c: c.scatter(output, parts, _root(opts)), [output], opts, parts
         )
 
     def reduce_scatter(self, outputs: _Tensors, inputs: _Lists, opts: Any = None) -> BackendWork:
-        output = _one(outputs)
+        output, parts = _one(outputs), _list(inputs)
         return self._backend.start(
             "reduce_scatter",
-            lambda c: c.reduce_scatter(output, _list(inputs), _op(opts)),
+            lambda c: c.reduce_scatter(output, parts, _op(opts)),
             [output],
             opts,
+            parts,
         )
 
     def reduce_scatter_single(
@@ -141,6 +156,7 @@ class GradpoolProcessGroup(dist.ProcessGroup):
             lambda c: c.reduce_scatter_single(output, tensor, _op(opts)),
             [output],
             opts,
+            [tensor],
         )
 
     def reduce_scatter_single_coalesced(
@@ -154,13 +170,14 @@ class GradpoolProcessGroup(dist.ProcessGroup):
             ),
             outputs,
             opts,
+            inputs,
         )
 
     def alltoall(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> BackendWork:
         return self._backend.start(
-            "all_to_all", lambda c: c.all_to_all(outputs, inputs), outputs, opts
+            "all_to_all", lambda c: c.all_to_all(outputs, inputs), outputs, opts, inputs
         )
 
     def all_to_all_single(
@@ -176,10 +193,12 @@ class GradpoolProcessGroup(dist.ProcessGroup):
             lambda c: c.all_to_all_single(output, tensor, output_split_sizes, input_split_sizes),
             [output],
             opts,
+            [tensor],
         )
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
+    gather_into_tensor = gather_single
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
@@ -193,8 +212,12 @@ class GradpoolProcessGroup(dist.ProcessGroup):
         """A barrier, since every barrier here names the ranks that it waited for in vain."""
         opts = BarrierOptions()
         if timeout is not None:
-            opts.timeout = timeout
-        self.barrier(opts).wait()
+            opts.timeout = max(timeout, datetime.timedelta(milliseconds=1))  # 0 would mean none
+        try:
+            self.barrier(opts).wait()
+        except RankTimeoutError as error:  # in Gloo's words, for programs that look for them
+            message = f"Rank {self.rank()} timed out in monitoredBarrier: {error}"
+            raise RankTimeoutError(message) from None
 
     def send(self, tensors: list[Tensor], rank: int, tag: int) -> BackendWork:
         return self._backend.send(_one(tensors), rank, tag)
@@ -215,6 +238,20 @@ class GradpoolProcessGroup(dist.ProcessGroup):
         self._backend.abort()
 
     # torch keeps what follows in a C++ backend object, which a group written in Python lacks.
+
+    def _get_backend(self, device: torch.device) -> "GradpoolProcessGroup":
+        if device.type != "cpu":
+            raise UnusableArgumentError(f"the gradpool backend takes CPU tensors, not {device}'s")
+        return self
+
+    get_backend = _get_backend
+
+    def split_group(self, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(
+            "a gradpool group cannot be split or merged; use torch.distributed.new_group"
+        )
+
+    merge_remote_group = splitGroup = mergeRemoteGroup = split_group
 
     def getBackendName(self) -> str:
         return NAME
@@ -238,7 +275,8 @@ class GradpoolProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+        """None while torch sets the group up, or it would attach C++ hooks to that object."""
+        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
 
 
 def _one(tensors: _Tensors) -> Tensor:

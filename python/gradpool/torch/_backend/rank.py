@@ -2,20 +2,26 @@
 
 import atexit
 import functools
+import logging
 import os
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from time import monotonic
 from typing import Any
 
 import torch
 
 from ... import errors
+from ..._base.long_wait import LongWait
 from ..._collective import CollectiveThread, Communicator, Messenger
 from ..._tensors.arrays import mark_written
+from .._profiling import profiled
 from .collectives import PlannedCall, TensorCollectives
 from .failures import for_torch
 from .memory import WrittenTensor, described, raw, usable
 from .work import BackendWork
+
+_log = logging.getLogger("gradpool.group")
 
 _EXIT_SECONDS = 5.0  # for collectives that nobody waited for to finish before the process exits
 _DONE: Future[None] = Future()
@@ -44,8 +50,10 @@ class BackendRank:
         prepare: Callable[[TensorCollectives], PlannedCall],
         result: list[torch.Tensor],
         options: Any,
+        inputs: list[torch.Tensor] | None = None,
     ) -> BackendWork:
         """Starts the collective that `prepare` plans. `options` are torch's for the call, or None.
+        `inputs` are for the profiler, if they are not the `result`.
 
         If its arguments are bad this raises, and so do the other ranks, which would otherwise wait.
         """
@@ -63,17 +71,8 @@ class BackendRank:
             raise
         mark_written(plan.written)
         job = functools.partial(self._run, plan, seconds)
-        if getattr(options, "asyncOp", True):
-            future = self._thread.submit(job)
-        else:
-            try:
-                self._thread.run(job)
-            except Exception as error:
-                raise self._translate(error) from None
-            except BaseException as error:  # Ctrl-C, perhaps while the job was still queued
-                self._communicator.abort(error)
-                raise
-            future = _DONE
+        start = self._thread.submit if getattr(options, "asyncOp", True) else self._run_now
+        future = profiled(name, result if inputs is None else inputs, lambda: start(job))
         return BackendWork(
             plan.call, future, result, self._await_collective, self._translate, self._thread
         )
@@ -84,7 +83,7 @@ class BackendRank:
         start = functools.partial(
             self._messenger.send, raw(plain).data, described(plain), rank, tag
         )
-        return self._message(f"the send to rank {rank} with tag {tag}", start, tensor)
+        return self._message("send", f"the send to rank {rank} with tag {tag}", start, tensor)
 
     def receive(self, tensor: torch.Tensor, rank: int | None, tag: int) -> BackendWork:
         if rank is not None:
@@ -96,8 +95,8 @@ class BackendRank:
         start = functools.partial(
             self._messenger.receive, buffer, described(plain), rank, tag, destination.finish
         )
-        source = "any rank" if rank is None else f"rank {rank}"
-        return self._message(f"the receive from {source} with tag {tag}", start, tensor)
+        name, source = ("recvAnySource", "any rank") if rank is None else ("recv", f"rank {rank}")
+        return self._message(name, f"the receive from {source} with tag {tag}", start, tensor)
 
     def abort(self) -> None:
         """Leaves at once. Calls in progress raise, here and on the other ranks."""
@@ -117,6 +116,16 @@ class BackendRank:
             self._messenger.close()
             self._thread.stop()
 
+    def _run_now(self, job: Callable[[], None]) -> Future[None]:
+        try:
+            self._thread.run(job)
+        except Exception as error:
+            raise self._translate(error) from None
+        except BaseException as error:  # Ctrl-C, perhaps while the job was still queued
+            self._communicator.abort(error)
+            raise
+        return _DONE
+
     def _run(self, plan: PlannedCall, timeout: float) -> None:
         self._communicator.set_timeout(timeout)
         try:
@@ -132,10 +141,10 @@ class BackendRank:
         self._communicator.refuse(name, error)
 
     def _message(
-        self, call: str, start: Callable[[], Future[int]], tensor: torch.Tensor
+        self, name: str, call: str, start: Callable[[], Future[int]], tensor: torch.Tensor
     ) -> BackendWork:
         try:
-            future = start()
+            future = profiled(name, [tensor], start)
         except Exception as error:
             raise self._translate(error) from None
         return BackendWork(call, future, [tensor], self._await_message, self._translate)
@@ -149,10 +158,13 @@ class BackendRank:
         A rank that gives up leaves the group, or the abandoned call would take the next message.
         """
         try:
-            try:
-                future.exception(self.timeout)
-            except TimeoutError:
-                raise errors.TimeoutError(f"{call} timed out after {self.timeout:g} s") from None
+            began, long_wait = monotonic(), LongWait()
+            while not wait([future], min(1.0, self.timeout)).done:
+                if (waited := monotonic() - began) >= self.timeout:
+                    raise errors.TimeoutError(f"{call} timed out after {self.timeout:g} s")
+                if long_wait.is_due(waited):
+                    rank = self._communicator.rank
+                    _log.warning("rank %d has waited %.0f s for %s", rank, waited, call)
         except BaseException as error:
             self._communicator.abort(error)
             raise self._translate(error) from None

@@ -1,17 +1,21 @@
 """The handle that each call of the backend returns."""
 
 import datetime
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Reducer
 
 from ..._collective import CollectiveThread
 from .failures import RankTimeoutError
+from .untraced import untraced
 
 
+@untraced
 class BackendWork(dist.Work):
     """A call that may still be running.
 
@@ -87,3 +91,21 @@ class BackendWork(dist.Work):
         return int(self._future.result())
 
     _source_rank = source_rank
+
+    def boxed(self) -> NoReturn:
+        raise NotImplementedError("a gradpool Work lives in Python, so TorchScript cannot hold it")
+
+
+# Under `join()`, DistributedDataParallel gives its reducer a Work to wait for in the backward pass.
+# There torch keeps only the C++ half of a Work, whose `wait` never returns
+# once the Python half has been collected. So each reducer's latest Work is kept here.
+_awaited_by: "weakref.WeakKeyDictionary[Reducer, dist.Work]" = weakref.WeakKeyDictionary()
+_give_to_reducer = Reducer._set_forward_pass_work_handle
+
+
+def _keep_and_give(reducer: Reducer, work: dist.Work, static_world_size: bool) -> None:
+    _awaited_by[reducer] = work
+    _give_to_reducer(reducer, work, static_world_size)
+
+
+Reducer._set_forward_pass_work_handle = _keep_and_give  # type: ignore[method-assign, assignment]
