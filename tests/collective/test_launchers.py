@@ -118,7 +118,8 @@ def test_slurm_across_two_hosts():
         assert run_ranks(3, work, env=variables, hosts=[a, a, b]) == [(0, 2), (1, 2), (2, 2)]
 
 
-SLURM = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_JOB_ID=7 "
+SLURM = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_JOB_ID=7 SLURM_STEP_ID=0 "
+SBATCH = "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n[1-2] "
 TORCHRUN = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=29500 "
 MPIRUN = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=77 "
 HYDRA = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=2 MASTER_PORT=9 "
@@ -142,12 +143,30 @@ HYDRA = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=2 MASTER_PORT=9 "
         (SLURM + "SLURM_JOB_NODELIST=a,b SLURM_STEP_NODELIST=r[2-3]n[07,09]", 5, 8, "r2n07"),
         (SLURM + "SLURM_JOB_NODELIST=only SLURM_STEP_NUM_TASKS=6", 5, 6, "127.0.0.1"),
         (SLURM + "WORLD_SIZE=8 MASTER_ADDR=head", 5, 8, "head"),
+        (SBATCH + "SLURM_STEP_ID=0", 0, 8, "n1"),
+        (SBATCH + MPIRUN, 2, 3, "n1"),
+        (SBATCH + TORCHRUN, 1, 4, "head"),
     ],
 )
 def test_the_innermost_launcher_places_the_rank(launched, variables, rank, world_size, host):
     launched(variables)
     place = locate(None, None, None)
     assert (place.rank, place.world_size, place.address.host) == (rank, world_size, host)
+
+
+@pytest.mark.parametrize(
+    ("variables", "warns"),
+    [
+        pytest.param("SLURM_PROCID=0", False, id="sbatch"),
+        pytest.param("SLURM_NTASKS=1 SLURM_NPROCS=1", False, id="salloc -n 1"),
+        pytest.param(SBATCH, True, id="sbatch -n 8"),
+        pytest.param(SBATCH + "SLURM_STEP_ID=4294967290", True, id="salloc's interactive step"),
+    ],
+)
+def test_a_slurm_job_without_srun_is_a_group_of_one(launched, recwarn, variables, warns):
+    launched(f"SLURM_JOB_ID=7 {variables}")
+    assert locate(None, None, None)[:3] == locate(None, 1, None)[:3] == (0, 1, None)
+    assert ["srun did not start it" in str(each.message) for each in recwarn] == [True] * warns
 
 
 def test_rank_zero_is_sought_on_every_node_and_tries_its_own_first(launched):

@@ -21,6 +21,8 @@ from .._transport import Address
 # The ports that can be derived: below the ephemeral ones and torch's (29400, 29500), above Ray's.
 _PORTS = range(20000, 29400)
 _MOST_NODES = 1 << 14  # of a Slurm allocation, that are searched for rank 0
+# Slurm's own steps, such as a batch script's and salloc's shell, have the ids from this one up.
+_FIRST_RESERVED_STEP = 0xFFFFFFF0
 
 
 class Placement(NamedTuple):
@@ -94,7 +96,13 @@ def locate(rank: int | None, world_size: int | None, address: str | None) -> Pla
             world_size = _number(launcher, env, launcher.size)
     elif rank is None and world_size is None:
         rank, world_size = 0, 1
-        if given is not None:
+        if env.get("SLURM_NTASKS", "1") != "1":
+            warnings.warn(
+                f"the Slurm job has {quoted(env['SLURM_NTASKS'])} tasks, but this process is a "
+                "group of one, since srun did not start it; use srun, or pass world_size=1",
+                stacklevel=3,
+            )
+        elif given is not None:
             warnings.warn(
                 "address= has no effect: no launcher has set a rank, so this process is a group "
                 "of one; pass rank= and world_size=, or start it with a launcher",
@@ -150,7 +158,18 @@ def _evidence(launcher: _Launcher, env: Mapping[str, str]) -> str | None:
     """The name of a variable that shows this launcher is there."""
     if launcher is _HYDRA and "SLURM_PROCID" in env and "MPI_LOCALNRANKS" not in env:
         return None  # srun --mpi=pmi2 sets Hydra's variables too
+    if launcher is _SLURM and _is_slurm_job_without_srun(env):
+        return None
     return _first(env, (launcher.rank, *launcher.size, *launcher.others))
+
+
+def _is_slurm_job_without_srun(env: Mapping[str, str]) -> bool:
+    """sbatch and salloc set most of srun's variables for the one process that they start."""
+    if not _first(env, ("SLURM_JOB_ID", "SLURM_JOBID")) or env.get("SLURM_PROCID", "0") != "0":
+        return False
+    if name := _first(env, ("SLURM_STEP_ID", "SLURM_STEPID")):
+        return not env[name].isdecimal() or int(env[name]) >= _FIRST_RESERVED_STEP
+    return "SLURM_STEP_NUM_TASKS" not in env
 
 
 def _number(launcher: _Launcher, env: Mapping[str, str], names: tuple[str, ...]) -> int:
