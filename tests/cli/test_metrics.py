@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import http.client
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from support.servers import f32
 
 def scrape(url):
     connection = http.client.HTTPConnection(url.netloc, timeout=30)  # never through a proxy
-    connection.request("GET", url.path)
+    connection.request("GET", f"{url.path}?{url.query}")
     text = connection.getresponse().read().decode()
     connection.close()
     return {
@@ -81,6 +82,25 @@ def test_a_lost_worker_is_counted_though_no_round_waits_for_it():
         raise KeyError
     with metrics.exported(server.stats, Address("127.0.0.1", 0)) as address:
         assert scrape(urllib.parse.urlsplit(f"http://{address}/metrics"))["workers", "lost"] == 1
+
+
+def test_a_filtered_scrape_has_just_the_series_that_it_names():
+    server = gp.ParameterServer()
+    names = "gradpool_pushes_total", "gradpool_worker_steps", "process_open_fds"
+    query = urllib.parse.urlencode({"name[]": names}, doseq=True)
+    workers = []  # none until the exporter has started
+
+    def stats():
+        return dataclasses.replace(server.stats(), workers=workers)
+
+    with (
+        metrics.exported(stats, Address("127.0.0.1", 0)) as address,
+        gp.ParameterServerClient(server, 3),
+    ):
+        workers += [dataclasses.replace(each, steps=40) for each in server.stats().workers]
+        scraped = scrape(urllib.parse.urlsplit(f"http://{address}/metrics?{query}"))
+    assert scraped.pop(("process_open_fds",)) > 0
+    assert scraped == {("pushes_total",): 0, ("worker_steps", "3"): 40}
 
 
 def test_idle_connections_are_capped_and_cut_while_scrapes_go_on(monkeypatch):

@@ -35,7 +35,8 @@ _STATES = typing.get_args(typing.get_type_hints(WorkerStats)["state"])
 @contextlib.contextmanager
 def exported(stats: Callable[[], ParameterServerStats], address: Address) -> Iterator[Address]:
     """Answers scrapes at `address`, and gives it back with the port that was chosen."""
-    collectors = registry.CollectorRegistry()
+    # A scrape with `name[]=` finds only the names that a collector gave as it was registered.
+    collectors = registry.CollectorRegistry(auto_describe=True)
     collectors.register(_Collector(stats))
     prometheus_client.ProcessCollector(registry=collectors)
     try:
@@ -117,7 +118,7 @@ def _reports(workers: list[WorkerStats]) -> Iterator[core.Metric]:
         steps.add_metric([str(worker.worker_id)], worker.steps or 0)
         for name, value in worker.report.items():
             reports.add_metric([str(worker.worker_id), name], math.nan if value is None else value)
-    return iter([steps, reports] if syncing else [])
+    return iter([steps, reports])
 
 
 class _Collector(registry.Collector):
@@ -167,5 +168,5 @@ class _Collector(registry.Collector):
                 )
                 for bound in _STALENESS_BOUNDS
             ],
-            sum_value=sum(late * n for late, n in counts),
+            sum_value=stats.staleness_sum,
         )
