@@ -124,6 +124,7 @@ def test_mistakes_raise_in_the_caller(on_ray, tmp_path):
             ({"shards": 2, "clip_grad_norm": 1.0}, ValueError, "cannot have clip_grad_norm"),
             ({"checkpoint_every": 5}, ValueError, "needs checkpoint_dir"),
             ({"journal": True}, ValueError, "needs checkpoint_dir"),
+            ({"tls": "no"}, TypeError, "tls must be"),
             ({"token": 5}, TypeError, "token must be"),
             ({"checkpoint_dir": tmp_path}, gp.CheckpointError, "cannot load"),
         ]:
@@ -136,7 +137,7 @@ def test_mistakes_raise_in_the_caller(on_ray, tmp_path):
 def test_a_shard_killed_before_its_first_periodic_save_returns_as_initialised(on_ray, tmp_path):
     @on_ray
     def _(cluster):
-        shards = serve(checkpoint_dir=tmp_path, token="secret", optimizer=COUNTING)
+        shards = serve(checkpoint_dir=tmp_path, journal=False, token="secret", optimizer=COUNTING)
         with shards, connect(shards, 0) as client:
             before = list(shards.addresses)
             client.initialize_parameters(ONES)
@@ -168,12 +169,13 @@ def count_steps(shards, steps, pause, worker_id):
 
 
 @pytest.mark.parametrize("quorum", [2, 1], ids=["synchronous", "asynchronous"])
-def test_killing_a_shard_costs_only_the_steps_since_its_checkpoint(on_ray, tmp_path, quorum):
+def test_without_a_journal_a_killed_shard_loses_only_its_unsaved_steps(on_ray, tmp_path, quorum):
     @on_ray
     def _(cluster):
         steps, every, at_death = 200, 10, {}
         settings = {"num_nodes": 2, "expected_updates_per_round": quorum, "optimizer": COUNTING}
-        with serve(2, checkpoint_dir=tmp_path, checkpoint_every=every, **settings) as shards:
+        settings |= {"checkpoint_every": every, "journal": False}
+        with serve(2, checkpoint_dir=tmp_path, **settings) as shards:
             victim = process_at(shards.addresses[1])
 
             def kill_once(worker_id, done):  # while the other worker is anywhere in its step
@@ -199,11 +201,11 @@ def test_killing_a_shard_costs_only_the_steps_since_its_checkpoint(on_ray, tmp_p
         assert abs(acknowledged - unsaved - restarted) <= in_flight
 
 
-def test_with_a_journal_killing_a_shard_costs_nothing(on_ray, tmp_path):
+def test_by_default_killing_a_shard_costs_nothing(on_ray, tmp_path):
     @on_ray
     def _(cluster):
         steps, settings = 30, {"num_nodes": 2, "optimizer": COUNTING}
-        with serve(2, checkpoint_dir=tmp_path, journal=True, **settings) as shards:
+        with serve(2, checkpoint_dir=tmp_path, **settings) as shards:
             victim = process_at(shards.addresses[1])
 
             def kill_once(worker_id, done):
@@ -216,6 +218,33 @@ def test_with_a_journal_killing_a_shard_costs_nothing(on_ray, tmp_path):
             with connect(shards) as client:
                 assert (client.pull_parameters()["w"] == -steps).all()
             assert process_at(shards.addresses[1]) != victim
+
+
+def test_a_shard_has_the_threads_of_a_server_started_by_hand(on_ray):
+    program = "import gradpool; print(gradpool._native.num_threads())"
+    env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    by_hand = int(subprocess.check_output([sys.executable, "-c", program], env=env, timeout=60))
+
+    @on_ray
+    def _(cluster):
+        import ray
+
+        with serve() as shards:
+            threads = shards._actors[0].__ray_call__.remote(lambda _: gp._native.num_threads())
+            assert ray.get(threads) == by_hand
+
+
+def test_a_token_encrypts_unless_tls_is_turned_off(on_ray):
+    @on_ray
+    def _(cluster):
+        for tls in (None, False):
+            with serve(token="secret", tls=tls) as shards:
+                client = functools.partial(
+                    gp.ParameterServerClient, shards.addresses, token="secret"
+                )
+                client(tls=tls is None).close()
+                with pytest.raises(gp.AuthenticationError, match=r"TLS|encrypt"):
+                    client(tls=tls is not None)
 
 
 def test_the_example_trains(on_ray):

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import errors
-from ._base import checks
+from ._base import checks, runtime
 from ._base.closing import Closing
 from ._base.extras import needs
 from ._base.wording import listed
@@ -22,7 +22,7 @@ from ._server.endpoint import Endpoint
 from ._server.parameter_server import ParameterServer, checkpointer_of, coordinator_of
 from ._server.storage import checkpoint
 from ._server.storage.claim import InUseError
-from ._server.storage.schedule import Schedule, check_journallable
+from ._server.storage.schedule import Schedule
 from ._transport import Address, Credentials
 
 with needs("ray", "gradpool.ray"):
@@ -33,7 +33,7 @@ __all__ = ["Deployment", "serve"]
 
 _log = logging.getLogger("gradpool.ray")
 
-_CHECKPOINT_EVERY = 100
+_CHECKPOINT_EVERY = 100  # without a journal
 _ANSWER_SECONDS = 600.0  # for a shard to be scheduled and load its checkpoint, or to save it
 # How long a shard waits for a dying process to let go of its port and its checkpoint. After a
 # restart, that is long enough for an NFS server to give up on the locks of a host that has died.
@@ -97,9 +97,10 @@ def serve(
     shards: int = 1,
     *,
     token: str | None = None,
+    tls: bool | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
-    journal: bool = False,
+    journal: bool | None = None,
     **settings: Any,
 ) -> Deployment:
     """Starts shards over the cluster's nodes, and returns once all of them listen.
@@ -110,12 +111,13 @@ def serve(
         shards: How many servers the model is spread over.
         token: $GRADPOOL_TOKEN by default. Without one, a cluster of one node needs none, since
             the shards bind loopback, and for a larger cluster one is generated.
-        checkpoint_dir: Where the shards save, and resume from if they have saved there before.
+        tls: False keeps the token, and drops the encryption that it brings. The default follows
+            this process's $GRADPOOL_TLS. Clients must say the same.
+        checkpoint_dir: Where the shards keep their work, and resume from if they have before.
             Every node should see it. Without it, a shard that dies comes back empty.
-        checkpoint_every: The versions between saves; 100 by default, and with a journal as many as
-            keep that short.
-        journal: Each shard keeps a journal, so that one that dies loses nothing, and its clients
-            notice only a pause.
+        checkpoint_every: Also save at each multiple of this many versions; 100 without a journal.
+        journal: With `checkpoint_dir` each shard keeps a journal, so that one that dies loses
+            nothing, and its clients notice only a pause. False leaves only the periodic saves.
         settings: The arguments of `gp.ParameterServer`. They override the saved ones.
     """
     shards = checks.integer("shards", shards, at_least=1, at_most=len(_PORTS))
@@ -124,15 +126,14 @@ def serve(
         check_shardable(checked)
     if checkpoint_every is not None and checkpoint_dir is None:
         raise ValueError("checkpoint_every needs checkpoint_dir=, where to save")
-    if checks.flag("journal", journal):
-        if checkpoint_dir is None:
-            raise ValueError("journal=True needs checkpoint_dir=, where to keep it")
-        check_journallable(checked)
-    every = None if journal else _CHECKPOINT_EVERY
+    if journal is not None and checks.flag("journal", journal) and checkpoint_dir is None:
+        raise ValueError("journal=True needs checkpoint_dir=, where to keep it")
+    every = _CHECKPOINT_EVERY if journal is False else None
     if checkpoint_every is not None:
         every = checks.integer("checkpoint_every", checkpoint_every, at_least=1)
     directory = None if checkpoint_dir is None else checkpoint.resolve(checkpoint_dir)
-    token = os.fsdecode(Credentials.of(token, None).token) or None
+    credentials = Credentials.of(token, None if tls is None else checks.flag("tls", tls))
+    token = os.fsdecode(credentials.token) or None
 
     if not ray.is_initialized():
         ray.init()  # as Ray's own calls do
@@ -140,6 +141,8 @@ def serve(
     public = len(alive) > 1
     if public and token is None:
         token = secrets.token_urlsafe(32)
+    # Decided here, whatever the variables of the shards' own nodes say.
+    credentials = dataclasses.replace(credentials, token=os.fsencode(token or ""))
 
     places = _places(alive, shards)
     free_port = ray.remote(**_RESOURCES)(_free_port)
@@ -152,7 +155,7 @@ def serve(
     shard = ray.remote(**_RESOURCES, max_restarts=-1, max_task_retries=-1)(_Shard)
     actors = [
         shard.options(scheduling_strategy=place).remote(
-            _Plan(index, shards, public, port, token, directory, every, journal, settings)
+            _Plan(index, shards, public, port, credentials, directory, every, journal, settings)
         )
         for index, (place, port) in enumerate(zip(places, ports, strict=True))
     ]
@@ -194,10 +197,10 @@ class _Plan:
     count: int
     public: bool
     port: int
-    token: str | None = dataclasses.field(repr=False)
+    credentials: Credentials
     directory: str | None
     every: int | None
-    journal: bool
+    journal: bool | None
     settings: dict[str, Any]
 
 
@@ -207,6 +210,8 @@ class _Shard:
     def __init__(self, plan: _Plan) -> None:
         self._endpoint: Endpoint | Exception
         try:
+            if os.environ.get("OMP_NUM_THREADS") == "1":  # Ray's, for an actor that reserves no CPU
+                runtime.lift_openmp_limit()
             self._endpoint = _start(plan)
         except Exception as error:  # kept for the caller, whom Ray would only tell that it died
             _log.error("shard %d cannot start: %s", plan.index, error)
@@ -264,13 +269,12 @@ def _load(plan: _Plan) -> tuple[ParameterServer, Schedule | None]:
 def _start(plan: _Plan) -> Endpoint:
     node_ip = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     address = Address(node_ip if plan.public else "127.0.0.1", plan.port)
-    credentials = Credentials.of(plan.token or "", None)  # not this node's $GRADPOOL_TOKEN
     restarted = ray.get_runtime_context().was_current_actor_reconstructed
     end = time.monotonic() + (_RESTART_SECONDS if restarted else _FIRST_START_SECONDS)
     while True:
         server, schedule = _load(plan)  # each time, since the dying process may yet have saved
         try:
-            return Endpoint(server, address, credentials, False, schedule)
+            return Endpoint(server, address, plan.credentials, False, schedule)
         except (OSError, InUseError) as error:
             busy = not isinstance(error, OSError) or error.errno == errno.EADDRINUSE
             if not busy or time.monotonic() > end:

@@ -5,6 +5,8 @@ import os
 from .. import _native
 from . import cgroups, checks
 
+_CORES = _native.num_threads()  # those that this process may run on
+
 
 def simd_level() -> str:
     """The instruction set in use: "baseline", "avx2", "avx512" or "neon"."""
@@ -32,6 +34,13 @@ def read_environment() -> None:
                 apply(value)  # type: ignore[no-untyped-call]
             except ValueError as error:
                 raise ValueError(f"${variable} is {value!r}, but {error}") from None
+
+
+def lift_openmp_limit() -> None:
+    """Unsets $OMP_NUM_THREADS, and takes the number of threads that would then have been chosen."""
+    os.environ.pop("OMP_NUM_THREADS", None)
+    _native.set_num_threads(_CORES)
+    read_environment()
 
 
 def _openmp_limit() -> list[int]:
