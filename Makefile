@@ -4,6 +4,7 @@ VENV ?= .venv
 BUILD ?= build
 ARGS ?=
 JOBS ?= 2
+TESTS ?= tests/torch
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -19,7 +20,7 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 endif
 
-.PHONY: chaos fuzz
+.PHONY: chaos fuzz test-torch test-torch-here
 .PHONY: demo test lint format test-native test-emulated wheel bench bench-python bench-native clean
 
 demo: $(VENV)/has-gradpool
@@ -28,9 +29,22 @@ demo: $(VENV)/has-gradpool
 test: $(VENV)/has-gradpool $(VENV)/group-test
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --durations=20 $(ARGS)
 
+# VERSION is a release of torch, or "newest", or "oldest" for the lower end of every range in
+# pyproject.toml. Each gets an environment of its own.
+test-torch:
+	$(if $(VERSION),,$(error name a release of torch, as in: make test-torch VERSION=2.16.0))
+	$(MAKE) --no-print-directory test-torch-here VENV=$(VENV)-torch-$(VERSION)
+
+WANTED_newest := --upgrade torch
+WANTED_oldest = $(shell $(BIN)/python -c '$(LOWER_ENDS)')
+
+test-torch-here: $(VENV)/has-gradpool
+	$(PIP) --group test-tools $(or $(WANTED_$(VERSION)),torch==$(VERSION))
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(TESTS) $(ARGS)
+
 chaos: $(VENV)/has-gradpool
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
-	PYTHONPATH=tests $(BIN)/python -m support.chaos --journal $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m support.chaos --no-journal $(ARGS)
 	PYTHONPATH=tests $(BIN)/python -m support.elastic_chaos $(ARGS)
 
 fuzz: $(VENV)/has-gradpool $(VENV)/group-fuzz
@@ -99,6 +113,10 @@ core-%: $(VENV)/has-tools
 
 BUILD_REQUIRES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+
+LOWER_ENDS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	ranges = sum(project["optional-dependencies"].values(), project["dependencies"]); \
+	print(*(each.replace(">=", "==") for each in ranges))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
