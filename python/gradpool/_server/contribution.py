@@ -48,9 +48,7 @@ class Contribution(msgspec.Struct, eq=False):
             return self.indices
         return sorted({*(self.indices or ()), *(rows.tensor for rows in self.rows)})
 
-    def judge_staleness(
-        self, policy: Staleness, version: int, writes: WriteHistory | None = None
-    ) -> None:
+    def judge_staleness(self, policy: Staleness, writes: WriteHistory, version: int) -> None:
         """Sets the staleness and the damping, or raises if the server's `policy` refuses it."""
         limit, factor, exponent = policy.limit, policy.factor, policy.exponent
         if self.base is None and limit is not None:
@@ -62,11 +60,9 @@ class Contribution(msgspec.Struct, eq=False):
             factor, exponent = own.factor, own.exponent or exponent
             if own.limit is not None and (limit is None or own.limit < limit):
                 limit = own.limit
-        staleness = 0 if self.base is None else version - self.base
-        if writes is not None and self.base is not None and staleness:
+        staleness = 0
+        if self.base is not None and self.base != version:
             staleness = writes.rounds_since(self.base, self.held())
-        elif self.sync is not None and self.sync.turn is not None:
-            staleness //= self.sync.turn.count  # only the rounds that held its own tensors count
         if staleness < 0 or (limit is not None and staleness > limit):
             fault = (
                 "is in the future" if staleness < 0 else f"is past the staleness limit of {limit}"

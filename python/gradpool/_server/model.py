@@ -71,7 +71,7 @@ class ServedModel:
 
     def judge_staleness(self, new: Contribution) -> None:
         """Sets a contribution's staleness and damping, or raises if it is too stale."""
-        new.judge_staleness(self._staleness, self.store.version, self.writes)
+        new.judge_staleness(self._staleness, self.writes, self.store.version)
 
     def check(self, new: Contribution, pending: Pending) -> None:
         """Raises unless the round could close with `new` in it."""
@@ -207,12 +207,6 @@ class ServedModel:
             self.gradient_norm = norm if math.isfinite(norm) else None
         if written is not None:
             self.rounded.note_round(version, written)
-
-    def last_writes(self) -> list[int]:
-        return self.writes.last_writes()
-
-    def restore_last_writes(self, versions: list[int]) -> None:
-        self.writes.restore(versions, [])
 
     def optimizers_for(
         self, kind: Kind, contributions: Iterable[Contribution]

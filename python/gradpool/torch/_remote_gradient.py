@@ -82,17 +82,17 @@ class TableGradient:
 
     def get(self, handle: torch.Tensor) -> torch.Tensor | None:
         """The gradient, after dropping or zeroing it if that has been done to the handle's."""
+        if self._value is None or (self._value.is_sparse and not self._value._nnz()):
+            self.oldest = None
         watched: Any = handle.grad
         if watched is not None and not isinstance(watched, _HandleGrad):
             watched.__class__ = _HandleGrad  # in place, since DDP may hold on to this very tensor
         if watched is None or watched.zeroed:
-            if self._value is not None:
-                self.lost = handle._version != self._handle_version
-                self._value = None if watched is None else self._value.zero_()
+            self.lost |= self.oldest is not None and handle._version != self._handle_version
+            self._value = None if watched is None or self._value is None else self._value.zero_()
+            self.oldest = None
             if watched is not None:
                 watched.zeroed = False
-        if self._value is None or (self._value.is_sparse and not self._value._nnz()):
-            self.oldest = None
         return self._value
 
     def set(self, handle: torch.Tensor, value: torch.Tensor | None) -> None:
