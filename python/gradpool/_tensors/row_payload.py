@@ -58,8 +58,8 @@ def payload_layout(model: Layout, dense_bytes: int, sets: Sequence[RowSet]) -> L
 
 def pack(model: Layout, dense: Tensors, tables: Sequence[TableRows]) -> Tensors:
     """A payload over the rows' own arrays and a copy of `dense`."""
-    segments = [np.frombuffer(segment, np.uint8) for segment in dense.segments()]
-    arrays: list[Array] = [np.concatenate(segments) if segments else np.empty(0, np.uint8)]
+    [packed] = dense.packed_copy().segments() or [memoryview(b"")]
+    arrays: list[Array] = [np.frombuffer(packed, np.uint8)]
     for rows in tables:
         arrays += rows.ids, rows.values
     return payload_layout(model, dense.nbytes, list(map(RowSet.of, tables))).read(arrays, "{}")
