@@ -188,10 +188,6 @@ class Schedule:
                 thread.join()
 
 
-def check_journallable(settings: object) -> None:
-    """Every server can have a journal."""
-
-
 @contextlib.contextmanager
 def _failure_logged() -> Iterator[None]:
     try:
