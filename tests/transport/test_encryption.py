@@ -192,6 +192,16 @@ def test_connecting_takes_three_round_trips_after_tcps_own(stack):
     assert proxy.round_trips == 3  # TLS, the proofs, and Hello
 
 
+@pytest.mark.parametrize("direction", [UP, DOWN])
+def test_a_cut_anywhere_in_the_handshake_is_retried(stack, direction):
+    proxy = stack.enter_context(Proxy(served(stack), record=True))
+    assert pulls(proxy.address)
+    for at in range(0, len(proxy.recorded[direction]), 37):
+        proxy.cut(direction, at)
+        assert pulls(proxy.address)
+        proxy.disarm()
+
+
 # Sides that disagree
 
 

@@ -39,6 +39,7 @@ from .credentials import Credentials
 from .deadline import Deadline, Expired
 
 _TLS_RECORD = b"\x16"  # the first byte of a TLS handshake
+_NOT_A_TLS_RECORD = "wrong version number", "record layer failure"  # by the release of OpenSSL
 _HMAC_BLOCK_BYTES = 64  # of SHA-256
 _BOTH_OR_NEITHER = "set tls=False (or GRADPOOL_TLS=0) on both sides or on neither"
 
@@ -156,7 +157,7 @@ def _failures_explained(connection: Connection) -> Iterator[None]:
             raise
         if "EOF" in str(cause):
             raise
-        if cause.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):  # by OpenSSL's release
+        if any(words in str(cause) for words in _NOT_A_TLS_RECORD):
             raise NoTls from None
         raise AuthenticationError(f"TLS with {connection.peer} failed: {cause}") from None
     except OSError as error:

@@ -80,9 +80,9 @@ def _ask_netlink(own: _End, other: _End) -> PeerSocket:
 
 
 def _search_proc(own: _End, other: _End) -> PeerSocket | None:
+    port = f":{own.port:04X} "
     for path in Path("/proc/net").glob("tcp*"):
-        for line in path.read_text().splitlines()[1:]:
-            fields = line.split()
+        for fields in (line.split() for line in path.read_text().splitlines() if port in line):
             if (_parsed(fields[1]), _parsed(fields[2])) == (own, other):
                 return PeerSocket(int(fields[7]), int(fields[9]))
     return None
