@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from .._base import checks
 from .._base.wording import printable, quoted
 from .._client.client import ParameterServerClient
 from .._protocol.stats import ParameterServerStats, WorkerStats
-from .._server.parameter_server import ParameterServer
+from .._server.parameter_server import load_to_read
 from .._server.storage.checkpoint import read_manifest
 from ..errors import ServerRestartedError, ServerUnavailableError, TimeoutError
 from . import access
@@ -75,7 +76,7 @@ def _saved_stats(path: str) -> ParameterServerStats:
         raise ValueError(f"malformed address {quoted(path)}: it is neither host:port nor a file")
     manifest = read_manifest(path, verify=True)
     if manifest.journal is not None and manifest.journal.required:  # so the manifest may be behind
-        return ParameterServer.load(path).stats()
+        return load_to_read(path).stats()
     counters = manifest.build_counters()
     return ParameterServerStats(
         num_parameters=len(manifest.tensors),
@@ -90,6 +91,8 @@ def _saved_stats(path: str) -> ParameterServerStats:
         bytes_received=counters.bytes_received,
         bytes_sent=counters.bytes_sent,
         staleness_histogram=counters.staleness,
+        staleness_sum=counters.staleness_sum
+        or sum(map(math.prod, counters.staleness.items()), 0.0),
         last_gradient_norm=counters.gradient_norm,
         workers=[
             WorkerStats(
