@@ -86,7 +86,7 @@ def measure_shards(setup: Setup, shards: int) -> tuple[float, float]:
         hosts = stack.enter_context(namespaces.cluster(len(rates), rate=rates))
         addresses = [
             stack.enter_context(
-                ServerProcess("--bind", f"{h.ip}:0", *flags, host=h, env=ENV)
+                ServerProcess("--bind", f"{h.ip}:0", "--no-checkpoint", *flags, host=h, env=ENV)
             ).address
             for h in hosts[:shards]
         ]

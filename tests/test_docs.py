@@ -44,6 +44,11 @@ PRELUDES = {
         def loss(replica):
             return replica(torch.ones(4)).sum()
     """,
+    "backend": """
+        import os, unittest.mock
+        alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+        stack.enter_context(unittest.mock.patch.dict(os.environ, alone))
+    """,
     "diloco": """
         addresses = [served(gp.ParameterServer(expected_updates_per_round="all"))]
     """,
@@ -152,7 +157,7 @@ def test_the_ray_code_runs(tmp_path):
     ("name", "ranks", "printed"),
     [
         ("README", 2, "tensor([[1., 1., 1., 1.]])"),
-        ("frameworks", 2, "tensor([[1., 1., 1., 1.]])"),
+        ("backend", 2, "tensor([[1., 1., 1., 1.]])"),
         ("groups", 3, "[1. 1. 1. 1.]"),
         ("strategies", 4, "[1. 2. 3.]"),
     ],

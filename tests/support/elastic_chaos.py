@@ -102,7 +102,7 @@ class ChaosJob(contextlib.ExitStack):
     def __init__(self, generator, results):
         super().__init__()
         self.random, self.results = generator, results
-        self.server = self.enter_context(ServerProcess())
+        self.server = self.enter_context(ServerProcess("--no-checkpoint"))
         self.last_step = CONTEXT.RawValue("q", 2**62)
         self.alive = {}
         self.callback(lambda: [self.kill(pid) for pid in list(self.alive)])
