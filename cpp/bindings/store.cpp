@@ -104,14 +104,16 @@ void bind_store(py::module_& module) {
              return std::make_unique<Pinned>(self, self.schema->resolve(std::move(indices)));
            })
       .def("share", [](BoundStore& self) { without_gil([&] { self.store->share(); }); })
-      .def("overwrite",
-           [](BoundStore& self, const Tensors& values) {
-             const auto copy = [&](const Views&, const Views& next) {
-               scan(values.views, &next, false);
-             };
-             if (values.schema != self.schema) throw std::invalid_argument("another model");
-             without_gil([&] { self.store->commit(values.views.indices, copy, 0); });
-           })
+      .def(
+          "overwrite",
+          [](BoundStore& self, const Tensors& values, uint64_t advance) {
+            const auto copy = [&](const Views&, const Views& next) {
+              scan(values.views, &next, false);
+            };
+            if (values.schema != self.schema) throw std::invalid_argument("another model");
+            without_gil([&] { self.store->commit(values.views.indices, copy, advance); });
+          },
+          py::arg("values"), py::arg("advance") = 0)
       .def("trim",
            [](BoundStore& self, uint32_t idle_milliseconds) {
              without_gil([&] { self.store->trim(std::chrono::milliseconds(idle_milliseconds)); });

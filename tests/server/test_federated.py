@@ -120,3 +120,41 @@ def test_an_evaluator_follows_each_version_from_before_the_first(rig):
             server.initialize([f32(0)])
         seen.append(waiting.result())
     assert [(s.version, s["0"].item()) for s in seen] == [(k, k) for k in range(4)]
+
+
+def test_a_server_without_a_quorum_lets_no_silo_replace_anothers_model(rig, tmp_path):
+    server = rig.start({"w": f32(0)})
+    first, second = rig.client(0), rig.client(1)
+    for value in (1, 2):
+        first.submit_update({"w": f32(value)})
+    with pytest.raises(ValueError, match=r"would replace those from worker 0.*--workers N"):
+        second.submit_update({"w": f32(9)})
+    assert server.snapshot()["w"] == 2
+    server.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="would replace those from worker 0"):
+        gp.ParameterServer.load(tmp_path / "model").submit_update(1, {"w": f32(9)})
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"expected_updates_per_round": 1}, 8),
+        ({"strategy": gp.AveragingStrategy.ema(0.5)}, 5),
+        ({"optimizer": gp.optim.SGD(0.5)}, 5),
+    ],
+)
+def test_silos_may_take_turns_where_that_was_asked_for(settings, expected):
+    server = gp.ParameterServer(**settings)
+    server.initialize({"w": f32(0)})
+    server.submit_update(0, {"w": f32(4)})
+    server.submit_update(1, {"w": f32(8)})
+    assert server.snapshot()["w"] == expected
+
+
+@pytest.mark.parametrize(("buffers", "expected"), [({}, 0.25), ({"buffers": []}, -0.125)])
+def test_running_statistics_are_buffers_unless_the_buffers_are_given(rig, buffers, expected):
+    server, model = rig.start(optimizer=gp.optim.SGD(1.5)), {"bn.running_var": f32(1)}
+    client = rig.client(0)
+    client.initialize_parameters(model, **buffers)
+    client.submit_update({"bn.running_var": f32(0.25)})
+    assert server.snapshot()["bn.running_var"] == expected

@@ -264,7 +264,7 @@ def test_initialisation_happens_once_and_comes_first():
 
 
 def test_a_staleness_limit_refuses_late_and_baseless_updates():
-    server = started([f32(0)], staleness=gp.Staleness(1))
+    server = started([f32(0)], expected_updates_per_round=1, staleness=gp.Staleness(1))
     with pytest.raises(gp.StaleUpdateError, match="no base"):
         server.submit_update(0, [f32(1)])
     server.submit_update(0, [f32(1)], base_version=0)

@@ -112,6 +112,8 @@ class History(RuleBasedStateMachine):
     def begin(self, options):
         self.rules, self.connected = Rules(**options), set()
         self.count = options["num_nodes"] or 4
+        if options["num_nodes"] is options["expected_updates_per_round"] is None:
+            options = options | {"expected_updates_per_round": 1}  # so that any node may replace
         self.start(gp.ParameterServer(lost_after=LOST_AFTER, **options))
 
     def happen(self, event, *args):

@@ -45,7 +45,7 @@ def test_refusals_are_counted_for_each_worker_with_the_latest_reason(rig):
 
 def test_ids_that_are_long_gone_are_forgotten_but_not_the_totals(monkeypatch, tmp_path):
     monkeypatch.setattr("gradpool._server.workers._KEPT", {False: 5, True: 20})
-    server = gp.ParameterServer()
+    server = gp.ParameterServer(expected_updates_per_round=1)
     server.initialize([f32(0)])
     server.set_node_weight(1, 3)
     with gp.ParameterServerClient(server, 0) as faithful:

@@ -319,7 +319,7 @@ def seeds():
         for tensor, width, skip, ids in (0, 3, 0, [0, 1]), (1, 2, 1, [0, 2]), (0, 3, 0, [0, 99]):
             wanted, encoded = RowSet(tensor, 2, width, skip), np.array(ids).tobytes()
             push = protocol.Contribute(1, False, [], rows=[wanted])
-            pull = protocol.Pull([tensor], 0, 0.0, rows=(wanted, encoded))
+            pull = protocol.Pull([tensor], 0, 0.0, rows=[(wanted, encoded)])
             # The ids come first in the payload, and again as the values.
             yield seed(rows, variant, [protocol.encode(push), encoded, protocol.encode(pull), b""])
     for variant, settings in enumerate(SETTINGS):

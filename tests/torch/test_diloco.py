@@ -146,7 +146,7 @@ def test_a_returning_worker_waits_out_its_pending_push(rig):
 
 
 def test_a_stale_worker_refreshes_and_counts_the_drop(rig):
-    rig.start(staleness=gp.Staleness(limit=0))
+    rig.start(expected_updates_per_round=1, staleness=gp.Staleness(limit=0))
     (value, slow), (_, fast) = counter(rig.target(), 0), counter(rig.target(), 1, sync_every=3)
     with fast:
         for _ in range(3):
@@ -183,16 +183,16 @@ def test_a_diverged_worker_raises_and_is_back_on_the_servers_model():
         opt.step()
 
 
-def test_a_server_that_restarts_empty_gets_the_last_synced_model(caplog):
+def test_a_server_that_restarts_empty_gets_the_last_synced_model_and_then_the_unsent_steps(caplog):
     with reserved_address() as address:
         with gp.serve(gp.ParameterServer(), address):
             value, opt = counter(address, 0, compression="bf16", pull_compression="fp16")
             opt.step()
         with gp.serve(gp.ParameterServer(), address), opt:
             opt.step()
-            assert (value.item(), opt.dropped_syncs) == (-1, 1)
+            assert (value.item(), opt.dropped_syncs) == (-2, 0)
             opt.step()
-    assert value == -2 and "restarted" in caplog.text
+    assert value == -3 and "restarted" in caplog.text
 
 
 @pytest.mark.parametrize(

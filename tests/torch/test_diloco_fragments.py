@@ -171,7 +171,7 @@ def test_workers_with_other_fragments_are_refused_while_the_job_is_in_use(rig):
 @pytest.mark.parametrize(
     ("settings", "options", "text"),
     [
-        ({}, {"fragments": 2}, "quorum of every member"),
+        ({"expected_updates_per_round": 1}, {"fragments": 2}, "quorum of every member"),
         ({"num_nodes": 3, "expected_updates_per_round": 2}, {"fragments": 2}, "quorum of every"),
         (EVERYONE, {"fragments": 3}, "multiple of the number of fragments"),
         (EVERYONE, {"fragments": 2, "delay": 1}, "delay .* must be less"),

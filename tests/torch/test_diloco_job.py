@@ -23,7 +23,7 @@ from gradpool._cli import metrics, status_table
 from gradpool._client.remote_model import RemoteModel
 from gradpool._transport import Address
 from support.diloco import EVERYONE, PLAIN, counters, run, served, together, values
-from support.disk import finish_checkpoints
+from support.disk import features_of, finish_checkpoints
 from support.modules import assert_equal, copied, linear, noise, take_step
 from support.ranks import reserved_address, run_ranks
 from support.servers import Rig, eventually
@@ -78,7 +78,7 @@ def test_checkpoints_and_the_journal_keep_the_steps_and_the_turn(tmp_path, fragm
     loaded = gp.ParameterServer.load(tmp_path / path.name)
     assert loaded.stats().workers[0].report == ({"loss": 2.5} if journal else {})
     if not journal:
-        assert (b"gradpool.requires" in (tmp_path / path.name).read_bytes()) == (fragments > 1)
+        assert ("fragments" in features_of(tmp_path / path.name)) == (fragments > 1)
     _, joiner = counters(loaded, 0, **options)
     assert joiner.steps == 6
     run(joiner, 2)
@@ -326,11 +326,11 @@ def test_a_step_that_gradscaler_skips_counts(unscales):
 
 
 def test_a_server_that_averages_nothing_is_warned_of_once_and_gets_a_plain_step():
-    server = gp.ParameterServer()
+    server = gp.ParameterServer(expected_updates_per_round=1)
     with warnings.catch_warnings(action="error", category=UserWarning):
         _, first = counters(server, outer_optimizer=None)
         first.step()
-    with warns("averages nothing.*--quorum all") as caught:
+    with warns("averages nothing.*without --quorum") as caught:
         _, second = counters(server, outer_optimizer=None)
         for opt in (first, second) * 2:
             opt.step()
@@ -368,9 +368,9 @@ def test_fragments_go_on_after_a_restart_that_lost_everything():
             run(opt, 3)
         with gp.serve(server := gp.ParameterServer(**EVERYONE), address), opt:
             opt.step()
-            assert (values(model), opt.dropped_syncs, opt.steps) == ([-3, -2], 1, 4)
+            assert (values(model), opt.dropped_syncs, opt.steps) == ([-4, -4], 0, 4)
             opt.step()
-    assert served(server) == [-4, -3]
+    assert served(server) == [-5, -5]
 
 
 def test_the_ranks_of_a_process_group_are_one_worker(tmp_path):

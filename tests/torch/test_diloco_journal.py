@@ -13,7 +13,7 @@ from support.servers import eventually
 
 @pytest.mark.filterwarnings("ignore:this server averages nothing")
 def test_the_first_worker_back_does_not_step_as_if_it_were_alone(tmp_path, monkeypatch):
-    with Journalled(tmp_path / "run", None) as job:
+    with Journalled(tmp_path / "run", None, expected_updates_per_round=1) as job:
         opts = [counters(job.address, outer_optimizer=None)[1] for _ in range(2)]
         job.restart()
         run(opts[0], 1)

@@ -227,10 +227,10 @@ def test_after_a_restart_it_warns_counts_the_step_and_goes_on(site, caplog):
         site.start([f32(50)])
         with caplog.at_level(logging.WARNING):
             worker.step([f32(1)])
-        assert (value(worker), worker.dropped_steps) == (50, 1)
+        assert (value(worker), worker.dropped_steps) == (-1, 1)
         assert "restarted" in caplog.text
         worker.step([f32(1)])
-        assert value(worker) == 49
+        assert value(worker) == -2
 
 
 def test_a_server_that_restarts_empty_gets_the_workers_model_and_buffers(site, caplog):
@@ -257,7 +257,7 @@ def test_a_second_restart_during_the_recovery_is_survived(site, monkeypatch):
         site.start([f32(50)])
         monkeypatch.setattr(core_of(client), "pull", restart_then_pull)
         worker.step([f32(1)])
-        assert (value(worker), worker.dropped_steps) == (60, 1)
+        assert (value(worker), worker.dropped_steps) == (0, 1)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@
 
 import math
 import operator
+import os
 from typing import Any
 
 from ..errors import GradpoolError
 from .wording import quoted
 
 LARGEST_ID = 2**63 - 1
+LONGEST_JOB_NAME = 256
 
 
 class ClosedError(GradpoolError, RuntimeError):
@@ -55,3 +57,16 @@ def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {quoted(value)}")
     return bool(value)
+
+
+def job_name(value: object) -> str:
+    """A `job` argument, which is $GRADPOOL_JOB by default. Empty if there is no name."""
+    name = os.environ.get("GRADPOOL_JOB", "").strip() if value is None else value
+    if not isinstance(name, str):
+        raise TypeError(f"job must be a string, not {quoted(name)}")
+    if len(name) > LONGEST_JOB_NAME or not name.isprintable():
+        raise ValueError(
+            f"a job's name must be at most {LONGEST_JOB_NAME} printable characters, not "
+            f"{quoted(name)}"
+        )
+    return name

@@ -27,7 +27,7 @@ def initialize(
         if not matches:
             raise ValueError(f"--buffer {pattern!r} matches no tensor in {listed(paths)}")
         buffers += matches
-    server.initialize(model, buffers=buffers)
+    server.initialize(model, buffers=buffers or None)
 
 
 def check_same(

@@ -81,7 +81,7 @@ class AsyncParameterServerClient(ProcessBound):
         return self._core.transport if self._connected else None
 
     async def initialize_parameters(
-        self, parameters: ModelLike, *, buffers: Iterable[str] = ()
+        self, parameters: ModelLike, *, buffers: Iterable[str] | None = None
     ) -> bool:
         """Sets the model unless the server has one, and returns whether it did."""
         return await self._call_with_base(user_calls.initialize, parameters, buffers)

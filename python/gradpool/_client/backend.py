@@ -6,7 +6,7 @@ from typing import Protocol
 import msgspec
 
 from .._native import Tensors
-from .._protocol.messages import Accepted, Kind, SyncNote
+from .._protocol.messages import Accepted, JobPosition, Kind, SyncNote
 from .._protocol.settings import Settings, Staleness
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array
@@ -67,6 +67,10 @@ class Backend(Protocol):
         """Names each server's run, once connected."""
 
     @property
+    def restarts(self) -> int:
+        """How many restarts of its servers it has met."""
+
+    @property
     def version(self) -> int:
         """The server's, in the last reply to an initialise, a contribution or a pull."""
 
@@ -114,5 +118,11 @@ class Backend(Protocol):
 
     def set_state(self, values: Tensors, state: State, deadline: Deadline) -> bool:
         """Returns False, with nothing changed, if the server has begun to step."""
+
+    def hand_back(self, values: Tensors, position: JobPosition, deadline: Deadline) -> bool:
+        """Replaces the model of a server that has not come as far. Returns whether it did."""
+
+    def refill(self, values: Tensors, deadline: Deadline) -> None:
+        """Gives their parts to shards that have come back empty, while others hold the model."""
 
     def close(self, dropped: bool) -> None: ...

@@ -56,11 +56,19 @@ class BaseVersions:
 class WholeVersions(BaseVersions):
     """For a wrapper, whose every pull counts as the whole model: it skips only frozen tensors."""
 
-    __slots__ = ()
+    __slots__ = ("version",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.version: int | None = None  # of the last pull; among shards, the lowest
 
     def record(self, pulled: Pulled) -> None:
+        lowest = None
         for run, _, version in pulled:
             self._runs[run] = version, {}
+            if lowest is None or version < lowest:
+                lowest = version
+        self.version = lowest
 
     def rewind(self, mark: Mark) -> None:
         self._runs = {run: (version, {}) for run, version in mark.items()}

@@ -77,7 +77,9 @@ class ParameterServerClient(ProcessBound, Closing):
         """The one in use: "local", "shm" or "tcp"."""
         return self._core.transport
 
-    def initialize_parameters(self, parameters: ModelLike, *, buffers: Iterable[str] = ()) -> bool:
+    def initialize_parameters(
+        self, parameters: ModelLike, *, buffers: Iterable[str] | None = None
+    ) -> bool:
         """Sets the model unless the server has one, and returns whether it did.
 
         Safe for every worker to call. Raises if names, shapes or dtypes differ from the server's.

@@ -13,7 +13,12 @@ from .._protocol.messages import (
     Accepted,
     Claimed,
     ClaimId,
+    Digests,
+    Done,
+    Enrol,
+    ExpectRanks,
     GetJobStatus,
+    JobPosition,
     JobStatus,
     Kind,
     tensor_label,
@@ -132,6 +137,11 @@ class ClientCore(ProcessBound):
         return self._backend.runs[0]
 
     @property
+    def restarts(self) -> int:
+        """How many restarts of its servers it has met."""
+        return self._backend.restarts
+
+    @property
     def version(self) -> int:
         """The server's, in the last reply to an initialise, a contribution or a pull."""
         return self._backend.version
@@ -184,6 +194,17 @@ class ClientCore(ProcessBound):
         """How far a DiLoCo job has come."""
         with self.call(scope) as call:
             return self._proxies()[0].exchange(GetJobStatus(), JobStatus, call)
+
+    def enrol(self, request: Enrol, scope: Deadline | None = None) -> Digests:
+        """Returns what the job began with. Raises if a DiLoCo worker does not fit it."""
+        with self.call(scope) as call:
+            began, *_ = [proxy.enrol(request, call) for proxy in self._proxies()]
+            return began
+
+    def expect_ranks(self, count: int, scope: Deadline | None = None, *, first: bool) -> None:
+        """While this client is connected, an elastic job begins only with that many ranks."""
+        with self.call(scope) as call:
+            self._proxies()[0].exchange(ExpectRanks(count, first), Done, call)
 
     def claim_id(self, scope: Deadline | None = None) -> int:
         """A worker id that is free. Among shards, the first one chooses."""
@@ -241,6 +262,14 @@ class ClientCore(ProcessBound):
     def set_state(self, values: Tensors, state: State, call: Call) -> bool:
         """Replaces the server's parameters and state. Returns False if it has begun to step."""
         return self._once(self._backend.set_state, values, state, call)
+
+    def hand_back(self, values: Tensors, position: JobPosition, call: Call) -> bool:
+        """Replaces the model of a server that has not come as far. Returns whether it did."""
+        return self._once(self._backend.hand_back, values, position, call)
+
+    def refill(self, values: Tensors, call: Call) -> None:
+        """Gives their parts to shards that have come back empty. `values` are in the old order."""
+        self._once(self._backend.refill, values, call)
 
     def contribute(self, push: Push, call: Call) -> Accepted:
         self._check(push, call)

@@ -1,12 +1,13 @@
 """The server's model as a wrapper sees it."""
 
 from .._native import Tensors
-from .._protocol.messages import Accepted, SyncNote
+from .._protocol.messages import Accepted, JobPosition, SyncNote
 from .._protocol.settings import Staleness
 from .._tensors.layout import Indices, Layout, Output
 from .._transport import Deadline
 from .._update.optimizers import OptimizerMap
 from .._update.state import State
+from ..errors import ServerRestartedError
 from .backend import Push
 from .base_versions import Mark, WholeVersions
 from .call_lock import Call
@@ -22,6 +23,10 @@ class RemoteModel:
     again. It may also hold the tensors named in `spare`, which the wrapper lacks and leaves alone.
 
     Each method is one call, which ends early if `scope` passes or is cancelled.
+
+    Once it has pulled, a restart of the server fails all its pushes and pulls, whichever call of
+    the client met that restart. So no pull can give the wrapper an older model than it has. The
+    wrapper goes on with a new `RemoteModel`, through which it first hands its model back.
     """
 
     def __init__(
@@ -31,8 +36,19 @@ class RemoteModel:
         self.layout = layout
         self.spare = spare
         self._base = WholeVersions()
+        self._restarts = core.restarts  # those that have been dealt with
         self._compared: Layout | None = None  # the server's layout, once it is known to match
         self._same_order = False
+
+    @property
+    def version(self) -> int | None:
+        """That of the last pull, or None before the first."""
+        return self._base.version
+
+    @property
+    def outlived_server(self) -> bool:
+        """Whether the client has met a restart since the last pull."""
+        return self.core.restarts != self._restarts and self.version is not None
 
     def initialize(self, values: Tensors, scope: Deadline | None = None) -> bool:
         """Sets the model unless the server has one, and returns whether it did."""
@@ -122,17 +138,38 @@ class RemoteModel:
     def set_state(self, values: Tensors, state: State, scope: Deadline | None = None) -> bool:
         """Replaces the server's parameters and state. Returns False if it has begun to step."""
         with self.core.call(scope) as call:
-            if (theirs := self._other_order(call)) is not None:
-                arrays = self.layout.by_name(values.arrays())
-                if self.spare:  # which keep their values
-                    kept = theirs.native.empty(theirs.select(self.spare)[1])
-                    self.core.pull(Output(kept), None, WholeVersions(), call)
-                    arrays |= theirs.by_name(kept.arrays(), kept.indices)
-                values = theirs.read(arrays, "tensor {}")
-            return self.core.set_state(values, state, call)
+            return self.core.set_state(self._whole(values, call), state, call)
+
+    def hand_back(
+        self, values: Tensors, position: JobPosition, scope: Deadline | None = None
+    ) -> bool:
+        """Replaces the server's model unless that has come as far. Returns whether it did."""
+        with self.core.call(scope) as call:
+            return self.core.hand_back(self._whole(values, call), position, call)
+
+    def refill(self, values: Tensors, scope: Deadline | None = None) -> None:
+        """After a restart, gives their parts to those of the shards that have come back empty."""
+        if self._compared is not None and not self.spare:
+            with self.core.call(scope) as call:
+                self.core.refill(self._compared.adopt(values, self.layout), call)
+
+    def _whole(self, values: Tensors, call: Call) -> Tensors:
+        """The wrapper's model as the server's, in which the spare tensors keep their values."""
+        if (theirs := self._other_order(call)) is None:
+            return values
+        arrays = self.layout.by_name(values.arrays())
+        if self.spare:
+            kept = theirs.native.empty(theirs.select(self.spare)[1])
+            self.core.pull(Output(kept), None, WholeVersions(), call)
+            arrays |= theirs.by_name(kept.arrays(), kept.indices)
+        return theirs.read(arrays, "tensor {}")
 
     def _other_order(self, call: Call) -> Layout | None:
         """The server's layout if its order is not the wrapper's, and None if it is."""
+        if self.core.restarts != self._restarts:
+            if self.outlived_server:
+                raise ServerRestartedError("the server has restarted since this worker's last pull")
+            self._restarts = self.core.restarts
         theirs = self.core.describe(call)
         if theirs is not self._compared:
             used = theirs

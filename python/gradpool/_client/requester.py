@@ -57,6 +57,8 @@ class Requester(abc.ABC):
         self.sequence = 0  # the last number given to a request
         self.applied = 0  # the last number that the server is known to have applied
         self.run = b""  # names the server's run, once connected
+        self.restarts = 0  # of the server, that this client has met
+        self.version = 0  # the server's, in the last reply that gave one
         self.earlier_pushes = 0  # as in the first `Welcome`
         self._options = options
         self._plain_settings: PlainSettings | None = None  # as in the last `Welcome`
@@ -275,20 +277,23 @@ class Requester(abc.ABC):
                 self._unexpected(welcome, protocol.Welcome)
             # With a journal, a server that restarts under other settings is still the same run.
             if welcome.run != self.run or welcome.settings != self._plain_settings:
-                self.settings = Settings.from_plain(welcome.settings)
-                self._plain_settings = welcome.settings
+                self._take_settings(welcome.settings)
         except BaseException:
             self._disconnect()
             raise
-        if self.run and self.run != welcome.run:
+        # An old copy of a journal brings the same run back, without all that it had acknowledged.
+        if self.run and (self.run != welcome.run or welcome.version < self.version):
             self._restart_unreported = True
             self._forget_run()
-            self.applied = 0
+            self.restarts, self.applied, self.version = self.restarts + 1, 0, 0
         if not self.run:
             self.earlier_pushes = welcome.earlier_pushes
         self.run = welcome.run
         self._learn_applied(welcome.applied)
         self._connected = True
+
+    def _take_settings(self, plain: PlainSettings) -> None:
+        self.settings, self._plain_settings = Settings.from_plain(plain), plain
 
     def _disconnect(self) -> None:
         self._connected = False

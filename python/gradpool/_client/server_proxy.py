@@ -31,7 +31,6 @@ class ServerProxy(Requester):
 
     def __init__(self, channel: Channel, options: ClientOptions, *, is_shard: bool = False) -> None:
         super().__init__(channel, options)
-        self.version = 0  # the server's, in the last reply that gave one
         self.description: protocol.Description | None = None  # of this run, once it has a model
         self._is_shard = is_shard
         self._layout: Layout | None = None
@@ -302,6 +301,25 @@ class ServerProxy(Requester):
         payload = layout.read(values.arrays() + arrays, "state array {}")
         request = protocol.SetState(self._number(), records)
         return self.exchange(request, protocol.Done, deadline, payload).effective
+
+    def enrol(self, request: protocol.Enrol, deadline: Deadline) -> protocol.Digests:
+        """Returns what the job began with. Raises if a DiLoCo worker does not fit it."""
+        reply = self.exchange(request, protocol.Enrolled, deadline)
+        if reply.settings != self._plain_settings:
+            self._take_settings(reply.settings)
+        return reply.began
+
+    def hand_back(
+        self, values: Tensors, position: protocol.JobPosition, deadline: Deadline
+    ) -> bool:
+        theirs = self.exchange(protocol.GetJobStatus(), protocol.JobStatus, deadline)
+        if theirs.version and not position.is_beyond(theirs.version, theirs.steps):
+            return False  # which spares the upload
+        request = protocol.HandBack(self._number(), position)
+        return self.exchange(request, protocol.Done, deadline, values).effective
+
+    def refill(self, values: Tensors, deadline: Deadline) -> None:
+        """Only shards can be partly empty."""
 
     def close(self, dropped: bool) -> None:
         try:

@@ -33,7 +33,7 @@ def initialize(
     base: BaseVersions,
     scope: Deadline | None,
     parameters: ModelLike,
-    buffers: Iterable[str],
+    buffers: Iterable[str] | None,
 ) -> bool:
     with core.call(scope) as call:
         layout, values = Layout.of(parameters, buffers)

@@ -13,7 +13,7 @@ from typing import Annotated, Literal, TypeAlias, TypeVar
 import msgspec
 
 from .. import errors
-from .._base.checks import LARGEST_ID
+from .._base.checks import LARGEST_ID, LONGEST_JOB_NAME
 from .._base.wording import printable
 from .._tensors.compression import Encoding
 from .._tensors.layout import Spec
@@ -43,6 +43,7 @@ Kind: TypeAlias = Literal["gradient", "parameter"]  # what a contribution holds
 Setup: TypeAlias = Literal["complete", "underway", "abandoned"]
 # A contribution's weight, and the total weight of the round that it closed in.
 Weights: TypeAlias = tuple[float, float]
+Digests: TypeAlias = dict[str, Count]  # of parameters' values, by name
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -83,6 +84,20 @@ class SyncNote(msgspec.Struct, frozen=True, array_like=True):
         dict[Annotated[str, msgspec.Meta(max_length=LONGEST_REPORT_NAME)], float],
         msgspec.Meta(max_length=MOST_REPORTED),
     ]
+
+
+class JobPosition(msgspec.Struct, frozen=True, array_like=True):
+    """How far a worker's model has come. All but the `version` is DiLoCo's, as in `JobStatus`."""
+
+    version: Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID // 2)]  # with room for more rounds
+    steps: Count = 0
+    plan: Count = 0
+    due: Annotated[int, msgspec.Meta(ge=0, lt=MOST_FRAGMENTS)] = 0
+    began: Digests = {}  # as in `Enrolled`
+
+    def is_beyond(self, version: int, steps: int) -> bool:
+        """Steps count too, since a job that resumes from a worker's state begins at version 0."""
+        return self.version > version or self.steps > steps
 
 
 # Requests
@@ -219,6 +234,29 @@ class SetState(Message):
     records: list[StateRecord]
 
 
+class HandBack(Message):
+    """Offers a restarted server this worker's model, which is the payload."""
+
+    sequence: Sequence
+    position: JobPosition
+
+
+class Enrol(Message):
+    """Asks whether a DiLoCo worker fits the job. The first makes a missing quorum "all"."""
+
+    name: Annotated[str, msgspec.Meta(max_length=LONGEST_JOB_NAME)]  # the job's, or empty
+    base: Digests  # of the parameters that it does not share
+    frozen: Digests = {}  # of the frozen ones that it shares, and so would have overwritten
+    began: Digests = {}  # of all that it shares, if it has just initialised the server
+
+
+class ExpectRanks(Message):
+    """A launcher's word on how many ranks its elastic job should begin with."""
+
+    count: Count
+    first: bool  # a later word can only lower the number
+
+
 class Release(Message):
     """Ends leases. Those in `retired` may still be read, by a forked child."""
 
@@ -251,6 +289,9 @@ Request: TypeAlias = (
     | Realign
     | GetState
     | SetState
+    | HandBack
+    | Enrol
+    | ExpectRanks
     | Release
     | Goodbye
 )
@@ -262,6 +303,7 @@ class Welcome(Message):
     run: Identity  # drawn at random by each server
     settings: PlainSettings
     applied: Count  # the last sequence number of this client that took effect
+    version: Count  # by which a client tells that its run has come back from an old copy
     # If the node's last push was compressed and from another client, how many that one made.
     earlier_pushes: Count = 0
     # Of an upload that was cut: its sequence number, and the bytes that a resend may leave out.
@@ -277,7 +319,7 @@ class Description(Message):
 
 
 class Done(Message):
-    effective: bool = True  # False when Initialize or SetState came too late to change anything
+    effective: bool = True  # False if a model that was offered came too late to change anything
 
 
 class Accepted(Message):
@@ -313,6 +355,12 @@ class PreviewPart(Message):
     """Comes ahead of a reply. Its payload continues the server's guess at the next version."""
 
 
+class StillWaiting(Message):
+    """Comes ahead of a reply, for the client to log, when a wait has become long."""
+
+    reason: str
+
+
 class NotYet(Message):
     """A wait ran out. Any contribution that came with it was accepted."""
 
@@ -329,11 +377,16 @@ class Changes(Message):
 
 class JobStatus(Message):
     version: Count
-    steps: Count  # the highest in the last closed round
+    steps: Count  # the highest in any closed round
     plan: Count  # as in `Turn`, or 0 for no fragments
     plan_in_use: bool  # by another worker, so that a push with any other is refused
     due: Count  # the next fragment of that plan
     may_step_aside: bool  # whether rounds should go on without this node until it has the model
+
+
+class Enrolled(Message):
+    settings: PlainSettings
+    began: Digests  # of the parameters that the job began with, where those are known
 
 
 class Claimed(Message):
@@ -382,10 +435,12 @@ Reply: TypeAlias = (
     | Accepted
     | Parameters
     | PreviewPart
+    | StillWaiting
     | NotYet
     | Stats
     | Changes
     | JobStatus
+    | Enrolled
     | Claimed
     | Weighed
     | Marks

@@ -116,6 +116,11 @@ class Settings:
             return None
         return self.expected_updates_per_round or self.num_nodes or 1
 
+    @property
+    def has_no_quorum(self) -> bool:
+        """Whether the quorum is 1 only because none was given."""
+        return self.expected_updates_per_round is None and self.num_nodes is None
+
     def check_node(self, node: object, name: str = "node_id") -> int:
         last = checks.LARGEST_ID if self.num_nodes is None else self.num_nodes - 1
         return checks.integer(name, node, at_most=last)

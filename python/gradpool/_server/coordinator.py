@@ -11,13 +11,24 @@ from time import monotonic
 from typing import TypeVar
 
 from .._native import Tensors
-from .._protocol.messages import Accepted, Done, Kind, PushId, Shard, tensor_label
+from .._protocol.messages import (
+    Accepted,
+    Done,
+    Enrol,
+    Enrolled,
+    HandBack,
+    Kind,
+    PushId,
+    Shard,
+    tensor_label,
+)
+from .._protocol.settings import Settings
 from .._tensors.compression import Encoding
 from .._tensors.layout import Indices, Layout
 from .._tensors.rounded_pulls import CatchUp, Progress
 from .._update.state import State
 from ..errors import DuplicateUpdateError, GradpoolError, StaleUpdateError
-from . import progress, records
+from . import job, progress, records
 from .arbiter import Arbiter
 from .clients import Numbered
 from .contribution import Contribution
@@ -50,7 +61,6 @@ class Coordinator:
     """
 
     def __init__(self, state: ServerState) -> None:
-        self.settings = state.settings
         self.state = state
         self.initialized = state.initialized
         self.run = secrets.token_bytes(16)
@@ -68,6 +78,10 @@ class Coordinator:
         self._quorum = state.settings.quorum or 0
         self._kinds_seen: set[Kind] = set()
         self._shared = False
+
+    @property
+    def settings(self) -> Settings:
+        return self.state.settings
 
     # The model
 
@@ -111,6 +125,26 @@ class Coordinator:
             return records.Restored(values, stepper.restored(state), receipt_for(request, Done()))
 
         return self._set_model(record, request)
+
+    def hand_back(self, offer: HandBack, values: Tensors, request: Numbered) -> bool:
+        """Takes a worker's model if that has come further. Returns whether it did."""
+
+        def record() -> records.HandedBack | None:
+            if self._rule is not None:
+                self._rule.wait()
+            return job.handing_back(offer, values, receipt_for(request, Done()), self.state)
+
+        return self._set_model(record, request)
+
+    def enrol(self, request: Enrol) -> Enrolled:
+        """Raises if a DiLoCo worker belongs to another job."""
+
+        def decide() -> Enrolled:
+            if (record := job.enrolment(request, self.state)) is not None:
+                self.state.apply(record)
+            return Enrolled(self.settings.plain(), self.state.progress.began)
+
+        return self._lock.change(decide)
 
     def _set_model(
         self, make_record: Callable[[], records.Record | None], request: Numbered | None
@@ -228,6 +262,13 @@ class Coordinator:
             self.members.make_room()
         if new.weight is None:
             new.weight = 1.0 if worker is None else worker.weight
+        if new.kind == "parameter":
+            job.check_publisher(new, state)
+        if new.base is not None and new.base < state.progress.replaced_at:
+            raise StaleUpdateError(
+                f"worker {node} computed on version {new.base}, which another worker's newer model "
+                "has since replaced; pull, then go on"
+            )
         if new.sync is not None or state.workers.any_synced:
             progress.admit(new, state.progress, rounds, state.workers, state.clients)
         model.judge_staleness(new)

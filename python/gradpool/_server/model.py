@@ -148,12 +148,18 @@ class ServedModel:
         self._pushes_bring_optimizers |= new.optimizers is not None  # a replay skips `check`
         self.pending.add(new, new.weight if self._weighs[new.kind] else 1.0)
 
-    def overwrite(self, values: Tensors, stepper: Stepper) -> None:
+    def advance_to(self, version: int, values: Tensors, keeps_state: bool) -> None:
+        """Publishes other values as a later version, as if a round had written every tensor."""
+        self.writes.expect(version, [None])
+        stepper = self.stepper if keeps_state else self.stepper.restored({})
+        self.overwrite(values, stepper, version - self.store.version)
+
+    def overwrite(self, values: Tensors, stepper: Stepper, advance: int = 0) -> None:
         """Replaces the current version and the optimizer state, or raises with neither changed."""
         rounded = RoundedCopies(self.layout)
         previous, self.stepper = self.stepper, stepper  # first, in case of a Ctrl-C just after
         try:
-            self.store.overwrite(values)
+            self.store.overwrite(values, advance)
         except (MemoryError, OSError, ValueError):
             self.stepper = previous
             raise

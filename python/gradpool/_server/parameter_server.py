@@ -109,8 +109,11 @@ class ParameterServer(ProcessBound):
             journal.sync()
         return result
 
-    def initialize(self, parameters: ModelLike, *, buffers: Iterable[str] = ()) -> None:
-        """Sets the model. `buffers` names the float tensors that no optimizer touches."""
+    def initialize(self, parameters: ModelLike, *, buffers: Iterable[str] | None = None) -> None:
+        """Sets the model. `buffers` names the float tensors that no optimizer touches.
+
+        By default, they are those whose names end in `running_mean` or `running_var`.
+        """
         coordinator = self._coordinator
         if coordinator.state.model is not None or not coordinator.initialize(
             *Layout.of(parameters, buffers)

@@ -1,12 +1,13 @@
-"""The server's part in DiLoCo: how far the job has come, and which fragment is due."""
+"""How far the server's job has come, and which DiLoCo pushes belong in the open round."""
 
-import dataclasses
 from collections.abc import Collection, Iterable
 from time import monotonic
 from typing import Self
 
+import msgspec
+
 from .._base import checks
-from .._protocol.messages import SyncNote
+from .._protocol.messages import Digests, SyncNote
 from ..errors import StaleUpdateError
 from .clients import ClientTable
 from .contribution import Contribution
@@ -14,38 +15,42 @@ from .rounds import Rounds
 from .workers import WorkerTable
 
 
-@dataclasses.dataclass(frozen=True)
-class JobProgress:
-    """What the last closed round says about a DiLoCo job."""
+class JobProgress(msgspec.Struct, frozen=True):
+    """What the server knows of its job, beside the model."""
 
-    steps: int = 0  # the highest among its workers
+    steps: int = 0  # the highest of any DiLoCo worker in a closed round
     plan: int = 0  # stands for the way the model is cut into fragments; 0 if it is not
     due: int = 0  # the fragment of the next round
+    name: str = ""
+    began: Digests = {}  # of the parameters that a DiLoCo job began with, where those are known
+    replaced_at: int = 0  # the version that a worker last handed back; older bases are void
+    publisher: int | None = None  # the first node to send parameters, while there is no quorum
 
     def after(self, closed: Iterable[Contribution]) -> Self:
         notes = [each.sync for each in closed if each.sync is not None]
-        steps = max((note.steps for note in notes), default=self.steps)
-        if not notes or (turn := notes[0].turn) is None:
-            return type(self)(steps)
-        return type(self)(steps, turn.plan, (turn.fragment + 1) % turn.count)
+        steps = max([self.steps, *(note.steps for note in notes)])
+        plan = due = 0
+        if notes and (turn := notes[0].turn) is not None:
+            plan, due = turn.plan, (turn.fragment + 1) % turn.count
+        return msgspec.structs.replace(self, steps=steps, plan=plan, due=due)
 
 
-def plan_in_use(
+def last_sync_of_others(
     asker: int | None, pending: Collection[Contribution], workers: WorkerTable, clients: ClientTable
-) -> int | None:
-    """The plan of the open round, or else of another worker that has pushed and is still there.
+) -> tuple[int, SyncNote | None] | None:
+    """Another worker that has pushed and is still there, and the note that came with its push.
 
-    Without either, a job may go on with other fragments than it had.
+    A newcomer is held to that one's ways. Without one, a job may go on in other ways than it had.
     """
     for first in pending:
-        return _plan(first.sync)
+        return first.node, first.sync
     now = monotonic()
     for node, worker in workers.by_id.items():
         there = clients.is_connected(node) or worker.is_expected_back(now)
         if node != asker and worker.last_push and not worker.left and there:
             owner = clients.owner_of(node)
             if owner is not None and owner[0] == worker.last_push[0]:
-                return _plan(worker.last_sync)
+                return node, worker.last_sync
     return None
 
 
@@ -57,20 +62,18 @@ def admit(
     clients: ClientTable,
 ) -> None:
     """Raises if a push does not belong in the open round. Otherwise gives it its share."""
-    note, plan, pending = new.sync, _plan(new.sync), rounds.pending.values()
-    changes = pending or plan != progress.plan
-    if changes and plan_in_use(new.node, pending, workers, clients) not in (None, plan):
-        raise ValueError(
-            f"worker {new.node} cuts the model into other fragments than the job's other workers; "
-            "give all the same fragments="
-        )
-    for first in pending:
-        if _is_weighted(first.sync) != _is_weighted(note):
+    note, plan = new.sync, plan_of(new.sync)
+    if other := last_sync_of_others(new.node, rounds.pending.values(), workers, clients):
+        if plan_of(other[1]) != plan:
             raise ValueError(
-                f"of workers {first.node} and {new.node}, only one gives its steps a weight=; "
+                f"worker {new.node} cuts the model into other fragments than the job's other "
+                "workers; give all the same fragments="
+            )
+        if _is_weighted(other[1]) != _is_weighted(note):
+            raise ValueError(
+                f"of workers {other[0]} and {new.node}, only one gives its steps a weight=; "
                 "give it on all workers or on none"
             )
-        break
     if note is None:
         return
     if (turn := note.turn) is not None:
@@ -84,7 +87,7 @@ def admit(
     new.weight = checks.number("a push's weight", new.weight * note.share)
 
 
-def _plan(note: SyncNote | None) -> int:
+def plan_of(note: SyncNote | None) -> int:
     return 0 if note is None or note.turn is None else note.turn.plan
 
 

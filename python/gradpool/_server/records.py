@@ -14,6 +14,7 @@ from .._update.stepper import Stepper
 from .clients import KnownClient, Numbered
 from .contribution import Contribution
 from .model import ServedModel
+from .progress import JobProgress
 
 
 class Receipt(msgspec.Struct, gc=False):
@@ -42,6 +43,23 @@ class Restored(msgspec.Struct):
     stepper: Stepper
     receipt: Receipt | None
     shard: Shard | None = None  # the new one, if this replaces an unfinished initialisation
+
+
+class HandedBack(msgspec.Struct):
+    """A worker's newer model became `version`. The open round was of the old one, and is void."""
+
+    values: Tensors
+    version: int
+    keeps_state: bool  # the optimizer's, which otherwise begins anew
+    progress: JobProgress
+    receipt: Receipt | None
+
+
+class JobChanged(msgspec.Struct):
+    """A DiLoCo worker has named the job or said what it began with, or is the first to come."""
+
+    progress: JobProgress
+    sets_quorum: bool  # to "all"
 
 
 class Contributed(msgspec.Struct):
@@ -118,6 +136,15 @@ class Followed(msgspec.Struct):
 
 
 RareRecord: TypeAlias = (
-    Initialized | Restored | Answered | Refused | MemberChanged | WeightSet | Forgotten | Followed
+    Initialized
+    | Restored
+    | HandedBack
+    | JobChanged
+    | Answered
+    | Refused
+    | MemberChanged
+    | WeightSet
+    | Forgotten
+    | Followed
 )
 Record: TypeAlias = Contributed | RoundClosed | RareRecord

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Protocol, TypeVar
 
+from .._base.long_wait import LongWait
 from .._protocol.messages import Done
 from ..errors import CheckpointError
 from . import records
@@ -57,6 +58,7 @@ class RoundCloser:
         self.next_deadline = math.inf  # when `tick` next has something to look at
         self._waiters = Waiters()
         self._failed_close: tuple[int, str] | None = None  # a version, and the rule's error there
+        self._logged_wait = 0, LongWait()  # a version, and the longest wait for the next
         self._next_trim = 0.0
 
     # Inside a change
@@ -132,18 +134,23 @@ class RoundCloser:
             recorder.flush()
 
     def wait_for(
-        self, version: int, seconds: float, check_caller: Callable[[], float], waited: float = 0.0
+        self,
+        version: int,
+        seconds: float,
+        check_caller: Callable[[], float],
+        tell_caller: Callable[[str], None],
+        waited: float = 0.0,
     ) -> str | None:
         """Waits until the model exists at that version. Returns what is lacking if time runs out.
 
         `check_caller` raises if the caller has gone, and says how soon to ask again. The time that
-        it has `waited` already counts towards `round_timeout`.
+        it has `waited` already counts towards `round_timeout`, and towards `tell_caller`.
         """
         state, rounds = self._state, self._state.rounds
         self.tick(may_run_rule=False)
         if state.model is not None and rounds.version >= version:
             return None
-        began = monotonic()
+        began, long_wait = monotonic(), LongWait(waited)
         while state.model is None or rounds.version < version:
             pause = check_caller()
             self.tick()
@@ -155,13 +162,27 @@ class RoundCloser:
             if self.rule is None or self.rule.runner is None:
                 until = min(until, self.next_deadline)
             self._waiters.sleep(gate, until - now)
-            if not now < began + seconds and (state.model is None or rounds.version < version):
-                lacking = self._lock.read(self._lack) if state.model else "the server has no model"
-                return f"version {version} did not come: {lacking}"
+            if state.model is not None and rounds.version >= version:
+                break
+            if long_wait.is_due(so_far := monotonic() - began + waited):
+                tell_caller(self._lock.read(self._log_wait, version, so_far))
+            if not now < began + seconds:
+                return f"version {version} did not come: {self._lock.read(self._lack)}"
         return None
+
+    def _log_wait(self, version: int, seconds: float) -> str:
+        """The news of a long wait, which is logged once however many wait for that round."""
+        news = f"waited {seconds:.0f} s for version {version}: {self._lack()}"
+        if self._logged_wait[0] != self._state.rounds.version:
+            self._logged_wait = self._state.rounds.version, LongWait()
+        if self._logged_wait[1].is_due(seconds):
+            _log.warning("%s", news)
+        return news
 
     def _lack(self) -> str:
         """Whom the round waits for, and why, if one of them was refused."""
+        if self._state.model is None:
+            return "the server has no model"
         rounds, workers = self._state.rounds, self._state.workers.by_id
         for node in rounds.waiting_for():
             if node in workers and (reason := workers[node].last_refusal):

@@ -25,23 +25,26 @@ class Rounds(Generic[_Contribution]):
         self.pending: dict[tuple[int, int], _Contribution] = {}
         self.contributors: set[int] = set()
         self.excused: set[int] = set()  # members that the open round does not wait for
+        self._expires = math.inf
+        # With num_nodes, the members are the ids that have neither left nor been lost. In elastic
+        # training they are listed. Otherwise there are none.
+        self._listed: set[int] = set()
+        self.left: set[int] = set()
+        self.lost: set[int] = set()
+        self._doomed: dict[int, float] = {}  # dropped members, and when each will count as lost
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        """Sets the rule on which rounds close. Not for use while one is open."""
         self._num_nodes = settings.num_nodes
         self._quorum = settings.quorum
+        self._elastic = self._num_nodes is None and self._quorum is None
         self._minimum = settings.min_updates_per_round
         # The fewest contributions that may close a round after a loss or the timeout.
         self._floor = self._minimum or self._quorum or 1
         self.timeout = settings.round_timeout or math.inf
         self._lost_after = settings.lost_after
-        self._expires = math.inf
         self._repeats = settings.repeats
-
-        # With num_nodes, the members are the ids that have neither left nor been lost. In elastic
-        # training they are listed. Otherwise there are none.
-        self._elastic = self._num_nodes is None and self._quorum is None
-        self._listed: set[int] = set()
-        self.left: set[int] = set()
-        self.lost: set[int] = set()
-        self._doomed: dict[int, float] = {}  # dropped members, and when each will count as lost
 
     def is_member(self, node: int) -> bool:
         if self._num_nodes is None:

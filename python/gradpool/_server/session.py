@@ -17,7 +17,7 @@ from .._update.state import join_state, split_state, state_layout
 from ..errors import GradpoolError, NonFiniteError, ProtocolError, TensorMismatchError
 from .contribution import Contribution
 from .coordinator import Coordinator
-from .progress import plan_in_use
+from .progress import last_sync_of_others, plan_of
 from .report import report
 from .staging import Staged
 
@@ -30,14 +30,18 @@ class Session:
     """One connection's requests, handled on one thread at a time.
 
     `check_caller` is called during waits. It raises Broken or Cancelled if the client has gone, and
-    says how soon to ask again.
+    says how soon to ask again. `tell_caller` is given the news of a wait that has become long.
     """
 
     def __init__(
-        self, coordinator: Coordinator, hello: protocol.Hello, check_caller: Callable[[], float]
+        self,
+        coordinator: Coordinator,
+        hello: protocol.Hello,
+        check_caller: Callable[[], float],
+        tell_caller: Callable[[str], None] = lambda news: None,
     ) -> None:
         self._coordinator = coordinator
-        self._check_caller = check_caller
+        self._caller = check_caller, tell_caller
         self._was_optional = coordinator.members.is_optional(hello.node)
         self._connection = coordinator.members.connect(hello)
         self._encoded: Staged | None = None  # the payload of the last compressed pull
@@ -48,11 +52,13 @@ class Session:
             coordinator.run,
             coordinator.settings.plain(),
             self._connection.client.applied,
+            coordinator.state.rounds.version,
             worker.compressed_pushes if worker and succeeds else 0,
         )
         coordinator.sync()
 
     def close(self, dropped: bool) -> None:
+        self._coordinator.arbiter.stop_expecting(self._connection)
         self._coordinator.members.disconnect(self._connection, dropped)
 
     def abandon(self) -> None:
@@ -70,6 +76,8 @@ class Session:
             return request.encoding.payload_layout(layout, request.indices), None
         if isinstance(request, protocol.Initialize):
             return Layout(request.specs), None
+        if isinstance(request, protocol.HandBack):
+            return self._coordinator.initialized().layout, None
         if isinstance(request, protocol.SetState):
             layout = self._coordinator.initialized().layout
             return state_layout(layout, request.records, after_model=True), None
@@ -205,7 +213,7 @@ class Session:
             coordinator.initialized()
             version = 0 if worker is None or coordinator.settings.repeats else worker.target_version
         if lacking := coordinator.closer.wait_for(
-            version, request.wait, self._check_caller, request.waited
+            version, request.wait, *self._caller, request.waited
         ):
             return protocol.NotYet(lacking), None
         coordinator.setup.complete = True  # even if the initialiser died before it said so
@@ -236,13 +244,14 @@ class Session:
 
     def _job_status(self) -> protocol.JobStatus:
         state, node = self._coordinator.state, self._connection.node
-        in_use = plan_in_use(node, state.rounds.pending.values(), state.workers, state.clients)
-        plan = state.progress.plan if in_use is None else in_use
+        pending = state.rounds.pending.values()
+        other = last_sync_of_others(node, pending, state.workers, state.clients)
+        plan = state.progress.plan if other is None else plan_of(other[1])
         return protocol.JobStatus(
             state.rounds.version,
             state.progress.steps,
             plan,
-            in_use is not None,
+            other is not None,
             state.progress.due if plan == state.progress.plan else 0,
             self._was_optional,
         )
@@ -252,7 +261,7 @@ class Session:
         match request:
             case protocol.Describe(wait):
                 if wait is not None and (
-                    lacking := coordinator.closer.wait_for(0, wait, self._check_caller)
+                    lacking := coordinator.closer.wait_for(0, wait, *self._caller)
                 ):
                     return protocol.NotYet(lacking), None
                 coordinator.closer.tick(may_run_rule=False)
@@ -324,6 +333,15 @@ class Session:
                 return protocol.Done(
                     coordinator.restore(values, state, (connection, sequence))
                 ), None
+            case protocol.HandBack(sequence):
+                assert tensors is not None
+                values = coordinator.initialized().layout.read(tensors.arrays(), "parameter {}")
+                taken = coordinator.hand_back(request, values, (connection, sequence))
+                return protocol.Done(taken), None
+            case protocol.Enrol():
+                return coordinator.enrol(request), None
+            case protocol.ExpectRanks(count, first):
+                coordinator.arbiter.expect(count, first, connection)
             case protocol.Goodbye():
                 self.close(dropped=False)
             case _:

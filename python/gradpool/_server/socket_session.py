@@ -52,7 +52,7 @@ class SocketSession:
             hello = protocol.decode_opening(connection.receive(Deadline(limits.STALL_SECONDS)))
             if not isinstance(hello, protocol.Hello):
                 return self._coordinator.arbiter.serve(connection, hello)
-            session = Session(self._coordinator, hello, self._check_client)
+            session = Session(self._coordinator, hello, self._check_client, self._tell_client)
             self._large = SessionTransfers(connection, self._coordinator, self._turns, hello)
             session.welcome.uploaded = self._large.uploaded
             connection.send(protocol.encode(session.welcome), None)
@@ -227,6 +227,9 @@ class SocketSession:
                 self._leases.pop(lease).retire()
         for lease in request.leases:
             self._leases.pop(lease, None)
+
+    def _tell_client(self, news: str) -> None:
+        self._connection.send(protocol.encode(protocol.StillWaiting(news)), None)
 
     def _check_client(self) -> float:
         # A client that awaits a reply sends nothing, so anything readable is its hanging up.

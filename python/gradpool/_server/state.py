@@ -10,7 +10,10 @@ With a journal, the record is written to it before either step, and taken back i
 """
 
 import collections
+import dataclasses
 from typing import Protocol, Self, assert_never
+
+import msgspec
 
 from .._protocol.settings import Settings
 from .._tensors.layout import Layout
@@ -92,6 +95,8 @@ class ServerState:
             self.initialized().add(record.contribution)
         elif type(record) is records.Restored:
             self.initialized().overwrite(record.values, record.stepper)
+        elif type(record) is records.HandedBack:
+            self.initialized().advance_to(record.version, record.values, record.keeps_state)
         elif type(record) is records.Followed:
             model, values = self.initialized(), record.values
             exact = model.store.pin(record.indices)
@@ -132,7 +137,7 @@ class ServerState:
 
     def _has_happened(self, record: Record) -> bool:
         match record:
-            case records.RoundClosed():
+            case records.RoundClosed() | records.HandedBack():
                 return self.initialized().store.version == record.version
             case records.Contributed():
                 return self.initialized().pending.has_added(record.position)
@@ -150,13 +155,13 @@ class ServerState:
             if last is not None:
                 self.rounds.join(last.contribution.node)
                 self.workers.count(last.contribution, last.number, record.version, last.at)
+                if last.contribution.kind == "parameter":
+                    self._note_publisher(last.contribution.node)
             if self.workers.any_compressed and self.rounds.version < record.version:
                 self.workers.note_weights(self.round_with(last))
             if self.workers.any_synced and self.rounds.version < record.version:
                 self.progress = self.progress.after(self.round_with(last))
-            if self.model.pending.accumulator is not None:
-                self.model.pending.accumulator.clear()
-            self.rounds.close(record.version)
+            self._begin_round(record.version)
         elif isinstance(record, records.Contributed):
             assert self.model is not None
             new, receipt = record.contribution, record.receipt
@@ -168,6 +173,24 @@ class ServerState:
         if receipt is not None:
             receipt.client.applied, receipt.client.outcome = receipt.sequence, receipt.outcome
 
+    def _begin_round(self, version: int) -> None:
+        assert self.model is not None
+        if self.model.pending.accumulator is not None:
+            self.model.pending.accumulator.clear()
+        self.rounds.close(version)
+
+    def _note_publisher(self, node: int) -> None:
+        if self.progress.publisher is None and self.settings.has_no_quorum:
+            self.progress = msgspec.structs.replace(self.progress, publisher=node)
+
+    def _wait_for_all(self) -> None:
+        """Makes the quorum "all". It was 1, so no round is open."""
+        self.settings = dataclasses.replace(self.settings, expected_updates_per_round="all")
+        self.rounds.configure(self.settings)
+        for node, worker in self.workers.by_id.items():
+            if worker.connected and not worker.left:
+                self.rounds.join(node)
+
     def _update_for_rare(self, record: records.RareRecord) -> records.Receipt | None:
         receipt: records.Receipt | None = None
         self.edits += not isinstance(record, _BOOKKEEPING)
@@ -178,6 +201,13 @@ class ServerState:
             case records.Restored(_, _, receipt, shard):
                 if shard is not None:
                     self.initialized().shard = shard
+            case records.HandedBack(_, version, _, progress, receipt):
+                self.progress = progress
+                self._begin_round(version)
+            case records.JobChanged(progress, sets_quorum):
+                self.progress = progress
+                if sets_quorum:
+                    self._wait_for_all()
             case records.Answered(receipt):
                 pass
             case records.Followed():
@@ -231,7 +261,9 @@ class ServerState:
     def image(self) -> ServerImage:
         """The closed rounds. The optimizer state is not copied, so the next commit changes it."""
         if self.model is None:
-            return ServerImage(self.settings, Layout([]), None, 0, [], {}, [], Counters(0))
+            return ServerImage(
+                self.settings, Layout([]), None, 0, [], {}, [], Counters(0), self.progress
+            )
         model, table, traffic = self.model, self.workers, self.clients.traffic()
         pending = self.rounds.pending.values()
         open_counts = collections.Counter(each.node for each in pending)
@@ -270,6 +302,7 @@ class ServerState:
         settings, layout, counters = image.settings, image.layout, image.counters
         past = Traffic(counters.bytes_received, counters.bytes_sent, counters.pulls)
         state = cls(settings, image.version, past)
+        state.progress, state.workers.any_synced = image.progress, image.progress.plan != 0
         if not len(layout):
             return state
         values = layout.read(image.parameters, "parameter {}")
@@ -283,5 +316,4 @@ class ServerState:
         table.by_id = {w.id: Worker(w.weight, w.updates, w.refused) for w in image.workers}
         table.accepted, table.rejected = counters.accepted, counters.rejected
         table.restore_staleness(counters.staleness, counters.staleness_sum)
-        state.progress, table.any_synced = image.progress, image.progress.plan != 0
         return state

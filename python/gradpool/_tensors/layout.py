@@ -111,13 +111,18 @@ class Layout:
             raise ValueError(f"a model of {self.nbytes} bytes is past the limit of 1 TiB")
 
     @classmethod
-    def of(cls, model: Any, buffers: Iterable[str] = ()) -> tuple[Self, Tensors]:
-        """The layout that a model defines, and the model's tensors."""
+    def of(cls, model: Any, buffers: Iterable[str] | None = ()) -> tuple[Self, Tensors]:
+        """The layout that a model defines, and the model's tensors.
+
+        With None, the `buffers` are the tensors that are named like BatchNorm's statistics.
+        """
         arrays = {
             name: as_array(value, f"tensor {quoted(name)}") for name, value in named(model).items()
         }
         if not arrays:
             raise ValueError("a model needs at least one tensor")
+        if buffers is None:
+            buffers = [name for name in arrays if name.endswith(("running_mean", "running_var"))]
         chosen = _names("buffers", buffers)
         if unknown := [name for name in chosen if name not in arrays]:
             raise TensorMismatchError(f"buffers names {listed(unknown)}, which the model lacks")

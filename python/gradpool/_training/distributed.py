@@ -69,7 +69,7 @@ class DistributedOptimizer(ShowsProgress, Closing):
         *,
         group: Group | None = None,
         server: ServerOrClient | None = None,
-        buffers: Iterable[str] = (),
+        buffers: Iterable[str] | None = None,
         clip_grad_norm: float | None = None,
         staleness: Staleness | None = None,
         compression: Compression = None,
@@ -100,7 +100,8 @@ class DistributedOptimizer(ShowsProgress, Closing):
         if elastic is None:
             self._progress = TrainingProgress(Job(strategy, group, options, describe, build))
         else:
-            buffers = buffers if isinstance(buffers, str) else list(buffers)  # read again each time
+            if not isinstance(buffers, str | None):
+                buffers = list(buffers)  # which are read again each time
             describe(False)  # so that a mistake is raised before the job is disturbed
             trainee = _ArraysTrainee(strategy, options, describe)
             self._progress = ElasticProgress(elastic, carry, trainee)
@@ -203,7 +204,7 @@ class DistributedOptimizer(ShowsProgress, Closing):
 class _Arrays:
     """A `Replica` over the caller's model, whose entries may be replaced between steps."""
 
-    def __init__(self, model: ModelLike, buffers: Iterable[str]) -> None:
+    def __init__(self, model: ModelLike, buffers: Iterable[str] | None) -> None:
         self._model = model
         self.layout, _ = Layout.of(model, buffers)
         self.shared: Indices = None

@@ -12,6 +12,7 @@ from .._client.client import ParameterServerClient, core_of
 from .._client.core import ClientCore, Server
 from .._client.remote_model import RemoteModel
 from .._native import Tensors
+from .._protocol.messages import JobPosition
 from .._protocol.settings import Settings, Staleness
 from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
 from .._tensors.layout import Layout, Output
@@ -25,6 +26,7 @@ _log = logging.getLogger("gradpool.training")
 _Result = TypeVar("_Result")
 
 ServerOrClient: TypeAlias = Server | ParameterServerClient
+Position: TypeAlias = Callable[[int], JobPosition]  # of a wrapper's model, given its version
 
 _MOST_RESTARTS = 8  # during one call; past that the server is in a crash loop
 
@@ -44,6 +46,7 @@ class ServerAccess:
 
     Attributes:
         model: What to push to and pull from, once `attach` has been called.
+        enrol: Makes a restarted server know the job. Only DiLoCo sets it.
     """
 
     model: RemoteModel
@@ -61,6 +64,7 @@ class ServerAccess:
         **options: Any,
     ) -> None:
         self.worker_id = checks.integer("worker_id", worker_id)
+        self.enrol: Callable[[], None] = lambda: None
         self._check = check
         self._owned = not isinstance(server, ParameterServerClient)
         if isinstance(server, ParameterServerClient):
@@ -93,39 +97,56 @@ class ServerAccess:
 
     def attach(
         self, layout: Layout, initial: Tensors | None = None, scope: Deadline | None = None
-    ) -> None:
+    ) -> bool:
         """Sets `model`, and raises unless the server's model has the wrapper's `layout`.
 
-        An empty server is first given the `initial` values, if there are any.
+        An empty server is first given the `initial` values, if there are any. Returns if it was.
         """
         self._layout = layout
-        self.repeat(lambda: self._attach(initial, scope))
+        self.model, created = self.repeat(lambda: reach_model(self.core, layout, initial, scope))
+        return created
 
-    def recover(self, latest: Tensors, out: Output, scope: Deadline | None = None) -> None:
-        """What follows a `ServerRestartedError`: warns, and pulls the new run's model into `out`.
-
-        A server that came back empty is first given the wrapper's `latest` values. The step that
-        met the restart is not repeated, since the version that it was computed on is gone.
-        """
-        _log.warning(
-            "worker %d: the server has restarted; skipping this step and pulling", self.worker_id
-        )
+    def recover(
+        self,
+        latest: Tensors,
+        out: Output,
+        scope: Deadline | None = None,
+        position: Position = JobPosition,
+    ) -> None:
+        """What follows a `ServerRestartedError`: hands back, and pulls the model into `out`."""
 
         def attempt() -> None:
-            self._check(self.core.settings)
-            if self._attach(latest, scope):
-                _log.warning(
-                    "worker %d: the server came back empty, so it now has this worker's parameters "
-                    "and a fresh optimizer state",
-                    self.worker_id,
-                )
-            self.model.pull(out, scope)
+            model = self.hand_back(latest, position, scope)
+            model.pull(out, scope)
+            self.model = model  # only now, so that after a failure the next call comes here again
 
         self.repeat(attempt)
 
+    def hand_back(
+        self, latest: Tensors, position: Position, scope: Deadline | None = None
+    ) -> RemoteModel:
+        """Gives a restarted server the wrapper's `latest` values, unless its own are as new.
+
+        Returns the new run's model.
+        """
+        _log.warning("worker %d: the server has restarted", self.worker_id)
+        self._check(self.core.settings)
+        self.enrol()
+        self.model.refill(latest, scope)
+        model, taken = reach_model(self.core, self._layout, latest, scope)
+        if (version := self.model.version) is not None:
+            taken |= model.hand_back(latest, position(version), scope)
+        if taken:
+            _log.warning(
+                "worker %d: the server came back empty or with an older model, so it now has this "
+                "worker's",
+                self.worker_id,
+            )
+        return model
+
     def peek(self, out: Output, scope: Deadline | None = None) -> None:
         """A pull that does not count when the next push's staleness is judged."""
-        RemoteModel(self.core, self.model.layout, self.model.spare).pull(out, scope)
+        self._aside().pull(out, scope)
 
     def get_state(self, scope: Deadline | None = None) -> State:
         """The server's optimizer state, under the wrapper's names."""
@@ -137,7 +158,7 @@ class ServerAccess:
         """Replaces the server's parameters and state. Returns False if it has begun to step."""
         theirs = dict(zip(self._layout.names, self.model.layout.names, strict=True))
         renamed = {theirs[name]: saved for name, saved in state.items()}
-        return self.repeat(lambda: self.model.set_state(values, renamed, scope))
+        return self.repeat(lambda: self._aside().set_state(values, renamed, scope))
 
     def repeat(self, call: Callable[[], _Result]) -> _Result:
         """Makes a call that is as good on a new run of the server, again after each restart."""
@@ -155,24 +176,31 @@ class ServerAccess:
         if self._owned:
             self.core.close(dropped)
 
-    def _attach(self, initial: Tensors | None, scope: Deadline | None) -> bool:
-        """Returns whether it initialised the server."""
-        try:
-            theirs, spare, doubles = spelling_of(self._layout, self.core.layout(scope).names)
-        except NotInitializedError:
-            optimizer = self.core.settings.optimizer
-            names = optimizer if isinstance(optimizer, Mapping) else ()
-            theirs, spare, doubles = spelling_of(self._layout, names).theirs, frozenset(), {}
-        for second, first in doubles.items():  # of which one would go stale, and then be exported
-            raise TensorMismatchError(
-                f"the given model lacks {quoted(second)} as a tensor apart from {quoted(first)}, "
-                "but the server's has both; leave it out there, as with `gradpool serve --skip`"
-            )
-        self.model = RemoteModel(self.core, _renamed(self._layout, theirs), spare)
-        if initial is not None and not spare:
-            return self.model.initialize(initial, scope)
-        self.model.check(scope)
-        return False
+    def _aside(self) -> RemoteModel:
+        """The same model, for a call that has nothing to do with the wrapper's last pull."""
+        return RemoteModel(self.core, self.model.layout, self.model.spare)
+
+
+def reach_model(
+    core: ClientCore, layout: Layout, initial: Tensors | None, scope: Deadline | None = None
+) -> tuple[RemoteModel, bool]:
+    """The server's model, which must have this `layout`, and whether `initial` has just set it."""
+    try:
+        theirs, spare, doubles = spelling_of(layout, core.layout(scope).names)
+    except NotInitializedError:
+        optimizer = core.settings.optimizer
+        names = optimizer if isinstance(optimizer, Mapping) else ()
+        theirs, spare, doubles = spelling_of(layout, names).theirs, frozenset(), {}
+    for second, first in doubles.items():  # of which one would go stale, and then be exported
+        raise TensorMismatchError(
+            f"the given model lacks {quoted(second)} as a tensor apart from {quoted(first)}, "
+            "but the server's has both; leave it out there, as with `gradpool serve --skip`"
+        )
+    model = RemoteModel(core, _renamed(layout, theirs), spare)
+    if initial is not None and not spare:
+        return model, model.initialize(initial, scope)
+    model.check(scope)
+    return model, False
 
 
 def _renamed(layout: Layout, names: Mapping[str, str]) -> Layout:

@@ -1,7 +1,10 @@
 """A channel over TCP, or over a Unix socket with the tensors in shared memory."""
 
+import logging
+
 import numpy as np
 
+from ..._base.wording import printable
 from ..._native import Tensors
 from ..._protocol import messages as protocol
 from ..._protocol.messages import Reply, Request
@@ -11,6 +14,8 @@ from ..._transport.segments import LARGE_BYTES
 from ...errors import ProtocolError
 from .large_payloads import ChannelTransfers
 from .shared_memory import Arenas, Planes
+
+_log = logging.getLogger("gradpool.client")
 
 _SMALL_TENSOR_BYTES = 8 << 10  # below this average, one copy beats a buffer for each tensor
 
@@ -67,10 +72,7 @@ class SocketChannel:
                 self._large.send(connection, request, outgoing, deadline)
             else:
                 connection.send(protocol.encode(request), deadline, outgoing)
-            reply = protocol.decode_reply(connection.receive(deadline))
-            while type(reply) is protocol.PreviewPart:
-                self._large.take_preview(connection, deadline)
-                reply = protocol.decode_reply(connection.receive(deadline))
+            reply = self._reply(connection, deadline)
         self._lease = None
         self._pulled = (request, reply) if type(reply) is protocol.Parameters else None
         if isinstance(reply, protocol.Parameters) and reply.lease is not None:
@@ -131,12 +133,23 @@ class SocketChannel:
         if (fds := arenas.lend(request, payload)) is None:
             return None
         connection.send(protocol.encode(request), deadline, (), fds)
-        reply = protocol.decode_reply(connection.receive(deadline))
+        reply = self._reply(connection, deadline)
         arenas.returned(not isinstance(reply, protocol.Failure))
         if fds and isinstance(reply, protocol.Failure) and reply.kind == OSError.__name__:
             request.arena, request.attach = None, False
             return None
         return reply
+
+    def _reply(self, connection: Connection, deadline: Deadline) -> Reply:
+        """The next reply, after whatever the server sends ahead of it."""
+        while True:
+            reply = protocol.decode_reply(connection.receive(deadline))
+            if type(reply) is protocol.PreviewPart:
+                self._large.take_preview(connection, deadline)
+            elif type(reply) is protocol.StillWaiting:
+                _log.warning("on %s, %s", self.name, printable(reply.reason))
+            else:
+                return reply
 
     def _open(self) -> Connection:
         if self._connection is None:

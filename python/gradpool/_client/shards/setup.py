@@ -111,6 +111,22 @@ def initialize(shards: FanOut, layout: Layout, values: Tensors, deadline: Deadli
     return False
 
 
+def refill(shards: FanOut, model: str, layout: Layout, values: Tensors, deadline: Deadline) -> None:
+    """Gives their parts to the shards that are empty, if all the others still hold this `model`."""
+    held = survey(shards, deadline).models
+    if set(held) != {None, model}:
+        return
+    count, arrays = len(held), values.arrays()
+    parts = partition(layout, count)
+
+    def offer(index: int, proxy: ServerProxy) -> None:
+        shard, part = Shard(index, count, model, list(layout.specs)), parts[index]
+        proxy.offer(part.layout, part.select(None, arrays, False), deadline, shard)
+        proxy.exchange(protocol.CompleteSetup(), protocol.Done, deadline)
+
+    shards.each(offer, deadline, [index for index, each in enumerate(held) if each is None])
+
+
 def _attempt(
     shards: FanOut, found: Survey, layout: Layout, values: Tensors, deadline: Deadline
 ) -> bool:

@@ -43,6 +43,7 @@ class Shards:
         self._fan_out = FanOut(self._proxies)
         self._each = self._fan_out.each
         self._layout: Layout | None = None
+        self._model = ""  # the `Shard.model` that goes with that layout
         self._parts: list[Part] = []  # empty until every shard is known to be in its place
         self._settings: list[Settings] = []  # the shards', when they were last found equal
         self._vetted: tuple[object, frozenset[int]] | None = None  # what has passed `_vet`
@@ -66,6 +67,10 @@ class Shards:
         return [proxy.run for proxy in self._proxies]
 
     @property
+    def restarts(self) -> int:
+        return sum(proxy.restarts for proxy in self._proxies)
+
+    @property
     def version(self) -> int:
         return min(proxy.version for proxy in self._proxies)
 
@@ -87,6 +92,7 @@ class Shards:
         if self._layout is None or self._layout.specs != tuple(found.newest.specs):
             self._layout = Layout(found.newest.specs)
         self._parts = shard_checks.check_parts(self._proxies, self._layout)
+        self._model = found.newest.model
         return self._layout
 
     def initialize(self, layout: Layout, values: Tensors, deadline: Deadline) -> bool:
@@ -196,6 +202,21 @@ class Shards:
         return send(0, self._proxies[0]) and all(
             self._each(send, deadline, range(1, len(self._proxies)))
         )
+
+    def hand_back(
+        self, values: Tensors, position: protocol.JobPosition, deadline: Deadline
+    ) -> bool:
+        arrays, self._vetted = values.arrays(), None
+
+        def send(index: int, proxy: ServerProxy) -> bool:
+            part = self._parts[index].select(None, arrays, False)
+            return proxy.hand_back(part, position, deadline)
+
+        return any(self._each(send, deadline))
+
+    def refill(self, values: Tensors, deadline: Deadline) -> None:
+        assert self._layout is not None
+        setup.refill(self._fan_out, self._model, self._layout, values, deadline)
 
     def close(self, dropped: bool) -> None:
         self._fan_out.stop()

@@ -37,6 +37,7 @@ FEATURES = frozenset(
         "journal",
         "fragments",
         "origin",
+        "job",
     }
 )
 

@@ -26,7 +26,7 @@ from ..clients import KnownClient
 from ..contribution import Contribution
 from ..model import ServedModel
 from ..state import ServerState
-from .manifest import Count, Saved, SavedShard, SavedTensor, SavedTensorState
+from .manifest import Count, Saved, SavedProgress, SavedShard, SavedTensor, SavedTensorState
 
 Weight = Annotated[float, msgspec.Meta(ge=0, le=np.finfo(float).max.item())]
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]  # of a tensor
@@ -177,6 +177,20 @@ class RestoredEntry(_Entry, tag="restored"):
     receipt: SavedReceipt | None
 
 
+class HandedBackEntry(_Entry, tag="handed back"):
+    """The payload is the model."""
+
+    version: Count
+    keeps_state: bool
+    progress: SavedProgress
+    receipt: SavedReceipt | None
+
+
+class JobEntry(_Entry, tag="job"):
+    progress: SavedProgress
+    sets_quorum: bool
+
+
 class ContributedEntry(_Entry, tag="contributed"):
     contribution: SavedContribution
     time: float
@@ -235,6 +249,8 @@ class FollowedEntry(_Entry, tag="followed"):
 ChangeEntry: TypeAlias = (
     InitializedEntry
     | RestoredEntry
+    | HandedBackEntry
+    | JobEntry
     | ContributedEntry
     | ClosedEntry
     | CombinedEntry
@@ -275,6 +291,11 @@ def entry_of(record: records.Record, state: ServerState) -> tuple[ChangeEntry, T
                 _saved(receipt),
             )
             return entry, layout.read(values.arrays() + arrays, "array {}")
+        case records.HandedBack(values, version, keeps_state, progress, receipt):
+            job = SavedProgress.of(progress)
+            return HandedBackEntry(version, keeps_state, job, _saved(receipt)), values
+        case records.JobChanged(progress, sets_quorum):
+            return JobEntry(SavedProgress.of(progress), sets_quorum), None
         case records.Answered(receipt):
             answer = SavedReceipt.of(receipt.client, receipt.sequence, receipt.outcome)
             return AnsweredEntry(answer), None
@@ -335,6 +356,15 @@ def record_of(entry: ChangeEntry, payload: Array, state: ServerState) -> records
                 receipt,
                 None if shard is None else shard.build(),
             )
+        case HandedBackEntry(version, keeps_state, job):
+            if version <= rounds.version:
+                raise ValueError(f"version {version} cannot follow: {rounds.describe()}")
+            values = tensors_in(payload, state.initialized().layout)
+            return records.HandedBack(values, version, keeps_state, job.build(), receipt)
+        case JobEntry(job, sets_quorum):
+            if sets_quorum and not state.settings.has_no_quorum:
+                raise ValueError("the quorum is set twice")
+            return records.JobChanged(job.build(), sets_quorum)
         case AnsweredEntry(answer):
             return records.Answered(answer.build(state))
         case RefusedEntry(node, total, reason, wall, push):

@@ -160,18 +160,26 @@ class SavedCounters(msgspec.Struct):
 
 
 class SavedProgress(Saved):
-    """A DiLoCo job's. Without a `plan`, a reader that ignores it loses only a count of steps."""
+    """A `JobProgress`."""
 
     steps: Count
     plan: Count = 0
     due: Annotated[int, msgspec.Meta(ge=0, lt=MOST_FRAGMENTS)] = 0
+    name: str = ""
+    began: dict[str, Count] = {}
+    replaced_at: Count = 0
+    publisher: Count | None = None
 
     @classmethod
-    def of(cls, progress: JobProgress) -> Self | None:
-        return None if progress == JobProgress() else cls(**vars(progress))
+    def of(cls, progress: JobProgress) -> Self:
+        return cls(**msgspec.structs.asdict(progress))
 
     def build(self) -> JobProgress:
-        return JobProgress(self.steps, self.plan, self.due)
+        return JobProgress(**msgspec.structs.asdict(self))
+
+    def requires(self) -> set[str]:
+        of_job = self.name or self.began or self.replaced_at or self.publisher is not None
+        return {name for name, used in (("fragments", self.plan), ("job", of_job)) if used}
 
 
 class JournalLink(Saved):
@@ -215,7 +223,7 @@ class Manifest(Saved):
             None if image.shard is None else SavedShard.of(image.shard),
             SavedCounters(**vars(image.counters), refused_by_node=refused),
             journal,
-            SavedProgress.of(image.progress),
+            None if image.progress == JobProgress() else SavedProgress.of(image.progress),
             image.origin,
         )
 
@@ -223,8 +231,8 @@ class Manifest(Saved):
         """The features without which a reader would get this file wrong."""
         stepped_by = {state.optimizer for state in self.state if state.optimizer is not None}
         features = self.settings.requires() | (stepped_by - _FORMAT_1_OPTIMIZERS)
-        if self.progress is not None and self.progress.plan:
-            features.add("fragments")
+        if self.progress is not None:
+            features |= self.progress.requires()
         if self.origin is not None:
             features.add("origin")
         return features | {"journal"} if self.journal and self.journal.required else features

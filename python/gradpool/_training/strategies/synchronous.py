@@ -10,7 +10,7 @@ import msgspec
 
 from ..._protocol.settings import Settings
 from ..._transport import Deadline
-from ...errors import ServerRestartedError
+from ...errors import ServerRestartedError, StaleUpdateError
 from ..gradients import RankGradients, non_finite
 from ..team import RollCall
 from .server_strategy import ServerStrategy
@@ -60,6 +60,8 @@ class Synchronous(ServerStrategy):
                     pushed.note = msgspec.msgpack.encode((accepted.holding, accepted.version))
                 except ServerRestartedError:
                     self._recover(own.travelling.indices, scope)
+                except StaleUpdateError:  # another rank has just handed back a newer model
+                    self._pull(own.travelling.indices, scope)
         finally:
             # After a refusal too: what the server accepted from the others cannot be withdrawn.
             if notes := list(filter(None, pushed.notes.values())):

@@ -7,23 +7,34 @@ from ..._client.core import ClientCore
 from ..._client.user_warnings import warn
 from ..._protocol.settings import Settings
 from ..._training.server_access import ServerAccess, ServerOrClient
+from .enrolment import Enrolment
 
 _CONNECTION = ("token", "tls", "transport", "timeout", "connect_timeout")
 _NETWORK = ("token", "tls", "transport")
 
 
 def connect(
-    server: ServerOrClient, worker_id: int | None, fragments: int, options: dict[str, Any]
+    server: ServerOrClient,
+    worker_id: int | None,
+    enrolment: Enrolment,
+    fragments: int,
+    options: dict[str, Any],
 ) -> ServerAccess:
     """Connects, under a free id if none is given. `options` are the client's that the user gave."""
     servers = server if isinstance(server, list | tuple) else [server]
     remote = any(isinstance(each, str) for each in servers)
     connection = {name: options[name] for name in _CONNECTION if name in options}
-    if fragments > 1 and len(servers) > 1:
+    sharded = len(servers) > 1
+    if fragments > 1 and sharded:
         raise ValueError(
             "fragments cannot be used with shards, which might differ on whose turn it is"
         )
+
+    def check(settings: Settings) -> None:
+        _check(settings, fragments, sharded)
+
     if isinstance(server, ParameterServerClient):
+        sharded = core_of(server).sharded
         if connection:
             raise ValueError(
                 f"{next(iter(connection))}= has no effect beside a ready client; give it to the "
@@ -33,34 +44,47 @@ def connect(
             raise ValueError("the client has no worker_id; give it one, or pass the address")
     elif not remote and (unused := [name for name in _NETWORK if name in options]):
         raise ValueError(f"{unused[0]}= has no effect on a server in this process; leave it out")
-    elif worker_id is None:
+    else:
+        # Without an id, so that a worker that is refused takes nobody's, and holds up no round.
         visitor = ClientCore(server, None, **connection)
         try:
             visitor.connect()
-            worker_id = visitor.claim_id()
+            check(visitor.settings)
+            enrolment.apply(visitor)
+            worker_id = visitor.claim_id() if worker_id is None else worker_id
         finally:
             visitor.close()
     if remote and fragments > 1:  # shared memory would hold a whole model, for no gain in speed
         options = {"transport": "tcp"} | options
-    return ServerAccess(server, worker_id, check=lambda s: _check(s, fragments), **options)
+    access = ServerAccess(server, worker_id, check=check, **options)
+    core = access.core
+    if isinstance(server, ParameterServerClient):
+        access.repeat(lambda: enrolment.apply(core))
+    access.enrol = lambda: enrolment.renew(core)
+    return access
 
 
-def _check(settings: Settings, fragments: int) -> None:
+def _check(settings: Settings, fragments: int, sharded: bool) -> None:
+    if sharded and settings.has_no_quorum:
+        raise ValueError(
+            "DiLoCo averages its workers, which shards can do only if they know how many there "
+            "are; start each with --workers N (num_nodes=N)"
+        )
     if settings.repeats:
         raise ValueError(
             "DiLoCo cannot use a server with repeats=True, where a sync would return a model that "
             "lacks this worker's steps; start the server without it"
         )
-    if fragments > 1 and settings.quorum not in (None, settings.num_nodes):
+    everyone = settings.has_no_quorum or settings.quorum in (None, settings.num_nodes)
+    if fragments > 1 and not everyone:
         raise ValueError(
             "fragments need a quorum of every member, since all must take the same turns; start "
-            'the server with --quorum all (expected_updates_per_round="all")'
+            "the server without --quorum (expected_updates_per_round)"
         )
 
 
 def warn_of_no_averaging(workers: int) -> None:
     warn(
         f"this server averages nothing: its quorum is 1, so each push of its {workers} workers is "
-        'an outer step of its own; start it with --quorum all (expected_updates_per_round="all"), '
-        "or shards with --workers N"
+        "an outer step of its own; start it without --quorum (expected_updates_per_round)"
     )

@@ -118,5 +118,7 @@ def _offer_model(syncer: Syncer) -> bool:
     taken = access.set_state(anchors.tensors, {})
     syncer.refresh_anchors()
     if taken:
+        if syncer.enrolment.began:
+            access.repeat(lambda: syncer.enrolment.found(access.core))
         syncer.give_way()
     return taken

@@ -10,7 +10,7 @@ import torch
 from ..._client.user_warnings import warn
 from ..._training.server_access import ServerAccess
 from ..._transport import Deadline
-from ...errors import GradpoolError, ServerRestartedError
+from ...errors import GradpoolError
 
 _open: "weakref.WeakSet[Sibling]" = weakref.WeakSet()
 _lock = threading.Lock()
@@ -23,7 +23,6 @@ class Sibling:
         self.access = access
         self._trained = {id(p) for p in parameters if p.requires_grad}
         self.thread = threading.current_thread()
-        self._restart: ServerRestartedError | None = None
         with _lock:
             others = list(_open)
         if any(other._trained & self._trained for other in others):
@@ -37,12 +36,6 @@ class Sibling:
     def close(self) -> None:
         with _lock:
             _open.discard(self)
-
-    def check_restart(self) -> None:
-        """Raises a restart that was reported to a sibling, since a client reports it only once."""
-        restart, self._restart = self._restart, None
-        if restart is not None:
-            raise restart
 
     def others(self) -> list["Sibling"]:
         """The siblings that cannot sync while this thread is busy, and that use another server."""
@@ -77,8 +70,6 @@ class Sibling:
     def _is_awaited(self) -> bool:
         try:
             stats = self.access.core.stats()
-        except GradpoolError as error:  # which is for that wrapper's own next sync to meet
-            if isinstance(error, ServerRestartedError):
-                self._restart = error
+        except GradpoolError:  # which is for that wrapper's own next sync to meet
             return False
         return stats.pending_updates > 0 and self.access.worker_id in stats.waiting_for

@@ -10,7 +10,7 @@ from time import monotonic
 from ..._base import checks
 from ..._base.job_thread import JobThread
 from ..._client.base_versions import Mark
-from ..._protocol.messages import LONGEST_HOST, JobStatus, SyncNote, Turn
+from ..._protocol.messages import LONGEST_HOST, JobPosition, JobStatus, SyncNote, Turn
 from ..._tensors.error_feedback import Residuals
 from ..._training.server_access import ServerAccess
 from ..._transport import Deadline
@@ -18,6 +18,7 @@ from ..._update.optimizers import OptimizerMap
 from ...errors import NonFiniteError, ServerRestartedError, StaleUpdateError
 from .._module import ModuleReplica
 from .anchors import Anchors
+from .enrolment import Enrolment
 from .flight import Flight, Route
 from .fragments import Fragments
 from .joining import warn_of_no_averaging
@@ -47,13 +48,14 @@ class Syncer:
         self,
         replica: ModuleReplica,
         access: ServerAccess,
+        enrolment: Enrolment,
         fragments: Fragments,
         schedule: SyncSchedule,
         outer: OptimizerMap | None,
         first_buffers: bool,
     ) -> None:
         self.access, self.fragments, self.schedule = access, fragments, schedule
-        self.replica, self.anchors = replica, Anchors(replica)
+        self.replica, self.anchors, self.enrolment = replica, Anchors(replica), enrolment
         self.route = Route(access, self.anchors, outer, replica.buffers if first_buffers else [])
         self.position = Position(schedule.fragments)
         self.flight: Flight | None = None
@@ -64,6 +66,7 @@ class Syncer:
         self._shared = sorted(index for members in fragments.members for index in members)
         self._marks: list[Mark] = []  # by fragment, when its anchors were pulled
         self._version = 0  # the last round that this worker knows of
+        self._synced_steps = 0  # the job's at that round, or fewer
         self._pushed_at = monotonic()
         self._unaveraged, self._warned = 0, False
         self._host = socket.gethostname().encode(errors="replace").decode()[:LONGEST_HOST]
@@ -105,7 +108,8 @@ class Syncer:
         aside = found.may_step_aside and (owns_client or found.version > 0)
         if aside:
             access.repeat(lambda: access.core.set_member(False))
-        access.attach(layout, anchors.tensors)
+        if access.attach(layout, anchors.tensors):
+            access.repeat(lambda: self.enrolment.found(access.core))
 
         def download() -> None:
             access.model.pull(anchors.bound(anchors.of(list(range(len(layout))))))
@@ -172,10 +176,6 @@ class Syncer:
                 flight.before_pull = functools.partial(
                     self._sibling.await_round, others=others, scope=flight.scope
                 )
-            try:
-                self._sibling.check_restart()
-            except ServerRestartedError as error:
-                flight.error, flight.done = error, True
             self._check_open()
             try:
                 self.flight = flight
@@ -235,7 +235,8 @@ class Syncer:
                 self.written.update(flight.arrays)
                 self.anchors.take_in(flight.arrays, mix, flight.pushed if keep_progress else {})
                 self._marks[flight.fragment] = self.access.model.mark()
-                self._version = flight.version or self._version
+                if flight.version:
+                    self._version, self._synced_steps = flight.version, flight.note.steps
                 self.position.turn = (flight.fragment + 1) % self.schedule.fragments
                 self.position.into_turn, self.flight = 0, None
             return flight.refusal is None
@@ -243,12 +244,29 @@ class Syncer:
             self.behind, flight.scope.cancelled = True, True
             if not isinstance(error, StaleUpdateError | ServerRestartedError | NonFiniteError):
                 raise
-            if not isinstance(error, NonFiniteError):
-                self._count_drop(error)
-            self.catch_up()
+            if not isinstance(error, ServerRestartedError):
+                self.refresh_anchors()
+            elif self._outlives_restart(flight):
+                if self.schedule.by_clock and keep_progress:  # the next push has them
+                    return False
+                self._launch()
+                return self._land(mix, keep_progress)
+            self.give_way(keep_steps=True)
             if isinstance(error, NonFiniteError):  # which every later drift would have held too
                 raise
+            self._count_drop(error)
             return False
+
+    def _outlives_restart(self, flight: Flight) -> bool:
+        """Hands the anchors back. If they stay the same, the flight's steps are unsent again."""
+        before = self.anchors.digest(self._shared)
+        self.refresh_anchors()
+        if self.anchors.digest(self._shared) != before or self.due != flight.fragment:
+            return False
+        self.position.covered[flight.fragment] += flight.covered
+        self.position.weights[flight.fragment] += flight.weight
+        self.behind = False
+        return True
 
     def _count_drop(self, reason: Exception) -> None:
         _log.warning("worker %d drops its unsynced steps: %s", self.access.worker_id, reason)
@@ -323,10 +341,10 @@ class Syncer:
             nonlocal restarted
             if restarted:
                 out = self.anchors.bound(self.anchors.of(self._shared))
-                access.recover(self.anchors.tensors, out, self._lifetime)
+                access.recover(self.anchors.tensors, out, self._lifetime, self._anchors_position)
             else:
                 restarted = True  # if this is tried again
-                self._sibling.check_restart()
+                access.enrol()
                 pull()
             if rejoin or self.fragments.plan:  # first, or a round could pass and change the turn
                 access.core.set_member(True)
@@ -337,7 +355,11 @@ class Syncer:
         access.repeat(attempt)
         self._check_fragments(self.status)
         self._marks = [access.model.mark()] * self.schedule.fragments
-        self._version = self.status.version
+        self._version, self._synced_steps = self.status.version, self.status.steps
+
+    def _anchors_position(self, version: int) -> JobPosition:
+        plan, turn = self.fragments.plan, self.position.turn
+        return JobPosition(version, self._synced_steps, plan, turn, self.enrolment.began)
 
     def _pull_changes(self, *marks: Mark, also: Sequence[int] = ()) -> None:
         """Pulls the anchors that rounds have changed since the oldest mark, and `also` others."""
@@ -416,11 +438,16 @@ class Syncer:
             self._thread.stop()
             self.final_residuals = access.core.residuals()
             if clean:
-                access.repeat(lambda: access.core.set_member(False))
+                access.repeat(self._depart)
                 left = True
         finally:
             self.replica.release()
             access.close(dropped=not left)
+
+    def _depart(self) -> None:
+        if self.access.model.outlived_server:  # and this worker may be the model's last holder
+            self.access.hand_back(self.anchors.tensors, self._anchors_position)
+        self.access.core.set_member(False)
 
     def _check_open(self) -> None:
         if self.ended:

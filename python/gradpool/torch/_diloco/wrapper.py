@@ -23,6 +23,7 @@ from .._combined import as_one_optimizer
 from .._module import ModuleReplica
 from .._wrapper import Closure, OptimizerWrapper, parameters_of, unscale, wrapper_step
 from . import resuming
+from .enrolment import Enrolment
 from .fragments import Fragments, FragmentsArgument, count_fragments
 from .joining import connect
 from .ranks import HostRanks, Outcome, warn_if_under_ddp
@@ -56,12 +57,13 @@ class DiLoCo(OptimizerWrapper):
             stored, so each worker loads its own. With True, they travel only when they change.
         buffer_sync: What a sync gives the buffers: the workers' "mean", the values of the "first"
             worker by id, or nothing if they are "local".
+        job: The job's name, by default $GRADPOOL_JOB. A server refuses any but the first.
         compression, pull_compression, token, tls, transport, timeout, connect_timeout: As for the
             client. None is its default.
 
     Attributes:
         worker_id: As given, or the server's choice.
-        dropped_syncs: The syncs whose local steps were discarded, as stale or after a restart.
+        dropped_syncs: The syncs whose local steps were discarded, since the job had gone on.
     """
 
     # Or GradScaler would skip step() on the worker that overflowed, and put it out of phase.
@@ -84,6 +86,7 @@ class DiLoCo(OptimizerWrapper):
         pull_compression: PullCompression = None,
         share_frozen: bool = True,
         buffer_sync: BufferSync = "mean",
+        job: str | None = None,
         token: str | None = None,
         tls: Tls = None,
         transport: str | None = None,
@@ -118,12 +121,15 @@ class DiLoCo(OptimizerWrapper):
         self._now = Outcome()
 
         def join() -> None:
-            access = connect(server, worker_id, schedule.fragments, options)
+            enrolment = Enrolment(replica, job)
+            access = connect(server, worker_id, enrolment, schedule.fragments, options)
             try:
                 warn_if_optimizer_replaced(
                     access.core.settings, outer_optimizer, "outer_optimizer="
                 )
-                syncer = Syncer(replica, access, parts, schedule, outer, buffer_sync == "first")
+                syncer = Syncer(
+                    replica, access, enrolment, parts, schedule, outer, buffer_sync == "first"
+                )
             except BaseException:
                 access.close(dropped=True)
                 raise

@@ -1,0 +1,63 @@
+"""How a worker shows that it belongs to the server's job, and not to another of the same shapes."""
+
+import contextlib
+import zlib
+from collections.abc import Mapping
+
+import torch
+
+from ..._base import checks
+from ..._client.core import ClientCore
+from ..._protocol.messages import Digests, Enrol
+from ..._training.server_access import reach_model
+from ...errors import NotInitializedError
+from .._module import ModuleReplica
+
+
+class Enrolment:
+    """The job's name, and digests of the parameters that no training will change.
+
+    Attributes:
+        began: The digests of the parameters that the job began with, as far as its server knows.
+    """
+
+    def __init__(self, replica: ModuleReplica, job: object) -> None:
+        self.began: Digests = {}
+        self._replica = replica
+        self._name = checks.job_name(job)
+        self._base = _digests(replica.inventory.left_out)
+        self._run = b""  # of the server, when it last enrolled this worker
+
+    def apply(self, core: ClientCore) -> None:
+        """Raises, with nothing changed on the server, if this worker does not fit the job."""
+        with contextlib.suppress(NotInitializedError):
+            reach_model(core, self._replica.layout, None)
+        shared = self._replica.inventory.parameters
+        frozen = _digests({name: p for name, p in shared.items() if not p.requires_grad})
+        self.began = core.enrol(Enrol(self._name, self._base, frozen))
+        self._run = core.run
+
+    def found(self, core: ClientCore) -> None:
+        """Says that the job begins with the parameters that the module has now."""
+        began = _digests(self._replica.inventory.parameters)
+        self.began = core.enrol(Enrol(self._name, self._base, began=began))
+
+    def renew(self, core: ClientCore) -> None:
+        """Enrols again if the server has restarted, and so may have forgotten the job."""
+        if core.run != self._run or core.settings.has_no_quorum:
+            core.enrol(Enrol(self._name, self._base))
+            self._run = core.run
+
+
+def _digests(parameters: Mapping[str, torch.Tensor]) -> Digests:
+    """Leaves out those whose values are not here, as under accelerate's offloading."""
+    return {name: _digest(p) for name, p in parameters.items() if not p.is_meta}
+
+
+def _digest(tensor: torch.Tensor, so_far: int = 0) -> int:
+    if hasattr(tensor, "__tensor_flatten__"):  # a subclass such as a quantised one, made of others
+        for part in tensor.__tensor_flatten__()[0]:
+            so_far = _digest(getattr(tensor, part), so_far)
+        return so_far
+    dense = tensor.detach().to_dense().cpu().resolve_conj().contiguous()
+    return zlib.crc32(dense.reshape(-1).view(torch.uint8).numpy().data, so_far)
