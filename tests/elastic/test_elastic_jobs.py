@@ -220,7 +220,7 @@ def test_a_suspended_rank_is_left_behind_and_returns_as_a_newcomer():
         assert survivors(ranks.outcomes(), 2) == [[3], [9]]
 
 
-def test_when_all_have_died_only_a_checkpoint_goes_on():
+def test_when_all_have_died_a_checkpoint_goes_on():
     def first_run(_, saved):
         weights = START.copy()
         with gp.DistributedOptimizer([weights], SGD, elastic=gp.Elastic(address)) as opt:
@@ -243,12 +243,9 @@ def test_when_all_have_died_only_a_checkpoint_goes_on():
         return weights, None
 
     saved = CONTEXT.SimpleQueue()
-    with arbiter() as (server, address):
+    with arbiter() as (_, address):
         with pytest.raises(KeyError):
             run_ranks(1, first_run, saved)
-        with pytest.raises(gp.WorkerLostError, match=r"has died.*Elastic\(steps="):
-            train(address)
-        eventually(lambda: not server.stats().elastic.waiting)
         survivors(run_ranks(2, resumed, *saved.get()), 2)
         survivors([train(address)], 1)  # a finished job makes room for another
 

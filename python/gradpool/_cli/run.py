@@ -15,6 +15,7 @@ import click
 from .. import _native
 from .._base import cgroups
 from .._training.elastic.membership import REPLACEMENT
+from .failures import TerseCommand
 from .lines import WholeLines
 from .replacements import Replacements
 
@@ -26,22 +27,35 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _GUARD = "trap '' INT TERM HUP; echo; read _; kill -s KILL 0"
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=TerseCommand, context_settings={"allow_interspersed_args": False})
 @click.option("-n", "--ranks", type=click.IntRange(min=1), required=True, help="How many ranks.")
 @click.option("-m", "--module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
-@click.option("--elastic", is_flag=True, help="Serve gp.Elastic(), and replace a rank that dies.")
+@click.option("--elastic", is_flag=True, help="Run a gp.Elastic() job, replacing ranks that die.")
+@click.option(
+    "--server",
+    metavar="HOST:PORT",
+    help="With --elastic, the server whose job to join. By default $GRADPOOL_SERVER, or a new one.",
+)
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(ranks: int, module: bool, elastic: bool, script: str, args: tuple[str, ...]) -> None:
+def run(
+    ranks: int, module: bool, elastic: bool, server: str | None, script: str, args: tuple[str, ...]
+) -> None:
     """Run a Python script as N ranks on this machine.
 
     When one rank fails, the rest are stopped and its exit status is returned. With --elastic it is
-    replaced instead, for as long as the job gets further.
+    replaced instead, for as long as the job gets further, and the status is 0 only if the job's
+    rank 0 finished its program.
     """
     if not module and not os.path.exists(script):
         raise click.BadParameter(f"{script!r} does not exist", param_hint="SCRIPT")
     command = [sys.executable, "-m" if module else "--", script, *args]
-    with Replacements(ranks) if elastic else contextlib.nullcontext() as replacements:
+    if server is not None and not elastic:
+        raise click.UsageError("--server needs --elastic")
+    server = server or os.environ.get("GRADPOOL_SERVER") or None
+    with Replacements(ranks, server) if elastic else contextlib.nullcontext() as replacements:
+        if replacements is not None and server is None:
+            click.echo(f"gradpool run: the job's server is at {replacements.address}", err=True)
         if os.isatty(1):  # Python writes to a terminal a line at a time anyway
             sys.exit(launch(ranks, command, replacements=replacements))
         lines, unbuffered = WholeLines(), [command[0], "-u", *command[1:]]
@@ -116,7 +130,15 @@ def launch(
                 _await_all(processes, signals, _REPORT_SECONDS)
                 break
             if None not in codes:
-                return 0
+                if replacements is None or not replacements.lost_rank_zero():
+                    return 0
+                click.echo(
+                    f"gradpool {name}: the job's rank 0 died after the last step, so what it had "
+                    "left to do, such as saving, may be undone; run the job again from its last "
+                    "checkpoint",
+                    err=True,
+                )
+                return 1
         with contextlib.suppress(ProcessLookupError):
             os.killpg(group, received)
         _await_all(processes, signals, _GRACE_SECONDS)

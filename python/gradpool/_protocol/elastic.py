@@ -56,6 +56,7 @@ class RankReport(msgspec.Struct, tag=True, array_like=True):
     generation: Generation | None = None  # the last that it was given a place in
     application: Application | None = None
     farewell: Literal["left", "finished"] | None = None  # "finished": all ranks left together
+    name: _Text = ""  # the job's, if the user gave it one
 
 
 class JobView(msgspec.Struct):
@@ -67,3 +68,4 @@ class JobView(msgspec.Struct):
     broken: bool = False  # some member is silent or gone, or has given this generation up
     waiting_for: str = ""  # why there is no next generation yet
     refusal: str = ""  # why this rank will never be admitted
+    misfit: bool = False  # the refusal is because it belongs to another job

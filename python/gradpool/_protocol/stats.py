@@ -73,6 +73,8 @@ class ElasticStats:
     """Newcomers that have yet to be admitted."""
     events: list[ElasticEvent]
     """The last hundred, oldest first."""
+    lost_rank_zero: bool = False
+    """Whether rank 0 was lost, and no step has been taken since."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

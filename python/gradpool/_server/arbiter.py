@@ -24,6 +24,7 @@ from .._protocol.elastic import Generation, JobView, RankReport
 from .._protocol.messages import decode_report
 from .._protocol.stats import ElasticEvent, ElasticMember, ElasticStats
 from .._transport import Connection
+from .job import other_job
 
 _log = logging.getLogger("gradpool.elastic")
 
@@ -48,7 +49,7 @@ class Arbiter:
     """One server's elastic job. Thread-safe.
 
     Attributes:
-        founders: How many ranks its first job waits for, if that is more than their `min_size`.
+        founders: How many ranks a job waits for to begin, if that is more than their `min_size`.
         grace: See `GRACE_SECONDS`. A launcher that knows of no earlier run sets it to 0.
     """
 
@@ -64,6 +65,9 @@ class Arbiter:
         self._founded = False  # whether some rank has held the job's model
         self._finished = False
         self._steps = 0
+        self._name = ""  # the first that an admitted rank gave
+        self._rank_zero_lost_at: int | None = None  # in steps
+        self._launcher: object | None = None  # the connection that set `founders`
         self._past_jobs: collections.deque[str] = collections.deque(maxlen=_JOBS_REMEMBERED)
         self._finished_jobs: collections.deque[str] = collections.deque(maxlen=_JOBS_REMEMBERED)
         self._events: collections.deque[tuple[float, ElasticEvent]]
@@ -78,6 +82,19 @@ class Arbiter:
         finally:
             self.hung_up(connection)
 
+    def expect(self, ranks: int, first: bool, launcher: object) -> None:
+        """Sets `founders` until the next generation, or until `stop_expecting`."""
+        with self._lock:
+            if first:
+                self.founders, self._launcher = ranks, launcher
+            elif launcher is self._launcher:
+                self.founders = min(self.founders, ranks)
+
+    def stop_expecting(self, launcher: object) -> None:
+        """Takes no lock, since every client's closing calls it, perhaps from a signal handler."""
+        if launcher is self._launcher:
+            self.founders, self._launcher = 1, None
+
     def hear(self, report: RankReport, connection: object) -> JobView:
         with self._lock:
             now = self._clock()
@@ -90,6 +107,8 @@ class Arbiter:
             # It would train the end of that job again, or bring its weights to the next one.
             if report.generation is not None and report.generation.job in self._finished_jobs:
                 contact.refusal = "the elastic job has finished without this rank"
+            if self._is_stranger(report):
+                contact.refusal = other_job(self._name, report.name)
             waiting_for = self._advance(now) if report.application is not None else ""
             return self._view_for(contact, now, waiting_for)
 
@@ -126,16 +145,20 @@ class Arbiter:
                 members=members,
                 waiting=waiting,
                 events=[dataclasses.replace(e, seconds_ago=now - at) for at, e in self._events],
+                lost_rank_zero=self._rank_zero_lost_at == self._steps,
             )
 
     @property
     def _members(self) -> list[str]:
         return self._current.members if self._current else []
 
+    def _is_stranger(self, report: RankReport) -> bool:
+        return bool(self._name) and report.name not in ("", self._name)
+
     def _learn_from(self, report: RankReport, now: float) -> None:
         """Takes the job's position from a member, and its generation if this server missed that."""
         theirs, ours = report.generation, self._current
-        if theirs is None or theirs.job in self._past_jobs:
+        if theirs is None or theirs.job in self._past_jobs or self._is_stranger(report):
             return
         if ours is None:
             missed = True
@@ -150,6 +173,7 @@ class Arbiter:
             self._founded, self._steps = True, 0
         if theirs == self._current and report.standing == "member":
             self._founded, self._steps = True, max(self._steps, report.steps)
+            self._name = self._name or report.name
 
     def _take_farewell(self, contact: _Contact, now: float) -> None:
         report, current = contact.report, self._current
@@ -179,23 +203,15 @@ class Arbiter:
                 if contact.report.replacement:
                     contact.refusal = "the elastic job has finished, so it needs no replacement"
             applicants = [contact for contact in applicants if not contact.refusal]
+        name = self._name or next((c.report.name for c in applicants if c.report.name), "")
+        applicants = [contact for contact in applicants if contact.report.name in ("", name)]
         if not applicants:
             return "a rank"
         holders = [contact for contact in staying if contact.report.standing == "member"]
-        if self._current is not None and self._founded and not holders:
-            if self._may_come_back(now):
-                return "the job's members, which have fallen silent"
-            if not any(contact.report.steps for contact in applicants):
-                for contact in applicants:
-                    contact.refusal = (
-                        f"every rank of the elastic job has died, at step {self._steps} or later, "
-                        "and this one brings no steps; load a checkpoint and pass "
-                        "Elastic(steps=...), or restart the server to begin again"
-                    )
-                return "a rank that brings steps"
-        needed = max(contact.report.min_size for contact in applicants)
-        if self._current is None and not self._finished:
-            needed = max(needed, self.founders)
+        all_died = self._current is not None and self._founded and not holders
+        if all_died and self._may_come_back(now):
+            return "the job's members, which have fallen silent"
+        needed = max(1 if holders else self.founders, *(c.report.min_size for c in applicants))
         closing = any(c.report.application and c.report.application.closing for c in holders)
         if len(applicants) < needed and not closing:
             return f"{needed} ranks, of which {len(applicants)} are there"
@@ -207,18 +223,34 @@ class Arbiter:
             return holds or report.standing == "new" or not holders, report.steps, edited, holds
 
         first = max(applicants, key=claim)
-        self._begin([first, *(each for each in applicants if each is not first)], now)
+        if all_died:
+            _log.warning(
+                "every rank of the elastic job has died, at step %d or later; it begins again from "
+                "step %d",
+                self._steps,
+                first.report.steps,
+            )
+        self._name = name
+        self._begin([first, *(each for each in applicants if each is not first)], all_died, now)
         return ""
 
-    def _begin(self, ranks: list[_Contact], now: float) -> None:
-        """Replaces the current generation with one of these ranks."""
-        previous, ids = self._current, [contact.report.id for contact in ranks]
+    def _begin(self, ranks: list[_Contact], anew: bool, now: float) -> None:
+        """Replaces the current generation with one of these ranks.
+
+        A job that begins `anew` gets another id. If a member of the old one proves to be alive and
+        further on, `_learn_from` then goes back to that.
+        """
+        previous, ids = None if anew else self._current, [contact.report.id for contact in ranks]
+        self.founders = 1
         for id in self._members:
             if id not in ids:
                 gone = self._contacts.pop(id, None)
                 if gone is None or gone.report.farewell is None:
                     self._note(now, "lost", gone)
+                    if id == self._members[0]:
+                        self._rank_zero_lost_at = ranks[0].report.steps
         if previous is None:
+            self._rank_zero_lost_at = None
             self._founded, self._finished, self._steps = False, False, ranks[0].report.steps
         for contact in ranks:
             if contact.report.id not in self._members:
@@ -243,7 +275,12 @@ class Arbiter:
             excluded = report.generation is not None and report.generation != self._current
             # The last ranks of a job that has just finished are left to close in peace.
             excluded &= self._current is not None or report.application is not None
-            return JobView(excluded=excluded, waiting_for=waiting_for, refusal=contact.refusal)
+            return JobView(
+                excluded=excluded,
+                waiting_for=waiting_for,
+                refusal=contact.refusal,
+                misfit=self._is_stranger(report),
+            )
         return JobView(
             generation=self._current,
             newcomers=bool(self._newcomers(now)),

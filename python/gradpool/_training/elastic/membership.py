@@ -12,6 +12,7 @@ from typing import Literal
 from ... import errors
 from ..._base import forks
 from ..._base.forks import ProcessBound
+from ..._base.long_wait import LongWait
 from ..._base.wording import printable
 from ..._collective import Group, communicator_of, keyed_group
 from ..._protocol.elastic import Application, Generation, JobView, RankReport, Standing
@@ -24,7 +25,6 @@ _log = logging.getLogger("gradpool.elastic")
 
 REPLACEMENT = "GRADPOOL_REPLACEMENT"  # set by `gradpool run --elastic` for a rank that it restarts
 _LEAST_FORMING_SECONDS = 5.0
-_QUIET_SECONDS = 10.0  # after which a rank that waits logs what for
 
 
 class RankMembership(ProcessBound):
@@ -80,14 +80,15 @@ class RankMembership(ProcessBound):
             self._application = Application("", port.getsockname()[1], edited, closing)
             self._view = JobView()
             self._reporter.hurry()
-            speak_at = monotonic() + _QUIET_SECONDS
+            began, long_wait = monotonic(), LongWait()
             while self._application is not None:
                 if closing and self._view.excluded:
                     return None
                 self._check_hope()
-                if monotonic() > speak_at:
-                    _log.warning("the elastic job is waiting for %s", self._awaited())
-                    speak_at += 30 * _QUIET_SECONDS
+                if long_wait.is_due(waited := monotonic() - began):
+                    _log.warning(
+                        "the elastic job has waited %.0f s for %s", waited, self._awaited()
+                    )
                 try:
                     self._changed.wait(deadline.slice())
                 except Expired:
@@ -155,6 +156,8 @@ class RankMembership(ProcessBound):
 
     def _check_hope(self) -> None:
         """Raises if waiting cannot help."""
+        if self._view.misfit:
+            raise ValueError(printable(self._view.refusal))
         if self._view.refusal:
             raise errors.WorkerLostError(printable(self._view.refusal), [])
         problem = self._reporter.problem
@@ -185,6 +188,7 @@ class RankMembership(ProcessBound):
                 self.generation,
                 own and Application(ip, own.port, own.edited, own.closing),
                 self._farewell,
+                self._settings.job or "",
             )
 
     def _receive(self, report: RankReport, view: JobView) -> None:

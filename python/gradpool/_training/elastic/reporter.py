@@ -109,10 +109,7 @@ class Reporter:
             try:
                 view = _decoder.decode(connection.receive(deadline))
             except msgspec.DecodeError as error:
-                raise ProtocolError(
-                    f"the server at {self._address} knows nothing of elastic jobs; install this "
-                    f"release of gradpool there ({printable(str(error))})"
-                ) from None
+                raise ProtocolError(f"malformed message: {printable(str(error))}") from None
             self.problem = None
             self._receive(report, view)
             if report.farewell is not None:

@@ -16,6 +16,7 @@ class Elastic:
             which ranks belong.
         min_size: Training begins once there are this many ranks, and waits while there are fewer.
         steps: How far this rank has come, if it has loaded a checkpoint.
+        job: The job's name, by default $GRADPOOL_JOB. A server refuses any but the first.
         token, tls, insecure: As for a client of that server. The links between ranks are encrypted
             as that connection is.
         transport: Between the ranks, as for a `Group`.
@@ -27,6 +28,7 @@ class Elastic:
     _: dataclasses.KW_ONLY
     min_size: int = 1
     steps: int = 0
+    job: str | None = None
     token: str | bytes | None = dataclasses.field(default=None, repr=False)
     tls: Tls = None
     insecure: bool = False
@@ -47,6 +49,7 @@ class Elastic:
             "server": server,
             "min_size": checks.integer("min_size", self.min_size, at_least=1, at_most=limits.RANKS),
             "steps": checks.integer("steps", self.steps),
+            "job": checks.job_name(self.job) or None,
             "transport": check_transport(self.transport),
             "lost_after": checks.number("lost_after", self.lost_after, above=0, at_most=86400),
             "timeout": checks.seconds("timeout", self.timeout),
