@@ -30,6 +30,12 @@ LINEAR = """
 # Pages whose opening program must run by itself. Their preludes come after it.
 SELF_CONTAINED = {"asynchronous", "federated"}
 PRELUDES = {
+    "access": f"""
+        import pathlib, subprocess
+        blocks = pathlib.Path({str(PAGES["access"])!r}).read_text().split("```")
+        [command] = [block[2:] for block in blocks if block.startswith("sh") and "openssl" in block]
+        subprocess.run(command, shell=True, check=True, capture_output=True, timeout=60)
+    """,
     "asynchronous": """
         import torch
         worker_id, batches, model = 0, range(3), {"w": np.zeros(2, "f")}
