@@ -29,6 +29,7 @@ from gradpool._client.client import core_of
 from gradpool._client.remote_model import RemoteModel
 from gradpool._protocol import messages as protocol
 from gradpool._server.session import Session
+from gradpool._server.parameter_server import coordinator_of
 from gradpool._server.socket_session import SocketSession
 from gradpool._server.storage import journal
 from gradpool._server.storage.schedule import Schedule
@@ -222,7 +223,8 @@ def _serve(server, data):
                 answers.append(protocol.decode_reply(replies.receive(None)))
                 replies.skip_payload(None)
     stats = server.stats()
-    assert stats.current_version + stats.pending_updates <= stats.total_pushes
+    rounds = stats.current_version - coordinator_of(server).state.progress.replaced_at
+    assert rounds + stats.pending_updates <= stats.total_pushes
     server.force_aggregation()
     assert server.current_round() == stats.current_version + (stats.pending_updates > 0)
     if was_empty and stats.num_parameters:
@@ -363,6 +365,9 @@ def _scripts(initialized):
     note = protocol.SyncNote(3, 0.5, False, protocol.Turn(1, 2, 0, 0), "host", {"loss": 1.0})
     fragment = protocol.Contribute(1, False, [0], None, 0, groups, sync=note)
     yield [protocol.ClaimId(), protocol.GetJobStatus(), fragment]
+    position = protocol.JobPosition(5, 40, began={"w": 1})
+    yield [protocol.Enrol("job", {"base": 1}, {"w": 2}), protocol.HandBack(1, position), pull]
+    yield [protocol.ExpectRanks(2, True), protocol.GetStats()]
     record = StateRecord("half", "Adam", 3, ["exp_avg", "exp_avg_sq", "master"])
     yield [protocol.SetState(1, [record]), protocol.Contribute(2, False, None, None, 0, groups)]
     yield [
