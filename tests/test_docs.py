@@ -30,6 +30,9 @@ LINEAR = """
 # Pages whose opening program must run by itself. Their preludes come after it.
 SELF_CONTAINED = {"asynchronous", "federated"}
 PRELUDES = {
+    "README": """
+        addresses = [served(gp.ParameterServer())]
+    """,
     "access": f"""
         import pathlib, subprocess
         blocks = pathlib.Path({str(PAGES["access"])!r}).read_text().split("```")
