@@ -85,9 +85,9 @@ class TableGradient:
         if self._value is None or (self._value.is_sparse and not self._value._nnz()):
             self.oldest = None
         watched: Any = handle.grad
-        if watched is not None and not isinstance(watched, _HandleGrad):
+        if type(watched) is torch.Tensor:
             watched.__class__ = _HandleGrad  # in place, since DDP may hold on to this very tensor
-        if watched is None or watched.zeroed:
+        if watched is None or getattr(watched, "zeroed", False):
             self.lost |= self.oldest is not None and handle._version != self._handle_version
             self._value = None if watched is None or self._value is None else self._value.zero_()
             self.oldest = None
