@@ -118,12 +118,12 @@ class ServedModel:
                 raise ValueError(
                     "a custom rule takes whole tensors, not Rows; push dense gradients"
                 )
-            self.tables.check_cuts(new.rows, self._round.tables)
+            self.tables.check_cuts(new.rows, self._round.skips)
             new.indices = new.held()
         if optimizers is not None:
             if others is not None:
-                check_optimizers(optimizers, self.layout, others.tables.values())
-            check_optimizers(optimizers, self.layout, new.rows)
+                check_optimizers(optimizers, self.layout, others.skips)
+            check_optimizers(optimizers, self.layout, (rows.tensor for rows in new.rows))
 
     def _deciding(
         self, new: Contribution, pending: Pending
@@ -133,9 +133,11 @@ class ServedModel:
             self._round = RoundSummary(self.store.version)
         others = self._round
         others.catch_up(pending)
-        if new.kind == "gradient" and others.yields_to(new):
+        if new.kind == "parameter":
+            return self._for_parameters, None
+        if others.yields_to(new):
             return new.optimizers, others if pending else None
-        return self.optimizers_for(new.kind, filter(None, [others.deciding])), None
+        return others.optimizers or self._for_gradients, None
 
     def check_own_optimizer(self) -> None:
         """Raises if the settings' optimizer is of another class than the state is for."""

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Protocol
 
 from .._tensors.layout import Indices
-from .._tensors.rows import TableRows
+from .._update.optimizers import OptimizerMap
 from .contribution import Contribution
 
 
@@ -16,16 +16,19 @@ class Pending(Reversible[Contribution], Sized, Protocol):
 class RoundSummary:
     """The pending contributions of one round, taken together.
 
+    It outlives the round, so it holds on to none of their memory.
+
     Attributes:
         version: The one that the round steps from.
-        deciding: Of the contributions that brought optimizers, the lowest node's first.
-        tables: By tensor, one of the sets of rows that were given for it.
+        optimizers: The first that came from the lowest node that brought any.
+        skips: By table that has rows, their `TableRows.skip`.
     """
 
     def __init__(self, version: int) -> None:
         self.version = version
-        self.deciding: Contribution | None = None
-        self.tables: dict[int, TableRows] = {}
+        self.optimizers: OptimizerMap | None = None
+        self.skips: dict[int, int] = {}
+        self._deciding_node = 0
         self._held: set[int] | None = set()
         self._seen = 0
 
@@ -38,8 +41,8 @@ class RoundSummary:
         """Takes in those that are new since the last call that ran to its end."""
         for each in reversed([*islice(reversed(pending), len(pending) - self._seen)]):
             if self.yields_to(each):
-                self.deciding = each
-            self.tables.update((rows.tensor, rows) for rows in each.rows)
+                self.optimizers, self._deciding_node = each.optimizers, each.node
+            self.skips.update((rows.tensor, rows.skip) for rows in each.rows)
             if each.indices is None:
                 self._held = None
             elif self._held is not None:
@@ -48,5 +51,5 @@ class RoundSummary:
 
     def yields_to(self, new: Contribution) -> bool:
         """Whether a contribution brings the optimizers that would then step the round."""
-        first = self.deciding
-        return new.optimizers is not None and (first is None or new.node < first.node)
+        is_lowest = self.optimizers is None or new.node < self._deciding_node
+        return new.optimizers is not None and is_lowest

@@ -68,10 +68,10 @@ class Tables:
             if (rows.ids[1:] <= rows.ids[:-1]).any():
                 raise TensorMismatchError(f"{label} has indices that do not increase")
 
-    def check_cuts(self, new: Iterable[TableRows], pending: Mapping[int, TableRows]) -> None:
+    def check_cuts(self, new: Iterable[TableRows], skips: Mapping[int, int]) -> None:
         """Raises unless a round's contributions agree on where each table's rows begin."""
         for rows in new:
-            if pending.get(rows.tensor, rows).skip != rows.skip:
+            if skips.get(rows.tensor, rows.skip) != rows.skip:
                 raise TensorMismatchError(
                     f"{self._label(rows.tensor)} cuts the rows otherwise than the rest of its round"
                 )

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from .. import optim
 from .._base.wording import quoted
 from .._tensors.layout import Layout
-from .._tensors.rows import TableRows
 from .optimizers import Optimizer, OptimizerMap
 
 
@@ -22,6 +21,6 @@ def check_optimizer(optimizer: Optimizer, name: str) -> None:
     )
 
 
-def check_optimizers(optimizers: OptimizerMap, layout: Layout, tables: Iterable[TableRows]) -> None:
-    for rows in tables:
-        check_optimizer(optimizers[rows.tensor], layout.names[rows.tensor])
+def check_optimizers(optimizers: OptimizerMap, layout: Layout, tables: Iterable[int]) -> None:
+    for index in tables:
+        check_optimizer(optimizers[index], layout.names[index])
