@@ -8,7 +8,8 @@ closes as usual, the server compares the real version with the preview, and the 
 bytes that match.
 
 That comparison is all that correctness rests on. A preview reads the state without the lock, and
-guesses who will contribute; if it is wrong, it has only cost time.
+guesses who will contribute; if it is wrong, it has only cost time. No caller sees it before the
+reply, so it need not wait for a journal's sync.
 """
 
 import bisect
@@ -197,8 +198,6 @@ class Previews:
         state, rounds, settings = self._state, self._state.rounds, self._state.settings
         if (preview := self._latest()) is not None and preview.version == rounds.version:
             return preview
-        if state.journal is not None:  # which promises to show nothing before it is synced
-            return None
         sources: dict[int, _Source] = {each.node: (each, None) for each in rounds.pending.values()}
         for upload in uploads:
             assert upload.draft is not None
