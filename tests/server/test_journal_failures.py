@@ -1,6 +1,7 @@
 """After any mix of calls and failures, a replay gives the state of the server that lived on."""
 
 import contextlib
+import dataclasses
 import errno
 import os
 import random
@@ -11,11 +12,15 @@ import numpy as np
 import pytest
 
 import gradpool as gp
+from gradpool._client.client import core_of
+from gradpool._client.remote_model import RemoteModel
+from gradpool._protocol.messages import Enrol, JobPosition
 from gradpool._server.model import ServedModel
 from gradpool._server.parameter_server import checkpointer_of, coordinator_of
 from gradpool._server.storage import loading
 from gradpool._server.storage.head import Head
 from gradpool._server.storage.schedule import Schedule
+from gradpool._tensors.layout import Layout
 from gradpool._update.stepper import Stepper
 from support.disk import finish_checkpoints
 from support.journalled import Journalled, failing
@@ -28,7 +33,8 @@ def largest(contributions):
 
 
 SETTINGS = {
-    "asynchronous": {"staleness": gp.Staleness(None, 0.5)},
+    "asynchronous": {"expected_updates_per_round": 1, "staleness": gp.Staleness(None, 0.5)},
+    "no quorum": {},
     "elastic": {"expected_updates_per_round": "all"},
     "summed": {"expected_updates_per_round": "all", "deterministic": False},
     "backup workers": {"num_nodes": 4, "expected_updates_per_round": 3, "min_updates_per_round": 1},
@@ -54,9 +60,23 @@ FAILURES = [
     filling_disk,
     lambda _: mock.patch.object(Stepper, "commit", side_effect=MemoryError),
     lambda _: mock.patch.object(ServedModel, "commit", side_effect=KeyboardInterrupt),
+    lambda _: mock.patch.object(ServedModel, "overwrite", side_effect=MemoryError),
     lambda _: mock.patch.object(ServedModel, "add", side_effect=MemoryError),
     lambda _: mock.patch("safetensors.numpy.save_file", failing(errno.ENOSPC)),
 ]
+
+
+def enrol(generator, client):
+    """As a DiLoCo worker does, which may be refused."""
+    request = Enrol(generator.choice(["", "ours", "theirs"]), {f"{generator.random():.1}": 7})
+    with contextlib.suppress(ValueError):
+        core_of(client).enrol(request)
+
+
+def hand_back(generator, client, version):
+    layout, values = Layout.of({name: f32(generator.random()) for name in "ab"})
+    position = JobPosition(version + generator.randrange(3), generator.randrange(100))
+    RemoteModel(core_of(client), layout).hand_back(values, position)
 
 
 def call_at_random(generator, server, clients, path):
@@ -66,8 +86,12 @@ def call_at_random(generator, server, clients, path):
     if node not in clients or generator.random() < 0.05:
         clients[node] = gp.ParameterServerClient(server, node)
         return
+    version = coordinator_of(server).state.rounds.version
+    base = generator.randint(max(version - 3, 0), version)
     calls = {
-        lambda: clients[node].push_gradients(gradients, base_version=0): 10,
+        lambda: enrol(generator, clients[node]): 1,
+        lambda: hand_back(generator, clients[node], version): 0.5,
+        lambda: clients[node].push_gradients(gradients, base_version=base): 10,
         lambda: clients[node].push_gradients({"a": f32(np.nan)}): 1,
         lambda: clients.pop(node).close(): 1,
         lambda: clients.pop(node).__exit__(KeyError, KeyError(), None): 1,  # which drops it
@@ -83,7 +107,8 @@ def results(state):
     """What no failure may take from the journal even for a moment."""
     image = state.image()
     arrays = image.parameters + [a for s in image.state.values() for a in s.arrays.values()]
-    return image.version, list(state.rounds.pending), [array.tobytes() for array in arrays]
+    bits = [array.tobytes() for array in arrays]
+    return image.version, list(state.rounds.pending), bits, image.progress, image.settings.plain()
 
 
 def tables(state):
@@ -109,6 +134,10 @@ def test_the_replayed_state_is_the_live_one(name, seed, tmp_path, monkeypatch):
     # No endpoint, whose thread would apply deadlines between the two looks.
     schedule = Schedule(coordinator_of(server), checkpointer_of(server), path, None)
     schedule.start()
+
+    def with_rule(saved):
+        return dataclasses.replace(saved, strategy=live.settings.strategy)
+
     for _ in range(150):
         failures = [each for each in FAILURES if generator.random() < 0.2]
         with contextlib.ExitStack() as stack:
@@ -119,7 +148,7 @@ def test_the_replayed_state_is_the_live_one(name, seed, tmp_path, monkeypatch):
             finish_checkpoints()
         if caught_up := generator.random() < 0.3:
             server.set_node_weight(0, 1)  # any change that counts
-        replayed = loading.load(path, lambda _: live.settings, True).state
+        replayed = loading.load(path, with_rule, True).state
         assert results(replayed) == results(live)
         assert not caught_up or tables(replayed) == tables(live)
     assert live.rounds.version > 1

@@ -13,6 +13,7 @@ import safetensors.numpy
 import gradpool as gp
 from gradpool._server.fingerprint import fingerprint
 from gradpool._server.parameter_server import coordinator_of
+from gradpool._server.progress import JobProgress
 from gradpool._server.storage import entries, journal, segment
 from gradpool._server.storage.segment import SegmentReader, SegmentWriter
 from support.disk import contents, features_of, restore
@@ -234,20 +235,25 @@ def test_a_format_1_journal_keeps_its_rounds_its_open_round_and_its_members():
 # And one of format 2.
 
 
-def test_a_format_2_journal_keeps_a_rules_result_and_a_join_on_a_full_disk():
-    """Under SGD(1), the rule took the largest of the gradients 1 and 3 for "a".
+def test_a_format_2_journal_keeps_its_job_a_rules_result_and_a_join_on_a_full_disk():
+    """A worker named the job, which made the quorum "all", and handed back a=8, b=4 as version 5.
 
-    Then worker 2 joined on a full disk, which began a second segment, and worker 0 pushed 2.
+    Under SGD(1), the rule took the largest of the gradients 1 and 3 for "a". Then worker 2 joined
+    on a full disk, which began a second segment, and worker 0 pushed 2. "job" is a save of that.
     """
     rule = gp.AveragingStrategy.custom(lambda each: {"a": sum(c.tensors["a"] for c in each)})
-    path = FIXTURE.with_name("journal2") / "model.safetensors"
-    server = gp.ParameterServer.load(path, strategy=rule)
-    assert coordinator_of(server).state.origin == fingerprint({"b": f32(4), "a": f32(8)})
-    assert (server.snapshot()["a"], server.stats().waiting_for) == (8 - 3, [1, 2])
+    for name in "job", "model":
+        path = FIXTURE.with_name("journal2") / f"{name}.safetensors"
+        server = gp.ParameterServer.load(path, strategy=rule)
+        state = coordinator_of(server).state
+        assert state.origin == fingerprint({"b": f32(2), "a": f32(1)})
+        assert state.progress == JobProgress(50, name="frozen", began={"base": 7}, replaced_at=5)
+        assert (server.current_round(), server.snapshot()["a"]) == (6, 8 - 3)
+    assert server.stats().waiting_for == [1, 2]
     for node in 1, 2:
         with gp.ParameterServerClient(server, node) as client:
-            client.push_gradients({"a": f32(1)}, base_version=0)
+            client.push_gradients({"a": f32(1)}, base_version=6)
     assert_same_bits(server.snapshot(), {"a": f32(5 - (2 + 1 + 1)), "b": f32(4)})
     with gp.ParameterServerClient(server, 0) as client:
-        client.push_gradients({"b": f32(1)}, base_version=0)  # which no round has written
+        client.push_gradients({"b": f32(1)}, base_version=5)  # which no round has written since
     assert server.stats().workers[0].last_staleness == 0

@@ -110,7 +110,8 @@ class Head(Saved):
     counters: SavedCounters
     # How many of the entries after this one carry the open round over. The above counts them.
     carried: Count
-    partial_rounds: list[tuple[bytes, list[Count]]] = []  # see _server/write_history.py
+    # See _server/write_history.py.
+    partial_rounds: list[tuple[bytes, list[Count]]] = msgspec.field(default_factory=list)
 
     @classmethod
     def of(
