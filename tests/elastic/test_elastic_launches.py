@@ -90,6 +90,29 @@ def test_after_a_restart_the_name_is_the_members_whoever_reports_first(judge):
     assert "job 'ours', not 'theirs'" in stranger.apply().refusal
 
 
+def test_a_member_that_reports_late_takes_the_name_back_from_a_stranger(judge):
+    member = Rank(judge, "member", "ours")
+    member.apply()
+    restarted = member._judge = Arbiter()
+    restarted.grace = 0
+    stranger = Rank(restarted, "stranger", "theirs")
+    assert stranger.apply().generation
+    assert member.speak(standing="member", steps=5000).generation
+    assert stranger.apply().misfit
+
+
+def test_newcomers_wait_for_their_min_size_without_halting_the_job(judge):
+    member, first, second = (Rank(judge, id) for id in ("member", "first", "second"))
+    member.apply()
+    first.report.min_size = second.report.min_size = 3
+    first.apply()
+    assert not member.speak(standing="member").newcomers
+    assert member.apply().generation.members == ["member"]
+    second.apply()
+    assert member.speak().newcomers
+    assert len(member.apply().generation.members) == 3
+
+
 def test_a_server_keeps_the_first_name(monkeypatch):
     with arbiter() as (_, address):
         monkeypatch.setenv("GRADPOOL_JOB", "first")
@@ -143,6 +166,14 @@ def test_gradpool_run_prints_its_own_servers_address_and_outlasts_rank_zero(laun
 def test_gradpool_run_fails_if_rank_zero_dies_after_the_last_step(launch):
     done = launch(die_at=6)
     assert done.returncode == 1 and "rank 0 died after the last step" in done.stderr
+
+
+def test_an_earlier_jobs_end_does_not_keep_a_rank_from_being_replaced(tmp_path):
+    (script := tmp_path / "train.py").write_text("raise SystemExit(7)")
+    with arbiter() as (_, address):
+        train(address, None)
+        done = command("run", "--elastic", "--server", address, "-n", 1, script)
+    assert (done.returncode, done.stderr.count("replacing it")) == (7, 3)
 
 
 def test_a_server_needs_elastic():

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import time
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
@@ -44,6 +45,7 @@ class Replacements(Closing):
         self.address = address
         self.variables = {"GRADPOOL_SERVER": address, REPLACEMENT: ""}
         self._ranks = self._expected = ranks
+        self._began = time.monotonic()
         self._furthest = 0  # the most steps that the job had at any failure
         self._fruitless = 0  # the failures since it last got further
 
@@ -76,7 +78,11 @@ class Replacements(Closing):
 
     def _stats(self) -> ElasticStats | None:
         stats = self._ask(self._client.stats)
-        return None if stats is None else stats.elastic
+        if stats is None or (job := stats.elastic) is None:
+            return None
+        age = time.monotonic() - self._began
+        is_an_earlier_one = job.finished and all(each.seconds_ago > age for each in job.events)
+        return None if is_an_earlier_one else job
 
     def _ask(self, call: Callable[[Deadline], _Result]) -> _Result | None:
         """None if the server is down, which the ranks outlast."""

@@ -158,7 +158,7 @@ class Arbiter:
     def _learn_from(self, report: RankReport, now: float) -> None:
         """Takes the job's position from a member, and its generation if this server missed that."""
         theirs, ours = report.generation, self._current
-        if theirs is None or theirs.job in self._past_jobs or self._is_stranger(report):
+        if theirs is None or theirs.job in self._past_jobs:
             return
         if ours is None:
             missed = True
@@ -170,7 +170,7 @@ class Arbiter:
             if ours is not None and ours.job != theirs.job:
                 self._past_jobs.append(ours.job)
             self._current, self._learnt, self._finished = theirs, now, False
-            self._founded, self._steps = True, 0
+            self._founded, self._steps, self._name = True, 0, report.name
         if theirs == self._current and report.standing == "member":
             self._founded, self._steps = True, max(self._steps, report.steps)
             self._name = self._name or report.name
@@ -197,7 +197,7 @@ class Arbiter:
         staying = [self._contacts[id] for id in self._members if self._has_applied(id, now)]
         if busy := sum(self._is_at_work(id, now) for id in self._members):
             return f"{busy} of the job's members to reach the end of a step"
-        applicants = (staying + self._newcomers(now))[: limits.RANKS]
+        applicants = (staying + self._admissible(now))[: limits.RANKS]
         if self._current is None and self._finished:
             for contact in applicants:
                 if contact.report.replacement:
@@ -283,7 +283,7 @@ class Arbiter:
             )
         return JobView(
             generation=self._current,
-            newcomers=bool(self._newcomers(now)),
+            newcomers=bool(self._admissible(now)),
             broken=not all(self._is_at_work(id, now) for id in self._members),
             waiting_for=waiting_for,
             refusal=contact.refusal,
@@ -335,6 +335,15 @@ class Arbiter:
             and not contact.refusal
             and self._is_present(id, now)
         ]
+
+    def _admissible(self, now: float) -> list[_Contact]:
+        """The newcomers, less those whose `min_size` would halt a job that has members."""
+        newcomers = self._newcomers(now)
+        members = sum(self._is_present(id, now) for id in self._members) if newcomers else 0
+        newcomers.sort(key=lambda contact: contact.report.min_size)
+        while members and newcomers and newcomers[-1].report.min_size > members + len(newcomers):
+            newcomers.pop()
+        return newcomers
 
     def _note(
         self, now: float, what: Literal["joined", "left", "lost"], contact: _Contact | None
