@@ -131,6 +131,20 @@ def test_the_furthest_wins_whoever_comes_first(tmp_path, order):
         assert host.server.current_round() == 4
 
 
+def test_the_momentum_of_an_old_file_is_not_applied_to_the_newer_model(tmp_path):
+    with Host(tmp_path) as host:
+        host.server.initialize([f32(0)])
+        worker = gp.AsyncSGD(gp.AsyncSGDConfig(1.0, momentum=0.5), 0, host.address)
+        worker.step([f32(1)])
+        host.back_up()
+        for _ in range(60):
+            worker.step([f32(0)])
+        host.replace("old file")
+        for _ in range(3):
+            worker.step([f32(0)])
+        assert served(host.server) == [-2]
+
+
 def test_a_server_that_is_further_keeps_its_model(tmp_path):
     with Host(tmp_path, expected_updates_per_round=1) as host:
         host.server.initialize([f32(0)])

@@ -105,8 +105,8 @@ def handing_back(
         began=offered.began,
         replaced_at=version,
     )
-    # The optimizer state from an old file is of the same training. That of a fresh start is not.
-    keeps_state = bool(model.first_version) or not current
+    # Momentum from an earlier point of training would throw the model off.
+    keeps_state = not (current or offered.version or offered.steps)
     return records.HandedBack(values, version, keeps_state, progress, receipt)
 
 
