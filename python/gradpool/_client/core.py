@@ -2,6 +2,7 @@
 
 import dataclasses
 import secrets
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias, TypeVar
@@ -210,6 +211,16 @@ class ClientCore(ProcessBound):
         """A worker id that is free. Among shards, the first one chooses."""
         with self.call(scope) as call:
             return self._proxies()[0].exchange(ClaimId(), Claimed, call).node
+
+    def keep_an_id(self) -> None:
+        """Claims another worker id if a restarted server has given this one's to a newcomer."""
+        if self.job_status().id_taken:
+            node = self.claim_id()
+            with self.call():
+                # As a newer client, or one that had this id before the restart would take it over.
+                self.options = dataclasses.replace(self.options, node=node, created=time.time_ns())
+                for proxy in self._proxies():
+                    proxy.rename(self.options)
 
     def residuals(self) -> list[Residuals]:
         """What compression owes each server, until the next push. A pull may be in progress."""

@@ -83,6 +83,10 @@ class Requester(abc.ABC):
     def _took_effect(self, sequence: int) -> None:
         """The server has applied this request."""
 
+    @property
+    def node(self) -> int | None:
+        return self._options.node
+
     def needs_attention(self) -> bool:
         """Whether `connect` has anything to do."""
         return not self._connected or self._restart_unreported or self.channel.hung_up()
@@ -182,6 +186,11 @@ class Requester(abc.ABC):
         self.exchange(protocol.Membership(member), protocol.Done, deadline)
         if not member:  # a push that a signal handler's leave overtook will join again
             self._left = self.applied
+
+    def rename(self, options: ClientOptions) -> None:
+        """Goes on under another node id, from the next request."""
+        self._options = options
+        self._disconnect()
 
     def abandon(self) -> None:
         """Gives up on a request in flight by reconnecting at once.

@@ -382,6 +382,7 @@ class JobStatus(Message):
     plan_in_use: bool  # by another worker, so that a push with any other is refused
     due: Count  # the next fragment of that plan
     may_step_aside: bool  # whether rounds should go on without this node until it has the model
+    id_taken: bool = False  # by another client, so that this one cannot contribute
 
 
 class Enrolled(Message):

@@ -254,6 +254,7 @@ class Session:
             other is not None,
             state.progress.due if plan == state.progress.plan else 0,
             self._was_optional,
+            node is not None and not state.clients.owns_node(self._connection),
         )
 
     def _administer(self, request: Request, tensors: Tensors | None) -> Answer:

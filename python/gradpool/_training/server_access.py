@@ -63,13 +63,13 @@ class ServerAccess:
         scope: Deadline | None = None,
         **options: Any,
     ) -> None:
-        self.worker_id = checks.integer("worker_id", worker_id)
+        worker_id = checks.integer("worker_id", worker_id)
         self.enrol: Callable[[], None] = lambda: None
         self._check = check
         self._owned = not isinstance(server, ParameterServerClient)
         if isinstance(server, ParameterServerClient):
             self.core = core_of(server)
-            _check_ready(self.core, self.worker_id, compression, pull_compression)
+            _check_ready(self.core, worker_id, compression, pull_compression)
         else:
             self.core = ClientCore(
                 server,
@@ -91,6 +91,11 @@ class ServerAccess:
             self.close()
             raise
         self.core.wrappers.add(self)  # a journalled restart raises nothing, but may change them
+
+    @property
+    def worker_id(self) -> int:
+        assert self.core.options.node is not None
+        return self.core.options.node
 
     def check_settings(self, settings: Settings) -> None:
         self._check(settings)

@@ -39,7 +39,6 @@ class Shards:
 
     def __init__(self, channels: Sequence[Channel], options: ClientOptions) -> None:
         self._proxies = [ServerProxy(channel, options, is_shard=True) for channel in channels]
-        self._options = options
         self._fan_out = FanOut(self._proxies)
         self._each = self._fan_out.each
         self._layout: Layout | None = None
@@ -359,7 +358,7 @@ class Shards:
             lambda _, proxy: proxy.exchange(protocol.GetMarks(), protocol.Marks, deadline).marks,
             deadline,
         )
-        node, others = self._options.node, [i for i in range(len(marks)) if i not in late]
+        node, others = self._proxies[0].node, [i for i in range(len(marks)) if i not in late]
         # Without this worker's own push, so that a round which has just begun is left alone.
         ahead = {each: push for each, push in marks[others[0]].items() if each != node}
         requests: dict[int, protocol.Request] = dict.fromkeys(late, protocol.Realign(ahead))
