@@ -4,6 +4,7 @@
    or a module directly under gradpool/. A subclass may use what it inherits, through `self`.
 2. At most three class names are defined more than once.
 3. No private module lies loose at the root, but for the compiled one.
+4. Every new torch tensor is given its device, or it would follow `torch.set_default_device`.
 
 Usage: check_structure.py [FOLDER], which is python/gradpool by default.
 """
@@ -18,6 +19,10 @@ from pathlib import Path
 MOST_REPEATED_CLASS_NAMES = 3
 # Members of torch's own classes that gradpool reads. Ours may happen to have these names too.
 TORCH_MEMBERS = {"_buffers", "_indices", "_modules", "_parameters", "_values", "_version"}
+TORCH_FACTORY = re.compile(
+    r"torch\.(arange|as_tensor|asarray|empty|empty_strided|eye|full|linspace|ones|rand|randint"
+    r"|randn|randperm|scalar_tensor|sparse_\w+_tensor|tensor|zeros)"
+)
 
 
 class Module:
@@ -126,9 +131,20 @@ def loose_modules(modules: list[Module]) -> Iterator[str]:
             yield f"{module.path}: a private module belongs in a package"
 
 
+def tensors_without_a_device(modules: list[Module]) -> Iterator[str]:
+    for module in modules:
+        for node in ast.walk(module.tree):
+            if (
+                isinstance(node, ast.Call)
+                and TORCH_FACTORY.fullmatch(name := ast.unparse(node.func))
+                and not any(keyword.arg == "device" for keyword in node.keywords)
+            ):
+                yield f"{module.path}:{node.lineno}: {name} needs device="
+
+
 def main(root: Path) -> int:
     modules = [Module(path, root) for path in sorted(root.rglob("*.py"))]
-    checks = trespasses, repeated_classes, loose_modules
+    checks = trespasses, repeated_classes, loose_modules, tensors_without_a_device
     problems = [problem for check in checks for problem in check(modules)]
     print(*problems, f"{len(modules)} modules, {len(problems)} problems", sep="\n")
     return 1 if problems or not modules else 0

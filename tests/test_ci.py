@@ -45,6 +45,7 @@ def test_a_package_may_use_its_own_private_members_and_those_that_it_inherits(tm
         ("_b/use.py", "def __init__(self, s): self._planes = s._planes", "private to _a"),
         ("_b/use.py", "from .._a.store import _LIMIT", "store._LIMIT is private to _a"),
         ("_b/use.py", "import gradpool._a._inner", "_inner is private to _a"),
+        ("_b/use.py", "torch.zeros(3, dtype=torch.int64)", "use.py:1: torch.zeros needs device="),
         ("_loose.py", "", "belongs in a package"),
         ("_b/twins.py", "".join(f"class {n}: 0\nclass _{n}: 0\n" for n in "ABCD"), "class D is"),
     ],
