@@ -16,7 +16,8 @@ from torch.testing import assert_close
 import gradpool as gp
 import gradpool.torch as gpt
 from support import namespaces
-from support.process_groups import SIZE, beside_gloo, sample
+from support.process_groups import SIZE, beside_gloo, process_group, sample
+from support.ranks import run_ranks
 
 
 def network(seed):
@@ -53,10 +54,6 @@ def data_parallel(rank, gloo):
             train(model, rank, steps=1 + rank)
         return dict(model.named_parameters())
 
-    def compiled(group):
-        model = DistributedDataParallel(network(rank), process_group=group)
-        return train(torch.compile(model, backend="eager"), rank)
-
     def hooked(group):
         model = DistributedDataParallel(network(rank), process_group=group)
         model.register_comm_hook(group, default_hooks.allreduce_hook)
@@ -68,7 +65,7 @@ def data_parallel(rank, gloo):
         model = DistributedDataParallel(model, process_group=group)
         return train(model, rank, inputs=lambda seed: sample(seed, (2,), torch.int64).abs())
 
-    for variant in (plain, uneven, uneven_among_those_left, compiled, hooked, sparse):
+    for variant in (plain, uneven, uneven_among_those_left, hooked, sparse):
         assert_close(variant(None), variant(gloo))
 
 
@@ -104,25 +101,6 @@ def fully_sharded_and_checkpointed(rank, gloo, folder):
     assert_close(whole(model), dict(network(2).named_parameters()), rtol=0, atol=0)
 
 
-def sharded_modules_are_refused_by_name():
-    mesh = init_device_mesh("cpu", (SIZE,))
-    gathered, parallel = sharded(0, mesh), network(0)
-    gathered.unshard()
-    parallel[3].bias = nn.Parameter(distribute_tensor(parallel[3].bias.data, mesh, [Replicate()]))
-    for model, cause in (
-        (nn.Sequential(sharded(0, mesh)), "module '0' is under FSDP"),
-        (gathered, "the model is under FSDP"),
-        (parallel, "tensor '3.bias' is a DTensor"),
-    ):
-        sgd = torch.optim.SGD(model.parameters(), 0.1)
-        with pytest.raises(ValueError, match=cause):
-            gpt.DistributedOptimizer(model, sgd)
-        with pytest.raises(ValueError, match=cause):
-            gpt.DiLoCo(model, sgd, gp.ParameterServer(), sync_every=1)
-        with pytest.raises(ValueError, match=cause):
-            gpt.load_parameters(model, {})
-
-
 def distributed_tensors(rank):
     mesh, values = init_device_mesh("cpu", (SIZE,)), sample(0, (7, 5))
     rows = distribute_tensor(sample(rank, (7, 5)), mesh, [Shard(0)])
@@ -141,10 +119,59 @@ def test_ddp_fully_shard_and_checkpoints_give_what_they_give_on_gloo(hosts, tmp_
         data_parallel(rank, gloo)
         fully_sharded_and_checkpointed(rank, gloo, tmp_path)
         distributed_tensors(rank)
-        sharded_modules_are_refused_by_name()
 
     if hosts == 1:
         beside_gloo(main)
     else:
         with namespaces.cluster(2) as (a, b):
             beside_gloo(main, [a, b, b])
+
+
+def test_a_sharded_module_is_refused_by_name(tmp_path):
+    def check():
+        mesh = init_device_mesh("cpu", (1,))
+        gathered, parallel = sharded(0, mesh), network(0)
+        gathered.unshard()
+        bias = distribute_tensor(parallel[3].bias.data, mesh, [Replicate()])
+        parallel[3].bias = nn.Parameter(bias)
+        for model, cause in (
+            (nn.Sequential(sharded(0, mesh)), "module '0' is under FSDP"),
+            (gathered, "the model is under FSDP"),
+            (parallel, "tensor '3.bias' is a DTensor"),
+        ):
+            sgd = torch.optim.SGD(model.parameters(), 0.1)
+            with pytest.raises(ValueError, match=cause):
+                gpt.DistributedOptimizer(model, sgd)
+            with pytest.raises(ValueError, match=cause):
+                gpt.DiLoCo(model, sgd, gp.ParameterServer(), sync_every=1)
+            with pytest.raises(ValueError, match=cause):
+                gpt.load_parameters(model, {})
+
+    alone(check, tmp_path)
+
+
+def test_torch_compile_traces_nothing_of_gradpools(tmp_path):
+    def check():
+        plain, hooked = (DistributedDataParallel(nn.Linear(2, 1)) for _ in range(2))
+        hooked.register_comm_hook(gp.Group(), gpt.all_reduce_hook)
+
+        @torch.compile(backend="eager")
+        def step(x):
+            (plain(x) + hooked(x)).backward()
+            dist.all_reduce(x, async_op=True).wait()
+
+        for _ in range(2):  # the second step broadcasts DDP's rebuilt buckets
+            step(torch.ones(2))
+        assert plain.module.bias.grad == hooked.module.bias.grad == 2
+        traced = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen}
+        assert traced and not [name for name in traced if name.startswith(gp.__path__[0])]
+
+    alone(check, tmp_path)
+
+
+def alone(function, folder):
+    def main(rank):
+        with process_group(f"file://{folder}/store", rank, size=1):
+            function()
+
+    run_ranks(1, main)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
+from torch._compile import _disable_dynamo
 
 from .._collective import Background, Communicator, Group, communicator_of
 from .._tensors.layout import Layout
@@ -29,6 +30,7 @@ def torch_world_size() -> int:
 
 
 # DistributedDataParallel checks these annotations and the name `bucket`.
+@_disable_dynamo  # a compiled step may include the backward pass
 def all_reduce_hook(group: Group, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Averages a bucket of gradients, while the backward pass goes on to the next.
 
