@@ -29,8 +29,8 @@ demo: $(VENV)/has-gradpool
 test: $(VENV)/has-gradpool $(VENV)/group-test
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --durations=20 $(ARGS)
 
-# VERSION is a release of torch, or "newest", or "oldest" for the lower end of every range in
-# pyproject.toml. Each gets an environment of its own.
+# VERSION is a release of torch, or "newest", or "oldest" for the lower end of every extra's
+# ranges. Each gets an environment of its own.
 test-torch:
 	$(if $(VERSION),,$(error name a release of torch, as in: make test-torch VERSION=2.16.0))
 	$(MAKE) --no-print-directory test-torch-here VENV=$(VENV)-torch-$(VERSION)
@@ -115,7 +115,7 @@ BUILD_REQUIRES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 
 LOWER_ENDS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-	ranges = sum(project["optional-dependencies"].values(), project["dependencies"]); \
+	ranges = sum(project["optional-dependencies"].values(), []); \
 	print(*(each.replace(">=", "==") for each in ranges))
 
 $(BIN)/python:
