@@ -157,7 +157,7 @@ def test_names_too_long_for_a_header_are_saved_and_opened(tmp_path):
     server = started(model, optimizer=gp.optim.RMSprop(momentum=0.5, centered=True))
     server.submit_update(0, model | random_model(1))
     server.save(tmp_path / "model")
-    assert features_of(tmp_path / "model") == {"origin", "packed"}
+    assert features_of(tmp_path / "model") == {"job", "origin", "packed"}
     resumed = gp.ParameterServer.load(tmp_path / "model")
     for each in server, resumed:
         each.submit_update(0, model)

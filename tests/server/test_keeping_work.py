@@ -1,15 +1,19 @@
 """What is saved with no option asking for it, and what a server proves before it serves."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import queue
+import shutil
 import stat
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import gradpool as gp
 from gradpool._server.parameter_server import load_to_read
@@ -205,6 +209,64 @@ def test_a_server_that_could_not_save_does_not_start(path, call, resumed, journa
     with mock.patch(call, failing(errno.EIO)), pytest.raises(gp.CheckpointError, match="output"):
         gp.serve(server, checkpoint=path, journal=journalled)
     assert value_in(path) == 4 if resumed else os.listdir(path.parent) == []
+
+
+@pytest.fixture
+def small_disk(tmp_path, monkeypatch):
+    """Gives the folder a size in bytes, which a journal's writes and a checkpoint's respect."""
+
+    def used():
+        total = 0
+        for folder, _, names in os.walk(tmp_path):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    total += os.path.getsize(os.path.join(folder, name))
+        return total
+
+    def limit(size):
+        def bounded(write, length):
+            def call(*args):
+                if used() + length(*args) > size:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                return write(*args)
+
+            return call
+
+        def usage(_):
+            return mock.Mock(total=size, free=size - used())
+
+        monkeypatch.setattr(shutil, "disk_usage", usage)
+        monkeypatch.setattr(os, "pwrite", bounded(os.pwrite, lambda fd, data, at: len(data)))
+        saving = bounded(save_file, lambda arrays, *_: sum(a.nbytes for a in arrays.values()))
+        monkeypatch.setattr("safetensors.numpy.save_file", saving)
+
+    return limit
+
+
+@pytest.mark.parametrize(("quorum", "models"), [(1, 3.3), (1, 5), (4, 6.3)])
+def test_on_a_small_disk_checkpoints_come_sooner_and_no_push_is_refused(
+    path, small_disk, quorum, models
+):
+    ones = np.ones(250_000, np.float32)
+    small_disk(models * ones.nbytes)
+    server = started([0 * ones], optimizer=COUNTING, expected_updates_per_round=quorum)
+
+    def work(node):
+        with gp.ParameterServerClient(server, node, timeout=60) as client:
+            for _ in range(6):
+                client.push_pull([-ones])
+
+    with gp.serve(server, checkpoint=path), ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert value_in(path) == 24 / quorum
+
+
+@pytest.mark.parametrize(("journalled", "models"), [(True, 2.5), (False, 1.5)])
+def test_a_disk_with_room_for_only_the_first_save_is_refused(path, small_disk, journalled, models):
+    small_disk(int(models * 1_000_000))
+    with pytest.raises(gp.CheckpointError, match=r"needs \d,000,000 more bytes"):
+        gp.serve(started([np.ones(250_000, np.float32)]), checkpoint=path, journal=journalled)
+    assert os.listdir(path.parent) == []
 
 
 def test_a_first_start_that_was_killed_before_its_checkpoint_does_not_block_the_next(path):

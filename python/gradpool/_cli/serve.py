@@ -38,6 +38,7 @@ _WORDING = {
     "repeats": "--repeats",
     "clip_grad_norm": "--clip-grad-norm",
     "optimizer=": "--optimizer",
+    "pass journal=False": "pass --no-journal",
     "token=": "--token-file",
     "insecure=True": "--insecure",
 }

@@ -241,6 +241,8 @@ class Coordinator:
         non_finite: int | None,
         lent: bool,
     ) -> Accepted:
+        if self.state.journal is not None:
+            self._make_room_for(new)
         if self._rule is not None:
             self._rule.wait()
         state, rounds, node, now = self.state, self.state.rounds, new.node, monotonic()
@@ -290,6 +292,13 @@ class Coordinator:
             self.closer.next_deadline = min(self.closer.next_deadline, now + rounds.timeout)
             state.apply(record)
         return accepted
+
+    def _make_room_for(self, new: Contribution) -> None:
+        """On a small disk, waits for a checkpoint to shorten the journal, as long as that helps."""
+        assert new.tensors is not None
+        size = new.tensors.nbytes + sum(rows.values.nbytes for rows in new.rows)
+        while (journal := self.state.journal) is not None and journal.lacks_room(size):
+            self._lock.released(functools.partial(journal.make_room, size))
 
     def end_loan(self, contribution: Contribution) -> None:
         """The sender of `lent` tensors wants them back, so they are copied if still needed."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import secrets
@@ -237,7 +238,8 @@ class Checkpointer:
         """A journal for the block to begin by a save. If the block raises, it is given up."""
         if not os.path.lexists(path):
             delete_segments(path, None)  # of a first start that was killed before its save
-        journal = Journal(path, coordinator.state, run, end)
+        save = functools.partial(self.save, coordinator, path)
+        journal = Journal(path, coordinator.state, run, end, self.turn, save)
         self._journal, self._journal_users = journal, 1
         try:
             yield journal

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -52,6 +53,14 @@ def sync_directory(path: str) -> None:
             sync_file(fd)
         finally:
             os.close(fd)
+
+
+def free_bytes(path: str) -> float:
+    """The room beside `path`. Infinite on a mount that does not say."""
+    with contextlib.suppress(OSError):
+        if (usage := shutil.disk_usage(os.path.dirname(path))).total:
+            return usage.free
+    return math.inf
 
 
 @contextlib.contextmanager

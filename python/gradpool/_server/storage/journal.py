@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import secrets
+from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
@@ -17,7 +18,7 @@ from ...errors import CheckpointError
 from .. import records
 from ..state import JournalFailedError, ServerState
 from .entries import ContributedEntry, entry_of
-from .files import sync_file
+from .files import free_bytes, sync_file
 from .head import Head, open_round, rounded_copies
 from .manifest import JournalLink
 from .segment import DRAFT, SegmentWriter
@@ -30,6 +31,7 @@ _LEAST_BYTES = 1 << 20  # or a tiny model would spend its time on checkpoints
 # as that towards the next checkpoint, or as less if checkpoints would come too few entries apart.
 _ENTRY_BYTES = 32 << 10
 _LEAST_ENTRIES = 4096
+_HEADER_BYTES = 64 << 10  # room for a checkpoint's manifest and a segment's head
 
 _encode = msgspec.msgpack.encode
 
@@ -54,8 +56,22 @@ class Journal:
         checkpoint_bytes: The distance between two of those.
     """
 
-    def __init__(self, path: str, state: ServerState, run: bytes, end: JournalEnd | None) -> None:
-        """Touches no file before the first `begin_segment`. `end` is continued if it can be."""
+    def __init__(
+        self,
+        path: str,
+        state: ServerState,
+        run: bytes,
+        end: JournalEnd | None,
+        turn: contextlib.AbstractContextManager[object],
+        save: Callable[[], None],
+    ) -> None:
+        """Touches no file before the first `begin_segment`. `end` is continued if it can be.
+
+        `save` takes a checkpoint, and no other is being taken by anyone who lacks the `turn`.
+        """
+        self._turn, self._save = turn, save
+        self._freed = 0  # the `settled_bytes` for which `make_room` has done what it can
+        self._slack = 0.0  # what may be written before the disk's room is looked at again
         self.path = path
         self.run = run
         self.settled_bytes = self.checkpoint_due = self.checkpoint_bytes = 0
@@ -84,6 +100,24 @@ class Journal:
             "server has stopped, and a restart resumes from what it had acknowledged"
         )
 
+    def lacks_room(self, size: int) -> bool:
+        """Whether `make_room` should come before an entry, which might take a checkpoint's room."""
+        if self._slack < 2 * size + _LEAST_BYTES:
+            # A checkpoint carries the open round over, which may have this entry in it.
+            self._slack = free_bytes(self.path) - tensor_bytes(self._state) - self._round_bytes
+        return self._slack < 2 * size + _HEADER_BYTES and self.settled_bytes > self._freed
+
+    def make_room(self, size: int) -> None:
+        """Takes a checkpoint, if that is still needed and fits. Call it without the lock."""
+        with self._turn:
+            if self._state.journal is self and self.lacks_room(size):
+                settled = self.settled_bytes
+                # The entry may fit all the same, and its refusal says why if it does not.
+                with contextlib.suppress(CheckpointError, MemoryError):
+                    if self._slack >= 0:
+                        self._save()
+                self._freed = settled
+
     def prepare(self) -> int:
         """Where the next entry will start. All that came before is out of `take_back`'s reach."""
         if self._behind is not None:
@@ -106,6 +140,7 @@ class Journal:
         except OSError as error:
             return self._not_written(record, error.with_traceback(None))
         size = max(segment.end - start, self._entry_bytes)
+        self._slack -= 2 * size
         if type(record) is records.Contributed:
             record.contribution.journalled_at = segment.path, start
             self._round_bytes += size
@@ -165,7 +200,7 @@ class Journal:
         except OSError as error:
             raise self._unwritable(error) from error
         model = self._state.model
-        size = head_bytes + (0 if model is None else model.layout.nbytes + model.stepper.nbytes)
+        size = head_bytes + tensor_bytes(self._state)
         self.checkpoint_bytes = max(_CHECKPOINT_SIZES * size, _LEAST_BYTES)
         self.checkpoint_due = self.settled_bytes + self.checkpoint_bytes
         self._entry_bytes = min(_ENTRY_BYTES, self.checkpoint_bytes // _LEAST_ENTRIES)
@@ -193,7 +228,7 @@ class Journal:
 
         # From the rename on, a restart ignores whatever is added to the old segment.
         self._segment, self._token, self._number = new, token, self._number + 1
-        self._round_bytes, self._behind = round_bytes, None
+        self._round_bytes, self._behind, self._slack = round_bytes, None, 0.0
         state.journal = self
         new.publish()  # whose failure the sync reports
         for pending, start in places:
@@ -231,6 +266,11 @@ class Journal:
         self._end = JournalEnd(
             self._number, self._token, self._segment.end, self.run, identity, required
         )
+
+
+def tensor_bytes(state: ServerState) -> int:
+    """Those of a checkpoint: the model's, and its optimizer state's."""
+    return 0 if state.model is None else state.model.layout.nbytes + state.model.stepper.nbytes
 
 
 def model_identity(state: ServerState) -> tuple[int, object]:

@@ -13,7 +13,8 @@ from ..coordinator import Coordinator
 from ..image import ServerImage
 from ..state import JournalFailedError
 from .checkpoint import Capture, Checkpointer, overflow_logged
-from .journal import Journal
+from .files import free_bytes
+from .journal import Journal, segments_of, tensor_bytes
 
 _log = logging.getLogger("gradpool.checkpoint")
 
@@ -82,7 +83,9 @@ class Schedule:
         """Proves by a save that it can save, and begins to follow the server."""
         checkpointer, coordinator, path = self._checkpointer, self._coordinator, self._path
         wanted = self._wants_journal
-        if wanted or (wanted is None and not checkpointer.has_journal_elsewhere(path)):
+        journalled = not checkpointer.has_journal_elsewhere(path) if wanted is None else wanted
+        self._check_room(journalled)
+        if journalled:
             self._journal = checkpointer.start_journal(coordinator, path)
             self._held.callback(checkpointer.stop_journal, coordinator, self._journal)
         else:
@@ -92,6 +95,23 @@ class Schedule:
         self._held.callback(self._stop_threads)
         self._coordinator.closer.set_recorder(self, True)
         self._held.callback(self._coordinator.closer.set_recorder, self, False)
+
+    def _check_room(self, journalled: bool) -> None:
+        """The first save proves too little: later ones need room beside its file, and a journal."""
+        state, path = self._coordinator.state, self._path
+        push = state.model.layout.nbytes if journalled and state.model else 0
+        needed = tensor_bytes(state) * (1 if os.path.exists(path) else 2) + push
+        room = free_bytes(path) + sum(segments_of(path).values())
+        remedy = "make room" + ", or pass journal=False" * journalled
+        if room < needed:
+            raise CheckpointError(
+                f"cannot keep checkpoint {path!r}: that needs {needed:,} more bytes, and its disk "
+                f"has {room:,}; {remedy}"
+            )
+        if room < needed + push * ((state.settings.quorum or 1) - 1):
+            _log.warning(
+                "the disk of %r is too small for a round of whole pushes; %s", path, remedy
+            )
 
     def abort(self) -> None:
         """Undoes `claim` and `start`, without saving."""
