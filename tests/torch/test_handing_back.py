@@ -180,6 +180,35 @@ def test_a_survivor_keeps_its_model_from_a_server_that_another_job_has_taken(tmp
         assert (values(model), served(host.server)) == ([-4], [0])
 
 
+@pytest.mark.parametrize("steps", [1, 9], ids=["behind", "ahead"])
+def test_a_leftover_worker_and_another_jobs_checkpoint_leave_each_other_alone(tmp_path, steps):
+    with Host(tmp_path) as host:
+        with counters(host.address, slope=2.0)[1] as finished:
+            run(finished, 5)
+        host.back_up()
+        host.replace("empty")
+        model, leftover = counters(host.address)
+        run(leftover, steps)
+        host.replace("old journal")
+        with pytest.raises(ValueError, match="another job's checkpoint"):
+            leftover.step()
+        assert (values(model), served(host.server)) == ([-steps - 1], [-10])
+
+
+def test_a_worker_that_joined_a_replacement_belongs_to_the_job_that_was_handed_back(tmp_path):
+    with Host(tmp_path) as host:
+        _, survivor = counters(host.address, 0)
+        run(survivor, 5)
+        host.replace("empty")
+        model, fresh = counters(host.address, 1)
+        survivor.close()
+        fresh.sync()
+        host.back_up()
+        host.replace("old file")
+        fresh.step()
+        assert values(model) == served(host.server) == [-6]
+
+
 @pytest.mark.parametrize("kind", REPLACEMENTS)
 @pytest.mark.parametrize("strategy", ["parameter_server", "asynchronous"])
 def test_the_ranks_lose_only_the_step_that_met_the_restart(tmp_path, kind, strategy):

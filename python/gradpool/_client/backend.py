@@ -1,7 +1,7 @@
 """What a client needs of its servers, whether there is one or several."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import msgspec
 
@@ -23,6 +23,9 @@ GRACE_SECONDS = 0.25
 
 
 ACCEPTED_NOTE = "The push was accepted. Do not repeat it; resume with a pull."
+
+
+Offer: TypeAlias = tuple[JobPosition, list[int]]  # of a worker's model, with its lineages
 
 
 class WaitExpired(Exception):
@@ -119,7 +122,7 @@ class Backend(Protocol):
     def set_state(self, values: Tensors, state: State, deadline: Deadline) -> bool:
         """Returns False, with nothing changed, if the server has begun to step."""
 
-    def hand_back(self, values: Tensors, position: JobPosition, deadline: Deadline) -> bool:
+    def hand_back(self, values: Tensors, offer: Offer, deadline: Deadline) -> bool:
         """Replaces the model of a server that has not come as far. Returns whether it did."""
 
     def refill(self, values: Tensors, deadline: Deadline) -> None:

@@ -11,6 +11,7 @@ from .._base import checks
 from .._base.forks import ProcessBound
 from .._native import Tensors
 from .._protocol.messages import (
+    MOST_LINEAGES,
     Accepted,
     Claimed,
     ClaimId,
@@ -19,7 +20,6 @@ from .._protocol.messages import (
     Enrol,
     ExpectRanks,
     GetJobStatus,
-    JobPosition,
     JobStatus,
     Kind,
     tensor_label,
@@ -36,7 +36,7 @@ from .._tensors.snapshot import Snapshot
 from .._transport import Address, Credentials, Deadline, Expired, Tls, check_transport
 from .._update.state import State
 from ..errors import NotInitializedError, ServerUnavailableError
-from .backend import GRACE_SECONDS, Backend, Push
+from .backend import GRACE_SECONDS, Backend, Offer, Push
 from .base_versions import BaseVersions, Mark, Pulled
 from .call_lock import Call, CallLock
 from .channels.channel import Channel, LocalChannel
@@ -274,9 +274,26 @@ class ClientCore(ProcessBound):
         """Replaces the server's parameters and state. Returns False if it has begun to step."""
         return self._once(self._backend.set_state, values, state, call)
 
-    def hand_back(self, values: Tensors, position: JobPosition, call: Call) -> bool:
-        """Replaces the model of a server that has not come as far. Returns whether it did."""
-        return self._once(self._backend.hand_back, values, position, call)
+    def lineages(self) -> list[int]:
+        """Those of the model that `describe` last gave."""
+        described = filter(None, (proxy.description for proxy in self._proxies()))
+        return list({n: None for each in described for n in each.lineages})[:MOST_LINEAGES]
+
+    def hand_back(self, values: Tensors, offer: Offer, call: Call) -> bool:
+        """Replaces the model of a server that has not come as far. Returns whether it did.
+
+        One that began afresh may be a replacement, but another job's checkpoint is refused.
+        """
+        own = set(offer[1])
+        for proxy in self._proxies():
+            theirs = proxy.description
+            known = theirs.lineages if theirs and theirs.resumed and theirs.version else []
+            if known and own.isdisjoint(known):
+                raise ValueError(
+                    f"{proxy.channel.name} has come back with another job's checkpoint, so this "
+                    "worker keeps its model; give the server this job's checkpoint, or a new one"
+                )
+        return self._once(self._backend.hand_back, values, offer, call)
 
     def refill(self, values: Tensors, call: Call) -> None:
         """Gives their parts to shards that have come back empty. `values` are in the old order."""

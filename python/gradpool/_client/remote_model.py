@@ -39,6 +39,7 @@ class RemoteModel:
         self._restarts = core.restarts  # those that have been dealt with
         self._compared: Layout | None = None  # the server's layout, once it is known to match
         self._same_order = False
+        self._lineages: list[int] = []  # of the server's model, when that was compared
 
     @property
     def version(self) -> int | None:
@@ -141,11 +142,17 @@ class RemoteModel:
             return self.core.set_state(self._whole(values, call), state, call)
 
     def hand_back(
-        self, values: Tensors, position: JobPosition, scope: Deadline | None = None
+        self,
+        values: Tensors,
+        position: JobPosition,
+        scope: Deadline | None = None,
+        *,
+        pulled_through: "RemoteModel | None" = None,
     ) -> bool:
         """Replaces the server's model unless that has come as far. Returns whether it did."""
         with self.core.call(scope) as call:
-            return self.core.hand_back(self._whole(values, call), position, call)
+            whole, origin = self._whole(values, call), pulled_through or self
+            return self.core.hand_back(whole, (position, origin._lineages), call)
 
     def refill(self, values: Tensors, scope: Deadline | None = None) -> None:
         """After a restart, gives their parts to those of the shards that have come back empty."""
@@ -177,6 +184,7 @@ class RemoteModel:
                 used = Layout(spec for spec in theirs.specs if spec.name not in self.spare)
             used.check_same(self.layout, "the given model", "the server's", buffers=True)
             self._same_order, self._compared = theirs.names == self.layout.names, theirs
+            self._lineages = self.core.lineages()
         return None if self._same_order else theirs
 
     def _reorder(self, push: Push, theirs: Layout) -> None:

@@ -17,7 +17,7 @@ from .._tensors.rows import TableRows
 from .._transport import Deadline
 from .._update.state import State, join_state, split_state, state_layout
 from . import row_requests
-from .backend import ACCEPTED_NOTE, Push
+from .backend import ACCEPTED_NOTE, Offer, Push
 from .base_versions import Mark, Pulled
 from .channels.channel import Channel
 from .requester import ClientOptions, Requester, time_to_wait
@@ -309,13 +309,12 @@ class ServerProxy(Requester):
             self._take_settings(reply.settings)
         return reply.began
 
-    def hand_back(
-        self, values: Tensors, position: protocol.JobPosition, deadline: Deadline
-    ) -> bool:
+    def hand_back(self, values: Tensors, offer: Offer, deadline: Deadline) -> bool:
+        position, lineages = offer
         theirs = self.exchange(protocol.GetJobStatus(), protocol.JobStatus, deadline)
         if theirs.version and not position.is_beyond(theirs.version, theirs.steps):
             return False  # which spares the upload
-        request = protocol.HandBack(self._number(), position)
+        request = protocol.HandBack(self._number(), position, lineages)
         return self.exchange(request, protocol.Done, deadline, values).effective
 
     def refill(self, values: Tensors, deadline: Deadline) -> None:

@@ -30,6 +30,7 @@ MOST_FRAGMENTS = 1 << 16
 MOST_REPORTED = 16  # numbers in a DiLoCo worker's report
 LONGEST_REPORT_NAME = 64
 LONGEST_HOST = 255
+MOST_LINEAGES = 1024
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
 Sequence = Annotated[int, msgspec.Meta(ge=1, le=LARGEST_ID)]
@@ -44,6 +45,8 @@ Setup: TypeAlias = Literal["complete", "underway", "abandoned"]
 # A contribution's weight, and the total weight of the round that it closed in.
 Weights: TypeAlias = tuple[float, float]
 Digests: TypeAlias = dict[str, Count]  # of parameters' values, by name
+# Random ids, one drawn at each initialisation that a model stems from. They tell jobs apart.
+Lineages: TypeAlias = Annotated[list[Count], msgspec.Meta(max_length=MOST_LINEAGES)]
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -239,6 +242,7 @@ class HandBack(Message):
 
     sequence: Sequence
     position: JobPosition
+    lineages: Lineages = []
 
 
 class Enrol(Message):
@@ -316,6 +320,8 @@ class Description(Message):
     first_version: Count = 0  # where this run began: above 0 if it resumed
     shard: Shard | None = None
     setup: Setup = "complete"  # of a shard
+    lineages: Lineages = []
+    resumed: bool = False  # whether the model came from a file
 
 
 class Done(Message):

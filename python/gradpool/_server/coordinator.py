@@ -57,12 +57,14 @@ class Coordinator:
         state: Only its `model` and `rounds.version` may be looked at outside `read`.
         read: Calls a function while the state is held still.
         is_interrupted: Whether the caller is a signal handler whose thread holds the lock.
+        resumed: Whether the model came from a file.
         run: A random id, by which clients tell that the server has restarted.
     """
 
     def __init__(self, state: ServerState) -> None:
         self.state = state
         self.initialized = state.initialized
+        self.resumed = state.model is not None
         self.run = secrets.token_bytes(16)
         self.staging = Staging()
         self._lock = StateLock(state)
@@ -109,7 +111,7 @@ class Coordinator:
                 return records.Restored(own, stepper, receipt_for(request, Done()), shard)
             model = ServedModel(layout, values, self.settings, shard=shard, shared=self._shared)
             _log.info("initialised with %d tensors, %d bytes", len(layout), layout.nbytes)
-            return records.Initialized(model, receipt_for(request, Done()))
+            return records.Initialized(model, receipt_for(request, Done()), [secrets.randbits(63)])
 
         return self._set_model(record, request)
 

@@ -6,7 +6,7 @@ import msgspec
 
 from .._base.wording import listed, quoted
 from .._native import Tensors
-from .._protocol.messages import Digests, Enrol, HandBack
+from .._protocol.messages import MOST_LINEAGES, Digests, Enrol, HandBack
 from . import records
 from .contribution import Contribution
 from .state import ServerState
@@ -104,6 +104,7 @@ def handing_back(
         due=offered.due,
         began=offered.began,
         replaced_at=version,
+        lineages=list(dict.fromkeys(request.lineages + job.lineages))[:MOST_LINEAGES],
     )
     # Momentum from an earlier point of training would throw the model off.
     keeps_state = not (current or offered.version or offered.steps)

@@ -24,6 +24,7 @@ class JobProgress(msgspec.Struct, frozen=True):
     name: str = ""
     began: Digests = {}  # of the parameters that a DiLoCo job began with, where those are known
     replaced_at: int = 0  # the version that a worker last handed back; older bases are void
+    lineages: list[int] = []  # as in messages.py; files from before 0.2 have none
     publisher: int | None = None  # the first node to send parameters, while there is no quorum
 
     def after(self, closed: Iterable[Contribution]) -> Self:

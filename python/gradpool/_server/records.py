@@ -34,6 +34,7 @@ class Initialized(msgspec.Struct):
 
     model: ServedModel
     receipt: Receipt | None
+    lineages: list[int]
 
 
 class Restored(msgspec.Struct):

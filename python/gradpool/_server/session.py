@@ -274,6 +274,8 @@ class Session:
                     model.first_version,
                     model.shard,
                     coordinator.setup.progress(),
+                    coordinator.state.progress.lineages,
+                    coordinator.resumed,
                 ), None
             case protocol.CompleteSetup():
                 coordinator.setup.complete = coordinator.state.model is not None

@@ -197,7 +197,8 @@ class ServerState:
         receipt: records.Receipt | None = None
         self.edits += not isinstance(record, _BOOKKEEPING)
         match record:
-            case records.Initialized(model, receipt):
+            case records.Initialized(model, receipt, lineages):
+                self.progress = msgspec.structs.replace(self.progress, lineages=lineages)
                 self.origin = fingerprint(model.layout.by_name(model.store.pin(None).arrays()))
                 self.model = model
             case records.Restored(_, _, receipt, shard):

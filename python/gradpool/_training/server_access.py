@@ -140,7 +140,7 @@ class ServerAccess:
         self.model.refill(latest, scope)
         model, taken = reach_model(self.core, self._layout, latest, scope)
         if (version := self.model.version) is not None:
-            taken |= model.hand_back(latest, position(version), scope)
+            taken |= model.hand_back(latest, position(version), scope, pulled_through=self.model)
         if taken:
             _log.warning(
                 "worker %d: the server came back empty or with an older model, so it now has this "

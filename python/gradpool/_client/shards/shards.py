@@ -19,7 +19,7 @@ from ..._tensors.layout import Indices, Layout
 from ..._tensors.rows import TableRows
 from ..._transport import Deadline
 from ..._update.state import State
-from ..backend import ACCEPTED_NOTE, GRACE_SECONDS, Push, WaitExpired
+from ..backend import ACCEPTED_NOTE, GRACE_SECONDS, Offer, Push, WaitExpired
 from ..base_versions import Mark, Pulled
 from ..channels.channel import Channel
 from ..requester import ClientOptions
@@ -202,14 +202,12 @@ class Shards:
             self._each(send, deadline, range(1, len(self._proxies)))
         )
 
-    def hand_back(
-        self, values: Tensors, position: protocol.JobPosition, deadline: Deadline
-    ) -> bool:
+    def hand_back(self, values: Tensors, offer: Offer, deadline: Deadline) -> bool:
         arrays, self._vetted = values.arrays(), None
 
         def send(index: int, proxy: ServerProxy) -> bool:
             part = self._parts[index].select(None, arrays, False)
-            return proxy.hand_back(part, position, deadline)
+            return proxy.hand_back(part, offer, deadline)
 
         return any(self._each(send, deadline))
 

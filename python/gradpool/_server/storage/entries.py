@@ -167,6 +167,7 @@ class InitializedEntry(_Entry, tag="initialized"):
     tensors: list[SavedTensor]
     shard: SavedShard | None
     receipt: SavedReceipt | None
+    lineages: list[Count] = msgspec.field(default_factory=list)
 
 
 class RestoredEntry(_Entry, tag="restored"):
@@ -278,10 +279,10 @@ def entry_of(record: records.Record, state: ServerState) -> tuple[ChangeEntry, T
         case records.Contributed(new, number, _, _, at, receipt):
             saved = SavedContribution.of(new, number)
             return ContributedEntry(saved, wall_time(at), _saved(receipt)), payload_of(new, state)
-        case records.Initialized(model, receipt):
+        case records.Initialized(model, receipt, lineages):
             specs = list(map(SavedTensor.of, model.layout.specs))
             shard = None if model.shard is None else SavedShard.of(model.shard)
-            return InitializedEntry(specs, shard, _saved(receipt)), model.store.pin(None)
+            return InitializedEntry(specs, shard, _saved(receipt), lineages), model.store.pin(None)
         case records.Restored(values, stepper, receipt, new_shard):
             kept, arrays = split_state(stepper.export(copy=False))
             layout = state_layout(state.initialized().layout, kept, after_model=True)
@@ -336,13 +337,13 @@ def record_of(entry: ChangeEntry, payload: Array, state: ServerState) -> records
         case ContributedEntry(saved, wall):
             tensors = saved.payload_in(payload, state.initialized().layout)
             return saved.build(state, tensors, local_time(wall), receipt)
-        case InitializedEntry(specs, shard):
+        case InitializedEntry(specs, shard, _, lineages):
             if state.model is not None or not specs:
                 raise ValueError("the model is initialised twice, or with nothing")
             layout = Layout(spec.build() for spec in specs)
             values, place = tensors_in(payload, layout), None if shard is None else shard.build()
             model = ServedModel(layout, values, state.settings, shard=place)
-            return records.Initialized(model, receipt)
+            return records.Initialized(model, receipt, lineages)
         case RestoredEntry(saved_state, shard):
             if rounds.version or rounds.pending:
                 raise ValueError("the model is replaced after a round has begun")

@@ -169,6 +169,7 @@ class SavedProgress(Saved):
     began: dict[str, Count] = {}
     replaced_at: Count = 0
     publisher: Count | None = None
+    lineages: list[Count] = []
 
     @classmethod
     def of(cls, progress: JobProgress) -> Self:
@@ -179,7 +180,8 @@ class SavedProgress(Saved):
 
     def requires(self) -> set[str]:
         of_job = self.name or self.began or self.replaced_at or self.publisher is not None
-        return {name for name, used in (("fragments", self.plan), ("job", of_job)) if used}
+        uses = {"fragments": self.plan, "job": of_job, "origin": self.lineages}
+        return {feature for feature, used in uses.items() if used}
 
 
 class JournalLink(Saved):
