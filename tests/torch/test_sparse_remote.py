@@ -231,6 +231,30 @@ def test_synchronous_workers_equal_one_process_though_one_overflows_or_is_idle(r
         torch.testing.assert_close(result.result(), alone.result())
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_several_pushes_in_one_step_take_a_synchronous_round_each(rig, shards):
+    def work(rank, client):
+        model = Model(client)
+        tables = gpt.RemoteOptimizer(model.tables)
+        for step in range(4):
+            model.zero_grad()
+            model(2 * step + rank).backward()
+            tables.step()
+            model.bag.push()
+        return model.result()
+
+    def both(model, sparse, dense):
+        for step in range(4):
+            model.zero_grad()
+            ((model(2 * step) + model(2 * step + 1)) / 2).backward()
+            sparse.step()
+
+    settings = {"optimizer": gp.optim.SGD(0.1), "staleness": gp.Staleness(factor=0.5)}
+    clients = clients_of(rig, shards, 2, num_nodes=2, **settings)
+    for result in [rig.background(work, *each) for each in enumerate(clients)]:
+        torch.testing.assert_close(result.result(), trained(both, "SGD"))
+
+
 @pytest.mark.parametrize("strategy", ["all_reduce", "parameter_server"])
 def test_the_dense_part_may_be_in_a_distributed_optimizer(rig, strategy):
     clients = clients_of(rig, 1, 2, num_nodes=2)
@@ -470,6 +494,20 @@ def test_push_refuses_to_follow_a_zeroing_that_follows_the_dense_step(rig, to_no
     dense.zero_grad(to_none)  # a discarded batch
     assert model.user.push() == 4
     torch.testing.assert_close(model.result()[0], initial()["user"])
+
+
+def test_a_table_that_only_a_torch_optimizer_holds_is_refused_unless_frozen(rig):
+    model = Model(clients_of(rig)[0])
+    dense = model.dense_optimizer()
+    model(1).backward()
+    dense.step()
+    dense.zero_grad()
+    with pytest.raises(ValueError, match=r"nothing trains table 'user'.*RemoteOptimizer"):
+        model(1)
+    model.tables.requires_grad_(False)
+    gpt.RemoteOptimizer(model.bag, gp.optim.SGD())
+    model(1).backward()
+    assert (model.user.grad, model.bag.grad.is_sparse) == (None, True)
 
 
 def test_bad_arguments_are_refused_by_name(rig):

@@ -11,7 +11,7 @@ from .._protocol.settings import Staleness
 from .._update.optimizers import Optimizer, Optimizers, checked
 from .._update.row_rules import check_optimizer
 from ..errors import TensorMismatchError
-from ._remote_table import Client, RemoteTable, core_for, push
+from ._remote_table import Client, RemoteTable, core_for, has_rounds, push
 
 
 class _Weight(torch.Tensor):
@@ -69,6 +69,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
             if all(key in group for group in groups.values())
         }
         super().__init__(list(groups.values()), shared)
+        for table in tables:
+            table.is_stepped = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refuses all but its own groups, since a server can step only its tables."""
@@ -87,7 +89,9 @@ class RemoteOptimizer(torch.optim.Optimizer):
         weight: float | None = None,
         staleness: Staleness | None = None,
     ) -> Any:
-        """Pushes the tables' gradients, and returns what `closure` does. It waits for no round.
+        """Pushes the tables' gradients, and returns what `closure` does.
+
+        It waits for this worker's previous round if no lookup has, but not for its own.
 
         `weight` and `staleness` are as in `push_gradients`, and staleness counts from the oldest
         lookup. A step with no gradient still counts in a round. So does one that GradScaler skips,
@@ -101,10 +105,10 @@ class RemoteOptimizer(torch.optim.Optimizer):
             overflowed = bool(getattr(self, "found_inf", False))
             scale = getattr(self, "grad_scale", None)
             for client, stepped in self._by_client().items():
-                settings, brought = core_for(client).settings, self._brought(client, stepped)
+                brought = self._brought(client, stepped)
                 if not overflowed:
                     _push_unscaled(client, list(stepped), scale, weight, brought, staleness)
-                elif settings.quorum != 1 and not settings.repeats:
+                elif has_rounds(core_for(client)):
                     push(client, {}, 0.0, brought, staleness)
         except BaseException:
             for name in ("found_inf", "grad_scale"):  # or the next scale is multiplied by this one

@@ -1,6 +1,7 @@
 """What all the modules whose table stays on a server share: lookups and pushes."""
 
 import itertools
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,6 +26,8 @@ from ._remote_gradient import Base, Lookup, TableGradient
 Client: TypeAlias = ParameterServerClient | AsyncParameterServerClient
 
 _pull_numbers = itertools.count()
+# Those whose last push of tables may still be in an open round, since no lookup has waited for it.
+_in_a_round = weakref.WeakSet[ClientCore]()
 
 
 class Found(NamedTuple):
@@ -40,6 +43,7 @@ class RemoteTable(torch.nn.Module):
 
     Attributes:
         handle: A parameter with no elements, which _remote_gradient.py explains.
+        is_stepped: Whether it has a `RemoteOptimizer`, or has been pushed.
     """
 
     def __init__(self, client: Client, name: str, *, padding_idx: int | None = None) -> None:
@@ -55,6 +59,7 @@ class RemoteTable(torch.nn.Module):
         dtype = getattr(torch, spec.dtype if spec.dtype in FLOATS else "float32")
         nothing = torch.empty(0, dtype=dtype, device=torch.get_default_device())
         self.handle = torch.nn.Parameter(nothing, requires_grad=not spec.buffer)
+        self.is_stepped = False
         self._gradient = TableGradient(spec)
 
     @property
@@ -79,6 +84,7 @@ class RemoteTable(torch.nn.Module):
         dropped even if it raises: a stale or non-finite one would only be refused again. The
         arguments are those of `push_gradients`, and staleness counts from the oldest lookup.
         """
+        self.is_stepped = True
         try:
             if self._gradient.is_scaled(self.handle):
                 raise ValueError(
@@ -129,6 +135,13 @@ class RemoteTable(torch.nn.Module):
         if self.padding_idx is not None and (found := np.flatnonzero(ids == self.padding_idx)).size:
             padding = int(found[0])
         if torch.is_grad_enabled() and self.handle.requires_grad and not self.is_buffer:
+            self._gradient.get(self.handle)
+            if self._gradient.lost and not self.is_stepped:
+                raise ValueError(
+                    f"nothing trains table {quoted(self.name)}, since a torch.optim optimizer "
+                    "cannot; add a gradpool.torch.RemoteOptimizer, call push() before zero_grad(), "
+                    "or freeze it with requires_grad_(False)"
+                )
             rows = self._gradient.attach(self.handle, rows, Lookup(base, ids, padding))
         return Found(rows, positions, padding)
 
@@ -156,7 +169,8 @@ def look_up(client: Client, wanted: Mapping[RemoteTable, Any]) -> list[Found]:
         distinct[table.name], places = np.unique(ids.reshape(-1), return_inverse=True)
         positions.append(torch.from_numpy(places.reshape(ids.shape)).to(indices.device))
     base = Base(next(_pull_numbers), WholeVersions())
-    pulled = pull_tables(core_for(client), base.versions, None, distinct)
+    pulled = pull_tables(core := core_for(client), base.versions, None, distinct)
+    _in_a_round.discard(core)
     return [
         table._found(base, distinct[table.name], pulled[table.name], places)
         for table, places in zip(wanted, positions, strict=True)
@@ -174,10 +188,20 @@ def push(
     core, by_name = core_for(client), dict[str, torch.Tensor]()
     for table, gradient in gradients.items():  # several modules may share a table
         by_name[table.name] = by_name[table.name] + gradient if table.name in by_name else gradient
-    if bases := [base for table in gradients if (base := table._gradient.oldest) is not None]:
+    bases = [base for table in gradients if (base := table._gradient.oldest) is not None]
+    versions = WholeVersions()
+    if not bases or core in _in_a_round:  # a pull gives a base, and waits for the last round
+        pull_tables(core, versions, None, {})
+    if bases:
         versions = min(bases).versions
-    else:  # with no lookup, nothing has waited for this worker's last round, or given it a base
-        pull_tables(core, versions := WholeVersions(), None, {})
-    return user_calls.contribute(
+    accepted = user_calls.contribute(
         core, versions, None, "gradient", by_name, weight, None, optimizer, staleness
-    ).holding
+    )
+    if has_rounds(core):
+        _in_a_round.add(core)
+    return accepted.holding
+
+
+def has_rounds(core: ClientCore) -> bool:
+    """Whether a round takes one push from each of several workers."""
+    return core.settings.quorum != 1 and not core.settings.repeats
