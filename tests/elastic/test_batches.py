@@ -59,6 +59,16 @@ def test_a_step_that_is_not_finite_advances_and_a_bad_one_does_not():
             next(batches)
 
 
+def test_a_second_call_with_nothing_left_is_refused_but_one_that_goes_further_is_not():
+    with gp.DistributedOptimizer([np.ones(1)], SGD) as opt:
+        for epochs in (1, 2):
+            for _ in opt.batches(4, 2, epochs=epochs):
+                opt.step([None])
+        with pytest.raises(ValueError, match="pass it epochs="):
+            opt.batches(4, 2, seed=1)
+        assert opt.steps == 4
+
+
 def test_ranks_that_shuffle_differently_all_raise():
     def work(group):
         opt = gp.DistributedOptimizer([np.ones(1)], SGD, group=group)

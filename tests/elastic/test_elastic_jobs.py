@@ -15,6 +15,7 @@ import gradpool as gp
 import gradpool.torch
 from gradpool._collective import Communicator
 from gradpool._server.arbiter import Arbiter
+from gradpool.torch import _sharing
 from support import namespaces
 from support.elastic_jobs import (
     COUNT,
@@ -33,7 +34,6 @@ from support.processes import ServerProcess
 from support.processes import gradpool as command
 from support.ranks import CONTEXT, PATIENCE, Died, Ranks, run_ranks
 from support.servers import eventually
-from support.warned import recorded
 
 SGD = gp.optim.SGD(0.05, momentum=0.9)
 EPOCHS = 2
@@ -107,16 +107,18 @@ def test_a_lost_share_repeats_its_batch(victims):
 
 
 def lose_the_next_step():
-    """This process's next reduction finishes on the other ranks only."""
-    reduce = Communicator.reduce
+    """The last collective of this process's next step finishes on the other ranks only."""
+    all_gather = Communicator.all_gather
 
-    def once(self, *args, **options):
-        Communicator.reduce = reduce
-        reduce(self, *args, **options)
+    def gather(self, message, **options):
+        result = all_gather(self, message, **options)
+        if b"step()" not in message:
+            return result
+        Communicator.all_gather = all_gather
         self.abort(error := gp.WorkerLostError("cut", []))
         raise error
 
-    Communicator.reduce = once
+    Communicator.all_gather = gather
 
 
 @pytest.mark.parametrize("step", [3, 13], ids=["in mid-job", "the last"])
@@ -170,6 +172,49 @@ def test_a_newcomer_with_another_model_is_refused_and_the_job_goes_on(event):
 
     with arbiter() as (_, address), Ranks(2, work, event) as ranks:
         assert survivors(ranks.outcomes(), 1) == [[]]
+
+
+@pytest.mark.parametrize("misfit", ["seed=1", "epochs=3", r"no batches\(\)", "lr=0.5"])
+def test_so_is_one_with_other_batches_or_hyperparameters(event, misfit):
+    def work(rank, begun):
+        if rank == 0:
+            return train(address, lambda o: o.steps == 4 and (begun.set(), await_newcomer(o)))
+        assert begun.wait(PATIENCE)
+        sgd = gp.optim.SGD(0.5, momentum=0.9) if "lr" in misfit else SGD
+        with (
+            pytest.raises(gp.TensorMismatchError, match=f"this rank .*{misfit}"),
+            gp.DistributedOptimizer([START.copy()], sgd, elastic=gp.Elastic(address)) as opt,
+        ):
+            if "batches" not in misfit:
+                next(
+                    opt.batches(
+                        COUNT,
+                        SIZE,
+                        epochs=EPOCHS + ("epochs" in misfit),
+                        seed=int("seed" in misfit),
+                    )
+                )
+            opt.step([None])
+        die()
+
+    with arbiter() as (_, address), Ranks(2, work, event) as ranks:
+        survivors(ranks.outcomes(), 1)
+
+
+def test_a_torch_optimizer_is_compared_as_it_was_constructed():
+    def construction(lr, steps=0, head=0.1, **options):
+        model = torch.nn.Linear(1, 1)
+        groups = [{"params": model.weight}, {"params": model.bias, "lr": head}]
+        sgd = torch.optim.SGD(groups, lr, **options)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(sgd, 0.5)
+        for _ in range(steps):
+            sgd.step()
+            scheduler.step()
+        return _sharing.construction(sgd)
+
+    assert construction(1) == construction(1.0, steps=2, foreach=True)
+    assert construction(1)[0] != construction(2)[0]
+    assert construction(1)[1] != construction(1, head=0.2)[1]
 
 
 def test_below_min_size_the_job_waits_for_a_newcomer_or_its_timeout(event):
@@ -412,7 +457,7 @@ def test_a_torch_job_keeps_its_schedule_through_a_newcomer_a_split_step_and_a_de
                     await_newcomer(opt)
                 if (rank, opt.steps, split) == (1, 5, False):
                     split = True
-                    lose_the_roll_call_of_the_step()
+                    lose_the_next_step()
                 if (rank, opt.steps) == (0, 8):
                     die()
                 opt.zero_grad()
@@ -444,45 +489,48 @@ def test_a_torch_job_keeps_its_schedule_through_a_newcomer_a_split_step_and_a_de
 
 
 @pytest.mark.parametrize("split", [1, 3], ids=["in mid-job", "the last"])
-@pytest.mark.parametrize("edit_in", ["the loop", "a hook"])
-def test_an_edit_of_the_weights_around_a_split_step_never_leaves_the_ranks_apart(edit_in, split):
+@pytest.mark.parametrize("before_step", [False, True])
+def test_an_edit_of_the_weights_around_a_split_step_is_made_once(before_step, split):
+    """The rank that is ahead begins the next batch twice. tests/torch/test_loops.py has torch's."""
+
     def work(rank):
-        model = torch.nn.ParameterList([torch.zeros(1)])
-        sgd = torch.optim.SGD(model.parameters(), 1.0)
-        if edit_in == "a hook":
-            sgd.register_step_post_hook(lambda *_: model[0].data.mul_(0.5))
-        elastic = gp.Elastic(address, timeout=60)
-        with (
-            recorded() as warned,
-            gradpool.torch.DistributedOptimizer(model, sgd, elastic=elastic) as opt,
-        ):
+        weights, elastic = np.zeros(1), gp.Elastic(address, timeout=60)
+        with gp.DistributedOptimizer(
+            [weights], gp.optim.SGD(1, momentum=0.5), elastic=elastic
+        ) as opt:
             for _ in opt.batches(8, 2):
                 if (rank, opt.steps) == (1, split):
-                    lose_the_roll_call_of_the_step()
-                opt.zero_grad()
-                model[0].sum().backward()
-                opt.step()
-                if opt.stepped and edit_in == "the loop":
-                    model[0].data.mul_(0.5)
-        return model[0].item(), sum("weights differed" in str(each.message) for each in warned)
+                    lose_the_next_step()
+                weights *= 0.5 if before_step else 1
+                opt.step([np.ones(1)])
+                weights *= 1 if before_step else 0.5
+        return weights.item()
 
     with arbiter(founders=2) as (_, address):
-        assert run_ranks(2, work) == [(-15 / 16, edit_in == "the loop")] * 2
+        assert run_ranks(2, work) == [-3.25 if before_step else -1.625] * 2
 
 
-def lose_the_roll_call_of_the_step():
-    """The last collective of this process's next torch step finishes on the other ranks only."""
-    all_gather = Communicator.all_gather
-
-    def gather(self, message, **options):
-        result = all_gather(self, message, **options)
-        if b"step()" not in message:
-            return result
-        Communicator.all_gather = all_gather
-        self.abort(error := gp.WorkerLostError("cut", []))
-        raise error
-
-    Communicator.all_gather = gather
+def test_what_a_newcomer_could_not_be_given_is_refused():
+    model, adam, first = torch_model(0)
+    second = torch.optim.lr_scheduler.MultiStepLR(adam, [1])
+    with arbiter() as (_, address):
+        elastic = gp.Elastic(address, timeout=60)
+        with pytest.raises(ValueError, match="2 MultiStepLRs act on the same parameters"):
+            gradpool.torch.DistributedOptimizer(model, adam, elastic=elastic)
+        with gradpool.torch.DistributedOptimizer(
+            model, adam, elastic=elastic, carry=[first]
+        ) as opt:
+            late, scaler = (
+                torch.optim.lr_scheduler.ReduceLROnPlateau(opt),
+                torch.amp.GradScaler("cpu"),
+            )
+            scaler.scale(loss_of(model, [0])).backward()
+            with pytest.raises(ValueError, match=r"ReduceLROnPlateau anew.*carry="):
+                opt.step()
+            late.optimizer = None
+            with pytest.raises(ValueError, match=r"GradScaler anew.*carry="):
+                scaler.step(opt)
+            assert opt.steps == 0 == second.last_epoch
 
 
 @pytest.mark.parametrize("synchronized", [False, True])
@@ -495,7 +543,7 @@ def test_without_batches_the_survivors_step_on_the_gradients_that_they_have(even
         sgd = torch.optim.SGD(model.parameters(), 1.0)
         with gradpool.torch.DistributedOptimizer(model, sgd, elastic=gp.Elastic(address)) as opt:
             while opt.steps < 4:
-                if (rank, opt.steps) == (2, 1):  # once its gradient has spoilt the others'
+                if (rank, opt.steps) == (2, 1):
                     fail_collective(2, die, after=True)
                 if opt.steps == 2:
                     begun.set()
@@ -504,17 +552,16 @@ def test_without_batches_the_survivors_step_on_the_gradients_that_they_have(even
                 model(torch.tensor([(3.0, 9.0, 30.0, 3.0)[rank]])).backward()
                 if synchronized:
                     opt.synchronize()
+                model.weight.grad.clamp_(max=100)  # an edit, which must not get the step refused
                 opt.step()
                 assert opt.stepped
         return model.weight.item()
 
     with arbiter(founders=3) as (_, address), Ranks(4, work, event) as ranks:
         first, second, dead, newcomer = ranks.outcomes()
-    # A rank that dies after synchronize() has already given its gradient.
+    # A rank that dies after the mean was made has already given its gradient.
     assert isinstance(dead, Died) and first == second == newcomer
-    assert first in (
-        (-14 - 14 - 6 - 5, -14 - 6 - 6 - 5, -14 - 10 - 6 - 5) if synchronized else (-31,)
-    )
+    assert first in (-14 - 14 - 6 - 5, -14 - 6 - 6 - 5, -14 - 10 - 6 - 5)
 
 
 # The launcher

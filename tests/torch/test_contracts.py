@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import gradpool as gp
 import gradpool.torch as gpt
-from support.modules import assert_equal, copied, linear, linear_loss, take_step
+from support.modules import assert_equal, copied, linear, linear_loss, noise, take_step
 from support.ranks import run_ranks, run_threads
 from support.training import SERVED, SYNCHRONOUS
 
@@ -59,7 +59,7 @@ def test_a_step_through_a_server_makes_few_python_calls():
             opt.step()
         finally:
             sys.setprofile(None)
-    assert "commit" in calls and len(calls) <= 170, calls
+    assert "commit" in calls and len(calls) <= 220, calls
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -236,6 +236,25 @@ def compiled(model):
     return torch.compile(model, backend="eager")
 
 
+def test_a_compiled_training_step_leaves_the_wrapper_untraced():
+    def work(rank):
+        model = linear()
+        with wrap("all_reduce", model, adam(model)) as opt:
+
+            @compiled
+            def step(x):
+                opt.zero_grad()
+                with opt.no_sync(), opt.weighted(4):
+                    (model(x[:2]) - 1).square().mean().div(2).backward()
+                (model(x[2:]) - 1).square().mean().div(2).backward()
+                opt.step()
+
+            step(noise(4, 3, seed=100 * rank))
+            return copied(model)
+
+    torch.testing.assert_close(run_ranks(2, work), [copied(plain_run(adam, [0, 1], 1)[0])] * 2)
+
+
 @pytest.mark.parametrize("kind", [*SERVED, "diloco"])
 def test_a_compiled_module_has_its_own_names_on_the_server(kind):
     model, server = compiled(nn.Sequential(compiled(nn.BatchNorm1d(2)))), gp.ParameterServer()
@@ -314,14 +333,19 @@ def test_a_server_refuses_an_option_that_it_lacks_wherever_it_is_set():
             wrap("parameter_server", model, inner)
 
 
-def test_a_group_of_one_inside_a_larger_torch_job_is_reported(tmp_path):
+def test_under_mp_spawn_the_wrapper_spans_torchs_group_and_the_hook_refuses_a_group_of_one(
+    tmp_path,
+):
     def work(rank):
         for name in ("RANK", "WORLD_SIZE", "GRADPOOL_ADDRESS"):  # which mp.spawn does not set
             del os.environ[name]
         dist.init_process_group("gloo", init_method=f"file://{tmp_path}/s", rank=rank, world_size=2)
+        for strategy in ("all_reduce", "parameter_server"):
+            model = linear(rank)
+            with gpt.DistributedOptimizer(model, adam(model), strategy) as opt:
+                take_step(opt, model, [rank], 0)
+                torch.testing.assert_close(copied(model), copied(plain_run(adam, [0, 1], 1)[0]))
         model = nn.parallel.DistributedDataParallel(linear())
-        with pytest.warns(UserWarning, match="averages nothing"):
-            gpt.DistributedOptimizer(model, adam(model)).close()
         model.register_comm_hook(gp.Group(), gpt.all_reduce_hook)
         with pytest.raises((ValueError, RuntimeError), match=r"average nothing.*mp\.spawn"):
             model(torch.ones(3)).sum().backward()

@@ -238,7 +238,7 @@ def test_an_overflow_on_one_rank_skips_that_step_on_every_synchronous_rank(strat
     make = functools.partial(optim.SGD, lr=0.1, momentum=0.9)
 
     def work(group):
-        model, opt = wrapped(strategy, group, make)
+        model, opt = wrapped(strategy, group, make, average="step")
         scaler, skipped = torch.amp.GradScaler("cpu"), []
         with opt:
             for step in range(3):
@@ -253,6 +253,7 @@ def test_an_overflow_on_one_rank_skips_that_step_on_every_synchronous_rank(strat
                 scaler.step(opt)
                 scaler.update()
                 skipped.append(torch.equal(model.weight, before["weight"]))
+        assert scaler.get_scale() == (2**15 if skipped[1] else 2**16)
         return skipped, outcome(model, opt)
 
     skipped, results = zip(*run_threads(2, work), strict=True)
@@ -309,21 +310,13 @@ def test_a_mean_of_differently_scaled_gradients_is_refused(unscales):
         scaler = torch.amp.GradScaler("cpu", init_scale=8 << group.rank)
         with opt:
             scaler.scale(linear_loss(model, group.rank, 0)).backward()
-            opt.synchronize()
             if unscales:
                 scaler.unscale_(opt)
-            with pytest.raises(ValueError, match=r"unscale_\(optimizer\) before synchronize"):
+            with pytest.raises(ValueError, match="have the scales 8, 16"):
                 scaler.step(opt)
-            scaler.update()
-
-            opt.zero_grad()
-            scaler.scale(linear_loss(model, group.rank, 0)).backward()
-            scaler.unscale_(opt)
-            opt.synchronize()
-            scaler.step(opt)
         return outcome(model, opt)
 
-    assert_all_match(run_threads(2, work), reference([[0, 1]]))
+    assert_all_match(run_threads(2, work), reference([]))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -359,7 +352,9 @@ def test_weights_apply_to_gradients_and_to_replaced_buffers(strategy):
     def work(group):
         model = nn.ParameterList([torch.zeros(()), torch.zeros(1, dtype=torch.complex64)])
         model.register_buffer("seen", torch.zeros(1))
-        _, opt = wrapped(strategy, group, functools.partial(optim.SGD, lr=1), model)
+        _, opt = wrapped(
+            strategy, group, functools.partial(optim.SGD, lr=1), model, buffer_sync="mean"
+        )
         with opt:
             model.seen = torch.tensor([8.0 * group.rank])
             if group.rank:
@@ -369,8 +364,7 @@ def test_weights_apply_to_gradients_and_to_replaced_buffers(strategy):
         return model[0].item(), model[1].item(), model.seen.item()
 
     first, second = run_threads(2, work)
-    assert first == second and first[:2] == (-3, -3j)
-    assert first[2] == (0 if strategy in SERVED else 6)  # a server overwrites at every step
+    assert first == second == (-3, -3j, 6)
 
 
 @pytest.mark.parametrize("strategy", SYNCHRONOUS)
@@ -459,10 +453,10 @@ def test_one_ranks_sparse_gradient_or_foreign_parameter_is_refused_on_all(strate
         with pytest.raises(ValueError, match="that the model lacks"):
             inner = ADAM((linear() if group.rank else model).parameters())
             gpt.DistributedOptimizer(model, inner, strategy, group=group)
-        with wrapped(strategy, group, model=model)[1] as opt:
+        _, opt = wrapped(strategy, group, model=model)
+        with opt, pytest.raises(TypeError, match="gradient 'weight' is sparse"):
             model(torch.tensor([1])).sum().backward()
-            with pytest.raises(TypeError, match="gradient 'weight' is sparse"):
-                opt.step()
+            opt.step()
 
     run_threads(2, work)
 
@@ -484,19 +478,6 @@ def test_an_overflow_outside_the_optimizer_does_not_skip_every_later_step():
         return skipped
 
     assert run_threads(2, work) == [[False, True, False]] * 2
-
-
-def test_a_weight_that_comes_after_synchronize_is_refused_not_ignored():
-    model, opt = wrapped("all_reduce")
-    with opt:
-        linear_loss(model, 0, 0).backward()
-        opt.synchronize()
-        with pytest.raises(ValueError, match=r"synchronize\(weight="):
-            opt.step(weight=4)
-        assert_equal(copied(model), copied(linear()))
-        opt.synchronize(weight=4)
-        opt.step(weight=4)
-    torch.testing.assert_close(outcome(model, opt), reference([[0]]))
 
 
 def test_mixed_up_arguments_and_classes_are_told_what_to_use():

@@ -1,7 +1,6 @@
-"""Averaging during backward(): it happens, and gives the bits of averaging at the step."""
+"""Averaging during backward(): it happens, and gives the bits of averaging at its end."""
 
 import contextlib
-import gc
 import socket
 import ssl
 import threading
@@ -73,19 +72,36 @@ def unused(model, opt, rank, step):
     opt.step()
 
 
-def edited(model, opt, rank, step):
-    loss(model, rank, step).backward()
-    weight = model.layers[step % 4].weight
-    if rank == step % 2:
-        weight.grad.data[-1, -1] += 1  # which torch does not record
-    elif step > 2:
-        weight.grad = None
+def _scale(gradient, factor):
+    gradient.mul_(factor)
+
+
+def edited_in_the_pass(model, opt, rank, step):
+    weight = model.layers[0].weight  # whose bucket has left by the time of the hook
+    with model.layers[3].bias.register_hook(lambda _: _scale(weight.grad, 1 + rank)):
+        loss(model, rank, step).backward()
     opt.step()
 
 
-def clipped_after_synchronize(model, opt, rank, step):
+def interrupted(model, opt, rank, step):
+    if rank == step % 3:
+        with model.layers[3].bias.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+            loss(model, rank, step + 50).backward()
+        model.zero_grad(set_to_none=step < 3)
+    plain(model, opt, rank, step)
+
+
+def in_a_flat_buffer(model, opt, rank, step):
+    flat = torch.zeros(2, WIDTH, WIDTH)
+    model.layers[0].weight.grad, model.layers[1].weight.grad = flat
     loss(model, rank, step).backward()
-    opt.synchronize()
+    assert_equal(flat[1], model.layers[1].weight.grad)
+    opt.step(weight=1 + rank)
+
+
+def clipped(model, opt, rank, step):
+    with opt.weighted(1 + rank + step):
+        loss(model, rank, step).backward()
     nn.utils.clip_grad_norm_(model.parameters(), 0.01)
     opt.step()
 
@@ -96,7 +112,7 @@ def weighted(model, opt, rank, step):
 
 
 def scaled(model, opt, rank, step):
-    scaler = vars(opt).setdefault("scaler", torch.amp.GradScaler("cpu", init_scale=64 << rank))
+    scaler = vars(opt).setdefault("scaler", torch.amp.GradScaler("cpu", init_scale=64))
     scaler.scale(loss(model, rank, step) * (torch.inf if (rank, step) == (1, 3) else 1)).backward()
     scaler.step(opt)
     scaler.update()
@@ -160,43 +176,34 @@ def assert_same_bits(size, one_step, hosts=None, **options):
 
 @pytest.mark.parametrize(
     "one_step",
-    [accumulated_unevenly, unused, edited, weighted, refused, uneven_data, unfrozen],
+    [
+        accumulated,
+        accumulated_unevenly,
+        unused,
+        edited_in_the_pass,
+        interrupted,
+        in_a_flat_buffer,
+        weighted,
+        refused,
+        uneven_data,
+        unfrozen,
+    ],
 )
-def test_wrong_guesses_do_not_change_a_bit(one_step):
+def test_overlap_does_not_change_a_bit(one_step):
     assert_same_bits(3, one_step, two_hosts(3), clip_grad_norm=0.1)
 
 
 @pytest.mark.parametrize(
-    ("one_step", "settled"),
-    [
-        (plain, range(6)),
-        (accumulated, range(1, 6)),
-        (accumulated_under_no_sync, range(6)),
-        (clipped_after_synchronize, range(6)),
-        (with_a_closure, range(6)),
-        (weighted, [1, 2]),
-        (scaled, [1, 2, 5]),
-    ],
+    "one_step", [plain, accumulated_under_no_sync, clipped, with_a_closure, scaled]
 )
-def test_a_steady_loop_sends_each_gradient_once_and_gives_the_same_bits(one_step, settled):
-    with_overlap, without = assert_same_bits(2, one_step, "ab")
-    for step in settled:
-        assert with_overlap[step] < 1.02 * without[step]
+def test_a_step_sends_each_gradient_once(one_step):
+    for sent in assert_same_bits(2, one_step, "ab"):
+        assert max(sent) < 1.02 * 4 * LAYER_BYTES
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_hierarchical_strategy_and_half_types_give_the_same_bits(dtype):
     assert_same_bits(4, scaled, two_hosts(4), strategy="hierarchical", dtype=dtype)
-
-
-def test_early_work_that_is_always_wasted_is_paused():
-    def rescaled(model, opt, rank, step):
-        loss(model, rank, step).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1e-4)
-        opt.step()
-
-    with_overlap, without = assert_same_bits(2, rescaled, "ab")
-    assert with_overlap[0] > 1.9 * without[0] and with_overlap[-1] < 1.02 * without[-1]
 
 
 @pytest.mark.parametrize(
@@ -223,7 +230,6 @@ def test_gradients_travel_before_backward_ends_and_the_group_stays_free(hosts, o
             group.barrier()
         group.barrier()
         assert len(threads) >= 2 * early and not any(t.is_alive() for t in threads)
-        assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
 
     run_threads(2, work, hosts=hosts)
 
@@ -233,14 +239,12 @@ def test_a_dropped_optimizer_leaves_no_hook_and_no_thread():
         model = seeded(Deep)
         opt = gpt.DistributedOptimizer(model, optim.SGD(model.parameters()), group=group)
         plain(model, opt, group.rank, 0)
-        if group.rank:
-            loss(model, 1, 0).backward()  # whose buckets no other rank will answer
-        del opt
-        gc.collect()
-        group.barrier()
-        return any(p._post_accumulate_grad_hooks for p in model.parameters())
+        del opt  # with no collection of cycles, whose time would differ among the ranks
+        before = group.stats().bytes_sent
+        loss(model, group.rank, 0).backward()
+        return group.stats().bytes_sent - before
 
-    assert run_threads(2, work, hosts="ab") == [False, False]
+    assert run_threads(2, work, hosts="ab") == [0, 0]
     assert all(thread.name != "gradpool-collective" for thread in threading.enumerate())
 
 
@@ -279,6 +283,8 @@ def test_bad_overlap_arguments_are_refused_on_every_rank():
         for strategy in SERVED:
             with pytest.raises(ValueError, match="overlap=True applies only"):
                 train(group, plain, True, strategy)
+        with pytest.raises(ValueError, match="overlap=True applies only"):
+            train(group, plain, True, average="step")
         with pytest.raises(TypeError, match="overlap must be"):
             train(group, plain, "yes" if group.rank else None)
         with pytest.raises(gp.TensorMismatchError, match="rank 1 has overlap=False"):

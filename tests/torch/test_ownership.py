@@ -13,7 +13,6 @@ import gradpool.torch as gpt
 from support.modules import assert_equal, copied, linear, linear_loss, noise, seeded, take_step
 from support.ranks import reserved_address, run_ranks, run_threads, thread_outcomes
 from support.training import SERVED, STRATEGIES, SYNCHRONOUS, two_hosts
-from support.warned import warns
 
 TRAINABLE_BYTES = 4 * (100 * 400 + 100)
 
@@ -78,7 +77,7 @@ def test_frozen_weights_stay_off_the_servers_link_until_they_are_unfrozen(kind, 
         return torch.tensor([[s.bytes_received, s.bytes_sent] for s in stats]).sum(0)
 
     staleness = gp.Staleness(factor=0.5) if shards > 1 else gp.Staleness(limit=0)
-    servers = [gp.ParameterServer(staleness=staleness) for _ in range(shards)]
+    servers = [gp.ParameterServer(num_nodes=1, staleness=staleness) for _ in range(shards)]
     model, plain = adapter(), adapter()
     with contextlib.ExitStack() as stack:
         addresses = [stack.enter_context(gp.serve(server)).address for server in servers]
@@ -96,7 +95,7 @@ def test_frozen_weights_stay_off_the_servers_link_until_they_are_unfrozen(kind, 
 
 
 def test_diloco_takes_up_a_frozen_weight_that_another_worker_changed(rig):
-    rig.start()
+    rig.start(expected_updates_per_round=1)
     models = [adapter(), adapter(1)]
     editor, other = (
         wrap("diloco", m, sgd(m[1].parameters()), rig.client(i), worker=i)
@@ -136,7 +135,8 @@ def test_share_frozen_false_leaves_each_worker_its_own_base(kind):
         server = gp.ParameterServer(num_nodes=2, expected_updates_per_round=quorum)
 
     def work(group):
-        model = adapter(group.rank)
+        seed = 0 if kind == "diloco" else group.rank  # whose workers must load the same base
+        model = adapter(seed)
         inner = sgd(model.parameters())
         with wrap(kind, model, inner, server, group, group.rank, share_frozen=False) as opt:
             train(model, opt, [group.rank], range(2))
@@ -147,7 +147,7 @@ def test_share_frozen_false_leaves_each_worker_its_own_base(kind):
             ):
                 opt.step()
             model[0].bias.requires_grad_(False)
-        assert_equal(copied(model[0]), copied(adapter(group.rank)[0]))
+        assert_equal(copied(model[0]), copied(adapter(seed)[0]))
         return copied(model[1])
 
     first, second = run_threads(2, work)
@@ -300,13 +300,6 @@ def test_two_dilocos_do_not_deadlock_when_one_worker_ends_early(steps, expected)
     assert [server.snapshot()["0"].item() for server in servers] == pytest.approx(expected)
 
 
-def test_two_dilocos_over_the_same_parameters_warn():
-    model = linear()
-    first, second = two_optimizers(model)
-    with wrap("diloco", model, first), pytest.warns(UserWarning, match="another open DiLoCo"):
-        wrap("diloco", model, second).close()
-
-
 def test_a_wrapper_that_sat_out_steps_must_join_before_it_steps_again():
     def work(group):
         model = linear()
@@ -348,8 +341,8 @@ def test_a_parameter_that_is_added_or_replaced_is_refused(kind, change):
             if group.rank == group.world_size - 1:
                 change(model)
             before = copied(model)
-            model(torch.ones(2)).sum().backward()
             with pytest.raises(ValueError, match=r"'\d.weight' was (added|replaced) after"):
+                model(torch.ones(2)).sum().backward()
                 opt.step()
             assert_equal(copied(model), before)
 
@@ -396,9 +389,8 @@ def test_a_server_never_silently_undoes_an_edit(strategy):
             model[0].weight.add_(0)
             model[0].bias.add_(1)
             model[1].bias.add_(1)
-        with warns("edit to '1.bias' has no effect") as caught:
+        with pytest.raises(ValueError, match=r"^'1\.bias' changed since the last step"):
             train(model, opt, [0], [1])
-        assert caught[0].filename == __file__
         model[0].requires_grad_(True)
         with pytest.raises(ValueError, match=r"^'0\.bias' changed while frozen"):
             train(model, opt, [0], [2])
@@ -407,22 +399,22 @@ def test_a_server_never_silently_undoes_an_edit(strategy):
 
 @pytest.mark.parametrize(("steps", "then"), [(0, "step"), (0, "close"), (1, "close")])
 @pytest.mark.parametrize("strategy", SERVED)
-def test_weights_loaded_before_the_first_step_or_the_close_are_not_silently_lost(
-    strategy, steps, then
-):
+def test_weights_loaded_before_the_first_step_or_the_close_take_effect(strategy, steps, then):
     model = adapter()
     with wrap(strategy, model, sgd(model.parameters())) as opt:
         train(model, opt, [0], range(steps))
         model.load_state_dict(adapter(1).state_dict())
-        with pytest.warns(UserWarning, match="edit to '1.weight', '1.bias' has no effect"):
-            getattr(opt, then)()
+        getattr(opt, then)()
+    assert_equal(copied(model), copied(adapter(1)))
 
 
 @pytest.mark.parametrize("strategy", SERVED)
 def test_ranks_whose_optimizers_hold_different_parts_see_each_others_steps(strategy):
     def work(group):
         model = nn.ParameterList([torch.zeros(()), torch.zeros(())])
-        with wrap(strategy, model, optim.SGD([model[group.rank]], 1), group=group) as opt:
+        inner = optim.SGD([model[group.rank]], 1)
+        undamped = {"staleness": gp.Staleness()} if strategy == "asynchronous" else {}
+        with wrap(strategy, model, inner, group=group, **undamped) as opt:
             model[group.rank].grad = torch.ones(())
             opt.step()
             group.barrier()
@@ -451,6 +443,23 @@ def test_buffer_sync_gives_the_mean_the_first_ranks_or_each_its_own(kind, rule):
 
     expected = {"mean": [(4, 2)] * 2, "first": [(2, 1)] * 2, "local": [(2, 1), (6, 2)]}
     assert run_threads(2, work) == expected[rule]
+
+
+@pytest.mark.parametrize("strategy", SYNCHRONOUS)
+def test_by_default_statistics_take_the_mean_and_other_buffers_the_first_ranks_values(strategy):
+    def work(group):
+        model = nn.Sequential(nn.BatchNorm1d(1))
+        for name in ("mask", "own_running_var"):
+            model.register_buffer(name, torch.zeros(1))
+        model.register_buffer("order", torch.zeros(2, dtype=torch.int64))
+        with wrap(strategy, model, sgd(model.parameters()), group=group) as opt:
+            for buffer in (model.mask, model.own_running_var, model[0].running_mean):
+                buffer.fill_(1 + group.rank)
+            model.order[group.rank] = 1
+            opt.step()
+            return [buffer.tolist() for buffer in model.buffers()][:4]
+
+    assert run_threads(2, work) == [[[1], [1.5], [1, 0], [1.5]]] * 2
 
 
 @pytest.mark.parametrize("kind", [*STRATEGIES, "diloco"])

@@ -15,7 +15,6 @@ import gradpool as gp
 from support.ranks import run_threads, thread_outcomes
 from support.servers import assert_same_bits, f32
 from support.training import SERVED, STRATEGIES, SYNCHRONOUS, two_hosts
-from support.warned import warns
 
 # One loop serves every strategy here, and the asynchronous one has no use for its weights.
 pytestmark = pytest.mark.filterwarnings("ignore:weight= has no effect")
@@ -140,17 +139,21 @@ def test_state_loads_under_another_strategy_and_world_size(saved_under, loaded_u
 
 
 @pytest.mark.parametrize("strategy", SERVED)
-def test_a_server_that_has_stepped_keeps_its_own_state(strategy):
-    parameters = [f32(0)]
-    with gp.DistributedOptimizer(parameters, gp.optim.SGD(1, momentum=0.5), strategy) as opt:
+@pytest.mark.parametrize("hosted", [True, False])
+def test_going_back_to_a_state_works_or_on_a_given_server_is_refused(strategy, hosted):
+    parameters, server = [f32(0)], None if hosted else gp.ParameterServer()
+    sgd = gp.optim.SGD(1, momentum=0.5)
+    with gp.DistributedOptimizer(parameters, sgd, strategy, server=server) as opt:
         fresh = opt.state_dict()
         opt.step([f32(1)])
-        parameters[0][0] = 9
-        with warns("already stepped") as caught:
+        if hosted:
+            parameters[0][0] = 9
             opt.load_state_dict(fresh)
-        assert caught[0].filename == __file__
-        assert parameters[0] == -1
-        assert opt.state_dict()["state"]["0"]["momentum_buffer"] == 1
+        else:
+            with pytest.raises(ValueError, match="already stepped"):
+                opt.load_state_dict(fresh)
+        opt.step([f32(1)])
+    assert parameters[0] == (8 if hosted else -2.5)
 
 
 @pytest.mark.parametrize("strategy", SYNCHRONOUS)
@@ -191,13 +194,51 @@ def test_the_lowest_rank_that_gave_an_optimizer_decides(strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_only_the_collective_strategies_keep_edits(strategy):
+def test_an_edit_is_kept_or_once_a_server_has_stepped_is_refused(strategy):
     parameters = {"edited": f32(0), "replaced": f32(0)}
     with gp.DistributedOptimizer(parameters, gp.optim.SGD(1), strategy) as opt:
-        parameters["edited"] += 10
-        parameters["replaced"] = f32(10)
-        opt.step([f32(1), f32(1)])
-    assert [array.item() for array in parameters.values()] == [-1 if strategy in SERVED else 9] * 2
+        for step in range(2):
+            parameters["edited"] += 10
+            parameters["replaced"] = parameters["replaced"] + 10
+            if step and strategy in SERVED:
+                with pytest.raises(ValueError, match="'edited', 'replaced' changed since"):
+                    opt.step([f32(1), f32(1)])
+            else:
+                opt.step([f32(1), f32(1)])
+    assert [array.item() for array in parameters.values()] == [19 if strategy in SERVED else 18] * 2
+
+
+def test_edits_that_differ_among_the_ranks_are_refused_until_a_join():
+    def work(group):
+        parameters = {"small": f32(0), "large": np.zeros(5000, np.float32)}
+        with gp.DistributedOptimizer(parameters, gp.optim.SGD(1), group=group) as opt:
+            for name, position in ("small", 0), ("large", 4003):  # which some step's sample takes
+                parameters[name][position] += 1 + group.rank
+                with pytest.raises(gp.TensorMismatchError, match=f"values of '{name}' differ"):
+                    for _ in range(5):
+                        opt.step({})
+                opt.join()
+                opt.step({"small": f32(0.25)})
+        return parameters["small"].item(), parameters["large"].sum()
+
+    assert run_threads(2, work) == [(0.5, 1)] * 2
+
+
+def test_a_median_takes_no_vote_from_an_empty_share():
+    server = gp.ParameterServer(num_nodes=3, strategy=gp.AveragingStrategy.median())
+
+    def work(group):
+        parameters, sgd = [f32(0)], gp.optim.SGD(1)
+        with gp.DistributedOptimizer(
+            parameters, sgd, "parameter_server", group=group, server=server
+        ) as opt:
+            for _ in opt.batches(4, 3):  # whose last batch has one row
+                opt.step([f32(1)])
+            with opt.weighted(5 if group.rank == 2 else 0):
+                opt.step([f32(group.rank)])
+            return parameters[0].item()
+
+    assert run_threads(3, work) == [-4] * 3
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -209,7 +250,7 @@ def test_ranks_match_tensors_by_name_whatever_their_order(strategy):
             opt.step([f32(name == "a") for name in names])
         return parameters["a"].item(), parameters["b"].item()
 
-    assert run_threads(2, work) == [(95 if strategy == "asynchronous" else 96, 98)] * 2
+    assert run_threads(2, work) == [(95.5 if strategy == "asynchronous" else 96, 98)] * 2
 
 
 @pytest.mark.parametrize("reach", ["object", "address", "shards", "client", "elastic"])
@@ -330,3 +371,17 @@ def test_auto_chooses_by_the_hosts_and_logs_why(hosts, chosen, caplog):
 def test_strategy_names_ignore_case_and_separators(name):
     with gp.DistributedOptimizer([f32(0)], sgd(), name) as opt:
         assert opt.strategy is gp.GradientSyncStrategy.PARAMETER_SERVER
+
+
+@pytest.mark.parametrize("strategy", SYNCHRONOUS)
+def test_a_declared_buffer_is_averaged_though_no_step_is_given_it(strategy):
+    def work(group):
+        arrays, sgd = {"w": f32(0), "mean": f32(0), "mask": f32(np.inf)}, gp.optim.SGD(1)
+        with gp.DistributedOptimizer(
+            arrays, sgd, strategy, group=group, buffers=["mean", "mask"]
+        ) as opt:
+            arrays["mean"] += 4 * group.rank
+            opt.step({"w": f32(1)}, weight=1 + 2 * group.rank)
+            return [array.item() for array in arrays.values()]
+
+    assert run_threads(2, work) == [[-1, 3, np.inf]] * 2

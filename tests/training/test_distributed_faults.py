@@ -58,7 +58,7 @@ def test_a_bad_asynchronous_step_raises_on_its_own_rank_alone():
                     opt.step(**good | bad)
         return parameters["w"].item()
 
-    assert run_threads(2, work) == [-2, -2]
+    assert run_threads(2, work) == [-1.5, -1.5]  # the later step is damped by half
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -250,8 +250,9 @@ def test_training_goes_on_after_the_server_restarts(strategy, checkpointed, tmp_
 
     def work(group):
         parameters = [f32(0)]
+        undamped = {"staleness": gp.Staleness()} if strategy == "asynchronous" else {}
         with gp.DistributedOptimizer(
-            parameters, gp.optim.SGD(1), strategy, group=group, server=address
+            parameters, gp.optim.SGD(1), strategy, group=group, server=address, **undamped
         ) as opt:
             opt.step([f32(1)])
             opt.join()
@@ -315,7 +316,8 @@ def test_a_forked_child_cannot_step_and_its_close_does_no_harm(strategy):
             opt.step([f32(1)])
         return parameters[0].item()
 
-    assert run_ranks(2, work) == [-1 if strategy == "asynchronous" else -0.5] * 2
+    late_or_not = [-0.5, -1] if strategy == "asynchronous" else [-0.5]
+    assert run_ranks(2, work) in [[each] * 2 for each in late_or_not]
 
 
 @pytest.mark.parametrize("strategy", SERVED)

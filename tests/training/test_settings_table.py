@@ -216,20 +216,6 @@ def test_assigning_to_a_setting_warns(kind, names):
                 setattr(wrapper, name, 1)
 
 
-@pytest.mark.parametrize("given", [False, True])
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_buffer_that_changes_but_is_never_given_to_a_step_warns(strategy, given):
-    arrays = {"w": f32(0), "mean": f32(0), "constant": f32(np.inf)}
-    with gp.DistributedOptimizer(
-        arrays, gp.optim.SGD(1), strategy, buffers=["mean", "constant"]
-    ) as opt:
-        with expect(None):
-            opt.step({"w": f32(1)})
-        arrays["mean"] += 1
-        with expect(None if given else (UserWarning, "buffers 'mean' have changed")):
-            opt.step([f32(1), arrays["mean"] if given else None, None])
-
-
 @pytest.mark.parametrize("kind", ["numpy", "torch", "AsyncSGD", "DiLoCo"])
 def test_a_snapshot_through_the_ready_client_does_not_make_a_wrapper_fresh(kind):
     server = gp.ParameterServer(staleness=gp.Staleness(limit=2))

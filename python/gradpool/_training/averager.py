@@ -1,8 +1,7 @@
 """Averages the ranks' gradients over their group, for the NumPy and the PyTorch wrappers alike."""
 
 import dataclasses
-import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 
 from .._native import Reduced, Tensors
 from .._tensors.arrays import Array
@@ -11,23 +10,22 @@ from .._update.optimizers import OptimizerMap
 from ..errors import NonFiniteError
 from .gradients import RankGradients, non_finite, sparse_of, travelling_of
 from .options import StrategyOptions
+from .replica import Replica
 from .sparse import SparseGradient, average_sparse
 from .subset import Subset
 from .team import Notes, RollCall, Team
 
-_AVERAGING = "the averaging of gradients"
-
 
 @dataclasses.dataclass(slots=True)
 class Mean:
-    """The outcome of one averaging. All but `in_place` is the same on every rank.
+    """The outcome of one averaging. All but `targets` is the same on every rank.
 
     Attributes:
         indices: The tensors that have a mean. The others had no weight behind them.
         weights: Each rank's weight, which is 0 for a rank in `join()`.
         refusal: The error to raise if some rank's tensors were not finite. The mean is then spoilt.
         optimizers: The ones that the ranks agreed on.
-        in_place: This rank's tensors that now hold their mean. The others' is in `means`.
+        targets: Where this rank had some means written. The others are in `means`.
         sparse: The means of sparse gradients, which are not among `indices`.
     """
 
@@ -35,7 +33,7 @@ class Mean:
     weights: list[float]
     refusal: NonFiniteError | None
     optimizers: OptimizerMap | None
-    in_place: Collection[int]
+    targets: Mapping[int, Array]
     sparse: dict[int, SparseGradient] = dataclasses.field(default_factory=dict)
 
 
@@ -46,50 +44,50 @@ class GradientAverager:
     part with no weight.
 
     Attributes:
-        means: Where each tensor's mean is left, unless it was averaged in place.
+        means: Where each tensor's mean is left, unless it was given a target.
     """
 
-    def __init__(self, team: Team, layout: Layout, options: StrategyOptions) -> None:
+    def __init__(
+        self,
+        team: Team,
+        replica: Replica,
+        options: StrategyOptions,
+        topic: str = "the averaging of gradients",
+    ) -> None:
         self._team = team
-        self._layout = layout
+        self._layout, self._unaveraged = replica.layout, replica.unaveraged
         self._options = options
-        self._steps = 0  # since the last join
-        self.means = layout.native.empty(None)  # costs nothing until it is written
+        self._topic = topic
+        self.means = self._layout.native.empty(None)  # costs nothing until it is written
         self.mean_arrays = self.means.arrays()
         self._bucket: Bucket | None = None
-        team.attend = weakref.WeakMethod(self._attend)
 
     def average(self, contribute: Callable[[], RankGradients]) -> Mean:
         """Averages what `contribute` returns. If it raises on any rank, this does on all."""
-        with RollCall(self._team, _AVERAGING) as roll:
+        with RollCall(self._team, self._topic) as roll:
             own = contribute()
-            roll.note = self._note(own)
-        self._steps += 1
-        return self._exchange(own, roll.notes)
+            roll.note = self.offer(own)
+        return self.exchange(own, roll.notes)
 
-    def join(self) -> int | None:
-        """Waits for every rank. Returns the one that has averaged most often, or None in a tie."""
-        ahead = self._team.wait_for_all(self._steps)
-        self._steps = 0
-        return ahead
+    def attend(self, topic: str, notes: Notes) -> None:
+        """The part in `average` of a rank in `join()`. See `Team.attend`."""
+        if topic == self._topic:
+            self.exchange(None, notes)
 
     def release(self) -> None:
         self.means, self.mean_arrays, self._bucket = self._layout.native.empty([]), [], None
 
-    def _attend(self, topic: str, notes: Notes) -> None:
-        if topic == _AVERAGING:
-            self._exchange(None, notes)
-
-    def _note(self, own: RankGradients) -> bytes:
-        """This rank's note in the roll call."""
+    def offer(self, own: RankGradients) -> bytes:
+        """What this rank must tell the others before the `exchange`."""
         return own.proposal()
 
-    def _exchange(self, own: RankGradients | None, notes: Notes) -> Mean:
-        """Follows the roll call. `own` is None on a rank in `join()`."""
+    def exchange(self, own: RankGradients | None, notes: Notes) -> Mean:
+        """Follows a roll call with the ranks' offers. `own` is None on a rank in `join()`."""
         if own is None:
             travelling = travelling_of(notes, self._layout)
         else:
-            own.agree(notes, self._team.rank, self._layout, self._options.buffer_sync)
+            unaveraged = self._unaveraged and self._unaveraged & own.travelling.members
+            own.agree(notes, self._team.rank, self._layout, unaveraged)
             travelling = own.travelling
         mean = self._mean_of(own, [self._reduce_now(own, travelling)])
         if own is None or own.sparse or len(set(notes.values())) > 1:
@@ -118,7 +116,7 @@ class GradientAverager:
         if own is None:
             source, target = bucket.layout.native.empty([]), bucket.means
         else:
-            source, target = bucket.bind(own.tensors, own.in_place)
+            source, target = bucket.bind(own.tensors, own.targets)
         return bucket, self._team.communicator.reduce(
             bucket.layout,
             source,
@@ -147,7 +145,7 @@ class GradientAverager:
             parts[0][1].weights,
             non_finite(self._layout, *min(refused)) if refused else None,
             None if own is None else own.optimizers,
-            () if own is None else own.in_place,
+            {} if own is None else own.targets,
         )
 
 
@@ -161,28 +159,30 @@ class Bucket:
         self.mask = tensors.mask
         self._whole = tensors.indices is None
         arrays = means.arrays()
-        # With nothing to send, the ranks still need a reduction to learn each other's weights.
-        self.indices = sorted(tensors.members) or [
-            min(range(len(model)), key=lambda index: arrays[index].nbytes)
-        ]
+        self.indices = sorted(tensors.members)
         self._mean_arrays = [arrays[index] for index in self.indices]
         self.layout, self.means = model, means
         if not self._whole:
             self.layout = Layout(model.specs[index] for index in self.indices)
             self.means = self.layout.write(self._mean_arrays, "mean {}").tensors
 
-    def bind(self, given: Tensors, in_place: Collection[int]) -> tuple[Tensors, Tensors]:
+    def bind(self, given: Tensors, targets: Mapping[int, Array]) -> tuple[Tensors, Tensors]:
         """The source and the target of a reduction of the model's `given` tensors."""
-        if self._whole and not in_place:
-            return given, self.means
-        if self._whole and len(in_place) == len(given) == len(self.indices):
-            return given, self.layout.write(given.arrays(), "gradient {}").tensors
-        arrays = given.arrays()
-        held: dict[int, Array] = dict(zip(given.indices or range(len(arrays)), arrays, strict=True))
-        if not self._whole:
-            given = self.layout.read(list(map(held.get, self.indices)), "gradient {}", partial=True)
-        targets = [
-            held[index] if index in in_place else mean
-            for index, mean in zip(self.indices, self._mean_arrays, strict=True)
-        ]
-        return given, self.layout.write(targets, "gradient {}").tensors
+        source = given if self._whole else self.source(by_index(given))
+        return source, self.target(targets)
+
+    def source(self, arrays: Mapping[int, Array]) -> Tensors:
+        held = list(map(arrays.get, self.indices))
+        return self.layout.read(held, "gradient {}", partial=True)
+
+    def target(self, targets: Mapping[int, Array]) -> Tensors:
+        if not targets:
+            return self.means
+        arrays = list(map(targets.get, self.indices, self._mean_arrays))
+        return self.layout.write(arrays, "gradient {}").tensors
+
+
+def by_index(tensors: Tensors) -> dict[int, Array]:
+    arrays = tensors.arrays()
+    indices = range(len(arrays)) if tensors.indices is None else tensors.indices
+    return dict(zip(indices, arrays, strict=True))

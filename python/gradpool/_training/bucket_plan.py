@@ -1,4 +1,4 @@
-"""How gradients are grouped into buckets for overlap, and when each bucket can be sent."""
+"""How gradients are grouped into buckets for overlap."""
 
 from collections.abc import Sequence
 
@@ -28,45 +28,3 @@ def cut_into_buckets(layout: Layout, order: Sequence[int], latency: float) -> li
         buckets[-1].append(index)
         room -= sizes[index]
     return buckets[::-1]
-
-
-class Readiness:
-    """Guesses that a gradient is final once it has grown as often as in the last step.
-
-    That follows accumulation over several backward passes, and parameters that are never used. A
-    wrong guess only costs time.
-
-    Attributes:
-        counts: How often each gradient has grown in this step, in the order of their last growth.
-    """
-
-    def __init__(self) -> None:
-        self.counts: dict[int, int] = {}
-        self._expected: dict[int, int] | None = None
-        self._bucket_of: dict[int, int] = {}
-        self._lacking: list[int] = []  # how many of each bucket's gradients are still to come
-
-    def begin_step(self, buckets: Sequence[Sequence[int]]) -> None:
-        """Takes the step that has ended, if it had a backward pass, for the pattern of the next."""
-        if self.counts:
-            self._expected = self.counts
-        self.counts = {}
-        expected = self._expected
-        self._bucket_of = {
-            index: position
-            for position, bucket in enumerate(buckets)
-            for index in bucket
-            if expected is None or index in expected
-        }
-        self._lacking = [0] * len(buckets)
-        for position in self._bucket_of.values():
-            self._lacking[position] += 1
-
-    def count(self, index: int) -> None:
-        """Notes that a backward pass has added to a gradient."""
-        count = self.counts[index] = self.counts.pop(index, 0) + 1
-        if index in self._bucket_of and count == (self._expected or {}).get(index, 1):
-            self._lacking[self._bucket_of[index]] -= 1
-
-    def is_ready(self, position: int) -> bool:
-        return not self._lacking[position]

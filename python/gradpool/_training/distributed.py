@@ -4,21 +4,20 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from .. import _native
 from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
-from .._base.wording import listed, quoted
-from .._client.user_warnings import warn
+from .._base.wording import quoted
 from .._collective import Group
 from .._native import Tensors
 from .._protocol.settings import Staleness
-from .._tensors.arrays import Array, ModelLike, as_array
+from .._tensors.arrays import ModelLike, as_array
 from .._tensors.compression import Compression
 from .._tensors.layout import Indices, Layout, Output
 from .._update.optimizers import OptimizerMap, Optimizers
 from .._update.state import State, TensorState
+from .averager import by_index
+from .edits import WatchesEdits, sample
 from .elastic.carry import Stateful
 from .elastic.progress import ElasticProgress, check_arguments
 from .elastic.settings import Elastic
@@ -33,6 +32,7 @@ from .strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy
 from .strategies.strategy import Strategy
 from .subset import Subset
 from .team import Team
+from .weight import RankWeight
 
 _ArraysJob: TypeAlias = "Job[_Arrays, Strategy]"
 
@@ -51,7 +51,7 @@ class DistributedOptimizer(ShowsProgress, Closing):
         group: By default `Group()`, which is then closed with this optimizer.
         server: For the server strategies: anything that the client takes, or a ready client whose
             id is the rank. Without one, rank 0 hosts it.
-        buffers: The float tensors that are averaged, not optimised. Give their values to each step.
+        buffers: The float tensors that are averaged, not optimised.
         clip_grad_norm: The most that the combined gradient's global norm may be.
         staleness: For the server strategies: how late gradients are damped and dropped.
         compression: For the server strategies: "fp16", "bf16", "int8" or `TopK`.
@@ -95,16 +95,20 @@ class DistributedOptimizer(ShowsProgress, Closing):
             served.usual_optimizer = optimizer
             return served
 
-        options = StrategyOptions(server, clip_grad_norm, staleness, compression)
+        options = StrategyOptions(
+            server, clip_grad_norm, staleness, compression, elastic=elastic is not None
+        )
         check_arguments(elastic, carry, strategy, group, server)
         if elastic is None:
-            self._progress = TrainingProgress(Job(strategy, group, options, describe, build))
+            self._progress = TrainingProgress(
+                Job(strategy, group, options, describe, build), RankWeight()
+            )
         else:
             if not isinstance(buffers, str | None):
                 buffers = list(buffers)  # which are read again each time
             describe(False)  # so that a mistake is raised before the job is disturbed
-            trainee = _ArraysTrainee(strategy, options, describe)
-            self._progress = ElasticProgress(elastic, carry, trainee)
+            trainee = _ArraysTrainee(strategy, options, describe, optimizer)
+            self._progress = ElasticProgress(elastic, carry, trainee, RankWeight())
         self._given_optimizer = optimizer
         self._attach(self._progress.job)
 
@@ -114,7 +118,6 @@ class DistributedOptimizer(ShowsProgress, Closing):
         self._optimizers = None if optimizer is None else OptimizerMap.of(optimizer, layout)
         self._everything = Subset.of(len(layout), range(len(layout)))
         self._label = gradient_label(self._job.team.rank)
-        self._forgotten = _ForgottenBuffers(self._job.replica)
 
     @property
     def strategy(self) -> GradientSyncStrategy:
@@ -135,10 +138,11 @@ class DistributedOptimizer(ShowsProgress, Closing):
     ) -> None:
         """Contributes gradients, and updates the parameters in place.
 
-        A missing or None entry counts as zero, and a buffer's entry is its value. `weight` is this
-        rank's share of the mean, such as its batch size. `optimizer` holds for this step alone.
+        A missing or None entry counts as zero, but a buffer's is its value, by default the one in
+        the parameters. `weight` is this rank's share of the mean, such as its batch size.
+        `optimizer` holds for this step alone.
         """
-        if self._progress.share == 0:
+        if self._progress.weight.rows == 0:
             gradients = {}
 
         def work(job: _ArraysJob, weight: float | None) -> None:
@@ -156,8 +160,8 @@ class DistributedOptimizer(ShowsProgress, Closing):
         def contribute() -> RankGradients:
             layout = replica.layout
             tensors = layout.read(replica.arranged(gradients), self._label, partial=True)
-            if self._forgotten.values and self._progress.share != 0:
-                self._forgotten.check(tensors)
+            if layout.buffers and weight != 0:
+                tensors = replica.with_buffers(tensors)
             return RankGradients(
                 tensors,
                 checked_weight(weight),
@@ -167,13 +171,10 @@ class DistributedOptimizer(ShowsProgress, Closing):
             )
 
         strategy.step(contribute)
-        if self._forgotten.values:
-            self._forgotten.remember()
 
     def join(self) -> None:
         """Waits while other ranks still step. Then all have the same parameters and state."""
         self._progress.join(lambda job: job.running.join())
-        self._forgotten.remember()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the optimizer state, as dicts of strings, integers and arrays."""
@@ -191,7 +192,6 @@ class DistributedOptimizer(ShowsProgress, Closing):
             lambda job: job.running.load(lambda: _parsed(state)),
             alone=lambda job: _collective(job).restore(_parsed(state)),
         )
-        self._forgotten.remember()
 
     def close(self) -> None:
         """Joins, then releases the server and the group if they are its own."""
@@ -201,14 +201,16 @@ class DistributedOptimizer(ShowsProgress, Closing):
         self._progress.close(error, self.join)
 
 
-class _Arrays:
+class _Arrays(WatchesEdits):
     """A `Replica` over the caller's model, whose entries may be replaced between steps."""
 
     def __init__(self, model: ModelLike, buffers: Iterable[str] | None) -> None:
         self._model = model
         self.layout, _ = Layout.of(model, buffers)
         self.shared: Indices = None
+        self.unaveraged: frozenset[int] = frozenset()
         self._own_layout = self.layout
+        self._unedited = {}
         if _native.overlapping(self.bind().tensors):
             raise ValueError(
                 "two of the parameters share memory; list a tied tensor once, and give it the sum "
@@ -227,11 +229,18 @@ class _Arrays:
     def bind_target(self, indices: Indices, *, while_pushing: bool = False) -> Output:
         return self.bind(indices)
 
-    def mark_unedited(self, indices: Indices) -> None:
-        pass
+    def fingerprints(self, indices: Indices) -> dict[int, object]:
+        return {
+            index: sample(array) for index, array in by_index(self.bind(indices).tensors).items()
+        }
 
-    def edited(self, indices: Indices) -> list[int]:
-        return []  # an array does not record that it was written
+    def with_buffers(self, given: Tensors) -> Tensors:
+        """A step's tensors, with the model's own values for the buffers that are not among them."""
+        arrays = by_index(given)
+        if not (missing := sorted(self.layout.buffers - arrays.keys())):
+            return given
+        arrays |= by_index(self.bind(missing).tensors.packed_copy())
+        return self.layout.read(list(map(arrays.get, range(len(self.layout)))), "{}", partial=True)
 
     def arranged(self, model: ModelLike) -> ModelLike:
         """A list follows this rank's order, which may not be the layout's."""
@@ -245,8 +254,14 @@ class _ArraysTrainee:
     """An elastic job's `Trainee`. The optimizer's state passes from each job to the next."""
 
     def __init__(
-        self, strategy: object, options: StrategyOptions, describe: Callable[[bool], _Arrays]
+        self,
+        strategy: object,
+        options: StrategyOptions,
+        describe: Callable[[bool], _Arrays],
+        optimizer: Optimizers | None,
     ) -> None:
+        by_name = dict(sorted(optimizer.items())) if isinstance(optimizer, Mapping) else optimizer
+        self.construction = repr(by_name), ""
         self._strategy = strategy
         self._options = options
         self._describe = describe
@@ -257,7 +272,7 @@ class _ArraysTrainee:
         def build(job: _ArraysJob) -> Strategy:
             prepare(job)
             strategy = AllReduce(job.team, job.replica, job.options)
-            if last is not None and (job.team.rank == 0 or job.team.already_equal):
+            if last is not None and (job.team.rank == 0 or job.team.keeps_own):
                 strategy.restore(last.strategy.state())
             return strategy
 
@@ -266,11 +281,11 @@ class _ArraysTrainee:
     def keep_state(self) -> Callable[[], object]:
         return _nothing  # the last job still has it
 
-    def keep_gradients(self, job: _ArraysJob) -> Callable[[], object]:
-        return _nothing  # they are only read
+    def follow(self, job: _ArraysJob, last: _ArraysJob) -> None:
+        _collective(job).restore(last.strategy.state())
 
-    def unstepped(self, job: _ArraysJob) -> list[int]:
-        return []
+    def drop_step(self) -> None:
+        pass
 
     def hyperparameters(self) -> bytes:
         return b""  # a gp.optim optimizer never changes
@@ -288,44 +303,6 @@ def _collective(job: _ArraysJob) -> AllReduce:
     strategy = job.running
     assert isinstance(strategy, AllReduce)
     return strategy
-
-
-class _ForgottenBuffers:
-    """Warns of buffers that are updated in place but never given to a step, so never averaged.
-
-    Attributes:
-        values: By index, a copy of each buffer that no step has been given yet.
-    """
-
-    def __init__(self, replica: _Arrays) -> None:
-        self._replica = replica
-        buffers = [index for index, spec in enumerate(replica.layout.specs) if spec.buffer]
-        self.values = {index: array.copy() for index, array in self._current(buffers).items()}
-
-    def remember(self) -> None:
-        """Takes the buffers' values anew, after gradpool may have written them."""
-        for index, array in self._current(list(self.values)).items():
-            np.copyto(self.values[index], array)
-
-    def check(self, given: Tensors) -> None:
-        for index in range(len(given)) if given.indices is None else given.indices:
-            self.values.pop(index, None)
-        changed = [
-            self._replica.layout.names[index]
-            for index, array in self._current(list(self.values)).items()
-            if array.tobytes() != self.values[index].tobytes()
-        ]
-        if changed:
-            self.values.clear()
-            warn(
-                f"the buffers {listed(changed)} have changed but are not averaged, since step() "
-                "was not given their values; add them to its gradients, as {name: parameters[name]}"
-            )
-
-    def _current(self, indices: list[int]) -> dict[int, Array]:
-        if not indices:
-            return {}
-        return dict(zip(indices, self._replica.bind(indices).tensors.arrays(), strict=True))
 
 
 def _parsed(saved: Any) -> State:

@@ -7,10 +7,10 @@ import msgspec
 
 from .._base import checks
 from .._native import Tensors
+from .._tensors.arrays import Array
 from .._tensors.layout import Layout
 from .._update.optimizers import OptimizerMap
 from ..errors import NonFiniteError
-from .options import BufferSync
 from .sparse import SparseGradient
 from .subset import Subset
 from .team import Notes
@@ -39,7 +39,7 @@ class RankGradients:
         travelling: The tensors that the step may send and write, which frozen ones are not among.
         optimizers: What it would step with, unless a torch optimizer takes the step.
         chosen: Whether `optimizers` was given for this step, and so outranks a default.
-        in_place: The tensors whose mean is to be written over them.
+        targets: Where the means of some tensors are to go, in place of the averager's memory.
         has_buffers: False if it withholds some of its buffers.
         sparse: Its sparse gradients, by tensor. Those travel apart from the others.
     """
@@ -49,7 +49,7 @@ class RankGradients:
     travelling: Subset
     optimizers: OptimizerMap | None = None
     chosen: bool = False
-    in_place: Collection[int] = ()
+    targets: dict[int, Array] = dataclasses.field(default_factory=dict)
     has_buffers: bool = True
     sparse: dict[int, SparseGradient] = dataclasses.field(default_factory=dict)
 
@@ -61,13 +61,14 @@ class RankGradients:
             _Proposal(self.travelling.mask, has_buffers, encoded, self.chosen, list(self.sparse))
         )
 
-    def agree(self, notes: Notes, rank: int, layout: Layout, buffer_sync: BufferSync) -> None:
+    def agree(self, notes: Notes, rank: int, layout: Layout, unaveraged: Collection[int]) -> None:
         """Changes this part to what all ranks conclude from their proposals.
 
         Whatever travels on any rank travels on all. The optimizers are those of the lowest rank
-        that chose some for this step, or else of the lowest that has any.
+        that chose some for this step, or else of the lowest that has any. Only the lowest
+        rank that has its buffers gives those that are `unaveraged`.
         """
-        if buffer_sync != "first" and len(set(notes.values())) == 1:
+        if not unaveraged and len(set(notes.values())) == 1:
             return
         proposals = {r: _decoder.decode(note) for r, note in notes.items()}
         self.travelling = travelling_of(notes, layout)
@@ -75,14 +76,13 @@ class RankGradients:
         best = max(offers, key=lambda each: each.chosen, default=None)
         if best is not None and best.optimizers != proposals[rank].optimizers:
             self.optimizers = OptimizerMap.decode(best.optimizers)
-        if buffer_sync == "first" and rank != max(
-            proposals, key=lambda r: proposals[r].has_buffers
-        ):
-            self.withhold_buffers(layout)
+        if unaveraged and rank != max(proposals, key=lambda r: proposals[r].has_buffers):
+            self.withhold_buffers(layout, unaveraged)
 
-    def withhold_buffers(self, layout: Layout) -> None:
+    def withhold_buffers(self, layout: Layout, indices: Collection[int] | None = None) -> None:
+        indices = layout.buffers if indices is None else indices
         held = layout.by_name(self.tensors.arrays(), self.tensors.indices)
-        kept = {name: a for name, a in held.items() if not layout.specs[layout.index[name]].buffer}
+        kept = {name: array for name, array in held.items() if layout.index[name] not in indices}
         self.tensors = layout.read(kept, "gradient {}", partial=True)
 
 

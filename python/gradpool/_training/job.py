@@ -6,10 +6,12 @@ from typing import Generic, Protocol, TypeVar
 
 from .._base import checks
 from .._base.forks import ProcessBound
+from .._base.wording import quoted
 from .._client.user_warnings import warn
 from .._collective import Group, communicator_of
 from .._protocol.settings import check_clip, check_staleness
 from .._tensors.compression import push_encoding
+from .default_group import default_group
 from .options import StrategyOptions, check_buffer_sync
 from .replica import Replica
 from .strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy, choose
@@ -57,7 +59,8 @@ class Job(ProcessBound, Generic[_Replica, _Strategy]):
             raise TypeError(f"group must be a gp.Group, not {type(group).__name__}")
         self._closed = False
         self._owns_group = group is None
-        self.team = team = Team(communicator_of(group or Group()))
+        communicator = default_group() if group is None else communicator_of(group)
+        self.team = team = Team(communicator, elastic=options.elastic)
         self._strategy: _Strategy | None = None
         try:
             with RollCall(team, "DistributedOptimizer()", everyone=True) as roll:
@@ -138,6 +141,8 @@ def _checked(options: StrategyOptions, kind: GradientSyncStrategy) -> StrategyOp
         check_staleness(options.staleness)
     push_encoding(options.compression)
     check_buffer_sync(options.buffer_sync)
+    if not isinstance(options.average, str) or options.average not in ("backward", "step"):
+        raise ValueError(f"average must be 'backward' or 'step', not {quoted(options.average)}")
     if kind not in SERVER_STRATEGIES:
         for name in ("server", "staleness", "compression"):
             if getattr(options, name) is not None:
@@ -162,5 +167,5 @@ def _summary(kind: GradientSyncStrategy, options: StrategyOptions) -> str:
     server = "no server" if options.server is None else "a server"
     return (
         f"strategy {kind.value}, buffer_sync={options.buffer_sync!r}, "
-        f"clip_grad_norm={options.clip_grad_norm} and {server}"
+        f"average={options.average!r}, clip_grad_norm={options.clip_grad_norm} and {server}"
     )

@@ -7,13 +7,6 @@ from typing import NamedTuple
 from .._tensors.layout import Layout, Spec
 
 _COMPILED = "_orig_mod"  # the attribute in which a compiled module keeps the original
-# PEFT puts an adapter's name, such as "default", into its tensors' names, but not in its files.
-_ADAPTER_NAME = re.compile(
-    r"(?<=\.lora_[AB])\.[^.]+(?=\.(weight|bias)$)"
-    r"|(?<=\.lora_embedding_[AB])\.[^.]+$"
-    r"|(?<=\.lora_magnitude_vector)\.[^.]+\.weight$"
-    r"|\.modules_to_save\.[^.]+(?=\.)"
-)
 
 
 def plain_name(name: str) -> str:
@@ -22,11 +15,6 @@ def plain_name(name: str) -> str:
         return name
     *modules, last = name.split(".")
     return ".".join([*(module for module in modules if module != _COMPILED), last])
-
-
-def name_in_adapter_file(name: str) -> str:
-    """The name under which PEFT saves a tensor of a module that has a LoRA adapter."""
-    return _ADAPTER_NAME.sub("", name)
 
 
 class AliasedLayout(Layout):

@@ -8,7 +8,8 @@ from .._protocol.settings import Staleness
 from .._tensors.compression import Compression
 from .server_access import ServerOrClient
 
-BufferSync: TypeAlias = Literal["mean", "first", "local"]
+BufferSync: TypeAlias = Literal["auto", "mean", "first", "local"]
+Average: TypeAlias = Literal["backward", "step"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,10 +20,14 @@ class StrategyOptions:
     clip_grad_norm: float | None
     staleness: Staleness | None
     compression: Compression
-    buffer_sync: BufferSync = "mean"
+    buffer_sync: BufferSync = "auto"
+    average: Average = "step"
+    elastic: bool = False
     hierarchical: bool = False
 
 
 def check_buffer_sync(rule: object) -> None:
-    if not isinstance(rule, str) or rule not in ("mean", "first", "local"):
-        raise ValueError(f"buffer_sync must be 'mean', 'first' or 'local', not {quoted(rule)}")
+    if not isinstance(rule, str) or rule not in ("auto", "mean", "first", "local"):
+        raise ValueError(
+            f"buffer_sync must be 'auto', 'mean', 'first' or 'local', not {quoted(rule)}"
+        )

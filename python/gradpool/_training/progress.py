@@ -1,5 +1,6 @@
 """How far a job has come, and which batch is next. Both `DistributedOptimizer`s keep one."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +11,7 @@ from .._base import checks
 from ..errors import NonFiniteError
 from .job import Job
 from .strategies.choice import GradientSyncStrategy
+from .weight import RankWeight
 
 _Job = TypeVar("_Job", bound=Job[Any, Any])
 _Result = TypeVar("_Result")
@@ -24,32 +26,37 @@ class TrainingProgress(Generic[_Job]):
         job: The current one.
         steps: How many batches the job has been through, including those that were not finite.
         stepped: Whether the last step changed the model.
-        share: The length of this rank's share of a batch that has yet to be stepped on, or None.
-        synchronized: Whether the gradients of that share have been averaged ahead of the step.
+        weight: This rank's, which the wrapper shares.
     """
 
-    def __init__(self, job: _Job) -> None:
+    def __init__(self, job: _Job, weight: RankWeight) -> None:
         self.job = job
         self.steps = 0
         self.stepped = False
-        self.share: int | None = None
-        self.synchronized = False
-        self._share_weight: float = 0
+        self.weight = weight
         self._dropped = 0
+        self._furthest = 0  # of the ends of the calls of `batches` so far
 
     def batches(self, count: int, size: int, epochs: int, seed: int) -> Iterator[NDArray[np.int64]]:
         """Checks the arguments at once, and returns this rank's shares."""
         count, size = checks.integer("count", count), checks.integer("size", size, at_least=1)
-        return self._shares(
-            count, size, checks.integer("epochs", epochs), checks.integer("seed", seed)
-        )
+        epochs, seed = checks.integer("epochs", epochs), checks.integer("seed", seed)
+        end = epochs * -(-count // size)
+        # A first call may well find nothing left, as on a rank that joins or resumes at the end.
+        if 0 < end <= min(self.steps, self._furthest):
+            raise ValueError(
+                f"batches() was called again, but the job has already taken these {end} steps; "
+                "one call covers the whole job, so pass it epochs= in place of a loop over them"
+            )
+        self._furthest = max(self._furthest, end)
+        return self._shares(count, size, epochs, seed)
 
     def step(
         self, work: Callable[[_Job, float | None], _Result], weight: float | None
     ) -> _Result | None:
         job, self.stepped = self.job, False
         try:
-            result = work(job, weight if self.share is None else self._weigh(weight))
+            result = work(job, self.weight.value(weight))
         except NonFiniteError:
             self._count(stepped=False)
             raise
@@ -60,14 +67,13 @@ class TrainingProgress(Generic[_Job]):
         self._count(stepped=stepped)
         return result
 
-    def synchronize(
-        self, work: Callable[[_Job, float | None], object], weight: float | None
-    ) -> None:
-        work(self.job, weight if self.share is None else self._weigh(weight))
-        self.synchronized = True
+    def average(self, work: Callable[[_Job], object]) -> None:
+        """Makes a mean ahead of the step."""
+        work(self.job)
 
     def join(self, work: Callable[[_Job], object]) -> None:
         work(self.job)
+        self.weight.chosen, self.weight.per_pass = None, False
 
     def load(self, work: Callable[[_Job], object], alone: Callable[[_Job], object]) -> None:
         """Loads a state: by `work` together with the other ranks, or by `alone` without them."""
@@ -77,31 +83,24 @@ class TrainingProgress(Generic[_Job]):
         """Returns whether it joined."""
         return self.job.close(error, join)
 
-    def _between_steps(self) -> None:
-        """Called before each batch is cut into shares."""
-
-    def _weigh(self, weight: float | None) -> float:
-        """A share weighs its length, or what the user gives. An empty one weighs nothing."""
-        if weight is not None and self.share:
-            self._share_weight = weight
-        return self._share_weight
+    def _between_steps(self, *, finished: bool) -> None:
+        """Called before each batch is cut into shares, and after the last."""
 
     def _count(self, *, stepped: bool) -> None:
         self.steps += 1
-        self.stepped, self.synchronized = stepped, False
-        self.share = self.job.team.batch = None
+        self.stepped, self.job.team.batch = stepped, None
+        self.weight.reset()
 
     def _shares(self, count: int, size: int, epochs: int, seed: int) -> Iterator[NDArray[np.int64]]:
         per_epoch, shuffled_for, order = -(-count // size), None, np.empty(0, np.int64)
         while True:
             self.job.running  # noqa: B018 (raises once it is closed)
-            if self.share is not None:
+            if self.weight.rows is not None:
                 raise RuntimeError(
                     "the next batch was asked for without a step() on the last; call step() for "
                     "every batch, even an empty one"
                 )
-            if self.steps < epochs * per_epoch:
-                self._between_steps()  # which may take the job further
+            self._between_steps(finished=self.steps >= epochs * per_epoch)  # may take it further
             if self.steps >= epochs * per_epoch:
                 return
             epoch, number = divmod(self.steps, per_epoch)
@@ -110,8 +109,7 @@ class TrainingProgress(Generic[_Job]):
             batch, team = order[number * size : (number + 1) * size], self.job.team
             # Rounding up gives the lowest ranks the rows of a batch that is too short to go round.
             begin, end = (-(-len(batch) * rank // team.size) for rank in (team.rank, team.rank + 1))
-            self.share = self._share_weight = end - begin
-            self.synchronized = False
+            self.weight.rows = end - begin
             team.batch = self.steps, count, size, seed
             yield batch[begin:end].copy()
 
@@ -147,6 +145,16 @@ class ShowsProgress:
     def stepped(self) -> bool:
         """Whether the last `step()` changed the model, and so whether a scheduler should follow."""
         return self._progress.stepped
+
+    @contextlib.contextmanager
+    def weighted(self, weight: float) -> Iterator[None]:
+        """A `with` block around the work on a batch, which gives this rank's share of the mean.
+
+        That is usually the batch's length. It holds until the next step.
+        """
+        own = self._progress.weight
+        own.chosen, own.per_pass = checks.number("weight", weight), True
+        yield
 
     def batches(
         self, count: int, size: int, *, epochs: int = 1, seed: int = 0

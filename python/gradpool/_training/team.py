@@ -32,6 +32,7 @@ _JOIN = "join()"
 _STANDING_BY = "the join() of an optimizer with another group"
 _WAITING = (_JOIN, _STANDING_BY)
 _LEAVING = "close() of an elastic optimizer"
+POLL = "a backward pass or a step of several optimizers"  # which is no step of the job that asks
 
 Batch: TypeAlias = tuple[int, int, int, int]  # its number; and the count, size and seed of all
 
@@ -77,17 +78,24 @@ class Team:
         batch: The batch that this rank has a share of, which must be the others' too.
         summons: Whether this rank knows that a newcomer waits to join. Any thread may set it.
         summoned: Whether some rank has said so in a roll call, which all ranks learn at once.
+        elastic: Whether this is one generation of an elastic job. The others are for those alone.
         already_equal: Whether the job's start may skip copying the model and the optimizer's state.
+        keeps_own: Whether this rank lets that copying pass it by.
+        regrouped: Whether a newcomer has yet to take its first step. It may then repeat an edit of
+            the parameters that it was given already made, so rank 0's values decide.
+        prepared: The rest of a step that other ranks may have taken. See `commit`.
     """
 
-    def __init__(self, communicator: Communicator) -> None:
-        self.communicator = communicator
+    def __init__(self, communicator: Communicator, *, elastic: bool = False) -> None:
+        self.communicator, self.elastic = communicator, elastic
         self.rank, self.size = communicator.rank, communicator.world_size
         self.number = 0  # until `enrol`
         self.attend: weakref.WeakMethod[Callable[[str, Notes], None]] | None = None
         self.behind = False
         self.batch: Batch | None = None
-        self.summons = self.summoned = self.already_equal = False
+        self.summons = self.summoned = False
+        self.already_equal = self.keeps_own = self.regrouped = False
+        self.prepared: Callable[[], None] | None = None
         self.jobs = _GroupJobs(frozenset())
 
     def enrol(self) -> None:
@@ -130,6 +138,20 @@ class Team:
                 raise
         self.behind = False
         return None if min(counts) == max(counts) else counts.index(max(counts))
+
+    def commit(self, apply: Callable[[], None]) -> None:
+        """Takes a step for which this rank now has all that it needs from the others.
+
+        If a rank of an elastic job is lost, a collective may finish on some ranks only. So there,
+        no rank steps before all have said that they could, and one that misses the answer can
+        still take the step itself once it learns that another has.
+        """
+        if self.elastic:
+            self.prepared = apply
+            with RollCall(self, "step()"):
+                pass
+            self.prepared = None
+        apply()
 
     def take_leave(self) -> bool:
         """Tells the ranks of an elastic job that this one is leaving. Returns whether all are.
@@ -191,7 +213,7 @@ class RollCall:
         team.jobs.thread = threading.get_ident()
         team.jobs.attended += not self._everyone
         failure = None if error is None else Failure.of(error)
-        if error is None and team.behind and not self._everyone:
+        if error is None and team.behind and not self._everyone and self._topic != POLL:
             failure = Failure.of(ValueError(_BEHIND))
         summons = team.summons
         own = msgspec.msgpack.encode(
@@ -248,7 +270,7 @@ def _wait(communicator: Communicator, jobs: _GroupJobs, own: _Answer) -> list[_A
             error = GradpoolError("the other ranks are stepping an optimizer that this one dropped")
             communicator.abort(error)
             raise error
-        if all(answer.failure is None for answer in busy):
+        if busy[0].topic != POLL and all(answer.failure is None for answer in busy):
             team.behind = True
             if team.attend is not None and (attend := team.attend()):
                 attend(busy[0].topic, _notes(answers, team.number, busy[0].topic))

@@ -1,73 +1,107 @@
-"""Tells an `OverlappingAverager` of each gradient that `backward()` computes."""
+"""Follows the backward passes that add to a module's gradients."""
 
-import contextlib
 import functools
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable
+from typing import Protocol
 
 import torch
+from torch._compile import _disable_dynamo
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from .._base.forks import ProcessBound
-from .._tensors.arrays import Array
-from .._training.overlap import OverlappingAverager
-from ._module import ModuleReplica
+
+
+class PassListener(Protocol):
+    def before_growth(self, parameter: torch.Tensor) -> None: ...
+    def after_growth(self, parameter: torch.Tensor) -> None: ...
+    def after_pass(self) -> None: ...
 
 
 class BackwardHooks(ProcessBound):
-    """A hook on each parameter that the averager has in a bucket."""
+    """Hooks on the autograd node that adds to each parameter's `.grad`.
 
-    def __init__(self, replica: ModuleReplica, averager: OverlappingAverager) -> None:
+    Unlike a tensor's hooks, those do not run for `torch.autograd.grad`, and the later one runs
+    after the program's own. Frozen parameters have them too, in case they are unfrozen.
+    """
+
+    def __init__(self, parameters: Iterable[torch.Tensor], listener: PassListener) -> None:
         super().__init__()
-        self._replica = replica
-        self._averager = averager
-        self._handles: dict[int, RemovableHandle] = {}
-        self._muted = False
         # The parameters must not keep a dropped optimizer alive, nor its hooks outlast it.
-        self.remove = weakref.finalize(self, _remove, self._handles)
-        self.refresh()
+        self._listener = weakref.ref(listener)
+        self._hooked: dict[int, tuple[Node, RemovableHandle, RemovableHandle]] = {}
+        self.remove = weakref.finalize(self, _remove, self._hooked)
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self._awaited: set[int] = set()  # the passes whose end will be reported
+        self.refresh(parameters)
 
-    def refresh(self) -> None:
-        """Adds hooks to the parameters that have been unfrozen."""
-        for index in self._averager.planned - self._handles.keys():
-            if (parameter := self._replica.parameters[index]).requires_grad:
-                hook = functools.partial(_on_gradient, weakref.ref(self), index)
-                self._handles[index] = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+    def refresh(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Hooks any parameter that has a new node, as one does after `swap_tensors`."""
+        hooks = weakref.ref(self)
+        for parameter in parameters:
+            node, known = _accumulator(parameter), self._hooked.get(id(parameter))
+            if node is not None and (known is None or known[0] is not node):
+                self._hooked[id(parameter)] = (
+                    node,
+                    node.register_prehook(functools.partial(_before, hooks, parameter)),
+                    node.register_hook(functools.partial(_after, hooks, parameter)),
+                )
+                for handle in known[1:] if known else ():
+                    handle.remove()
 
-    @contextlib.contextmanager
-    def muted(self) -> Iterator[None]:
-        """Ignores the backward passes in a `with` block."""
-        before, self._muted = self._muted, True
+    def listener(self) -> PassListener | None:
+        return None if self._inherited else self._listener()
+
+    def await_end(self) -> None:
+        """Has the end of the running pass reported, once."""
+        with self._lock:
+            if (task := torch._C._current_graph_task_id()) not in self._awaited:
+                self._awaited.add(task)
+                torch.autograd.Variable._execution_engine.queue_callback(self._ended)
+
+    @_disable_dynamo
+    def _ended(self) -> None:
+        if (outer := torch._C._current_autograd_node()) is not None:
+            # Reentrant checkpointing runs a pass of its own inside a node of the program's.
+            def after_outer(*_: object) -> None:
+                handle.remove()
+                self.await_end()
+
+            handle = outer.register_hook(after_outer)
+            return
+        self._awaited.clear()
+        if (listener := self.listener()) is not None:
+            listener.after_pass()
+
+
+def _accumulator(parameter: torch.Tensor) -> Node | None:
+    """A parameter keeps its node for as long as something else does. Integers have none."""
+    if parameter.is_inference() or not (parameter.is_floating_point() or parameter.is_complex()):
+        return None
+    trained = parameter.requires_grad
+    with torch.inference_mode(False):
         try:
-            yield
+            return get_gradient_edge(parameter.requires_grad_()).node
         finally:
-            self._muted = before
-
-    def gradient_grew(self, index: int) -> None:
-        if not self._muted and not self._inherited:
-            self._averager.gradient_grew(index, self._read)
-
-    def _read(self, index: int) -> Array | None:
-        """A parameter's gradient as the step will read it. What it will refuse is left out."""
-        parameter = self._replica.parameters[index]
-        if (gradient := parameter.grad) is None:
-            return None
-        mirror = self._replica.mirror
-        try:
-            if mirror is not None and (mirrored := mirror.download({index: gradient})):
-                return mirrored[index]
-            array, _ = self._replica.array(index, gradient.detach().to(parameter.dtype), "gradient")
-        except (TypeError, RuntimeError):
-            return None
-        expected = self._averager.mean_arrays[index]
-        return array if (array.shape, array.dtype) == (expected.shape, expected.dtype) else None
+            parameter.requires_grad_(trained)
 
 
-def _on_gradient(hooks: "weakref.ref[BackwardHooks]", index: int, parameter: torch.Tensor) -> None:
-    if (alive := hooks()) is not None:
-        alive.gradient_grew(index)
+@_disable_dynamo
+def _before(hooks: "weakref.ref[BackwardHooks]", parameter: torch.Tensor, *_: object) -> None:
+    if (alive := hooks()) is not None and (listener := alive.listener()) is not None:
+        listener.before_growth(parameter)
 
 
-def _remove(handles: dict[int, RemovableHandle]) -> None:
-    while handles:
-        handles.popitem()[1].remove()
+@_disable_dynamo
+def _after(hooks: "weakref.ref[BackwardHooks]", parameter: torch.Tensor, *_: object) -> None:
+    if (alive := hooks()) is not None and (listener := alive.listener()) is not None:
+        alive.await_end()
+        listener.after_growth(parameter)
+
+
+def _remove(hooked: dict[int, tuple[Node, RemovableHandle, RemovableHandle]]) -> None:
+    while hooked:
+        for handle in hooked.popitem()[1][1:]:
+            handle.remove()

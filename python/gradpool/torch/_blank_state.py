@@ -7,26 +7,21 @@ may come on one rank alone, and the state also looks empty while a server keeps 
 
 import sys
 from collections import defaultdict
-from types import FrameType
 from typing import Any
 
 import torch
 
+from ._callers import callers
+
 _PACKAGE = "torch.distributed.checkpoint"
-_DEPTH = 12  # frames, which leaves room for schedulers and other wrappers in between
 
 
 def called_by_checkpointing() -> bool:
     """Whether torch.distributed.checkpoint is the caller. Nothing else tells its step apart."""
-    if _PACKAGE not in sys.modules:
-        return False
-    frame: FrameType | None = sys._getframe()
-    for _ in range(_DEPTH):
-        if frame is None:
-            break
-        if frame.f_globals.get("__name__", "").startswith(_PACKAGE):
-            return True
-        frame = frame.f_back
+    if _PACKAGE in sys.modules:
+        for frame in callers():
+            if frame.f_globals.get("__name__", "").startswith(_PACKAGE):
+                return True
     return False
 
 

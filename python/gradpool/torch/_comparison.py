@@ -7,10 +7,10 @@ would drift apart unnoticed.
 from collections.abc import Iterable
 
 import msgspec
-import torch
 
-from .._base.wording import listed, quoted
-from .._training.replica import differing
+from .._base.wording import quoted
+from .._training.edits import changed
+from .._training.replica import copy_from, differing, edited_differently
 from .._training.team import RollCall, Team
 from ..errors import TensorMismatchError
 from ._inventory import OptimizerInventory
@@ -27,18 +27,16 @@ class OptimizerComparison:
         self.remember()
 
     def remember(self) -> None:
-        """Takes the groups, and where their parameters lie in memory, as equal on all ranks."""
-        self._group_of, self._addresses = self._own.group_of, self._addresses_now()
+        """Takes the groups, and their parameters' values, as equal on all ranks."""
+        self._group_of, self._fingerprints = self._own.group_of, self._fingerprints_now()
 
     def suspects(self) -> list[int] | None:
-        """The parameters that are new in the optimizer, or whose memory has been swapped.
+        """The parameters that are new in the optimizer, or have been edited.
 
         None if there are none and the groups are as they were, so that there is nothing to compare.
         """
-        now = self._addresses_now()
-        if self._own.group_of is self._group_of and now == self._addresses:
-            return None
-        return [index for index, address in now.items() if self._addresses.get(index) != address]
+        edited = changed(self._fingerprints, self._fingerprints_now())
+        return edited if edited or self._own.group_of is not self._group_of else None
 
     def compare(self, suspects: Iterable[int] = (), *, everyone: bool = False) -> None:
         """Raises on all ranks unless they have the same groups, and values of the `suspects`."""
@@ -53,16 +51,14 @@ class OptimizerComparison:
                         f"parameter {quoted(name)} is in {_group(theirs)} of rank {rank}'s "
                         f"optimizer, but in {_group(ours)} of rank {lowest}'s"
                     )
-        if unequal := differing(self._team, self._replica, sorted(suspects), everyone=everyone):
-            raise TensorMismatchError(
-                f"the ranks' values of {listed([names[i] for i in unequal])} differ, after being "
-                "swapped or added to the optimizer; call join() on every rank to make them equal"
-            )
+        unequal = differing(self._team, self._replica, sorted(suspects), everyone=everyone)
+        if unequal and not self._team.regrouped:
+            raise edited_differently(self._replica.layout, unequal)
+        copy_from(self._team, self._replica, unequal, 0)
         self.remember()
 
-    def _addresses_now(self) -> dict[int, int]:
-        parameters = self._own.parameters
-        return dict(zip(parameters, map(torch.Tensor.data_ptr, parameters.values()), strict=True))
+    def _fingerprints_now(self) -> dict[int, object]:
+        return self._replica.fingerprints(list(self._own.parameters)) if self._team.size > 1 else {}
 
 
 def _group(position: int | None) -> str:

@@ -1,38 +1,51 @@
 """The part of a torch step that depends on who takes it: the wrapped optimizer, or a server."""
 
 import abc
-import contextlib
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from .._tensors.arrays import Array
-from .._training.gradients import RankGradients, checked_weight, gradient_label
-from .._training.subset import Subset
+from .._training.remaking import Call
 from .._training.team import Team
+from .._training.weight import RankWeight
 from ..errors import NonFiniteError
-from . import _sparse
-from ._mixed_scales import AveragingWatch
+from ._contribution import Contributions
 from ._module import ModuleReplica
+from ._passes import Passes
+from ._peers import Peers
+from ._scaling import Scaling
 from ._wrapper import Closure
 
 
 class Driver(abc.ABC):
-    """Takes the steps of a `DistributedOptimizer`. It is the `Lifecycle` of the wrapper's job."""
+    """Takes the steps of a `DistributedOptimizer`. It is the `Lifecycle` of the wrapper's job.
+
+    Attributes:
+        trained: The wrapped optimizer's parameters.
+        averageable: The module's parameters that have any elements, by index.
+        collective: Whether it averages all the module's gradients, and not only theirs.
+        in_backward: Whether it does so when `backward()` ends.
+    """
+
+    collective = in_backward = False
 
     def __init__(
-        self, team: Team, replica: ModuleReplica, optimizer: torch.optim.Optimizer
+        self,
+        team: Team,
+        replica: ModuleReplica,
+        optimizer: torch.optim.Optimizer,
+        passes: Passes,
+        peers: Peers,
     ) -> None:
-        self._team = team
-        self._replica = replica
+        self.team = team
+        self.replica = replica
+        self.trained = replica.inventory_of(optimizer)
+        self.passes = passes
+        self.peers = peers
+        self.index_of = {id(parameter): index for index, parameter in replica.parameters.items()}
+        self.averageable = {index: p for index, p in replica.parameters.items() if p.numel()}
+        self.contributions = Contributions(replica, team.rank, None)
         self._optimizer = optimizer
-        self._own = replica.inventory_of(optimizer)
-        self._label = gradient_label(team.rank)
-        self._spoiled: list[int] = []  # see note_refusal
-        # The parameters whose gradients have been, or will be, sparse. None if those are refused.
-        self._tables: set[int] | None = None
-        self.averaging_watch = AveragingWatch(optimizer, team.size)
 
     @property
     def dropped_steps(self) -> int:
@@ -43,11 +56,8 @@ class Driver(abc.ABC):
         """Gives every rank the same model, and the state that rank 0's optimizer already has."""
 
     @abc.abstractmethod
-    def step(self, closure: Closure | None, weight: float | None, overflowed: bool | None) -> Any:
-        """Takes a step, and returns the closure's loss.
-
-        `overflowed` is None without a GradScaler, and if true on any rank is a NonFiniteError.
-        """
+    def step(self, closure: Closure | None, weight: float | None, scaling: Scaling) -> Any:
+        """Takes a step, and returns the closure's loss. Any rank's overflow is a NonFiniteError."""
 
     @abc.abstractmethod
     def synchronize(self, weight: float | None) -> None:
@@ -63,83 +73,59 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def load_state_dict(self, saved: dict[str, Any]) -> None: ...
 
-    @abc.abstractmethod
-    def release(self, failed: bool) -> None: ...
+    def release(self, failed: bool) -> None:
+        self.peers.remove(self)
+        self.replica.release()
 
     def finish(self) -> None:  # noqa: B027 (optional)
         pass
 
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Keeps the backward passes in a `with` block from sending gradients early."""
-        return contextlib.nullcontext()
-
-    def forget_gradients(self) -> None:  # noqa: B027 (optional)
-        """Notes that the gradients are no longer those that `synchronize` averaged."""
-
     def mirror_state(self) -> None:  # noqa: B027 (optional)
         """Brings the wrapped optimizer's `state` up to date."""
 
-    def note_refusal(self) -> None:
-        """Follows a step that was refused as not finite.
+    # Backward passes
 
-        Its forward pass may have left NaNs in this rank's running statistics. They would have every
-        later step refused too, so such buffers are withheld until a step replaces them.
-        """
-        self._spoiled = self._replica.buffers
+    def before_growth(self, parameter: torch.Tensor) -> None:
+        weight = self.pass_weight()
+        self.passes.held.reopen(parameter, fold=weight.per_pass)
+        if id(parameter) not in self.passes.grown:  # as it is if a reentrant pass has come first
+            self.passes.local.before_pass(parameter, weight.of_pass)
+
+    def after_growth(self, parameter: torch.Tensor) -> None:
+        self.passes.grown[id(parameter)] = parameter
+
+    def end_pass(self) -> bool:
+        """Returns whether the pass that has just ended calls for a mean."""
+        grown, self.passes.grown = self.passes.grown.values(), {}
+        if (scope := self.peers.scope(self)) is not self.averageable:
+            grown = {id(p): p for p in grown if self.index_of[id(p)] in scope}.values()
+        if any(map(self.averages_now, grown)):
+            return True
+        self.passes.local.after_pass(grown, self.pass_weight().of_pass)
+        return False
+
+    def averages_now(self, parameter: torch.Tensor) -> bool:
+        """Whether to average its gradient now, which any of its wrappers' `no_sync()` stops."""
+        if not self.in_backward or self.passes.muted:
+            return False
+        others = self.peers.others(self)
+        return not any(each.passes.muted and id(parameter) in each.index_of for each in others)
+
+    def pass_weight(self) -> RankWeight:
+        """This wrapper's, or if it was given none, another's, since one batch serves them all."""
+        if (own := self.passes.weight).value() is not None:
+            return own
+        weights = (each.passes.weight for each in self.peers.others(self))
+        return next((each for each in weights if each.value() is not None), own)
+
+    def take_part(self, call: Call, weight: float | None) -> None:
+        """Takes part in the mean that some rank's pass calls for. `weight` is the `call`'s."""
+        raise NotImplementedError
 
     def _check_parameters(self) -> None:
         """Raises if the model or the optimizer has gained a parameter that cannot be shared."""
-        self._replica.inventory.check_unchanged()
-        self._own.refresh()
-
-    def _gradients_of(
-        self, parameters: Mapping[int, torch.Tensor], weight: float | None
-    ) -> RankGradients:
-        """Those parameters' gradients and the buffers. Frozen ones without a `.grad` stay home."""
-        replica = self._replica
-        arrays: list[Array | None] = [None] * len(replica.layout.specs)
-        travelling, in_place = bytearray(len(arrays)), set()
-        tables, sparse = self._tables, {}
-        mirrored: dict[int, Array] = {}
-        if replica.mirror is not None:
-            gradients = {index: parameter.grad for index, parameter in parameters.items()}
-            buffers = {index: replica.tensor(index) for index in replica.buffers}
-            mirrored = replica.mirror.download(gradients | buffers)
-        for index, parameter in parameters.items():
-            if (gradient := parameter.grad) is None:
-                travelling[index] = parameter.requires_grad and not (tables and index in tables)
-                continue
-            same = gradient.dtype is parameter.dtype
-            converted = gradient if same else gradient.to(parameter.dtype)
-            if tables is not None and gradient.is_sparse and gradient.sparse_dim():
-                tables.add(index)
-                sparse[index] = _sparse.from_torch(converted)
-                continue
-            travelling[index] = True
-            if index in mirrored:  # its mean can then be written over it, and uploaded from there
-                arrays[index], direct = mirrored[index], True
-            else:
-                arrays[index], direct = replica.array(index, converted, "gradient")
-            if direct and same:
-                in_place.add(index)
-        if self._spoiled:
-            self._spoiled = [i for i in self._spoiled if replica.tensor(i).isnan().any()]
-        for index in replica.buffers:
-            travelling[index] = True
-            if index in self._spoiled:
-                continue
-            if index in mirrored:
-                arrays[index] = mirrored[index]
-            else:
-                arrays[index], _ = replica.array(index, replica.tensor(index), "buffer")
-        return RankGradients(
-            replica.layout.read(arrays, self._label, partial=True),
-            checked_weight(weight),
-            Subset.flagged(bytes(travelling)),
-            in_place=in_place,
-            has_buffers=not self._spoiled,
-            sparse=sparse,
-        )
+        self.replica.inventory.check_unchanged()
+        self.trained.refresh()
 
 
 def overflow() -> NonFiniteError:

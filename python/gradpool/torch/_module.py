@@ -6,12 +6,14 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 
 from .._base import checks
 from .._base.wording import quoted
 from .._native import Tensors
-from .._tensors.arrays import Array, ModelLike, mark_written
+from .._tensors.arrays import Array, ModelLike, as_array, mark_written
 from .._tensors.layout import Indices, Layout, Output, Spec
+from .._training.edits import WatchesEdits
 from .._training.names import AliasedLayout, plain_name, spelling_of
 from .._training.options import BufferSync, check_buffer_sync
 from .._training.replica import agreed_layout
@@ -19,11 +21,12 @@ from .._training.team import RollCall, Team
 from . import _cuda
 from ._aliases import aliases_of, obsolete_in
 from ._arrays import Order, memory_order, real_view, store, to_array
+from ._fingerprint import fingerprint
 from ._inventory import ModuleInventory, OptimizerInventory
 from ._mirror import Mirror
 
 
-class ModuleReplica:
+class ModuleReplica(WatchesEdits):
     """A `Replica` over a module. Its tensors are addressed by their index in `layout`.
 
     With `any_order`, a tensor such as a channels_last one is presented with its dimensions in
@@ -32,6 +35,7 @@ class ModuleReplica:
     Attributes:
         parameters: The shared parameters, by index.
         buffers: The indices of the buffers that travel after construction.
+        unaveraged: Those of them that take the first rank's values, and not the ranks' mean.
         mirror: What CUDA tensors travel through. None if the module had none at construction.
     """
 
@@ -46,7 +50,7 @@ class ModuleReplica:
         any_order: bool = False,
     ) -> None:
         check_buffer_sync(buffer_sync)
-        self._buffers_travel = buffer_sync != "local"
+        self._buffer_sync = buffer_sync
         self._any_order = any_order
         self.inventory = ModuleInventory(model, checks.flag("share_frozen", share_frozen))
         specs = [self._spec(name) for name in (*self.inventory.parameters, *self.inventory.buffers)]
@@ -79,6 +83,13 @@ class ModuleReplica:
     def array(self, index: int, tensor: torch.Tensor, what: str) -> tuple[Array, bool]:
         """A tensor shaped like the one at `index`, and whether the array is its own memory."""
         return to_array(tensor, self._orders[index], f"{what} {self._labels[index]}")
+
+    def view(self, index: int, tensor: torch.Tensor) -> Array | None:
+        """`array`, if that would be the tensor's own memory."""
+        if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+            return None
+        real = real_view(tensor, self._orders[index])
+        return as_array(real, self._labels[index]) if real.is_contiguous() else None
 
     def store(self, index: int, tensor: torch.Tensor, array: Array) -> None:
         """The inverse of `array`."""
@@ -128,14 +139,14 @@ class ModuleReplica:
         if self.mirror is not None:
             self.mirror.release()
 
-    def mark_unedited(self, indices: Indices) -> None:
-        self._versions.update(self._versions_now(indices))
-
-    def edited(self, indices: Indices) -> list[int]:
-        now = self._versions_now(indices)
-        if now.items() <= self._versions.items():
-            return []
-        return [index for index, version in now.items() if self._versions.get(index) != version]
+    def fingerprints(self, indices: Indices) -> dict[int, object]:
+        chosen, parameters = (
+            range(len(self._labels)) if indices is None else indices,
+            self.parameters,
+        )
+        return {
+            i: fingerprint(parameters[i] if i in parameters else self.tensor(i)) for i in chosen
+        }
 
     def _tensors(self, indices: Indices) -> dict[int, torch.Tensor]:
         chosen = range(len(self._labels)) if indices is None else indices
@@ -156,13 +167,12 @@ class ModuleReplica:
         bound = self.layout.write(arrays, "tensor {}", indices).tensors
         return _ModuleOutput(bound, self, list(tensors.values()), copied, mirrored)
 
-    def _versions_now(self, indices: Indices) -> dict[int, tuple[int, int]]:
-        """Autograd's count of each parameter's edits, and its address, which `.data =` changes."""
-        versions, parameters = {}, self.parameters
-        for index in parameters if indices is None else indices:
-            if (p := parameters.get(index)) is not None:
-                versions[index] = 0 if p.is_inference() else p._version, p.data_ptr()
-        return versions
+    def _is_averaged(self, name: str) -> bool:
+        """Under "auto" only statistics are, since the mean of masks or of indices is neither."""
+        if self._buffer_sync != "auto":
+            return self._buffer_sync == "mean"
+        module, key = self.inventory.buffers[name]
+        return isinstance(module, _NormBase) or key.endswith(("running_mean", "running_var"))
 
     def _named(self, name: str) -> torch.Tensor:
         if name in self.inventory.parameters:
@@ -186,9 +196,12 @@ class ModuleReplica:
         self._labels = [quoted(name) for name in layout.names]
         self.parameters = {layout.index[n]: p for n, p in self.inventory.parameters.items()}
         buffers = [layout.index[name] for name in self.inventory.buffers]
-        self.buffers = buffers if self._buffers_travel else []
+        self.buffers = buffers if self._buffer_sync != "local" else []
+        self.unaveraged = frozenset(
+            i for i in self.buffers if not self._is_averaged(layout.names[i])
+        )
         self.shared: Indices = None if buffers == self.buffers else sorted(self.parameters)
-        self._versions: dict[int, tuple[int, int]] = {}
+        self._unedited = {}
         self._bound = None
         on_gpu = any(_cuda.holds(self._named(name)) for name in layout.names)
         self.mirror = Mirror(layout, orders) if on_gpu else None

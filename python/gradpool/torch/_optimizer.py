@@ -1,14 +1,14 @@
 """`DistributedOptimizer` for a PyTorch module."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 from .._base import checks
 from .._base.fixed_settings import fixed_settings
-from .._client.user_warnings import warn
 from .._collective import Group
 from .._protocol.settings import Staleness
 from .._tensors.compression import Compression
@@ -16,16 +16,20 @@ from .._training.elastic.carry import Stateful, checked_carry
 from .._training.elastic.progress import ElasticProgress, check_arguments
 from .._training.elastic.settings import Elastic
 from .._training.job import Job
-from .._training.options import BufferSync, StrategyOptions
+from .._training.options import Average, BufferSync, StrategyOptions
 from .._training.progress import ShowsProgress, TrainingProgress
 from .._training.server_access import ServerOrClient
 from .._training.strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy
 from .._training.team import RollCall
 from ..errors import NonFiniteError
+from ._backward_hooks import BackwardHooks
+from ._companions import uncarried
 from ._driver import Driver
-from ._hook import GROUP_OF_ONE, torch_world_size
+from ._listener import DriverListener
 from ._local_step import LocalStep
 from ._module import ModuleReplica
+from ._passes import Passes
+from ._scaling import CallingScaler, Scaling
 from ._server_step import ServerStep
 from ._trainee import ModuleTrainee, TorchJob
 from ._translation import Translator
@@ -34,7 +38,6 @@ from ._wrapper import (
     OptimizerWrapper,
     check_optimizer,
     parameters_of,
-    unscale,
     wrapper_step,
 )
 
@@ -43,23 +46,29 @@ from ._wrapper import (
 class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
     """Wraps a torch optimizer, so that an unedited model and loop train on every rank of a group.
 
+    Under the collective strategies, which take any optimizer, `.grad` is the ranks' mean when
+    `backward()` returns. The server strategies take the optimizers that `gp.optim` has.
+
     Construction overwrites the model with rank 0's, or with that of a server that is already
     initialised. A step writes only the optimizer's own parameters and the buffers, and does not
-    send frozen parameters. The collective strategies take any optimizer; the server strategies take
-    those that `gp.optim` has.
+    send frozen parameters.
 
     Args:
         strategy, group, server, clip_grad_norm, staleness, compression, elastic, carry: As for
-            `gp.DistributedOptimizer`.
+            `gp.DistributedOptimizer`. The module's other optimizers, and all their schedulers, are
+            carried without being listed.
+        average: "step" leaves each rank's `.grad` its own until `step()`, for a program that edits
+            it on purpose. The server strategies always do, but without this they refuse such edits.
         share_frozen: False leaves out the parameters that are frozen now. They are never sent,
             copied or stored, so each rank loads its own.
         buffer_sync: What a step gives the buffers: the ranks' "mean", the "first" rank's values,
-            or nothing if they are "local".
+            or nothing if they are "local". "auto" is the mean for normalisation layers'
+            statistics, and otherwise the first rank's values.
         overlap: Whether gradients travel while `backward()` runs, which never changes the result.
-            None means where the ranks are on several hosts. True is for the collective strategies.
+            None means where the ranks are on several hosts.
     """
 
-    # Or GradScaler would skip step() on the rank that overflowed, and leave the others waiting.
+    # Or GradScaler would skip step() on a rank that overflowed, and leave the others waiting.
     _step_supports_amp_scaling = True
 
     _progress: TrainingProgress[TorchJob]
@@ -75,17 +84,20 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
         clip_grad_norm: float | None = None,
         staleness: Staleness | None = None,
         compression: Compression = None,
+        average: Average = "backward",
         share_frozen: bool = True,
-        buffer_sync: BufferSync = "mean",
+        buffer_sync: BufferSync = "auto",
         overlap: bool | None = None,
         elastic: Elastic | None = None,
         carry: Iterable[Stateful] = (),
     ) -> None:
         def describe(uses_server: bool) -> ModuleReplica:
             check_optimizer(torch_optimizer)
-            if overlap is not None and checks.flag("overlap", overlap) and uses_server:
+            overlaps = overlap is not None and checks.flag("overlap", overlap)
+            if overlaps and (uses_server or average == "step"):
                 raise ValueError(
-                    "overlap=True applies only to the all_reduce and hierarchical strategies"
+                    "overlap=True applies only to the all_reduce and hierarchical strategies, "
+                    "with average='backward'"
                 )
             replica = ModuleReplica(
                 model, share_frozen=share_frozen, buffer_sync=buffer_sync, any_order=server is None
@@ -97,12 +109,12 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
             return replica
 
         def build(job: TorchJob) -> Driver:
-            if group is None and elastic is None and job.team.size == 1 < torch_world_size():
-                warn(f"this DistributedOptimizer averages nothing: {GROUP_OF_ONE}")
             if job.kind not in SERVER_STRATEGIES:
-                return LocalStep(job.team, job.replica, job.options, torch_optimizer, overlap)
+                return LocalStep(
+                    job.team, job.replica, job.options, torch_optimizer, passes, overlap
+                )
             served = SERVER_STRATEGIES[job.kind](job.team, job.replica, job.options)
-            return ServerStep(served, job.replica, torch_optimizer)
+            return ServerStep(served, job.replica, torch_optimizer, passes)
 
         def elastic_job(generation: Group, prepare: Callable[[TorchJob], None]) -> TorchJob:
             def prepare_and_build(job: TorchJob) -> Driver:
@@ -111,21 +123,36 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
 
             return Job(strategy, generation, options, describe, prepare_and_build)
 
-        options = StrategyOptions(server, clip_grad_norm, staleness, compression, buffer_sync)
+        options = StrategyOptions(
+            server,
+            clip_grad_norm,
+            staleness,
+            compression,
+            buffer_sync,
+            average,
+            elastic is not None,
+        )
         check_arguments(elastic, carry, strategy, group, server)
-        self._is_elastic = elastic is not None
+        self._passes = passes = Passes()
+        self._carried: list[Stateful] | None = None  # unless the job is elastic
+        self._unchecked_model: torch.nn.Module | None = None  # see _check_carry
         if elastic is None:
-            self._progress = TrainingProgress(Job(strategy, group, options, describe, build))
+            job = Job(strategy, group, options, describe, build)
+            self._progress = TrainingProgress(job, passes.weight)
         else:
-            trainee = ModuleTrainee(torch_optimizer, elastic_job)
+            trainee = ModuleTrainee(torch_optimizer, elastic_job, passes)
             describe(False)  # so that a mistake is raised before the job is disturbed
             carried = checked_carry(carry)
+            carried += uncarried(model, [torch_optimizer], carried)
             for each in carried:
                 # Its step() fails until it has scaled something, and a first share may be empty.
                 if isinstance(each, torch.amp.GradScaler):
                     each.scale(torch.ones((), device=parameters_of(torch_optimizer)[0].device))
-            self._progress = ElasticProgress(elastic, carried, trainee)
+            self._carried, self._unchecked_model = carried, model
+            self._progress = ElasticProgress(elastic, carried, trainee, passes.weight)
         super().__init__(torch_optimizer)
+        self._listener = DriverListener(self._progress)
+        self._hooks = BackwardHooks(self._driver.averageable.values(), self._listener)
 
     @property
     def _job(self) -> TorchJob:
@@ -147,61 +174,74 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
 
     @wrapper_step
     def step(self, closure: Closure | None = None, *, weight: float | None = None) -> Any:
-        """Averages the gradients and the buffers, and takes one step.
+        """Averages the buffers and any gradients that are still local, and takes one step.
 
-        `weight` is this rank's share of the mean, such as its batch size.
+        `weight` is this rank's share of the mean. It makes the ranks average again, so prefer
+        `weighted()`.
         """
-        progress, loss = self._progress, None
+        progress, passes, loss = self._progress, self._passes, None
         progress.job.running  # noqa: B018 (raises once it is closed)
-        if closure is not None and self._is_elastic:  # once, since the step may be tried again
-            with torch.enable_grad():
-                loss, closure = closure(), None
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # its scheduler looks
-        found_inf = getattr(self, "found_inf", None)  # GradScaler.step sets it, and grad_scale
+        caller = CallingScaler(self) if "found_inf" in vars(self) else None
+        scaling, chosen = Scaling() if caller is None else caller.scaling, passes.weight.chosen
         try:
-            overflowed = None if found_inf is None else bool(found_inf)
-            if progress.share == 0 and not progress.synchronized:
-                self._drop_gradients()
-                overflowed = None if found_inf is None else False
-            if (scale := getattr(self, "grad_scale", None)) is not None:
-                self._driver.averaging_watch.warn_if_averaged()
-                unscale(parameters_of(self.optimizer), float(scale))  # each rank has its own
-            own = progress.step(lambda job, w: job.running.step(closure, w, overflowed), weight)
-            return own if loss is None else loss
-        except Exception as error:
-            if isinstance(error, NonFiniteError):
-                self._driver.note_refusal()
-                if found_inf is not None:
-                    return loss
-            for name in ("found_inf", "grad_scale"):  # GradScaler removes them only on success
-                vars(self).pop(name, None)
+            if closure is not None and weight is not None:
+                passes.weight.chosen = weight  # for the closure's backward pass
+            if self._carried is not None:
+                self._check_carry(self._carried, caller)
+                if closure is not None:  # once, since the step may be tried again
+                    with torch.enable_grad():
+                        loss, closure = closure(), None
+            own = progress.step(lambda job, w: job.running.step(closure, w, scaling), weight)
+        except NonFiniteError:
+            self._driver.contributions.note_refusal()
+            if caller is None:
+                raise
+            caller.conclude(overflowed=True)
+            return loss
+        except Exception:
+            passes.weight.chosen = chosen
+            if caller is not None:
+                caller.abandon()
             raise
+        if caller is not None:
+            caller.conclude(overflowed=False)
+        if passes.moved:
+            self._hooks.refresh(passes.moved)
+            passes.moved.clear()
+        return own if loss is None else loss
 
+    @_disable_dynamo
     def synchronize(self, *, weight: float | None = None) -> None:
-        """Averages the `.grad`s now, for code that reads them before `step()`.
+        """Averages the `.grad`s now, once every rank has made its last backward pass.
 
-        For the collective strategies. A non-finite gradient is reported by the step.
+        For the collective strategies, in a loop that sets gradients by hand, gives its `weight`
+        late, or makes more passes on some ranks than on others.
         """
-        if self._progress.share == 0:
-            self._drop_gradients()
-        self._progress.synchronize(lambda job, w: job.running.synchronize(w), weight)
+        own = self._passes.weight
+        self._progress.average(lambda job: job.running.synchronize(own.value(weight)))
+        if weight is not None:
+            own.chosen = weight
 
-    def no_sync(self) -> AbstractContextManager[None]:
-        """A `with` block for backward passes that only accumulate, so need not be sent early.
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """A `with` block whose backward passes only add to this rank's own gradients."""
+        before, self._passes.muted = self._passes.muted, True
+        try:
+            yield
+        finally:
+            self._passes.muted = before
 
-        It only saves traffic: the step averages whatever the gradients then are.
-        """
-        return self._driver.no_sync()
-
+    @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._progress.job.strategy.forget_gradients()
         super().zero_grad(set_to_none)
-        if self._progress.share == 0:  # GradScaler.update() fails unless it has seen a gradient
+        self._passes.forget(parameters_of(self.optimizer))
+        if self._passes.weight.rows == 0:  # GradScaler.update() fails unless it has seen a gradient
             trained = (p for p in parameters_of(self.optimizer) if p.requires_grad)
             smallest = min(trained, key=torch.Tensor.numel, default=None)
             if smallest is not None and smallest.grad is None:
                 dtype = getattr(smallest, "grad_dtype", None)
-                smallest.grad = torch.zeros_like(smallest, dtype=dtype)  # which the step drops
+                smallest.grad = torch.zeros_like(smallest, dtype=dtype)  # which has no weight
 
     def join(self) -> None:
         """Waits while other ranks still step. Then all have the same model and optimizer."""
@@ -218,15 +258,29 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
     def _state_dict(self) -> dict[str, Any]:
         return self._driver.state_dict()
 
-    def _drop_gradients(self) -> None:
-        """For an empty share, whose loss is a mean of nothing, and may have left NaNs."""
-        for parameter in self._job.replica.parameters.values():
-            parameter.grad = None
+    def _check_carry(self, carried: list[Stateful], caller: CallingScaler | None) -> None:
+        """Raises if a newcomer would start without something that the steps depend on."""
+        missing = []
+        if (model := self._unchecked_model) is not None:  # for what was made after the wrapper
+            missing = uncarried(model, [self.optimizer], carried)
+        if caller is not None and caller.scaler is not None and caller.scaler not in carried:
+            missing.append(caller.scaler)
+        if missing:
+            raise ValueError(
+                f"a newcomer to this elastic job would begin its {type(missing[0]).__name__} "
+                "anew; create that before the DistributedOptimizer, and list it in carry="
+            )
+        self._unchecked_model = None
 
     def _close(self, error: BaseException | None) -> None:
         self._blank = None
-        self._driver.averaging_watch.close()
-        if self._progress.close(error, self._driver.join):
+        if not self._inherited:
+            self._hooks.remove()
+        try:
+            joined = self._progress.close(error, self._driver.join)
+        finally:
+            self._passes.held.close()
+        if joined:
             self._driver.mirror_state()
 
 

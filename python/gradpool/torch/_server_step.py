@@ -5,16 +5,22 @@ from typing import Any
 
 import torch
 
-from .._training.gradients import RankGradients
+from .._base.wording import listed
+from .._training.edits import changed
+from .._training.gradients import RankGradients, checked_weight
 from .._training.strategies.server_strategy import ServerStrategy
 from .._training.subset import Subset
 from .._training.team import RollCall
 from .._update.state import MASTER, State
+from ..errors import NonFiniteError
 from ._driver import Driver, overflow
 from ._module import ModuleReplica
+from ._passes import Passes
+from ._peers import Peers
+from ._scaling import Scaling
 from ._sharing import share_hyperparameters
 from ._translation import TorchState, Translator, from_server, to_server
-from ._wrapper import Closure, parameters_of
+from ._wrapper import Closure, parameters_of, unscale
 
 # Half types' float32 copies go beside torch's two keys, where a plain optimizer ignores them.
 _MASTERS = "master_weights"
@@ -22,11 +28,19 @@ _MASTERS = "master_weights"
 
 class ServerStep(Driver):
     def __init__(
-        self, strategy: ServerStrategy, replica: ModuleReplica, optimizer: torch.optim.Optimizer
+        self,
+        strategy: ServerStrategy,
+        replica: ModuleReplica,
+        optimizer: torch.optim.Optimizer,
+        passes: Passes,
     ) -> None:
-        super().__init__(strategy.team, replica, optimizer)
+        self._synchronous = strategy.quorum() == strategy.team.size
+        peers = Peers.of(strategy.team) if self._synchronous else Peers()
+        super().__init__(strategy.team, replica, optimizer, passes, peers)
+        self._refuses_edits = strategy.options.average == "backward"
+        self._unshared: dict[int, object] = {}  # see _check_other_optimizers
         self._strategy = strategy
-        self._translator = Translator(optimizer, self._own, len(replica.layout))
+        self._translator = Translator(optimizer, self.trained, len(replica.layout))
         self._others: frozenset[int] = frozenset()  # what only other ranks' optimizers train
 
     @property
@@ -34,18 +48,19 @@ class ServerStep(Driver):
         return self._strategy.dropped_steps
 
     def start(self) -> None:
-        strategy, replica = self._strategy, self._replica
+        strategy, replica = self._strategy, self.replica
         strategy.usual_optimizer = self._translator.current().argument(replica.layout)
         strategy.live_buffers = replica.buffers
         strategy.start()
-        trained = [index for index, p in self._own.parameters.items() if p.requires_grad]
+        trained = [index for index, p in self.trained.parameters.items() if p.requires_grad]
         own = Subset.of(len(replica.layout), trained + replica.buffers)
         self._others = strategy.narrow(own).members - own.members
-        with RollCall(self._team, "the reading of the state", everyone=True) as roll:
+        with RollCall(self.team, "the reading of the state", everyone=True) as roll:
             state = self._for_server(self._optimizer.state)
             roll.note = b"has state" if state else b""
         if roll.notes[0]:
-            strategy.load(lambda: state)
+            strategy.offer_state(lambda: state)  # a server that has stepped is further on
+        self.peers.add(self)
 
     def synchronize(self, weight: float | None) -> None:
         raise ValueError(
@@ -53,7 +68,7 @@ class ServerStep(Driver):
             "averaged gradients; to clip them, pass clip_grad_norm="
         )
 
-    def step(self, closure: Closure | None, weight: float | None, overflowed: bool | None) -> Any:
+    def step(self, closure: Closure | None, weight: float | None, scaling: Scaling) -> Any:
         def step(optimizer: torch.optim.Optimizer, closure: Closure | None = None) -> Any:
             losses = []
 
@@ -61,20 +76,36 @@ class ServerStep(Driver):
                 if closure is not None:
                     with torch.enable_grad():
                         losses.append(closure())
-                if overflowed:
+                if scaling.overflowed and weight != 0:
                     raise overflow()
-                return self._contribution(weight)
+                if failure is not None:
+                    raise failure
+                return self._contribution(checked_weight(weight))
 
-            self._strategy.step(contribute)
+            self.peers.wait(self, "step", weight)
+            try:
+                self._strategy.step(contribute)
+            except NonFiniteError:
+                self.passes.end_step()
+                raise
+            self.passes.end_step()
             return losses[0] if losses else None
 
+        failure = None
+        try:  # ahead of the hooks, which expect true gradients, but raised on every rank
+            if scaling.scale is not None and weight != 0:
+                self._unscale(scaling)
+        except ValueError as error:
+            failure = error
         # This stands in for the wrapped optimizer's step(), so it runs that one's hooks.
         hooked = torch.optim.Optimizer.profile_hook_step(step)
         return hooked(self._optimizer) if closure is None else hooked(self._optimizer, closure)
 
     def join(self) -> None:
+        self.passes.end_step()
+        self._unshared = {}
         if (ahead := self._strategy.join()) is not None:
-            share_hyperparameters(self._team, self._optimizer, ahead)
+            share_hyperparameters(self.team, self._optimizer, ahead)
 
     def state_dict(self) -> dict[str, Any]:
         optimizer = self._optimizer
@@ -89,6 +120,7 @@ class ServerStep(Driver):
         return saved
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._strategy.begin_load()
         self._strategy.load(lambda: self._load(saved))
 
     def mirror_state(self) -> None:
@@ -103,14 +135,49 @@ class ServerStep(Driver):
 
     def release(self, failed: bool) -> None:
         self._strategy.release(failed)
-        self._replica.release()
+        super().release(failed)
 
-    def _contribution(self, weight: float | None) -> RankGradients:
+    def _unscale(self, scaling: Scaling) -> None:
+        self._check_gradients(scaling.scale if scaling.divisor is None else None)
+        if scaling.divisor is not None:
+            unscale(parameters_of(self._optimizer), scaling.divisor)
+        self.passes.local.refresh(self.trained.parameters.values())
+
+    def _check_gradients(self, unscaled: float | None = None) -> None:
+        self.passes.local.check_one_weight()
+        if self._refuses_edits:
+            names, trained = self.replica.layout.names, self.trained.parameters
+            self.passes.local.check_unedited({names[i]: p for i, p in trained.items()}, unscaled)
+
+    def _check_other_optimizers(self) -> None:
+        """Raises if a parameter that nothing averages had a gradient, and has changed since."""
+        if not self._synchronous or self.team.size == 1:
+            return
+        before, trained = self._unshared, self.trained.parameters
+        outside = [
+            i for i, p in self.peers.scope(self).items() if p.requires_grad and i not in trained
+        ]
+        now = self.replica.fingerprints(outside)
+        if stepped := [index for index in changed(before, now) if index in before]:
+            raise ValueError(
+                f"{listed([self.replica.layout.names[i] for i in stepped])} has a gradient and has "
+                "changed, as under a second optimizer, but a server strategy averages only its own "
+                "optimizer's gradients; wrap that optimizer too, or use the all_reduce strategy"
+            )
+        parameters = self.replica.parameters
+        self._unshared = {
+            i: each for i, each in now.items() if self.passes.local.has(parameters[i])
+        }
+
+    def _contribution(self, weight: float) -> RankGradients:
         self._check_parameters()
-        own = self._gradients_of(self._own.parameters, weight)
+        self._check_other_optimizers()
+        if weight:
+            self._check_gradients()
+        own = self.contributions.both(self.trained.parameters, weight)
         own.optimizers = self._translator.current()
         if self._others:
-            count = len(self._replica.layout)
+            count = len(self.replica.layout)
             own.travelling = Subset.of(count, own.travelling.members | self._others)
         return own
 
@@ -119,7 +186,7 @@ class ServerStep(Driver):
         optimizer, hooked = self._optimizer, {}
         with optimizer.register_load_state_dict_pre_hook(lambda _, final: hooked.update(final)):
             optimizer.load_state_dict(saved)
-        self._own.refresh()
+        self.trained.refresh()
         state: TorchState = {}
         for number, parameter in self._numbered(hooked):
             entry = state[parameter] = dict(optimizer.state.get(parameter, ()))
@@ -136,11 +203,11 @@ class ServerStep(Driver):
         return self._for_server(state)
 
     def _for_server(self, state: TorchState) -> State:
-        return to_server(state, self._own, self._translator.current(), self._replica)
+        return to_server(state, self.trained, self._translator.current(), self.replica)
 
     def _fetch(self) -> tuple[TorchState, dict[torch.Tensor, torch.Tensor]]:
         """The server's state of the optimizer's parameters, and apart from it their masters."""
-        everything = from_server(self._strategy.state(), self._replica)
+        everything = from_server(self._strategy.state(), self.replica)
         state = {p: everything[p] for p in parameters_of(self._optimizer) if p in everything}
         masters = {p: entry.pop(MASTER) for p, entry in state.items() if MASTER in entry}
         return {p: entry for p, entry in state.items() if entry}, masters

@@ -13,8 +13,11 @@ from .._training.team import RollCall, Team
 from ..errors import TensorMismatchError
 from ._arrays import on_host
 
+_Changes = list[tuple[dict[str, Any], str, Any]]  # each a group, a key and a value
+
 _SCALARS = (type(None), bool, int, float, str)
 _SCHEDULED = ("lr", "momentum", "betas")  # by torch's schedulers, which also set "initial_lr"
+_NO_ARITHMETIC = {"foreach", "fused", "capturable", "differentiable"}
 _CONTAINERS: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple}
 
 
@@ -23,12 +26,28 @@ def hyperparameters(optimizer: torch.optim.Optimizer) -> bytes:
     return msgspec.msgpack.encode([_settings(group) for group in optimizer.param_groups])
 
 
-@contextlib.contextmanager
-def deciding(team: Team, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Gives the optimizer the lowest stepping rank's hyperparameters, for one step."""
+def construction(optimizer: torch.optim.Optimizer) -> tuple[str, str]:
+    """Its defaults and its groups' own settings, as they were before any scheduler."""
+
+    def described(group: dict[str, Any]) -> str:
+        settings = _settings(group | {"lr": group.get("initial_lr", group.get("lr"))})
+        chosen = sorted(settings.keys() & optimizer.defaults.keys() - _NO_ARITHMETIC)
+        return ", ".join(f"{key}={_as_float(settings[key])!r}" for key in chosen)
+
+    groups = "; ".join(map(described, optimizer.param_groups))
+    return f"{type(optimizer).__name__}({described(optimizer.defaults)})", f"the groups {groups}"
+
+
+def decided_hyperparameters(team: Team, optimizer: torch.optim.Optimizer) -> _Changes:
+    """The lowest stepping rank's hyperparameters, where they differ from this rank's."""
     with RollCall(team, "the comparison of hyperparameters") as roll:
         roll.note = hyperparameters(optimizer)
-    changes = _differences(optimizer, roll.notes)
+    return _differences(optimizer, roll.notes)
+
+
+@contextlib.contextmanager
+def lending(changes: _Changes) -> Iterator[None]:
+    """Makes changes to the hyperparameters for one step."""
     own = [group[key] for group, key, _ in changes]
     for group, key, value in changes:
         group[key] = value
@@ -88,7 +107,7 @@ def share_state(
         team.communicator.broadcast(layout, layout.write(raw.arrays(), "state {}").tensors, root)
         if team.rank != root and host.data_ptr() != tensor.data_ptr():
             tensor.copy_(host)
-    if team.rank != root:
+    if team.rank != root and not team.keeps_own:
         for parameter, state in built.items():
             optimizer.state.pop(parameter, None)
             if state:
@@ -116,10 +135,13 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"an optimizer's {type(value).__name__} cannot be sent to other ranks")
 
 
-def _differences(
-    optimizer: torch.optim.Optimizer, notes: Mapping[int, bytes]
-) -> list[tuple[dict[str, Any], str, Any]]:
-    """The group, key and value of each setting in which the first note differs from ours."""
+def _as_float(value: Any) -> Any:
+    """So that 0 reads as 0.0 does."""
+    return float(value) if type(value) is int else value
+
+
+def _differences(optimizer: torch.optim.Optimizer, notes: Mapping[int, bytes]) -> _Changes:
+    """The settings in which the first note differs from ours."""
     decoded = {rank: msgspec.msgpack.decode(note) for rank, note in notes.items()}
     if len({len(groups) for groups in decoded.values()}) > 1:
         counts = ", ".join(f"{len(groups)} on rank {rank}" for rank, groups in decoded.items())
@@ -166,7 +188,12 @@ def _build(described: Any, parameter: torch.Tensor, tensors: list[torch.Tensor])
     if kind == "sparse":  # over the memory of its parts, which is filled later
         indices, values = _build(items[0], parameter, tensors)
         return torch.sparse_coo_tensor(
-            indices, values, items[1], is_coalesced=items[2], check_invariants=False
+            indices,
+            values,
+            items[1],
+            device=values.device,
+            is_coalesced=items[2],
+            check_invariants=False,
         )
     if kind == "tensor":
         dtype, shape, strides, is_cpu = items

@@ -10,7 +10,8 @@ from .._training.job import Job
 from . import _sharing
 from ._driver import Driver
 from ._module import ModuleReplica
-from ._wrapper import check_optimizer, parameters_of
+from ._passes import Passes
+from ._wrapper import check_optimizer
 
 TorchJob: TypeAlias = Job[ModuleReplica, Driver]
 
@@ -22,6 +23,7 @@ class ModuleTrainee:
         self,
         optimizer: torch.optim.Optimizer,
         make_job: Callable[[Group, Callable[[TorchJob], None]], TorchJob],
+        passes: Passes,
     ) -> None:
         check_optimizer(optimizer)
         if isinstance(optimizer, torch.optim.LBFGS):
@@ -31,6 +33,8 @@ class ModuleTrainee:
             )
         self._optimizer = optimizer
         self._make_job = make_job
+        self._passes = passes
+        self.construction = _sharing.construction(optimizer)
 
     def start_job(
         self, group: Group, prepare: Callable[[TorchJob], None], last: TorchJob | None
@@ -47,21 +51,11 @@ class ModuleTrainee:
 
         return put_back
 
-    def keep_gradients(self, job: TorchJob) -> Callable[[], object]:
-        kept = [
-            (parameter, None if parameter.grad is None else parameter.grad.detach().clone())
-            for parameter in job.replica.parameters.values()
-        ]
+    def follow(self, job: TorchJob, last: TorchJob) -> None:
+        pass
 
-        def put_back() -> None:
-            for parameter, gradient in kept:
-                parameter.grad = None if gradient is None else gradient.clone()
-
-        return put_back
-
-    def unstepped(self, job: TorchJob) -> list[int]:
-        stepped = set(map(id, parameters_of(self._optimizer)))
-        return [index for index, p in job.replica.parameters.items() if id(p) not in stepped]
+    def drop_step(self) -> None:
+        self._passes.end_step()
 
     def hyperparameters(self) -> bytes:
         return _sharing.hyperparameters(self._optimizer)

@@ -79,7 +79,7 @@ def from_server(state: State, replica: ModuleReplica) -> TorchState:
         wide = torch.promote_types(parameter.dtype, torch.float32)
         entry = result[parameter] = {}
         if saved.optimizer not in ("SGD", None):
-            entry["step"] = torch.tensor(float(saved.steps), dtype=torch.float32)
+            entry["step"] = torch.tensor(float(saved.steps), dtype=torch.float32, device="cpu")
         for key, array in saved.arrays.items():
             entry[key] = torch.empty_like(parameter, dtype=wide, device="cpu")
             replica.store(index, entry[key], array)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
+from torch._compile import _disable_dynamo
 
 from .._base.closing import Closing
 from .._base.forks import ProcessBound
@@ -100,6 +101,7 @@ def wrapper_step(step: _Step) -> _Step:
     """
 
     @functools.wraps(step)
+    @_disable_dynamo  # or torch.compile would trace gradpool's own NumPy code
     def hooked(*args: Any, **kwargs: Any) -> Any:
         self: OptimizerWrapper = args[0]
         self._blank = None

@@ -85,8 +85,10 @@ def _build(described: Any) -> Any:
     dtype, shape, data = items
     if kind == "tensor":
         torch = sys.modules["torch"]
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype))
-        tensor.view(-1).view(torch.uint8).copy_(torch.tensor(np.frombuffer(data, np.uint8)))
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        tensor.view(-1).view(torch.uint8).copy_(
+            torch.tensor(np.frombuffer(data, np.uint8), device="cpu")
+        )
         return tensor
     array = np.frombuffer(data, dtype).reshape(shape).copy()
     return array if kind == "array" else array[()]

@@ -2,7 +2,7 @@
 
 Each generation of ranks has a group and a `Job` of its own. When a rank is lost, the others' next
 collective fails, and they apply for a new generation. A collective can finish on some ranks only,
-so the survivors may be a step apart; the handover then completes that step for those behind. When a
+so the survivors may be a step apart; those behind then take that step themselves. When a
 newcomer waits, a flag in the roll calls tells all ranks to regroup after the same step.
 """
 
@@ -15,6 +15,9 @@ from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ... import errors
 from ..._base.checks import ClosedError
 from ..._client.user_warnings import warn
@@ -22,13 +25,15 @@ from ..._collective import Group
 from ..._transport import Cancelled, Deadline
 from ..job import Job
 from ..progress import TrainingProgress
-from ..replica import copy_from, differing
 from ..strategies.choice import SERVER_STRATEGIES, choose
 from ..team import RollCall
+from ..weight import RankWeight
 from .carry import Stateful, checked_carry
-from .handover import Handover, RankPosition, Trainee
+from .handover import Handover, Plan, RankPosition
 from .membership import RankMembership
+from .rewind import Rewind
 from .settings import Elastic
+from .trainee import Trainee
 
 _log = logging.getLogger("gradpool.elastic")
 
@@ -69,11 +74,16 @@ class ElasticProgress(TrainingProgress[_Job]):
     """Construction returns once this rank has the job's state."""
 
     def __init__(
-        self, settings: Elastic, carry: Iterable[Stateful], trainee: Trainee[_Job]
+        self,
+        settings: Elastic,
+        carry: Iterable[Stateful],
+        trainee: Trainee[_Job],
+        weight: RankWeight,
     ) -> None:
         self._settings = settings
         self._trainee = trainee
         self._carried = checked_carry(carry)
+        self._rewind = Rewind(trainee, self._carried)
         self._key = settings.server, os.getpid(), threading.get_ident()
         if _open.setdefault(self._key, self) is not self:
             raise ValueError(
@@ -84,16 +94,16 @@ class ElasticProgress(TrainingProgress[_Job]):
         weakref.finalize(self, self._membership.close)
         self._closed = False
         self._has_stepped = False  # in this process
-        self._last_stepped = False  # whether the job's last counted step changed the model
         self._history = ""  # see `RankPosition`
         self._members: set[str] = set()  # of the last generation that started
-        self._may_differ = False  # see `_reconcile`
-        # What `synchronize` leaves for the step: its weight, and any mishap that it met.
-        self._early_weight: float | None = None
+        self._plan: Plan | None = None  # of the coming step
+        self._jobs_plan: Plan | None = None  # which a newcomer has yet to compare with its own
+        self._averaged = False  # whether the coming step has a mean already
+        # A mishap that an averaging has left for the step.
         self._pending: Literal["lost", "overtaken"] | None = None
         found = self._next_job(None)
         assert found is not None
-        super().__init__(found[0])
+        super().__init__(found[0], weight)
         self.steps = self._membership.steps
 
     def step(
@@ -101,65 +111,47 @@ class ElasticProgress(TrainingProgress[_Job]):
     ) -> _Result | None:
         self.job.running  # noqa: B018 (raises once it is closed)
         self.stepped, self._has_stepped = False, True
-        early_weight, pending, self._early_weight, self._pending = (
-            self._early_weight,
-            self._pending,
-            None,
-            None,
-        )
-        fate: _Fate = "undone"
-        if pending == "overtaken":
-            fate = pending
-        elif pending == "lost" or self._is_summoned():
-            fate = self._regroup()
-        broken = pending == "lost"
-        # Gradients are averaged in place. A lost batch is computed anew, but other gradients are
-        # needed again.
-        put_back = None
-        if self.share is None:
-            put_back = self._trainee.keep_gradients(self.job)
-            weight = early_weight if weight is None else weight
-        while fate == "undone" and not (broken and put_back is None):
-            self._membership.busy_since = monotonic()
-            try:
-                result = super().step(work, weight)
-                if self._may_differ:
-                    self._reconcile()
-                return result
-            except _LOSSES as error:
-                _log.info("rank %d, at step %d: %s", self.job.team.rank, self.steps, error)
-            finally:
-                self._membership.busy_since = None
-            if put_back is not None:
-                put_back()
-            fate, broken = self._regroup(), True
-        self.share, self.synchronized = None, False
-        if fate == "completed":
-            self.stepped = self._last_stepped
-            if not self.stepped:
-                raise errors.NonFiniteError("the other ranks refused this step as not finite")
+        if self.weight.rows is None:
+            self._follow_plan(())
+        pending, self._pending = self._pending, None
+        if has_share := self.weight.rows is not None:
+            self._rewind.before_step(self.job.replica)
+        try:
+            if pending is None and self._is_summoned():
+                pending = "overtaken" if self._regroup() == "overtaken" else None
+            while pending != "overtaken":
+                if pending is None:
+                    with self._unless_lost():
+                        return super().step(work, weight)
+                last, pending = self.job, None
+                if (fate := self._regroup()) == "completed":
+                    self._complete(last)
+                    return None
+                if fate == "overtaken" or has_share:  # whose batch will be shared out anew
+                    break
+        finally:
+            self._rewind.end_step()
+        if has_share:
+            self._rewind.hold(self.job.replica)
+        self._trainee.drop_step()
+        self.weight.reset()
+        self._averaged = False
         return None
 
-    def synchronize(
-        self, work: Callable[[_Job, float | None], object], weight: float | None
-    ) -> None:
-        """A loss is left for the step to handle. The gradients are then this rank's own."""
+    def average(self, work: Callable[[_Job], object]) -> None:
+        """If a share of a batch is lost, there is no mean, and the step does nothing."""
         self.job.running  # noqa: B018 (raises once it is closed)
-        self._early_weight = weight
-        if self._is_summoned() and self._regroup() == "overtaken":
+        if self._pending is None and self._is_summoned() and self._regroup() == "overtaken":
             self._pending = "overtaken"
-        if self._pending is not None:
-            return
-        put_back = self._trainee.keep_gradients(self.job) if self.share is None else lambda: None
-        self._membership.busy_since = monotonic()
-        try:
-            super().synchronize(work, weight)
-        except _LOSSES as error:
-            self.job.team.communicator.abort(error)
-            self._pending = "lost"
-            put_back()
-        finally:
-            self._membership.busy_since = None
+        while self._pending is None:
+            with self._unless_lost():
+                work(self.job)
+                self._averaged = True
+                return
+            if self.weight.rows is not None:
+                self._pending = "lost"
+            elif self._regroup() == "overtaken":
+                self._pending = "overtaken"
 
     def join(self, work: Callable[[_Job], object]) -> None:
         """Only a barrier: the ranks are always equal, and one that has run out of data closes."""
@@ -174,10 +166,11 @@ class ElasticProgress(TrainingProgress[_Job]):
     def load(self, work: Callable[[_Job], object], alone: Callable[[_Job], object]) -> None:
         """Loads alone and then regroups, since a newcomer does this while the others train."""
         self.job.running  # noqa: B018 (raises once it is closed)
-        if self.share is not None:
+        if self.weight.rows is not None:
             raise RuntimeError("load_state_dict() must not come between a batch and its step()")
         outdated = not self._has_stepped and self.steps != self._settings.steps
         alone(self.job)
+        self._rewind.forget()
         if outdated:
             warn(
                 f"the elastic job is at step {self.steps}, so this state of step "
@@ -206,45 +199,52 @@ class ElasticProgress(TrainingProgress[_Job]):
                 if not self.job.team.take_leave():
                     return "left"
                 if not self.job.team.summoned:  # or a newcomer would find no job, and begin anew
-                    if self._may_differ:
-                        self._reconcile()
                     return "finished"
             found = self._next_job(self.job, closing=True)
             if found is None:
                 return "left"
             self.job, self.steps = found[0], self._membership.steps
 
-    def _reconcile(self) -> None:
-        """Gives every rank rank 0's weights, with a warning, if they are not the same.
+    def _complete(self, last: _Job) -> None:
+        """Takes the step that the other ranks took before the last generation ended."""
+        assert last.team.prepared is not None
+        self.steps -= 1
+        apply, last.team.prepared = last.team.prepared, None
+        super().step(lambda *_: apply(), None)
+        self._trainee.follow(self.job, last)
 
-        A loss catches the ranks at different lines of the user's loop, so one may repeat an edit of
-        the weights that it has been handed already. They are next at one line after a common step.
-        """
-        team, replica = self.job.team, self.job.replica
-        skipped = replica.layout.buffers.union(self._trainee.unstepped(self.job))
-        stepped = [index for index in range(len(replica.layout)) if index not in skipped]
-        with self._unless_lost():
-            if unequal := differing(team, replica, stepped, everyone=True):
-                copy_from(team, replica, unequal, 0)
-                warn(
-                    "the ranks' weights differed after the elastic job regrouped, so all now have "
-                    "rank 0's; an edit of the weights outside step() may have been repeated, and "
-                    "is safe in a step hook of the wrapped optimizer"
-                )
-            self._may_differ = False
+    def _shares(self, count: int, size: int, epochs: int, seed: int) -> Iterator[NDArray[np.int64]]:
+        shares, plan = super()._shares(count, size, epochs, seed), (count, size, epochs, seed)
+        self._plan = plan
+        for rows in shares:
+            self._follow_plan(plan)
+            self._rewind.begin_batch(self.job.replica)
+            yield rows
+        self._plan = None
 
-    def _between_steps(self) -> None:
-        if self.job.team.summoned or not self.job.team.communicator.usable:
+    def _follow_plan(self, plan: Plan) -> None:
+        """A newcomer that would share out other batches than the job's leaves it, and raises."""
+        self._plan, jobs, self._jobs_plan = plan, self._jobs_plan, None
+        if jobs is not None and jobs != plan:
+            self._end("left")
+            raise errors.TensorMismatchError(
+                f"this rank calls {_described(plan)}, but the elastic job's ranks call "
+                f"{_described(jobs)}"
+            )
+
+    def _between_steps(self, *, finished: bool) -> None:
+        self._rewind.undo_late()
+        if not finished and (self.job.team.summoned or not self.job.team.communicator.usable):
             self._pending = None
             self._regroup()
 
     def _is_summoned(self) -> bool:
         """Whether to admit a newcomer now, in a loop that does not use `batches`."""
-        return self.job.team.summoned and self.share is None and not self.synchronized
+        return self.job.team.summoned and self.weight.rows is None and not self._averaged
 
     def _count(self, *, stepped: bool) -> None:
         super()._count(stepped=stepped)
-        self._membership.steps, self._last_stepped = self.steps, stepped
+        self._membership.steps, self._averaged = self.steps, False
 
     @contextlib.contextmanager
     def _unless_lost(self) -> Iterator[None]:
@@ -253,6 +253,7 @@ class ElasticProgress(TrainingProgress[_Job]):
         try:
             yield
         except _LOSSES as error:
+            _log.info("rank %d, at step %d: %s", self.job.team.rank, self.steps, error)
             self.job.team.communicator.abort(error)
         finally:
             self._membership.busy_since = None
@@ -283,11 +284,14 @@ class ElasticProgress(TrainingProgress[_Job]):
                     membership.standing,
                     self._history,
                     membership.steps,
-                    self._last_stepped,
+                    last is not None and last.team.prepared is not None,
                     edited,
                     len(self._carried),
+                    self._trainee.construction,
+                    self._settings.steps > 0,
+                    self._plan,
                 )
-                handover = Handover(self._trainee, self._carried, own)
+                handover = Handover(self._trainee, self._carried, self._rewind, own)
                 try:
                     job = handover.run(membership.form(), last)
                 except Exception as error:
@@ -299,8 +303,9 @@ class ElasticProgress(TrainingProgress[_Job]):
                 first = handover.first
                 goes_on = first.standing == "member" and not first.edited
                 self._history = first.history if goes_on else generation.key
-                self._members, self._last_stepped = set(generation.members), first.stepped
-                self._may_differ = first.standing != "new"
+                if handover.jumped:
+                    self._jobs_plan = first.plan
+                self._members = set(generation.members)
                 membership.started(job.team, first.steps)
                 _log.info(
                     "rank %d of %d, at step %d", job.team.rank, job.team.size, membership.steps
@@ -332,3 +337,7 @@ class ElasticProgress(TrainingProgress[_Job]):
         self._membership.close(farewell)
         if hasattr(self, "job"):
             self.job.discard()
+
+
+def _described(plan: Plan) -> str:
+    return "batches({}, {}, epochs={}, seed={})".format(*plan) if plan else "no batches()"

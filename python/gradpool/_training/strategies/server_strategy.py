@@ -14,7 +14,6 @@ from typing import Any
 import msgspec
 
 from ..._base.wording import listed
-from ..._client.user_warnings import warn
 from ..._collective import Communicator
 from ..._protocol.settings import Settings
 from ..._server.endpoint import Endpoint
@@ -28,12 +27,17 @@ from ..._update.stepper import Stepper
 from ...errors import ServerRestartedError
 from ..cautions import warn_if_optimizer_replaced, warn_if_staleness_replaced
 from ..options import StrategyOptions
-from ..replica import Replica, make_equal
+from ..replica import Replica, keep_tensors, make_equal
 from ..server_access import ServerAccess, ServerOrClient
 from ..subset import Subset
 from ..team import RollCall, Team
 from . import hosting
 from .strategy import Strategy
+
+_ALREADY_STEPPED = (
+    "the server has already stepped, so it cannot take the loaded parameters and optimizer state; "
+    "to go on from the server's, do not load, and to go back, start a new server"
+)
 
 
 class ServerStrategy(Strategy):
@@ -60,8 +64,7 @@ class ServerStrategy(Strategy):
         count = len(replica.layout)
         self._travelling = Subset.of(count, range(count))  # in the last step
         self._served = set(self._travelling.members)  # in any step so far
-        self._just_loaded = False
-        self._warned_of_edits = False
+        self._just_loaded = True  # or just started, so that an edit may still reach the server
 
     @abc.abstractmethod
     def quorum(self) -> int:
@@ -115,24 +118,35 @@ class ServerStrategy(Strategy):
                 self._recover(self._travelling.indices, scope)
                 return self._access.get_state(scope)
 
+    def begin_load(self) -> None:
+        """Precedes `load`, and whatever else a load would change. Raises if it could not work."""
+        with self._together("load_state_dict()") as (roll, scope):
+            roll.note = bytes([self._has_stepped(scope)])
+        if self.options.server is not None and any(map(any, roll.notes.values())):
+            raise ValueError(_ALREADY_STEPPED)
+
     def load(self, read_state: Callable[[], State]) -> None:
+        if not self.offer_state(read_state):
+            raise ValueError(_ALREADY_STEPPED)
+
+    def offer_state(self, read_state: Callable[[], State]) -> bool:
+        """`load`, which returns False if the server was given to the wrapper and has stepped."""
         replica = self.replica
-        with self._together("load_state_dict()"):
+        with self._together("load_state_dict()") as (roll, scope):
             state = read_state()
             Stepper(replica.layout).restore(state)  # so that a bad one raises on every rank
+            roll.note = bytes([self._has_stepped(scope)])
+        if self.options.server is None and any(map(any, roll.notes.values())):
+            self._replace_server()
         with self._together("the upload of the state") as (roll, scope):
             if self.team.rank == 0:
                 roll.note = bytes([self._access.set_state(replica.bind().tensors, state, scope)])
         if not any(roll.notes[0]):
-            self._make_equal(0, loading=True)
-            warn(
-                "the server has already stepped, so it keeps its own parameters and optimizer "
-                "state, and those given here are ignored"
-            )
-            return
+            return False
         with self._together("the pull of the loaded parameters") as (_, scope):
             self._pull(replica.shared, scope)
         self._just_loaded = True
+        return True
 
     def finish(self) -> None:
         with self._together("close()"):
@@ -150,7 +164,7 @@ class ServerStrategy(Strategy):
         """Deals with the user's edits to parameters that the coming step would overwrite."""
         if self._just_loaded:
             self._upload_late_edits(scope)
-        elif edited := self.replica.edited(travelling.indices):
+        if edited := self.replica.edited(travelling.indices):
             names, before = self.replica.layout.names, self._travelling.members
             if lost := self._unlike_server([i for i in edited if i not in before], scope):
                 raise ValueError(
@@ -158,31 +172,32 @@ class ServerStrategy(Strategy):
                     "optimizer, so the server would step an older copy; close this "
                     "DistributedOptimizer and create a new one, or use the all_reduce strategy"
                 )
-            self._warn_of_edits([i for i in edited if i in before], scope, sure=self._steps > 0)
+            if lost := self._real_edits([i for i in edited if i in before], scope):
+                raise ValueError(
+                    f"{listed([names[i] for i in lost])} changed since the last step, but under a "
+                    "server strategy the server steps its own copy; edit parameters before "
+                    "wrapping or after close(), or use the all_reduce strategy"
+                )
 
-    def _warn_of_edits(self, edited: list[int], scope: Deadline, *, sure: bool) -> None:
-        """Warns, once, that these parameters are about to be overwritten.
+    def _real_edits(self, edited: list[int], scope: Deadline) -> list[int]:
+        """Leaves out tensors that were written with the values that they had.
 
-        Unless that is `sure`, an edit may be another wrapper's copying of equal values. It then
-        counts only if it differs from what this rank last pulled.
+        Another wrapper's start or `join()` does that. It can be told only while the server still
+        has what this rank last pulled.
         """
-        if self._warned_of_edits:
-            return
-        if not sure:
-            try:
-                # Asked before the comparison, to meet a restart, and after it, to see a late round.
-                unlike = self._unlike_server(self._unchanged_on_server(edited, scope), scope)
-                edited = self._unchanged_on_server(unlike, scope)
-            except ServerRestartedError:
-                return self._recover(self._travelling.indices, scope)
-        if edited:
-            self._warned_of_edits = True
-            warn(
-                f"the edit to {listed([self.replica.layout.names[i] for i in edited])} has no "
-                "effect, since a server strategy overwrites its optimizer's parameters at each "
-                "step and in join(); edit them before wrapping or after close(), or use the "
-                "all_reduce strategy"
-            )
+        if not edited:
+            return []
+        try:
+            # Asked before the comparison, to meet a restart, and after it, to see a late round.
+            unlike = self._unlike_server(self._unchanged_on_server(edited, scope), scope)
+            current = self._unchanged_on_server(edited, scope)
+        except ServerRestartedError:
+            self._recover(self._travelling.indices, scope)
+            return []
+        return [i for i in edited if (i in unlike if i in current else self._steps)]
+
+    def _has_stepped(self, scope: Deadline) -> bool:
+        return self._access.repeat(lambda: self._access.core.stats(scope)).current_version > 0
 
     def _unchanged_on_server(self, indices: list[int], scope: Deadline) -> list[int]:
         """Those of the tensors that no round has written since this rank's last pull."""
@@ -208,24 +223,31 @@ class ServerStrategy(Strategy):
         """
         if self._uploads_late_edits() and self.replica.edited(None):
             state = self._access.repeat(lambda: self._access.get_state(scope))
-            self._access.set_state(self.replica.bind().tensors, state, scope)
+            if self._access.set_state(self.replica.bind().tensors, state, scope):
+                self.replica.mark_unedited(None)
         self._just_loaded = False
 
     def _uploads_late_edits(self) -> bool:
         return self.team.rank == 0
 
-    def _make_equal(self, root: int, *, loading: bool = False) -> None:
+    def _make_equal(self, root: int) -> None:
         """Gives every rank the server's values of what it has stepped, and the root's of the rest.
 
         No rank may push again, or take the server away, before all have pulled.
         """
         replica, count = self.replica, len(self.replica.layout)
         with self._together("the end of join()") as (roll, scope):
-            # Where ranks step apart, another wrapper's join() may have brought older values.
-            if self.quorum() == self.team.size and not loading:
-                self._warn_of_edits(replica.edited(self._travelling.indices), scope, sure=False)
-            taken_over = self._taken_over()
-            newer = self._newer_buffers(scope) if self.team.rank == root and not loading else []
+            try:  # every rank must have offered its model to a new server before any pulls
+                self._access.model.changed_since(self._access.model.mark(), scope)
+            except ServerRestartedError:
+                self._recover(self._travelling.indices, scope)
+            taken_over, newer = self._taken_over(), []
+            if self.team.rank == root:
+                newer = self._newer_buffers(scope)
+                # These are kept, so that a close leaves the weights that the program has loaded.
+                # Where ranks step apart, another wrapper's join() may have brought older values.
+                if self.quorum() == self.team.size or self._steps:
+                    newer += self._real_edits(replica.edited(self._travelling.indices), scope)
             roll.note = msgspec.msgpack.encode((sorted(self._served), sorted(taken_over), newer))
         notes = [msgspec.msgpack.decode(note) for note in roll.notes.values()]
         self._served = set().union(*(served for served, *_ in notes)) - set(notes[root][1])
@@ -289,6 +311,16 @@ class ServerStrategy(Strategy):
         )
         self._endpoint = hosting.listen(server, self.team.communicator)
         return server
+
+    def _replace_server(self) -> None:
+        """Has rank 0 host a new one, since a server that has stepped takes no other model."""
+        shared = self.replica.shared
+        local = [] if shared is None else sorted(set(range(len(self.replica.layout))) - set(shared))
+        put_back = keep_tensors(self.replica, local)
+        self.release(failed=False)
+        self._connected, self._endpoint = False, None
+        self.start()
+        put_back()
 
     def _connect(self, server: ServerOrClient, scope: Deadline) -> None:
         """Connects, has rank 0 initialise an empty server, and takes the server's whole model."""

@@ -36,42 +36,53 @@ class Synchronous(ServerStrategy):
 
     def step(self, contribute: Callable[[], RankGradients]) -> None:
         team, replica, watching = self.team, self.replica, self._watching()
+        if self._just_loaded:  # so that no rank compares its model with the server's too early
+            with RollCall(team, "the upload of edits"), watching as scope:
+                self._upload_late_edits(scope)
         with RollCall(team, "step()") as ready, watching as scope:
             own = contribute()
             if (index := own.tensors.first_refused()) is not None:
                 raise non_finite(replica.layout, team.rank, index)
             self._check_edits(own.travelling, scope)
             ready.note = own.proposal()
-        own.agree(ready.notes, team.rank, replica.layout, self.options.buffer_sync)
+        own.agree(ready.notes, team.rank, replica.layout, replica.unaveraged)
         self._begin_step(own.travelling)
 
         pushed = RollCall(team, "a push")
         try:
             with pushed, watching:
-                try:
-                    accepted = self._access.model.push(
-                        own.tensors,
-                        scope,
-                        weight=own.weight,
-                        groups=own.optimizers,
-                        staleness=self.options.staleness,
-                        checked=True,
-                    )
-                    pushed.note = msgspec.msgpack.encode((accepted.holding, accepted.version))
-                except ServerRestartedError:
-                    self._recover(own.travelling.indices, scope)
-                except StaleUpdateError:  # another rank has just handed back a newer model
-                    self._pull(own.travelling.indices, scope)
+                # A rank with no weight stays out, or a median would take it for a vote for zero.
+                if own.weight:
+                    pushed.note = self._push(own, scope)
         finally:
             # After a refusal too: what the server accepted from the others cannot be withdrawn.
             if notes := list(filter(None, pushed.notes.values())):
                 awaited, reached = map(max, zip(*map(msgspec.msgpack.decode, notes), strict=True))
-                if awaited > reached:  # some rank has joined, or was refused
+                if awaited > reached:  # some rank has joined, had no weight, or was refused
                     with RollCall(team, "the closing of a round"), watching:
                         if team.rank == min(ready.notes):
                             self._close_short(scope)
                 with RollCall(team, "a pull"), watching:
                     self._pull(own.travelling.indices, scope)
+
+    def _push(self, own: RankGradients, scope: Deadline) -> bytes:
+        """Returns this rank's note: the version that it awaits, and the one that the server has."""
+        try:
+            accepted = self._access.model.push(
+                own.tensors,
+                scope,
+                weight=own.weight,
+                groups=own.optimizers,
+                staleness=self.options.staleness,
+                checked=True,
+            )
+        except ServerRestartedError:
+            self._recover(own.travelling.indices, scope)
+            return b""
+        except StaleUpdateError:  # another rank has just handed back a newer model
+            self._pull(own.travelling.indices, scope)
+            return b""
+        return msgspec.msgpack.encode((accepted.holding, accepted.version))
 
     def _taken_over(self) -> set[int]:
         # The rank that is copied from has seen every step, so even an unnoticed edit can be kept.
