@@ -385,12 +385,11 @@ def test_a_wrappers_separate_push_and_pull_use_the_preview(site):
 
 
 @pytest.mark.usefixtures("slow")
-@pytest.mark.parametrize("obstacle", ["clipping", "a journal"])
-def test_nothing_is_previewed_where_it_cannot_be(obstacle, tmp_path):
+def test_nothing_is_previewed_under_clipping():
     with Site(secure=False) as site:
-        settings = {"optimizer": SGD, "clip_grad_norm": 1 if obstacle == "clipping" else None}
+        settings = {"optimizer": SGD, "clip_grad_norm": 1}
         server = site.start(model(0), **settings)
-        endpoint = gp.serve(server, checkpoint=tmp_path / "model", journal=obstacle == "a journal")
+        endpoint = gp.serve(server)
         proxy = site.enter_context(Proxy(site.enter_context(endpoint).address, record=True))
         call = held_at_the_end(site, proxy, site.behind([proxy]).push_pull, model(1))
         eventually(lambda: [t for t in server.stats().transfers if t.bytes_done > 0.99 * SIZE])

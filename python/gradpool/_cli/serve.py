@@ -7,6 +7,7 @@ import logging
 import os
 import resource
 import secrets
+import shlex
 import signal
 import sys
 import time
@@ -202,7 +203,9 @@ def serve(
             endpoint = Endpoint(server, bind, Credentials.of(token, tls), insecure, schedule)
         stack.enter_context(endpoint)
         if unasked:
-            _log.info("will save to %r; give that as --checkpoint to resume", path)
+            bound = str(Address(bind.host, Address.parse(endpoint.address).port))
+            flags_to_resume = shlex.join(["--bind", bound, "--checkpoint", str(path)])
+            _log.info("will save to %r; to resume, add %s", path, flags_to_resume)
         elif saved is not None:
             _log.info("resumed from %r at version %d", saved, server.current_round())
         _log.info("settings: %s", json.dumps(coordinator_of(server).settings.summary()))
