@@ -15,7 +15,7 @@ from .._base import checks
 from .._base.wording import listed, printable, quoted
 from .._client.client import ParameterServerClient
 from .._server.parameter_server import ParameterServer, coordinator_of
-from .._server.storage import checkpoint_file
+from .._server.storage import checkpoint_file, files
 from .._tensors.arrays import Array
 from .._training.adapters import FILE_PREFIX
 from . import access, adapter_file
@@ -53,13 +53,13 @@ def export(
         raise ValueError(f"--adapter and --submodule are for a file called {adapter_file.NAME}")
     present = _shapes_in(file, force)
     parts = [source] if os.path.lexists(source) else [part.strip() for part in source.split(",")]
-    files = [part for part in parts if os.path.lexists(part) or ":" not in part]
-    if not files:
+    paths = [part for part in parts if os.path.lexists(part) or ":" not in part]
+    if not paths:
         timeout = checks.number("--timeout", timeout, above=0)
         credentials = access.client_credentials(**flags)
         client = ParameterServerClient(parts, connect_timeout=timeout, **credentials)
-    elif files == parts:
-        client = ParameterServerClient(_saved_servers(files, force))
+    elif paths == parts:
+        client = ParameterServerClient(_saved_servers(paths, force))
     else:
         raise ValueError(f"{quoted(source)} mixes checkpoints and addresses; give one kind")
     with client:
@@ -165,15 +165,9 @@ def _write(model: Mapping[str, Array], path: str) -> None:
     if "__metadata__" in model:
         raise ValueError("safetensors cannot hold a tensor named '__metadata__'")
     try:
-        with checkpoint_file.scratch_beside(os.path.abspath(path)) as scratch:
-            draft = os.path.join(scratch, "draft")
-            with open(draft, "xb"):  # the mode that the user's umask gives a new file
-                mode = os.stat(path if os.path.exists(path) else draft).st_mode
+        with files.drafted(os.path.abspath(path)) as (draft, publish):
             safetensors.numpy.save_file(dict(model), draft, {"format": "pt"})
-            with open(draft, "rb") as file:
-                os.fchmod(file.fileno(), mode)
-                os.fsync(file.fileno())
-            os.replace(draft, path)
+            publish()
     except (OSError, safetensors.SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ValueError(f"cannot write {path!r}: {reason}") from None

@@ -20,7 +20,6 @@ from ..._base.wording import listed, printable
 from ..._tensors.arrays import DTYPES, Array, dtype_name, numpy_dtype
 from ...errors import CheckpointError
 from . import files
-from .files import scratch_beside as scratch_beside
 
 # Format 2 is format 1 with a list of the features that a reader needs.
 FORMAT = 2
