@@ -207,10 +207,10 @@ class ClientCore(ProcessBound):
         with self.call(scope) as call:
             self._proxies()[0].exchange(ExpectRanks(count, first), Done, call)
 
-    def claim_id(self, scope: Deadline | None = None) -> int:
+    def claim_id(self, preferred: int | None = None, scope: Deadline | None = None) -> int:
         """A worker id that is free. Among shards, the first one chooses."""
         with self.call(scope) as call:
-            return self._proxies()[0].exchange(ClaimId(), Claimed, call).node
+            return self._proxies()[0].exchange(ClaimId(preferred), Claimed, call).node
 
     def keep_an_id(self) -> None:
         """Claims another worker id if a restarted server has given this one's to a newcomer."""

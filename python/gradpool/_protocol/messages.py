@@ -207,6 +207,8 @@ class GetJobStatus(Message):
 class ClaimId(Message):
     """Asks for a node id that no worker has, which is then kept for this one for a while."""
 
+    preferred: int | None = None  # as a worker that resumes asks for the id that it had
+
 
 class GetWeights(Message):
     """Asks how much this node's last contribution counted, which error feedback needs to know."""

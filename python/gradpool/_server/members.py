@@ -61,10 +61,11 @@ class Members:
         spared = settings.min_updates_per_round is not None and node in rounds.lost
         return spared or node in rounds.left
 
-    def claim_id(self, instance: bytes) -> int:
+    def claim_id(self, instance: bytes, preferred: int | None = None) -> int:
         """An id for a new worker: one never seen, or with `num_nodes`, that of one who has gone.
 
-        A client that asks again, as after a lost reply, gets the same.
+        The `preferred` one is given if nobody is using it. A client that asks again, as after a
+        lost reply, gets the same.
         """
 
         def choose() -> int:
@@ -76,6 +77,9 @@ class Members:
             self._claimed = {node: claim for node, claim in self._claimed.items() if claim[1] > now}
             ids = itertools.count() if count is None else range(count)
             node = next((n for n in ids if n not in known and n not in self._claimed), None)
+            if preferred is not None and 0 <= preferred < (count or 2**31):
+                in_use = preferred in self._claimed or state.clients.is_connected(preferred)
+                node = node if in_use else preferred
             if node is None:
                 gone = [
                     # One whose connection has only just dropped may be about to return.

@@ -311,7 +311,7 @@ class Session:
                 return coordinator.read(self._job_status), None
             case protocol.ClaimId():
                 return protocol.Claimed(
-                    coordinator.members.claim_id(connection.client.instance)
+                    coordinator.members.claim_id(connection.client.instance, request.preferred)
                 ), None
             case protocol.Excuse():
                 coordinator.members.excuse(connection)
