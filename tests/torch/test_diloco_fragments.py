@@ -276,11 +276,11 @@ def test_memory_stays_within_the_anchors_the_residuals_and_two_fragments(options
         inner = optim.SGD(model.parameters(), 1)
         inner.step()
         Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
-        before = resident("VmRSS")
+        before = resident("VmRSS") - resident("RssFile")  # which is the libraries' code
         with gpt.DiLoCo(model, inner, address, fragments=8, **{"sync_every": 16} | options) as opt:
             run(opt, 20)
-        return (resident("VmHWM") - before) / 1024
+        return (resident("VmHWM") - resident("RssFile") - before) / 1024
 
     with gp.serve(gp.ParameterServer(**EVERYONE)) as endpoint:
         [mebibytes] = run_ranks(1, work, endpoint.address)
-    assert 64 < mebibytes < copies * 64 + 2 * 8 + 7.5  # the last for code, threads and a payload
+    assert 64 < mebibytes < copies * 64 + 2 * 8 + 4  # the last for threads and a payload

@@ -270,7 +270,7 @@ def test_a_checkpoint_gives_way_to_a_job_that_went_on_and_starts_a_server_that_h
         assert served(target) == [-expected - 2]
 
 
-def test_a_load_without_the_entry_is_drift_and_a_damaged_entry_is_refused():
+def test_a_state_may_lack_the_entry_but_a_damaged_entry_is_refused():
     server = gp.ParameterServer()
     model, opt = counters(server)
     with opt:

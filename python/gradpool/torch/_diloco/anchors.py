@@ -53,20 +53,23 @@ class Anchors:
 
         Those are not pushed, so they are spared the outer weight decay too.
         """
-        replica, parameters = self._replica, self._replica.parameters
-        frozen = {
-            i: p for i in indices if (p := parameters.get(i)) is not None and not p.requires_grad
-        }
-        mirrored = {} if replica.mirror is None else replica.mirror.download(frozen)
+        parameters = self._replica.parameters
+        frozen = [i for i in indices if i in parameters and not parameters[i].requires_grad]
+        resting = set(frozen).difference(self.unlike(self.of(frozen)))
+        return [index for index in indices if index not in resting]
 
-        def is_at_rest(index: int) -> bool:
-            if index not in frozen:
-                return False
+    def unlike(self, arrays: Arrays) -> list[int]:
+        """Those of some parameters whose values in the model are not these."""
+        replica = self._replica
+        parameters = {index: replica.parameters[index] for index in arrays}
+        mirrored = {} if replica.mirror is None else replica.mirror.download(parameters)
+
+        def differs(index: int) -> bool:
             if (now := mirrored.get(index)) is None:
-                now = replica.array(index, frozen[index], "tensor")[0]
-            return torch.equal(as_tensor(now), as_tensor(self._arrays[index]))
+                now = replica.array(index, parameters[index], "tensor")[0]
+            return not torch.equal(as_tensor(now), as_tensor(arrays[index]))
 
-        return [index for index in indices if not is_at_rest(index)]
+        return list(filter(differs, arrays))
 
     def copy_model(self, target: Arrays) -> None:
         self._model(list(target)).tensors.copy_to(self.bound(target).tensors, False)

@@ -4,6 +4,7 @@ import contextlib
 import zlib
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from ..._base import checks
@@ -42,10 +43,15 @@ class Enrolment:
         began = _digests(self._replica.inventory.parameters)
         self.began = core.enrol(Enrol(self._name, self._base, began=began))
 
-    def renew(self, core: ClientCore) -> None:
-        """Enrols again if the server has restarted, and so may have forgotten the job."""
+    def renew(self, core: ClientCore, claimed_id: bool) -> None:
+        """Enrols again if the server has restarted, and so may have forgotten the job.
+
+        An id that the server chose, it may since have given to a newcomer.
+        """
         if core.run != self._run or core.settings.has_no_quorum:
             core.enrol(Enrol(self._name, self._base))
+            if claimed_id:
+                core.keep_an_id()
             self._run = core.run
 
 
@@ -60,4 +66,5 @@ def _digest(tensor: torch.Tensor, so_far: int = 0) -> int:
             so_far = _digest(getattr(tensor, part), so_far)
         return so_far
     dense = tensor.detach().to_dense().cpu().resolve_conj().contiguous()
-    return zlib.crc32(dense.reshape(-1).view(torch.uint8).numpy().data, so_far)
+    # Not by numpy(), after which torch would refuse to resize the storage.
+    return zlib.crc32(np.from_dlpack(dense.reshape(-1).view(torch.uint8)).data, so_far)

@@ -43,11 +43,13 @@ class Flight:
     arrays: Arrays  # the drift, and then the server's values
     pushed: Arrays  # by the clock, the parameters' values at the push
     resting: list[int]  # the fragment's frozen parameters, pulled only if others have changed them
+    last_version: int = 0  # the last round that the worker knew of
     # Called between the push and the pull, with the version that will hold the push.
     before_pull: Callable[[int], None] = lambda version: None
 
     scope: Deadline = dataclasses.field(default_factory=Deadline)
     version: int | None = None  # that holds the push, once it is accepted
+    jobs_steps: int = 0  # asked for only if rounds have passed without this worker
     done: bool = False
     error: BaseException | None = None
     refusal: StaleUpdateError | None = None  # if the whole model was pulled in spite of one
@@ -81,11 +83,15 @@ class Flight:
 
     def await_push(self) -> None:
         """Returns once the push is accepted, or has failed."""
-        self._wait(lambda: self.version is not None)
+        while not (self.done or self.scope.cancelled or self.version is not None):
+            self._await_news()
 
-    def await_answer(self) -> None:
+    def await_answer(self, meanwhile: Callable[[], None]) -> None:
         """Returns once the flight is done, or cancelled."""
-        self._wait(lambda: False)
+        while not (self.done or self.scope.cancelled):
+            self._await_news()
+            if not self.done:
+                meanwhile()
 
     def cancel(self) -> None:
         """Returns once `run` has ended, which must have been submitted."""
@@ -96,10 +102,6 @@ class Flight:
     def _await_news(self) -> None:
         with contextlib.suppress(queue.Empty):
             self._news.get(timeout=SLICE)
-
-    def _wait(self, enough: Callable[[], bool]) -> None:
-        while not (self.done or self.scope.cancelled or enough()):
-            self._await_news()
 
     def _push_and_pull(self) -> None:
         access, anchors = self.route.access, self.route.anchors
@@ -114,6 +116,8 @@ class Flight:
         if self.version is not None:
             self.before_pull(self.version)
         access.model.pull(anchors.bound(self.arrays), self.scope)
+        if self.version is None or self.version > self.last_version + 1:
+            self.jobs_steps = access.core.job_status(self.scope).steps
         if self.resting:
             changed = access.model.changed_since(base, self.scope)
             if indices := sorted(

@@ -9,13 +9,14 @@ from ..._protocol.settings import Settings
 from ..._training.server_access import ServerAccess, ServerOrClient
 from .enrolment import Enrolment
 
-_CONNECTION = ("token", "tls", "transport", "timeout", "connect_timeout")
-_NETWORK = ("token", "tls", "transport")
+_NETWORK = ("token", "tls", "insecure", "transport")
+_CONNECTION = (*_NETWORK, "timeout", "connect_timeout")
 
 
 def connect(
     server: ServerOrClient,
     worker_id: int | None,
+    preferred_id: int | None,
     enrolment: Enrolment,
     fragments: int,
     options: dict[str, Any],
@@ -25,6 +26,7 @@ def connect(
     remote = any(isinstance(each, str) for each in servers)
     connection = {name: options[name] for name in _CONNECTION if name in options}
     sharded = len(servers) > 1
+    claimed = worker_id is None and not isinstance(server, ParameterServerClient)
     if fragments > 1 and sharded:
         raise ValueError(
             "fragments cannot be used with shards, which might differ on whose turn it is"
@@ -51,7 +53,7 @@ def connect(
             visitor.connect()
             check(visitor.settings)
             enrolment.apply(visitor)
-            worker_id = visitor.claim_id() if worker_id is None else worker_id
+            worker_id = visitor.claim_id(preferred_id) if worker_id is None else worker_id
         finally:
             visitor.close()
     if remote and fragments > 1:  # shared memory would hold a whole model, for no gain in speed
@@ -60,7 +62,7 @@ def connect(
     core = access.core
     if isinstance(server, ParameterServerClient):
         access.repeat(lambda: enrolment.apply(core))
-    access.enrol = lambda: enrolment.renew(core)
+    access.enrol = lambda: enrolment.renew(core, claimed)
     return access
 
 

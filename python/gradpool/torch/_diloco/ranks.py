@@ -1,15 +1,19 @@
 """The ranks of a torch.distributed group as one worker."""
 
+import contextlib
 import gc
+import threading
+from collections.abc import Iterator
 
 import msgspec
 import torch
 import torch.distributed as dist
 
 from ..._base.wording import quoted
-from ..._client.user_warnings import warn
 from ..._protocol.messages import Failure
 from .._module import ModuleReplica
+
+_HEARTBEAT_SECONDS = 0.5
 
 
 class Outcome(msgspec.Struct, array_like=True):
@@ -47,11 +51,34 @@ class HostRanks:
         dist.all_reduce(tensor, group=self._group)
         return float(tensor)
 
+    @contextlib.contextmanager
+    def heartbeats(self) -> Iterator[None]:
+        """For the first rank, while the others wait in `hand_on`.
+
+        torch ends a collective after the group's timeout, which a sync may well outlast.
+        """
+        done = threading.Event()
+
+        def beat() -> None:
+            with contextlib.suppress(RuntimeError):  # which `hand_on` will meet too
+                while not done.wait(_HEARTBEAT_SECONDS):
+                    self._broadcast(torch.tensor([0], device=self._device))
+
+        thread = threading.Thread(target=beat, name="gradpool-heartbeat", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+        thread.join()  # not after an interrupt, when the others may be gone
+
     def hand_on(self, outcome: Outcome) -> Outcome:
         """Returns the first rank's outcome, and copies the tensors that it has written."""
         message = torch.frombuffer(bytearray(msgspec.msgpack.encode(outcome)), dtype=torch.uint8)
         size = torch.tensor([len(message)], device=self._device)
         self._broadcast(size)
+        while not size:  # a heartbeat
+            self._broadcast(size)
         message = message.to(self._device) if self.is_first else size.new_empty(int(size)).byte()
         self._broadcast(message)
         outcome = msgspec.msgpack.decode(message.cpu().numpy().tobytes(), type=Outcome)
@@ -67,14 +94,13 @@ class HostRanks:
         dist.broadcast(tensor, self._source, self._group)
 
 
-def warn_if_under_ddp(replica: ModuleReplica, ranks: int) -> None:
-    """Warns if DistributedDataParallel averages over more ranks than the worker has.
+def wider_ddp_group(replica: ModuleReplica, ranks: int) -> "dist.ProcessGroup | None":
+    """The group over which DistributedDataParallel averages the model, if it has more ranks.
 
-    A framework may wrap the model after DiLoCo has, and a module does not know what wraps it. So
-    this looks through the process's objects, and is for the first step only.
+    A module does not know what wraps it, so this looks through the process's objects.
     """
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > ranks):
-        return
+        return None
     own = set(map(id, replica.parameters.values()))
     for each in gc.get_objects():
         if (
@@ -83,10 +109,15 @@ def warn_if_under_ddp(replica: ModuleReplica, ranks: int) -> None:
             and each.process_group.size() > ranks
             and not own.isdisjoint(map(id, each.parameters()))
         ):
-            warn(
-                "DiLoCo's model is also under DistributedDataParallel, which averages the "
-                f"gradients of {each.process_group.size()} ranks at every step, so sync_every "
-                "saves no traffic between them; make those ranks one worker with process_group=, "
-                "or with the DiLoCoCallback of gradpool.huggingface or gradpool.lightning"
-            )
-            return
+            group: dist.ProcessGroup = each.process_group
+            return group
+    return None
+
+
+def without_ddp(model: torch.nn.Module) -> torch.nn.Module:
+    """The module whose tensors have the names that a lone worker's have."""
+    inner = getattr(model, "_orig_mod", model)  # of torch.compile
+    if isinstance(inner, torch.nn.parallel.DistributedDataParallel):
+        module: torch.nn.Module = inner.module
+        return module
+    return model

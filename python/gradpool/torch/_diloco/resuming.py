@@ -4,7 +4,8 @@ import logging
 
 import numpy as np
 
-from ..._protocol.messages import SyncNote
+from ..._native import Tensors
+from ..._protocol.messages import JobPosition, SyncNote
 from .flight import Flight
 from .saved import SavedFlight, SavedPosition, SavedResiduals
 from .syncer import Syncer
@@ -35,6 +36,7 @@ def save(syncer: Syncer) -> SavedPosition:
         position.weighted,
         saved_flight,
         [SavedResiduals(*each) for each in residuals],
+        syncer.synced_steps,
     )
 
 
@@ -49,6 +51,8 @@ def resume(syncer: Syncer, saved: SavedPosition) -> None:
         _go_on(syncer, saved, answered=True)
     elif _offer_model(syncer):
         syncer.position.steps = saved.steps
+    elif _synced_steps(syncer, saved) > syncer.status.steps and syncer.status.version:
+        _hand_back(syncer, saved.steps)
     else:
         _log.warning(
             "worker %d: the job has moved on since this checkpoint, so it takes the server's model",
@@ -60,6 +64,41 @@ def resume(syncer: Syncer, saved: SavedPosition) -> None:
         return
     if not syncer.access.core.restore_residuals([(r.numbers, r.arrays) for r in saved.residuals]):
         _log.warning("the checkpoint's compression residuals do not fit, and are left out")
+
+
+def take_loaded(syncer: Syncer, untouched: bool) -> None:
+    """Gives the server weights that were loaded with no wrapper's state, or raises.
+
+    As drift they would be run past, by the outer momentum.
+
+    Args:
+        untouched: Whether the worker has neither stepped nor resumed, so its model was the anchors.
+    """
+    trained, anchors, access = syncer.trained, syncer.anchors, syncer.access
+    parameters = sorted(syncer.replica.parameters)
+    if syncer.behind:  # so the server's model is about to replace whatever is there
+        return
+    if not untouched:
+        loaded = trained.loaded and trained.is_swapped()
+    elif trained.loaded:
+        loaded = bool(anchors.unlike(anchors.of(parameters)))
+    else:
+        loaded = trained.replaced_share() > 1 / 4
+    if not loaded:
+        return
+    values = anchors.blank(list(range(len(syncer.replica.layout))))
+    anchors.copy_model(values)
+    if not _replace_model(syncer, anchors.bound(values).tensors):
+        # Another worker that loaded the same may have been quicker, and pushed already.
+        access.repeat(lambda: access.peek(anchors.bound(values)))
+        if anchors.unlike({index: values[index] for index in parameters}):
+            raise ValueError(
+                "weights were loaded into the module after DiLoCo wrapped it, but the job has "
+                "begun from others; to start from these, use a new server, and to resume, load "
+                "the wrapper's state_dict() after them"
+            )
+    syncer.behind = True  # so that all the anchors are pulled
+    syncer.catch_up()
 
 
 def _digests(syncer: Syncer) -> list[str]:
@@ -90,6 +129,7 @@ def _go_on(syncer: Syncer, saved: SavedPosition, answered: bool) -> None:
     if flight is not None and not answered and saved.turn < len(saved.covered):
         position.covered[saved.turn] += flight.covered  # the server lacks that push
         position.weights[saved.turn] += flight.weight
+    syncer.trained.note()
     syncer.behind = False
     syncer.written.update(*syncer.fragments.members)  # other ranks get the first one's model
 
@@ -110,15 +150,47 @@ def _landed(syncer: Syncer, saved: SavedPosition) -> Flight:
 
 def _offer_model(syncer: Syncer) -> bool:
     """Gives the model to a server that has not stepped. Returns whether it was taken."""
-    anchors, access = syncer.anchors, syncer.access
+    anchors = syncer.anchors
     if syncer.status.version:
         return False
     for members in syncer.fragments.members:
         anchors.copy_model(anchors.of(members))
-    taken = access.set_state(anchors.tensors, {})
+    taken = _replace_model(syncer, anchors.tensors)
     syncer.refresh_anchors()
     if taken:
-        if syncer.enrolment.began:
-            access.repeat(lambda: syncer.enrolment.found(access.core))
         syncer.give_way()
+    return taken
+
+
+def _synced_steps(syncer: Syncer, saved: SavedPosition) -> int:
+    """Steps that the checkpoint's server surely had. Its worker was always somewhat ahead."""
+    if saved.synced_steps is not None:
+        return saved.synced_steps
+    if saved.covered:
+        return saved.steps - max(saved.covered) - (saved.flight.covered if saved.flight else 0)
+    schedule = syncer.schedule
+    return 0 if schedule.by_clock else saved.steps - schedule.turn_steps * schedule.fragments
+
+
+def _hand_back(syncer: Syncer, steps: int) -> None:
+    """Replaces a server's model that is older than the checkpoint's."""
+    anchors, access = syncer.anchors, syncer.access
+    for members in syncer.fragments.members:
+        anchors.copy_model(anchors.of(members))
+    position = JobPosition(0, steps, syncer.fragments.plan, 0, syncer.enrolment.began)
+    if access.repeat(lambda: access.model.hand_back(anchors.tensors, position)):
+        _log.warning(
+            "worker %d: the server's model was older than this checkpoint, so it now has this one",
+            access.worker_id,
+        )
+    syncer.refresh_anchors()
+    syncer.give_way()
+
+
+def _replace_model(syncer: Syncer, values: Tensors) -> bool:
+    """Makes the job begin from the module's `values`, unless it has begun."""
+    access = syncer.access
+    taken = access.set_state(values, {})
+    if taken and syncer.enrolment.began:
+        access.repeat(lambda: syncer.enrolment.found(access.core))
     return taken

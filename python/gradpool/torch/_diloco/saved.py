@@ -47,6 +47,7 @@ class SavedPosition(msgspec.Struct):
     weighted: bool | None = None
     flight: SavedFlight | None = None
     residuals: list[SavedResiduals] = []
+    synced_steps: Count | None = None  # the job's at the worker's last round, or fewer
 
     def __post_init__(self) -> None:
         if not len(self.anchors) == len(self.covered) == len(self.weights):

@@ -1,37 +1,66 @@
 """What the DiLoCo wrappers of one worker, such as a GAN's two, must know of each other."""
 
+import gc
+import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable
 
-import torch
-
-from ..._client.user_warnings import warn
+from ..._base.wording import quoted
+from ..._client.client import ParameterServerClient, core_of
 from ..._training.server_access import ServerAccess
 from ..._transport import Deadline
 from ...errors import GradpoolError
+from .._module import ModuleReplica
 
 _open: "weakref.WeakSet[Sibling]" = weakref.WeakSet()
 _lock = threading.Lock()
 
 
+def check_no_clash(replica: ModuleReplica, server: object) -> None:
+    """Raises if a new wrapper would spoil one that is open. One that nobody holds leaves first."""
+    if _clash(replica, server):
+        gc.collect()
+        with _lock:
+            others = list(_open)
+        for other in others:
+            if other.clash(replica, server):
+                other.await_farewell()
+        if problem := _clash(replica, server):
+            raise ValueError(f"another open DiLoCo {problem}; or close that one first")
+
+
+def _clash(replica: ModuleReplica, server: object) -> str | None:
+    with _lock:
+        others = list(_open)
+    return next(filter(None, (other.clash(replica, server) for other in others)), None)
+
+
 class Sibling:
     """One open DiLoCo wrapper. Its siblings are the others that were created on its thread."""
 
-    def __init__(self, access: ServerAccess, parameters: Iterable[torch.Tensor]) -> None:
-        self.access = access
-        self._trained = {id(p) for p in parameters if p.requires_grad}
-        self.thread = threading.current_thread()
-        with _lock:
-            others = list(_open)
-        if any(other._trained & self._trained for other in others):
-            warn(
-                "another open DiLoCo has some of these parameters, and each will take the other's "
-                "outer steps for drift; give each wrapper only the submodule that it trains"
-            )
+    def __init__(self, access: ServerAccess, replica: ModuleReplica) -> None:
+        self.access, self.thread = access, threading.current_thread()
+        self.ending = False
+        self.await_farewell: Callable[[], None] = lambda: None
+        self._parameters, self._pid = set(map(id, replica.parameters.values())), os.getpid()
         with _lock:
             _open.add(self)
+
+    def clash(self, replica: ModuleReplica, server: object) -> str | None:
+        """What is wrong with a new wrapper beside this one. Both may hold a frozen parameter."""
+        if self._pid != os.getpid():
+            return None
+        if isinstance(server, ParameterServerClient) and core_of(server) is self.access.core:
+            return "uses this client, and so this worker's id; give each wrapper its own server"
+        for name, parameter in replica.inventory.parameters.items():
+            if id(parameter) in self._parameters and parameter.requires_grad:
+                return (
+                    f"has parameter {quoted(name)}, and each would take the other's outer steps "
+                    "for drift; give one wrapper a list of optimizers, or each its own submodule"
+                )
+        return None
 
     def close(self) -> None:
         with _lock:
@@ -44,6 +73,7 @@ class Sibling:
                 other
                 for other in _open
                 if other.thread is threading.current_thread()
+                and not other.ending
                 and other.access.core.run != self.access.core.run
             ]
 

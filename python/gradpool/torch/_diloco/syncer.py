@@ -19,6 +19,7 @@ from ...errors import NonFiniteError, ServerRestartedError, StaleUpdateError
 from .._module import ModuleReplica
 from .anchors import Anchors
 from .enrolment import Enrolment
+from .farewell import Farewell
 from .flight import Flight, Route
 from .fragments import Fragments
 from .joining import warn_of_no_averaging
@@ -26,6 +27,7 @@ from .position import Position
 from .ranks import Outcome
 from .schedule import SyncSchedule
 from .siblings import Sibling
+from .trained import Trained
 
 _log = logging.getLogger("gradpool.training")
 
@@ -40,6 +42,7 @@ class Syncer:
         behind: The model and the anchors cannot be trusted until `catch_up`, after a failure.
         written, dropped: The tensors that it has written and how many syncs it has dropped, since
             the last `outcome`.
+        while_waiting: Called now and then during a wait for a round. It may `leave`.
     """
 
     status: JobStatus  # as last asked for
@@ -47,6 +50,7 @@ class Syncer:
     def __init__(
         self,
         replica: ModuleReplica,
+        trained: Trained,
         access: ServerAccess,
         enrolment: Enrolment,
         fragments: Fragments,
@@ -58,6 +62,8 @@ class Syncer:
         self.replica, self.anchors, self.enrolment = replica, Anchors(replica), enrolment
         self.route = Route(access, self.anchors, outer, replica.buffers if first_buffers else [])
         self.position = Position(schedule.fragments)
+        self.trained = trained
+        self.while_waiting: Callable[[], None] = lambda: None
         self.flight: Flight | None = None
         self.behind = self.ended = False
         self.written: set[int] = set()
@@ -66,14 +72,15 @@ class Syncer:
         self._shared = sorted(index for members in fragments.members for index in members)
         self._marks: list[Mark] = []  # by fragment, when its anchors were pulled
         self._version = 0  # the last round that this worker knows of
-        self._synced_steps = 0  # the job's at that round, or fewer
+        self.synced_steps = 0  # the job's at that round, or fewer
         self._pushed_at = monotonic()
         self._unaveraged, self._warned = 0, False
         self._host = socket.gethostname().encode(errors="replace").decode()[:LONGEST_HOST]
         self._lock = threading.RLock()  # between `leave` and the bookkeeping; never held in a wait
         self._lifetime = Deadline()  # cancelled at the end, to stop a pull that waits for a round
         self._thread = JobThread("gradpool-diloco")
-        self._sibling = Sibling(access, replica.parameters.values())
+        self._sibling = Sibling(access, replica)
+        self._farewell: Farewell | None = None
 
     def join(self, owns_client: bool) -> None:
         """Initialises the server if need be, and gives the model the server's values."""
@@ -82,6 +89,11 @@ class Syncer:
         except BaseException:
             self.end(clean=False)
             raise
+
+    def leave_after(self, wrapper: object) -> None:
+        """Arranges to leave at the exit, or when `wrapper` is collected."""
+        self._farewell = Farewell(wrapper, self.leave)
+        self._sibling.await_farewell = self._farewell.wait
 
     def outcome(self) -> Outcome:
         """Where the worker is now, and what has happened since the last call."""
@@ -214,7 +226,9 @@ class Syncer:
         )
         self.access.model.rewind(self._marks[fragment])
         resting = sorted(set(members).difference(travelling))
-        return Flight(self.route, fragment, note, covered, weight, drift, pushed, resting)
+        return Flight(
+            self.route, fragment, note, covered, weight, drift, pushed, resting, self._version
+        )
 
     def _land(self, mix: float, keep_progress: bool = True) -> bool:
         """Waits for the flight, and takes in its answer. Returns False if it was dropped."""
@@ -222,7 +236,7 @@ class Syncer:
         assert flight is not None
         try:
             if not self.ended:
-                flight.await_answer()
+                flight.await_answer(self.while_waiting)
             with self._lock:
                 self._check_open()
                 self._unaveraged = flight.unaveraged
@@ -234,9 +248,12 @@ class Syncer:
                     mix, keep_progress = 0.0, False
                 self.written.update(flight.arrays)
                 self.anchors.take_in(flight.arrays, mix, flight.pushed if keep_progress else {})
+                self.trained.note()
+                self.position.steps = max(self.position.steps, flight.jobs_steps)
                 self._marks[flight.fragment] = self.access.model.mark()
                 if flight.version:
-                    self._version, self._synced_steps = flight.version, flight.note.steps
+                    self._version = flight.version
+                    self.synced_steps = max(flight.note.steps, flight.jobs_steps)
                 self.position.turn = (flight.fragment + 1) % self.schedule.fragments
                 self.position.into_turn, self.flight = 0, None
             return flight.refusal is None
@@ -268,7 +285,7 @@ class Syncer:
         self.behind = False
         return True
 
-    def _count_drop(self, reason: Exception) -> None:
+    def _count_drop(self, reason: Exception | str) -> None:
         _log.warning("worker %d drops its unsynced steps: %s", self.access.worker_id, reason)
         self.dropped += 1
 
@@ -314,10 +331,7 @@ class Syncer:
         """Gives the model the values of the anchors, and takes up the server's turn and steps."""
         self._reset_model()
         position = self.position
-        if not keep_steps:
-            position.steps = self.status.steps
-        elif self.fragments.plan:
-            position.steps = max(position.steps, self.status.steps)
+        position.steps = max(position.steps if keep_steps else 0, self.status.steps)
         position.begin_cycle(self.due)
         self.behind, self._pushed_at = False, monotonic()
 
@@ -330,6 +344,7 @@ class Syncer:
         self.written.update(self._shared)
         for members in self.fragments.members:
             self.anchors.reset_model(members)
+        self.trained.note()
 
     def _refresh(
         self, pull: Callable[[], None], restarted: bool = False, *, rejoin: bool = False
@@ -355,11 +370,11 @@ class Syncer:
         access.repeat(attempt)
         self._check_fragments(self.status)
         self._marks = [access.model.mark()] * self.schedule.fragments
-        self._version, self._synced_steps = self.status.version, self.status.steps
+        self._version, self.synced_steps = self.status.version, self.status.steps
 
     def _anchors_position(self, version: int) -> JobPosition:
         plan, turn = self.fragments.plan, self.position.turn
-        return JobPosition(version, self._synced_steps, plan, turn, self.enrolment.began)
+        return JobPosition(version, self.synced_steps, plan, turn, self.enrolment.began)
 
     def _pull_changes(self, *marks: Mark, also: Sequence[int] = ()) -> None:
         """Pulls the anchors that rounds have changed since the oldest mark, and `also` others."""
@@ -385,9 +400,12 @@ class Syncer:
 
     def close(self) -> None:
         """Syncs the unsent steps, and leaves."""
-        self._sibling.close()
+        self._sibling.ending = True
         if not self.behind:
-            self.sync(last=True)
+            with self.trained.restored() as restored:
+                if not restored:
+                    self._drop_swapped()
+                self.sync(last=True)
         self.end(clean=True)
 
     def leave(self) -> None:
@@ -396,7 +414,7 @@ class Syncer:
             if self.ended:
                 return
             self.ended = True
-        clean = False
+        clean, self._sibling.ending = False, True
         try:
             self._last_push()
             clean = True
@@ -414,11 +432,22 @@ class Syncer:
                 if flight.version is None and (error := flight.refusal or flight.error):
                     raise error
             elif self.position.covered[self.position.turn]:
-                self._prepare().push()
+                with self.trained.restored() as restored:
+                    if not restored:
+                        return self._drop_swapped()
+                    flight = self._prepare()
+                flight.push()
                 self.position.covered[self.position.turn] = 0
                 self.position.weights[self.position.turn] = 0.0
         except (StaleUpdateError, ServerRestartedError) as error:
             self._count_drop(error)
+
+    def _drop_swapped(self) -> None:
+        if any(self.position.covered):
+            self._count_drop(
+                "other weights have replaced the trained ones; call sync() before that"
+            )
+            self.position.begin_cycle(self.position.turn)
 
     def end(self, clean: bool) -> None:
         """Leaves the job, or unless `clean`, lets the server take this worker for dead."""
@@ -429,9 +458,8 @@ class Syncer:
         self._disconnect(clean)
 
     def _disconnect(self, clean: bool) -> None:
-        access, left = self.access, False
+        access, left, self._sibling.ending = self.access, False, True
         try:
-            self._sibling.close()
             self._lifetime.cancelled = True
             if self.flight is not None:
                 self.flight.scope.cancelled = True
@@ -441,8 +469,12 @@ class Syncer:
                 access.repeat(self._depart)
                 left = True
         finally:
+            self._sibling.close()
+            self.trained.release()
             self.replica.release()
             access.close(dropped=not left)
+            if self._farewell is not None:
+                self._farewell.cancel()
 
     def _depart(self) -> None:
         if self.access.model.outlived_server:  # and this worker may be the model's last holder

@@ -1,11 +1,13 @@
 """The optimizer that users see."""
 
+import contextlib
 import datetime
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 from ..._base import checks
 from ..._base.fixed_settings import fixed_settings
@@ -24,12 +26,15 @@ from .._module import ModuleReplica
 from .._wrapper import Closure, OptimizerWrapper, parameters_of, unscale, wrapper_step
 from . import resuming
 from .enrolment import Enrolment
+from .farewell import is_success
 from .fragments import Fragments, FragmentsArgument, count_fragments
 from .joining import connect
-from .ranks import HostRanks, Outcome, warn_if_under_ddp
+from .ranks import HostRanks, Outcome, wider_ddp_group, without_ddp
 from .saved import KEY, SavedPosition
 from .schedule import SyncSchedule
+from .siblings import check_no_clash
 from .syncer import Syncer
+from .trained import Trained
 
 
 @fixed_settings(but=["model"])
@@ -40,7 +45,8 @@ class DiLoCo(OptimizerWrapper):
 
     Construction initialises the server if needed, then overwrites the model with the server's.
     Workers may join, die and return in mid-run; one that dies loses its steps since the last sync.
-    A clean close syncs the trailing steps and leaves.
+    A clean close syncs the trailing steps and leaves. A program that ends well without one calls
+    `leave()`. Weights that are swapped into the module, such as a moving average, are not pushed.
 
     Args:
         model: The module that `inner_optimizer` trains.
@@ -51,23 +57,25 @@ class DiLoCo(OptimizerWrapper):
         fragments: How many parts of the model take turns to sync, or those parts as modules.
         delay: The steps that a fragment's sync may take before the worker waits for it.
         mix: How much of its own values a fragment keeps when the server's arrive.
-        process_group: A torch.distributed group whose ranks are one worker.
+        process_group: A torch.distributed group whose ranks are one worker. By default that of
+            the DistributedDataParallel around the model, if there is one.
         outer_optimizer: By default the server's, else `SGD(0.7, momentum=0.9, nesterov=True)`.
         share_frozen: False leaves out the parameters that are frozen now. They are never sent or
             stored, so each worker loads its own. With True, they travel only when they change.
         buffer_sync: What a sync gives the buffers: the workers' "mean", the values of the "first"
             worker by id, or nothing if they are "local".
         job: The job's name, by default $GRADPOOL_JOB. A server refuses any but the first.
-        compression, pull_compression, token, tls, transport, timeout, connect_timeout: As for the
-            client. None is its default.
+        compression, pull_compression, token, tls, insecure, transport, timeout, connect_timeout:
+            As for the client. None is its default.
 
     Attributes:
-        worker_id: As given, or the server's choice.
+        worker_id: As given, or the server's choice, which a replaced server may make again.
         dropped_syncs: The syncs whose local steps were discarded, since the job had gone on.
     """
 
     # Or GradScaler would skip step() on the worker that overflowed, and put it out of phase.
     _step_supports_amp_scaling = True
+    _preferred_id: int | None = None  # asked for if no id is given, as by a callback that resumes
 
     def __init__(
         self,
@@ -89,16 +97,14 @@ class DiLoCo(OptimizerWrapper):
         job: str | None = None,
         token: str | None = None,
         tls: Tls = None,
+        insecure: bool = False,
         transport: str | None = None,
         timeout: float | None = None,
         connect_timeout: float | None = None,
     ) -> None:
         super().__init__(as_one_optimizer(inner_optimizer))
         schedule = SyncSchedule.of(sync_every, count_fragments(fragments), delay, mix)
-        if process_group is not None and isinstance(
-            model, torch.nn.parallel.DistributedDataParallel
-        ):
-            model = model.module  # so that its tensors have the names that a lone worker's have
+        model = without_ddp(model)
         replica = ModuleReplica(model, share_frozen=share_frozen, buffer_sync=buffer_sync)
         self._replica, self._own = replica, replica.inventory_of(self.optimizer)
         parts = Fragments(replica, fragments)
@@ -110,34 +116,43 @@ class DiLoCo(OptimizerWrapper):
             "pull_compression": pull_compression,
             "token": token,
             "tls": tls,
+            "insecure": insecure or None,
             "transport": transport,
             "timeout": timeout,
             "connect_timeout": connect_timeout,
         }
         options = {name: value for name, value in options.items() if value is not None}
         self.dropped_syncs = 0
+        if process_group is None:
+            process_group = wider_ddp_group(replica, 1)
         self._ranks = None if process_group is None else HostRanks(process_group, replica)
         self._syncer: Syncer | None = None  # on the first rank
         self._now = Outcome()
+        self._stepping = self._stepped = self._resumed = False
+        self._refusal: ValueError | None = None  # that the other ranks have yet to hear of
+        trained = Trained(replica, self._own, getattr(self.optimizer, "parts", [self.optimizer]))
+        first = buffer_sync == "first"
 
         def join() -> None:
+            check_no_clash(replica, server)
             enrolment = Enrolment(replica, job)
-            access = connect(server, worker_id, enrolment, schedule.fragments, options)
+            access = connect(
+                server, worker_id, self._preferred_id, enrolment, schedule.fragments, options
+            )
             try:
                 warn_if_optimizer_replaced(
                     access.core.settings, outer_optimizer, "outer_optimizer="
                 )
-                syncer = Syncer(
-                    replica, access, enrolment, parts, schedule, outer, buffer_sync == "first"
-                )
+                syncer = Syncer(replica, trained, access, enrolment, parts, schedule, outer, first)
             except BaseException:
                 access.close(dropped=True)
                 raise
             syncer.join(owns_client=not isinstance(server, ParameterServerClient))
+            trained.watch(model)
+            syncer.leave_after(self)
             self._syncer = syncer
 
         self._on_first_rank(join)
-        vars(self)["worker_id"] = self._now.worker_id
 
     worker_id: int
 
@@ -170,10 +185,22 @@ class DiLoCo(OptimizerWrapper):
                 vars(self).pop(name, None)
             raise
 
+    @_disable_dynamo
     def sync(self) -> None:
         """Sends the unsent steps, if any, waits for their rounds, and takes the server's model."""
         self._check_open()
-        self._drive(Syncer.sync)
+
+        def sync(syncer: Syncer) -> None:
+            self._take_loaded(syncer)
+            if not syncer.behind and syncer.trained.is_swapped():
+                raise ValueError(
+                    "the module does not hold the weights that the optimizer trained; call sync() "
+                    "before swapping in others, as a moving average or an optimizer's eval() does, "
+                    "or after swapping back"
+                )
+            syncer.sync()
+
+        self._drive(sync)
 
     def leave(self) -> None:
         """For a preemption notice: gives the server one more push, and closes.
@@ -199,7 +226,7 @@ class DiLoCo(OptimizerWrapper):
         """With that entry, takes the model as it is for the checkpoint's, so load the model first.
 
         If the server still holds the checkpoint's anchors, the resume is exact. A server that has
-        not stepped takes the model. Otherwise the model gives way to the server's.
+        not come as far takes the model. Otherwise the model gives way to the server's.
         """
         if KEY not in state_dict:
             return super().load_state_dict(state_dict)
@@ -208,6 +235,7 @@ class DiLoCo(OptimizerWrapper):
         super().load_state_dict({key: each for key, each in state_dict.items() if key != KEY})
         if not self._now.ended:
             self._drive(lambda syncer: resuming.resume(syncer, saved))
+            self._resumed = True
 
     def _step(self, closure: Closure | None, weight: float | None, report: object) -> Any:
         self._check_open()
@@ -217,16 +245,20 @@ class DiLoCo(OptimizerWrapper):
         if weight is not None:
             weight = checks.number("weight", weight)
         self._check_weighting(weight is not None)
-        if self._now.weighted is None:  # the first step
-            warn_if_under_ddp(self._replica, 1 if self._ranks is None else self._ranks.size)
+        self._begin_step()
         if self._now.behind:
             self._drive(Syncer.catch_up)
 
         loss = None
-        if (scale := getattr(self, "grad_scale", None)) is not None:  # GradScaler.step sets both
-            unscale(parameters_of(self.optimizer), float(scale))
-        if not getattr(self, "found_inf", False):
-            loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        try:
+            if (scale := getattr(self, "grad_scale", None)) is not None:  # GradScaler sets both
+                unscale(parameters_of(self.optimizer), float(scale))
+            if not getattr(self, "found_inf", False):
+                loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        finally:
+            self._stepping = False
+            if self._syncer is not None:
+                self._syncer.trained.note()
         if self._now.ended:
             return loss
 
@@ -240,6 +272,34 @@ class DiLoCo(OptimizerWrapper):
         else:
             self._drive(Syncer.advance)
         return loss
+
+    def _begin_step(self) -> None:
+        """Looks at what has happened to the module since the last step."""
+        if self._stepping:
+            return
+        ranks, syncer = self._ranks, self._syncer
+        if not self._stepped:
+            if wider := wider_ddp_group(self._replica, 1 if ranks is None else ranks.size):
+                raise ValueError(
+                    f"DistributedDataParallel averages this model over {wider.size()} ranks, which "
+                    "must then be one worker; construct DiLoCo after it, or give its group as "
+                    "process_group="
+                )
+            self._drive(self._take_loaded)
+        elif syncer is not None and syncer.trained.notice_load():
+            if ranks is None:
+                self._drive(self._take_loaded)
+            else:  # with no collective, since the other ranks may have loaded nothing
+                try:
+                    self._take_loaded(syncer)
+                except ValueError as error:
+                    self._refusal, syncer.behind = error, True
+        if syncer is not None:
+            syncer.trained.begin_step()
+        self._stepping = self._stepped = True
+
+    def _take_loaded(self, syncer: Syncer) -> None:
+        resuming.take_loaded(syncer, untouched=not (self._stepped or self._resumed))
 
     def _check_open(self) -> None:
         self._check_process()
@@ -256,6 +316,9 @@ class DiLoCo(OptimizerWrapper):
     def _drive(self, action: Callable[[Syncer], None]) -> None:
         def on_syncer() -> None:
             assert self._syncer is not None
+            refusal, self._refusal = self._refusal, None
+            if refusal is not None:
+                raise refusal
             action(self._syncer)
 
         self._on_first_rank(on_syncer)
@@ -266,11 +329,14 @@ class DiLoCo(OptimizerWrapper):
         outcome = Outcome()
         if self._ranks is None or self._ranks.is_first:
             try:
-                action()
+                with contextlib.nullcontext() if self._ranks is None else self._ranks.heartbeats():
+                    try:
+                        action()
+                    except Exception as raised:
+                        # Only a `leave()` can have ended it, and then no error is news.
+                        error = None if self._now.ended else raised
             except BaseException as raised:
-                # Only a `leave()` from elsewhere can have ended it, and then no error is news.
-                if not (self._now.ended and isinstance(raised, Exception)):
-                    error = raised
+                error = raised
             if self._syncer is not None:
                 outcome = self._syncer.outcome()
         if self._ranks is not None:
@@ -281,6 +347,7 @@ class DiLoCo(OptimizerWrapper):
             outcome = self._ranks.hand_on(outcome)
         previous, self._now = self._now, outcome
         outcome.ended |= previous.ended
+        vars(self)["worker_id"] = outcome.worker_id
         self.dropped_syncs += outcome.dropped
         if error is None and outcome.failure is not None:
             error = outcome.failure.error()
@@ -295,11 +362,18 @@ class DiLoCo(OptimizerWrapper):
             return
         try:
             if error is None:
-                self._drive(Syncer.close)
+                self._drive(self._close_syncer)
+            elif is_success(error):
+                self.leave()
         finally:
             self._now.ended = True
             if self._syncer is not None:
                 self._syncer.end(clean=False)
+
+    def _close_syncer(self, syncer: Syncer) -> None:
+        if not self._stepped:  # after a step, they are a result, such as the best of the epochs
+            self._take_loaded(syncer)
+        syncer.close()
 
 
 def _checked_report(report: object) -> dict[str, float | torch.Tensor]:

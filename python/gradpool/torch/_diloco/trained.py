@@ -1,0 +1,216 @@
+"""Tells the values that an optimizer left in a module from ones that were put there since."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .._arrays import to_array
+from .._inventory import OptimizerInventory
+from .._module import ModuleReplica
+
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 16, 64
+_SMALL_BYTES = 8 << 20  # a model that is cheap to copy at every step
+
+
+class _Sample(NamedTuple):
+    """Some values of some parameters. Only `changes` waits for a GPU."""
+
+    parameters: list[torch.Tensor]
+    values: list[torch.Tensor]
+
+    @staticmethod
+    def of(parameters: list[torch.Tensor]) -> "_Sample":
+        return _Sample(parameters, list(map(_some_values, parameters)))
+
+    def again(self) -> "_Sample":
+        return _Sample.of(self.parameters)
+
+    def changes(self, later: "_Sample") -> list[float]:
+        """For each parameter, the share of its sampled values that differ."""
+        return list(map(_share_changed, self.values, later.values))
+
+
+class Trained:
+    """Watches a module between steps, for a moving average or a checkpoint that is swapped in.
+
+    Autograd's version counters miss writes through `.data`, so this compares samples of values. It
+    can bring the trained values back if it has a copy, which it takes of a small model at each
+    step and of any other as `load_state_dict` begins, or if the optimizer is a schedule-free one.
+
+    Attributes:
+        loaded: Whether `load_state_dict` has reached the module since `note`.
+    """
+
+    def __init__(
+        self, replica: ModuleReplica, own: OptimizerInventory, optimizers: list[Any]
+    ) -> None:
+        self._replica, self._own, self._optimizers = replica, own, optimizers
+        self.loaded = self._stepping = False
+        self._versions: list[int] = []  # autograd's, of the sampled parameters
+        self._was_written = False  # whether they moved before the last step
+        self._indices: list[int] | None = None  # the parameters that need gradients
+        self._group_of = own.group_of
+        self._picks: list[torch.Tensor] = []
+        self._small = False
+        self._sample = _Sample.of([])
+        self._last_gap = (
+            self._sample,
+            self._sample,
+        )  # after the last step but one, and before the last
+        self._copy: list[torch.Tensor] | None = None
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+
+    def watch(self, model: torch.nn.Module) -> None:
+        """Any module may be loaded on its own, so each that has parameters gets the hook."""
+        hook = _LoadHook(self)  # the public way to register one cannot be pickled as simply
+        owners: list[Any] = [module for module in model.modules() if module._parameters]
+        self._hooks = [module._register_load_state_dict_pre_hook(hook) for module in owners]
+
+    def release(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def begin_step(self) -> None:
+        self._stepping, self._was_written = True, self._is_written()
+        self._last_gap = self._sample, self._sample.again()
+
+    def note(self) -> None:
+        """Takes the module's values for the trained ones."""
+        self._stepping = True  # so that a signal handler uses nothing that is half written
+        indices = [i for i, p in self._replica.parameters.items() if p.requires_grad]
+        if indices != self._indices or self._own.group_of is not self._group_of:
+            self._indices, self._group_of, self._copy = indices, self._own.group_of, None
+            self._picks = _picks([p for p in self._own.parameters.values() if p.requires_grad])
+            self._small = sum(tensor.nbytes for tensor in self._tensors()) <= _SMALL_BYTES
+        self._sample, self._versions = _Sample.of(self._picks), self._versions_now()
+        if not self._small:
+            self._copy = None
+        elif self._copy is None:
+            self._copy = self._cloned()
+        else:
+            try:
+                _copy_all(self._copy, self._tensors())
+            except RuntimeError:  # a tensor has changed its shape, which the next sync will report
+                self._copy = None
+        self.loaded = self._stepping = False
+
+    def before_load(self) -> None:
+        if not (self.loaded or self._stepping):
+            if self._copy is None and not self.is_swapped():
+                self._copy = self._cloned()
+            self.loaded = True
+
+    def notice_load(self) -> bool:
+        """Returns `loaded`, which an unusual write over nearly all parameters sets too."""
+        if self._is_written() and not self._was_written and self.replaced_share() > 3 / 4:
+            self.loaded |= not any(hasattr(each, "train") for each in self._optimizers)
+        return self.loaded
+
+    def replaced_share(self) -> float:
+        """Of the parameters, those that have changed throughout, as a constraint does not do."""
+        changes = self._sample.changes(self._sample.again())
+        return changes.count(1.0) / max(len(changes), 1)
+
+    def is_swapped(self) -> bool:
+        """Whether the values are not the trained ones.
+
+        A loop that edits them after every step, as by clamping, changes about as many each time.
+        That is part of its training.
+        """
+        if self._stepping:
+            return False
+        if self._evaluating():
+            return True
+        if self.loaded and self._copy is not None:
+            pairs = zip(self._copy[: len(self._indices or ())], self._tensors(), strict=False)
+            return any(_share_changed(kept, now) for kept, now in pairs)
+        now = self._sample.changes(self._sample.again())
+        usual = self._last_gap[0].changes(self._last_gap[1])
+        return sum(now) > max(len(now) / 10, 2 * sum(usual))
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[bool]:
+        """Gives the module its trained values for a while. Yields False if they are lost.
+
+        Values that were swapped in are there again afterwards, whatever was written meanwhile.
+        """
+        if not self.is_swapped():
+            yield True
+            return
+        swapped, evaluating = self._cloned(), self._evaluating()
+        try:
+            for optimizer in evaluating:
+                optimizer.train()
+            if self._copy is not None:
+                _copy_all(self._tensors(), self._copy)
+            yield bool(evaluating) or self._copy is not None
+        finally:
+            for optimizer in evaluating:
+                optimizer.eval()
+            _copy_all(self._tensors(), swapped)
+
+    def _is_written(self) -> bool:
+        return self._versions != self._versions_now()
+
+    def _versions_now(self) -> list[int]:
+        return [parameter._version for parameter in self._picks]
+
+    def _evaluating(self) -> list[Any]:
+        """The schedule-free optimizers whose `eval()` has put their average into the module."""
+        return [
+            optimizer
+            for optimizer in self._optimizers
+            if optimizer.state
+            and hasattr(optimizer, "train")
+            and any(group.get("train_mode") is False for group in optimizer.param_groups)
+        ]
+
+    def _tensors(self) -> list[torch.Tensor]:
+        replica = self._replica
+        parameters: list[torch.Tensor] = [replica.parameters[i] for i in self._indices or ()]
+        return parameters + [replica.tensor(index) for index in replica.buffers]
+
+    def _cloned(self) -> list[torch.Tensor]:
+        return [tensor.detach().clone() for tensor in self._tensors()]
+
+
+class _LoadHook:
+    def __init__(self, trained: Trained) -> None:
+        self._trained = trained
+
+    def __call__(self, *arguments: object) -> None:
+        self._trained.before_load()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the module gets a built-in that ignores its arguments."""
+        return getattr, ("", "format")
+
+
+def _picks(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    parameters = [p for p in parameters if p.numel()]
+    return parameters[:: -(-len(parameters) // _SAMPLED_TENSORS) or 1]
+
+
+def _some_values(parameter: torch.Tensor) -> torch.Tensor:
+    """Spread evenly over its memory, at an odd stride so that they lie in many columns."""
+    count = parameter.numel()
+    stride = -(-count // _SAMPLED_VALUES) | 1
+    return parameter.detach().as_strided((-(-count // stride),), (stride,)).clone()
+
+
+def _share_changed(one: torch.Tensor, other: torch.Tensor) -> float:
+    """Compares bits, so that a NaN equals itself."""
+    first, second = (to_array(each.detach(), None, "a parameter")[0] for each in (one, other))
+    old, new, kind = first.tobytes(), second.tobytes(), f"u{first.itemsize}"
+    return (
+        0.0 if old == new else float((np.frombuffer(old, kind) != np.frombuffer(new, kind)).mean())
+    )
+
+
+def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)
