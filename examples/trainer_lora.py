@@ -9,7 +9,6 @@ Only the adapters travel. Under torchrun, all the ranks are one worker.
 """
 
 import argparse
-import secrets
 from pathlib import Path
 
 import torch
@@ -27,7 +26,6 @@ parser.add_argument("--steps", type=int, default=500, help="of the whole job")
 parser.add_argument("--sync-every", type=int, default=50)
 parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
 parser.add_argument("--lr", type=float, default=5e-4)
-parser.add_argument("--seed", type=int, help="of the data's order; by default a random one")
 args = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -42,8 +40,6 @@ settings = TrainingArguments(
     max_steps=args.steps,
     learning_rate=args.lr,
     logging_steps=args.sync_every,
-    # With Trainer's fixed default, every worker would draw the same batches.
-    data_seed=secrets.randbits(31) if args.seed is None else args.seed,
     report_to="none",
 )
 callback = DiLoCoCallback(args.server, sync_every=args.sync_every, share_frozen=False)

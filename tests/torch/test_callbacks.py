@@ -5,6 +5,7 @@ import contextlib
 import copy
 import os
 import runpy
+import signal
 import sys
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import gradpool as gp
 import gradpool.torch as gpt
 from support.modules import assert_equal, copied, noise, seeded, tiny_gpt2
 from support.ranks import run_ranks
+from support.servers import eventually
 
 accelerate = pytest.importorskip("accelerate")
 lightning = pytest.importorskip("lightning")
@@ -47,11 +49,12 @@ class Net(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.layer = seeded(lambda: nn.Linear(3, 2))
-        self.seen, self.fail_at = [], None
+        self.seen, self.rows, self.fail_at = [], [], None
 
     def forward(self, x, return_loss=True):
         if len(self.seen) == self.fail_at:
             raise ZeroDivisionError
+        self.rows += x[:, 0].tolist()
         self.seen.append(loss := (self.layer(x).float() - 1).square().mean())
         return {"loss": loss}
 
@@ -91,7 +94,9 @@ def options():
     return {"sync_every": EVERY, "outer_optimizer": gp.optim.SGD(0.5)}
 
 
-def with_trainer(server, folder, *, model=None, stop=None, resume=None, rows=2, **settings):
+def with_trainer(
+    server, folder, *, model=None, stop=None, resume=None, rows=2, others=(), own=None, **settings
+):
     """Each framework's runner saves after every step, and stops early after step `stop`."""
 
     class Stop(transformers.TrainerCallback):
@@ -101,6 +106,7 @@ def with_trainer(server, folder, *, model=None, stop=None, resume=None, rows=2, 
     model = model or Net()
     [sgd], [schedule] = model.configure_optimizers()
     defaults = {"max_steps": TOTAL, "save_steps": 1, "logging_steps": 1, "max_grad_norm": 0}
+    defaults["train_sampling_strategy"] = "sequential"
     arguments = transformers.TrainingArguments(
         str(folder),
         use_cpu=True,
@@ -108,17 +114,19 @@ def with_trainer(server, folder, *, model=None, stop=None, resume=None, rows=2, 
         disable_tqdm=True,
         per_device_train_batch_size=rows,
         gradient_accumulation_steps=settings.pop("accumulate", 1),
-        train_sampling_strategy="sequential",
         **defaults | settings,
     )
     data = [{"x": row} for row in ROWS]
+    callback = gradpool.huggingface.DiLoCoCallback(
+        server, **{"worker_id": 0} | options() | (own or {})
+    )
     trainer = transformers.Trainer(
         model,
         arguments,
         train_dataset=data,
         eval_dataset=data,
         optimizers=(sgd, schedule["scheduler"]),
-        callbacks=[callback := gradpool.huggingface.DiLoCoCallback(server, 0, **options()), Stop()],
+        callbacks=[*others, callback, Stop()],
     )
     with callback:
         trainer.train(resume and str(folder / f"checkpoint-{resume}"))
@@ -126,7 +134,18 @@ def with_trainer(server, folder, *, model=None, stop=None, resume=None, rows=2, 
 
 
 def with_lightning(
-    server, folder, *, model=None, stop=None, resume=None, rows=2, bf16=False, **settings
+    server,
+    folder,
+    *,
+    model=None,
+    stop=None,
+    resume=None,
+    rows=2,
+    bf16=False,
+    others=(),
+    own=None,
+    shuffle=False,
+    **settings,
 ):
     class SaveAndStop(lightning.Callback):
         def on_train_batch_end(self, trainer, *_):
@@ -139,6 +158,9 @@ def with_lightning(
         "plugins": [environments.LightningEnvironment()],
         "precision": "bf16-mixed" if bf16 else "32-true",
     }
+    callback = gradpool.lightning.DiLoCoCallback(
+        server, **{"worker_id": 0} | options() | (own or {})
+    )
     trainer = lightning.Trainer(
         accelerator="cpu",
         logger=False,
@@ -146,13 +168,16 @@ def with_lightning(
         enable_progress_bar=False,
         enable_model_summary=False,
         accumulate_grad_batches=settings.pop("accumulate", 1),
-        callbacks=[gradpool.lightning.DiLoCoCallback(server, 0, **options()), SaveAndStop()],
+        callbacks=[*others, callback, SaveAndStop()],
         **defaults | settings,
     )
     # Lightning does not skip the data that a checkpoint has seen.
     data = ROWS.roll(-2 * (resume or 0), 0)
     sampler = torch.utils.data.DistributedSampler(data, trainer.world_size, rank(), shuffle=False)
     loader = torch.utils.data.DataLoader(data, rows, sampler=sampler)
+    if shuffle:
+        torch.manual_seed(0)
+        loader = torch.utils.data.DataLoader(ROWS, rows, shuffle=True)
     trainer.fit(model, loader, ckpt_path=resume and folder / f"{resume}.ckpt")
     return model, trainer.global_step, trainer
 
@@ -223,7 +248,7 @@ def test_a_wrapped_optimizer_is_refused(train, server, tmp_path):
             train(server, tmp_path, model=model)
 
 
-def test_each_manual_step_counts_and_a_joiner_is_told_of_its_schedule(server, tmp_path):
+def test_each_manual_step_counts_and_a_joiner_with_a_schedule_is_refused(server, tmp_path):
     class Manual(Net):
         automatic_optimization = False
 
@@ -234,8 +259,10 @@ def test_each_manual_step_counts_and_a_joiner_is_told_of_its_schedule(server, tm
                 self.optimizers().step()
 
     with_lightning(server, tmp_path, model=Manual(), stop=4)
-    with pytest.warns(UserWarning, match="skips to step 4 .* LambdaLR cannot follow"):
-        joiner, steps, _ = with_lightning(server, tmp_path, model=Manual())
+    with pytest.raises(ValueError, match="its LambdaLR has acted is unknown under manual"):
+        with_lightning(server, tmp_path, model=Manual())
+    (joiner := Manual()).configure_optimizers = lambda: optim.SGD(joiner.parameters())
+    _, steps, _ = with_lightning(server, tmp_path, model=joiner)
     assert (steps, len(joiner.seen), server.stats().workers[0].steps) == (TOTAL, 4, TOTAL)
 
 
@@ -411,6 +438,182 @@ def test_resuming_is_exact_when_the_trainer_counts_ahead_of_the_job(train, tmp_p
     )
 
 
+BY_EPOCHS = {"max_steps": -1, "max_epochs": 4, "rows": 4}
+pl_callbacks = lightning.pytorch.callbacks
+
+
+class Decay(lightning.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            module.sgd.param_groups[0]["lr"] /= 3
+            module.layer.bias.data.zero_()
+
+    def on_train_epoch_end(self, trainer, module):
+        if trainer.current_epoch == 1:
+            module.sgd.param_groups[0]["lr"] /= 5
+
+
+class Accumulate(lightning.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        trainer.accumulate_grad_batches = trainer.current_epoch + 1
+
+
+@pytest.mark.parametrize(
+    ("other", "stop"),
+    [
+        (lambda: pl_callbacks.GradientAccumulationScheduler({0: 4, 2: 1}), 7),
+        (lambda: pl_callbacks.GradientAccumulationScheduler({0: 1, 1: 3}), 7),
+        (lambda: pl_callbacks.GradientAccumulationScheduler({0: 1, 1: 3}), 10),
+        (Decay, 9),
+        (Accumulate, 7),
+        (Accumulate, 9),
+    ],
+)
+def test_a_lightning_joiner_passes_through_the_epochs_that_it_missed(server, tmp_path, other, stop):
+    def run(server, **more):
+        model = Recording()
+        return model, with_lightning(
+            server, tmp_path, model=model, others=[other()], **BY_EPOCHS, **more
+        )[1]
+
+    unbroken, total = run(gp.ParameterServer())
+    run(server, stop=stop)
+    before = served(server)
+    late, steps = run(server)
+    assert steps == total
+    assert list(late.log_of_steps.items()) == list(unbroken.log_of_steps.items())[stop:]
+    if late.seen:
+        torch.testing.assert_close(late.seen[0], before(ROWS[:4])["loss"])
+
+
+def test_a_joiner_is_refused_if_it_would_need_the_past(server, tmp_path):
+    def plateau(self):
+        sgd = optim.SGD(self.parameters())
+        schedule = optim.lr_scheduler.ReduceLROnPlateau(sgd, patience=1)
+        return [sgd], [{"scheduler": schedule, "monitor": "loss"}]
+
+    with_lightning(server, tmp_path, stop=9, **BY_EPOCHS)
+    averaging = pl_callbacks.StochasticWeightAveraging(0.1, swa_epoch_start=2)
+    with pytest.raises(ValueError, match="StochasticWeightAveraging needs the weights"):
+        with_lightning(server, tmp_path, others=[averaging], **BY_EPOCHS)
+    for train, settings in (
+        (with_lightning, BY_EPOCHS),
+        (with_trainer, {"max_steps": 16, "eval_strategy": "steps", "eval_steps": 4}),
+    ):
+        model = type("Plateau", (Net,), {"configure_optimizers": plateau})()
+        with pytest.raises(ValueError, match="ReduceLROnPlateau has not seen"):
+            train(server, tmp_path, model=model, **settings)
+    assert not server.stats().active_workers
+
+
+class Epochs(transformers.TrainerCallback):
+    def __init__(self):
+        self.events = []
+
+    def on_epoch_begin(self, args, state, control, **_):
+        self.events.append(("begin", state.epoch, state.global_step))
+
+    def on_epoch_end(self, args, state, control, **_):
+        self.events.append(("end", state.epoch, state.global_step))
+
+
+@pytest.mark.parametrize("stop", [4, 9])
+def test_a_trainer_joiners_callbacks_hear_of_every_epoch(server, tmp_path, stop):
+    settings = {"max_steps": -1, "num_train_epochs": 4, "rows": 4, "save_strategy": "no"}
+    with_trainer(gp.ParameterServer(), tmp_path, others=[unbroken := Epochs()], **settings)
+    with_trainer(server, tmp_path, stop=stop, **settings)
+    joiner, steps, _ = with_trainer(server, tmp_path, others=[late := Epochs()], **settings)
+    assert (steps, len(joiner.seen)) == (16, 16 - stop)
+    assert [event[:2] for event in late.events] == [event[:2] for event in unbroken.events]
+    assert late.events[1::2] == unbroken.events[1::2]
+
+
+def test_a_worker_that_was_cut_off_goes_on_from_the_jobs_step(train, server, tmp_path):
+    class CutOff(Net):
+        def forward(self, x, return_loss=True):
+            if len(self.seen) == 1:
+                client.leave()
+                with gpt.DiLoCo(peer, optim.SGD(peer.parameters()), server, 1, **options()) as opt:
+                    while opt.steps < 6:
+                        opt.step()
+            return super().forward(x)
+
+    with gp.ParameterServerClient(server, 0) as client:
+        peer = Net()
+        model, steps, _ = train(client, tmp_path, model=CutOff(), rows=4)
+    assert (steps, len(model.seen), server.stats().workers[0].steps) == (TOTAL, 5, TOTAL)
+
+
+@pytest.mark.parametrize(
+    "averaging",
+    [
+        lambda: pl_callbacks.EMAWeightAveraging(decay=0.99),
+        lambda: pl_callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2),
+    ],
+)
+def test_an_average_stays_in_the_module_and_is_not_pushed(server, tmp_path, averaging, monkeypatch):
+    class Normalised(Net):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.trained = nn.BatchNorm1d(3), {}
+
+        def on_train_batch_end(self, *_):
+            self.trained.setdefault(self.global_step, self.layer.bias.detach().clone())
+
+    monkeypatch.setattr("gradpool.torch._diloco.trained._SMALL_BYTES", 0)
+    stop, own = (
+        (None if "Stochastic" in str(averaging()) else 14),
+        {"outer_optimizer": gp.optim.SGD(1)},
+    )
+    model, _, _ = with_lightning(
+        server, tmp_path, model=Normalised(), others=[averaging()], stop=stop, own=own, **BY_EPOCHS
+    )
+    shared = torch.tensor(server.snapshot()["layer.bias"])
+    torch.testing.assert_close(shared, model.trained[stop or 16])
+    assert not torch.allclose(shared, model.layer.bias)
+
+
+def test_workers_with_one_seed_read_different_orders_and_resume_their_own(train, tmp_path):
+    def rows(worker_id, folder, **more):
+        shuffled = (
+            {"shuffle": True} if train is with_lightning else {"train_sampling_strategy": "random"}
+        )
+        own, settings = {"worker_id": worker_id}, {"rows": 4, "max_steps": 12, **shuffled, **more}
+        return train(
+            settings.pop("server", gp.ParameterServer()), tmp_path / folder, own=own, **settings
+        )[0].rows
+
+    orders = [rows(worker_id, str(worker_id)) for worker_id in range(3)]
+    epochs = [tuple(order[start : start + 16]) for order in orders for start in (0, 16, 32)]
+    assert len(set(epochs)) == 9 and len(set(map(frozenset, epochs))) == 1
+    assert rows(None, "1", resume=4) == orders[1][16:]
+    with gp.ParameterServerClient(server := gp.ParameterServer(), 1) as holder:  # of that id
+        holder.leave()
+        assert rows(None, "1", resume=4, server=server)[:16] != orders[1][16:32]
+
+
+def test_sigterm_ends_a_wait_for_the_other_workers(train, tmp_path):
+    def preempt():
+        eventually(lambda: server.stats().pending_updates, 60)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    server, before = gp.ParameterServer(num_nodes=2), signal.getsignal(signal.SIGTERM)
+    settings = {"enable_jit_checkpoint": True} if train is with_trainer else {}
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, contextlib.suppress(SystemExit):
+        pool.submit(preempt)
+        try:
+            train(server, tmp_path, own={"timeout": 60}, **settings)
+        finally:
+            signal.signal(signal.SIGTERM, before)
+    assert (server.stats().workers[0].state, server.stats().pending_updates) == ("left", 1)
+
+
+def test_the_jobs_name_reaches_the_server(train, server, tmp_path):
+    train(server, tmp_path, stop=1, own={"job": "one"})
+    with pytest.raises(ValueError, match="'one'"):
+        train(server, tmp_path, own={"job": "other"})
+
+
 def test_a_step_that_lightnings_scaler_skips_counts(server, tmp_path):
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
     precision = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
@@ -441,7 +644,7 @@ def test_accelerate_prepares_the_wrapper(server):
     assert_close(model, by_hand()[0])
 
 
-def test_a_jobs_ranks_are_one_worker_and_a_bare_diloco_under_ddp_warns(tmp_path):
+def test_a_jobs_ranks_are_one_worker(tmp_path):
     def work(rank, addresses):
         os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2")
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
@@ -451,14 +654,6 @@ def test_a_jobs_ranks_are_one_worker_and_a_bare_diloco_under_ddp_warns(tmp_path)
             with_trainer(addresses[0], tmp_path, rows=1)[0],
             with_lightning(addresses[1], tmp_path, rows=1, **ddp)[0],
         ]
-        model = Net()
-        with gpt.DiLoCo(
-            model, optim.SGD(model.parameters()), gp.ParameterServer(), sync_every=9
-        ) as opt:
-            wrapped = nn.parallel.DistributedDataParallel(model)
-            wrapped(ROWS)["loss"].backward()
-            with pytest.warns(UserWarning, match="DistributedDataParallel.*process_group="):
-                opt.step()
         dist.destroy_process_group()
         return list(map(copied, models))
 
@@ -490,7 +685,7 @@ def run_example(monkeypatch, name, *arguments):
 def test_the_lora_example_learns_and_shares_only_adapters(server, tmp_path, monkeypatch):
     pytest.importorskip("peft")
     arguments = [tiny_gpt2(tmp_path), "--model", tmp_path, "--output", tmp_path / "out"]
-    arguments += ["--steps", 30, "--sync-every", 5, "--length", 8, "--lr", 0.01, "--seed", 0]
+    arguments += ["--steps", 30, "--sync-every", 5, "--length", 8, "--lr", 0.01]
     with gp.serve(server) as endpoint:
         names = run_example(
             monkeypatch, "trainer_lora.py", *arguments, "--server", endpoint.address
