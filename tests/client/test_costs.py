@@ -16,6 +16,7 @@ import torch
 
 import gradpool as gp
 import gradpool.torch as gpt
+from support.ranks import run_threads
 from support.servers import Rig
 
 pytestmark = [
@@ -146,6 +147,32 @@ def test_a_step_on_a_remote_table_costs_its_rows():
             return cost
 
     assert_follows_the_rows(cost_at)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("options", [{}, {"overlap": True, "clip_grad_norm": 1}], ids=str)
+def test_a_step_of_a_group_costs_its_rows(options, dense):
+    def work(group, height):
+        table = torch.nn.Embedding.from_pretrained(torch.zeros(height, WIDTH), False, sparse=True)
+        model = torch.nn.Sequential(table, *[torch.nn.Linear(WIDTH, 1)] * dense)
+        sgd = torch.optim.SGD(model.parameters(), 0.1)
+        with gpt.DistributedOptimizer(model, sgd, group=group, **options) as opt:
+
+            def steps(count):
+                for _ in range(count):
+                    opt.zero_grad()
+                    model(torch.tensor([group.rank, 5])).sum().backward()
+                    opt.step()
+                group.barrier()
+
+            steps(2)
+            watch = counting(lambda: group.stats().bytes_sent)
+            with contextlib.nullcontext() if group.rank else watch as cost:
+                steps(20)
+            group.barrier()
+        return cost
+
+    assert_follows_the_rows(lambda height: run_threads(2, lambda group: work(group, height))[0])
 
 
 @pytest.mark.parametrize("rows", [False, True])
