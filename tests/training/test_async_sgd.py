@@ -68,6 +68,16 @@ def test_the_asynchronous_strategy_damps_unless_someone_has_chosen(own, servers,
         assert model["w"] == -damping
 
 
+def test_an_empty_share_casts_no_vote():
+    median = gp.AveragingStrategy.median()
+    server = gp.ParameterServer(median, expected_updates_per_round=3, repeats=True)
+    model = {"w": np.zeros(1)}
+    with gp.DistributedOptimizer(model, gp.optim.SGD(1), "asynchronous", server=server) as opt:
+        for gradient, weight in ((0, 0), (0, 0), (1, 1), (2, 1), (9, 1)):
+            opt.step({"w": np.full(1, float(gradient))}, weight=weight)
+    assert model["w"] == -2
+
+
 def test_late_steps_are_damped_up_to_the_limit_and_dropped_past_it(rig):
     server = rig.start([f32(0)])
     fast, slow, slower = (gp.AsyncSGD(PLAIN, k, rig.client(k)) for k in range(3))

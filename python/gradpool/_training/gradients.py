@@ -79,8 +79,7 @@ class RankGradients:
         if unaveraged and rank != max(proposals, key=lambda r: proposals[r].has_buffers):
             self.withhold_buffers(layout, unaveraged)
 
-    def withhold_buffers(self, layout: Layout, indices: Collection[int] | None = None) -> None:
-        indices = layout.buffers if indices is None else indices
+    def withhold_buffers(self, layout: Layout, indices: Collection[int]) -> None:
         held = layout.by_name(self.tensors.arrays(), self.tensors.indices)
         kept = {name: array for name, array in held.items() if layout.index[name] not in indices}
         self.tensors = layout.read(kept, "gradient {}", partial=True)

@@ -46,13 +46,15 @@ class Asynchronous(ServerStrategy):
                 "weight= has no effect under the asynchronous strategy unless it is 0, since each "
                 "gradient is a step of its own; scale the gradients instead"
             )
-        if self.options.buffer_sync == "first" and self.team.rank != 0:
-            own.withhold_buffers(replica.layout)
+        if replica.unaveraged and self.team.rank != 0:
+            own.withhold_buffers(replica.layout, replica.unaveraged)
         indices = own.travelling.indices
         with self._watching() as scope:
             self._check_edits(own.travelling, scope)
-            out = replica.bind_target(indices, while_pushing=True)
             self._begin_step(own.travelling)
+            if own.weight == 0:  # an empty share, which a median would count as a vote for zero
+                return self._pull(indices, scope)
+            out = replica.bind_target(indices, while_pushing=True)
             try:
                 self._access.model.push_pull(
                     own.tensors,
