@@ -182,6 +182,11 @@ class ServedModel:
         for each in reversed(contributions):  # so that the lowest node's optimizer is the last seen
             if each.optimizers is not None and kind == "gradient":
                 optimizers, self._pushes_bring_optimizers = each.optimizers, True
+        if self._averaging.sorts:  # where one with neither tensors nor weight would vote for zeros
+            contributions = [
+                c for c in contributions if c.weight or c.indices != []
+            ] or contributions
+        for each in contributions:
             if each.tensors is not None:
                 assert each.weight is not None
                 terms.append((each.tensors, each.weight if weighs else 1.0, each.damping))
@@ -204,7 +209,7 @@ class ServedModel:
         else:
             norm = self.stepper.commit(
                 self.store,
-                tuple(terms[::-1]) if combined is None else ((combined, 1.0, 1.0),),
+                tuple(terms) if combined is None else ((combined, 1.0, 1.0),),
                 self.pending.accumulator,
                 optimizers,
                 kind == "parameter",

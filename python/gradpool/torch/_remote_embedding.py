@@ -1,6 +1,7 @@
 """Embeddings whose tables stay on a server."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
@@ -119,6 +120,12 @@ class RemoteEmbeddingBag(RemoteTable):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """A row for each bag: each row of `indices`, or each run that begins at an offset."""
+        last_offset = self.include_last_offset
+        if getattr(indices, "is_nested", False):
+            nested: Any = indices
+            indices, offsets, last_offset = nested.values(), nested.offsets(), True
+            if per_sample_weights is not None:
+                per_sample_weights = per_sample_weights.values()
         [(rows, positions, padding)] = look_up(self.client, {self: indices})
         return torch.nn.functional.embedding_bag(
             positions,
@@ -126,7 +133,7 @@ class RemoteEmbeddingBag(RemoteTable):
             offsets,
             mode=self.mode,
             per_sample_weights=None if per_sample_weights is None else per_sample_weights.to(rows),
-            include_last_offset=self.include_last_offset,
+            include_last_offset=last_offset,
             padding_idx=padding,
         ).to(self.handle.dtype)
 

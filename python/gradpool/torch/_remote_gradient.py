@@ -47,6 +47,7 @@ class _HandleGrad(torch.Tensor):
 
     zeroed = False
     unscaled = False
+    stepped = False  # by a fused optimizer, which leaves the handle's version as it was
 
     @classmethod
     def __torch_function__(
@@ -54,6 +55,12 @@ class _HandleGrad(torch.Tensor):
     ) -> Any:
         if func in _ALIASING:
             return args[0]
+        if func is torch.linalg.vector_norm:  # which has no infinity norm of no elements
+            return torch.zeros((), dtype=args[0].dtype, device=args[0].device)
+        if getattr(func, "__name__", "").startswith("_fused_"):
+            for each in args[1]:
+                if isinstance(each, cls):
+                    each.stepped = True
         if func in _ZEROING or func is torch._amp_foreach_non_finite_check_and_unscale_:
             for each in args[0] if isinstance(args[0], list | tuple) else args:
                 if isinstance(each, cls):
@@ -68,13 +75,14 @@ class TableGradient:
     Attributes:
         oldest: The base of the oldest lookup in the gradient, as of the last `get`.
         lost: Whether it was cleared after another optimizer had stepped the handle, and so was
-            not that of a discarded batch. The next `backward()` or `set` ends that.
+            not that of a discarded batch. `set` ends that.
     """
 
     def __init__(self, spec: Spec) -> None:
         self.oldest: Base | None = None
         self.lost = False
         self._handle_version = 0  # at the last accumulation; a step raises it
+        self._watched: _HandleGrad | None = None  # the handle's gradient then
         self._shape, self._dtype = spec.shape, getattr(torch, spec.wide_dtype)
         self._value: torch.Tensor | None = None
         self._hooked: Callable[[], object] = lambda: None  # gives the handle that has the hook
@@ -88,7 +96,10 @@ class TableGradient:
         if type(watched) is torch.Tensor:
             watched.__class__ = _HandleGrad  # in place, since DDP may hold on to this very tensor
         if watched is None or getattr(watched, "zeroed", False):
-            self.lost |= self.oldest is not None and handle._version != self._handle_version
+            fused = self._watched is not None and self._watched.stepped
+            self.lost |= self.oldest is not None and (
+                fused or handle._version != self._handle_version
+            )
             self._value = None if watched is None or self._value is None else self._value.zero_()
             self.oldest = None
             if watched is not None:
@@ -134,9 +145,10 @@ class TableGradient:
             )
             total = gradient if total is None else total + gradient
             self.oldest = min(lookup.base, self.oldest or lookup.base)
-        self._value, self.lost, self._handle_version = total, False, handle._version
+        self._value, self._handle_version = total, handle._version
         if isinstance(handle.grad, _HandleGrad):
-            handle.grad.unscaled = False
+            self._watched = handle.grad
+            handle.grad.unscaled = handle.grad.stepped = False
 
 
 class _Attached(torch.autograd.Function):

@@ -101,6 +101,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        done: list[_Weight] = []
         try:
             overflowed = bool(getattr(self, "found_inf", False))
             scale = getattr(self, "grad_scale", None)
@@ -110,7 +111,10 @@ class RemoteOptimizer(torch.optim.Optimizer):
                     _push_unscaled(client, list(stepped), scale, weight, brought, staleness)
                 elif has_rounds(core_for(client)):
                     push(client, {}, 0.0, brought, staleness)
+                done += stepped
         except BaseException:
+            for each in done:  # or repeating the step would count them twice
+                each.grad = None
             for name in ("found_inf", "grad_scale"):  # or the next scale is multiplied by this one
                 vars(self).pop(name, None)
             raise
