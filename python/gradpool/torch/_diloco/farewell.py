@@ -64,6 +64,4 @@ class Farewell:
         try:
             self._leave()
         except (GradpoolError, ValueError) as error:
-            _log.warning(
-                "a DiLoCo worker that was never closed could not send its steps: %s", error
-            )
+            _log.warning("a DiLoCo worker that was never closed could not leave its job: %s", error)

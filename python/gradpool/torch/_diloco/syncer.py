@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -81,6 +82,7 @@ class Syncer:
         self._thread = JobThread("gradpool-diloco")
         self._sibling = Sibling(access, replica)
         self._farewell: Farewell | None = None
+        self._goodbye_seconds = math.inf  # for telling the server that this worker has left
 
     def join(self, owns_client: bool) -> None:
         """Initialises the server if need be, and gives the model the server's values."""
@@ -92,7 +94,7 @@ class Syncer:
 
     def leave_after(self, wrapper: object) -> None:
         """Arranges to leave at the exit, or when `wrapper` is collected."""
-        self._farewell = Farewell(wrapper, self.leave)
+        self._farewell = Farewell(wrapper, self._leave_unasked)
         self._sibling.await_farewell = self._farewell.wait
 
     def outcome(self) -> Outcome:
@@ -421,6 +423,11 @@ class Syncer:
         finally:
             self._disconnect(clean)
 
+    def _leave_unasked(self) -> None:
+        """Only its steps are worth holding up an exit for, if the server is gone."""
+        self._goodbye_seconds = 2.0
+        self.leave()
+
     def _last_push(self) -> None:
         flight = self.flight
         try:
@@ -479,7 +486,7 @@ class Syncer:
     def _depart(self) -> None:
         if self.access.model.outlived_server:  # and this worker may be the model's last holder
             self.access.hand_back(self.anchors.tensors, self._anchors_position)
-        self.access.core.set_member(False)
+        self.access.core.set_member(False, Deadline(self._goodbye_seconds))
 
     def _check_open(self) -> None:
         if self.ended:
