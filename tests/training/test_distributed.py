@@ -212,10 +212,10 @@ def test_edits_that_differ_among_the_ranks_are_refused_until_a_join():
     def work(group):
         parameters = {"small": f32(0), "large": np.zeros(5000, np.float32)}
         with gp.DistributedOptimizer(parameters, gp.optim.SGD(1), group=group) as opt:
-            for name, position in ("small", 0), ("large", 4003):  # which some step's sample takes
+            for name, position in ("small", 0), ("large", 4999):  # which some step's sample takes
                 parameters[name][position] += 1 + group.rank
                 with pytest.raises(gp.TensorMismatchError, match=f"values of '{name}' differ"):
-                    for _ in range(5):
+                    for _ in range(25):
                         opt.step({})
                 opt.join()
                 opt.step({"small": f32(0.25)})

@@ -5,22 +5,31 @@ So a tensor's fingerprint includes a sample of its elements, which is all of a s
 """
 
 import abc
+from typing import Any, TypeVar, cast
 
 from .._tensors.arrays import Array
 from .._tensors.layout import Indices, Layout
 
-_SAMPLE = 1024  # elements, to within a factor of two
+WHOLE = 2048  # elements; a tensor of up to this many is its own sample
+_RUNS, _RUN = 31, 16  # a larger one's is this many runs, each of about a cache line
+
+_Flat = TypeVar("_Flat")  # a NumPy array or a torch tensor, of one dimension
 
 
-def sample_stride(size: int) -> int:
-    """It is odd, so that it does not keep to one column of a matrix."""
-    return size // _SAMPLE | 1
+def sample_of(flat: _Flat, turn: int = 0) -> _Flat:
+    """Evenly spaced runs. Successive `turn`s take different ones, until all have been taken."""
+    elements: Any = flat
+    if (size := len(elements)) <= WHOLE:
+        return flat
+    width, spare = divmod(size, _RUNS)
+    # Every other sweep of the rows ends at the last element, to reach what division leaves over.
+    sweep, run = divmod(turn, -(-width // _RUN))
+    rows = elements[sweep % 2 * spare :][: _RUNS * width].reshape(_RUNS, width)
+    return cast(_Flat, rows[:, run * _RUN : (run + 1) * _RUN])
 
 
 def sample(array: Array, turn: int = 0) -> bytes:
-    """Evenly spaced elements. Successive `turn`s take different ones, until all have been taken."""
-    stride = sample_stride(array.size)
-    return array.reshape(-1)[turn % stride :: stride].tobytes()
+    return sample_of(array.reshape(-1), turn).tobytes()
 
 
 def changed(before: dict[int, object], now: dict[int, object]) -> list[int]:

@@ -1,11 +1,12 @@
 """What tells that a torch tensor has been edited. See _training/edits.py."""
 
+import ctypes
 from typing import NamedTuple, cast
 
 import torch
 
-from .._tensors.arrays import as_array, unwrap
-from .._training.edits import sample, sample_stride
+from .._tensors.arrays import as_array
+from .._training.edits import WHOLE, sample, sample_of
 
 
 class Fingerprint(NamedTuple):
@@ -18,13 +19,15 @@ def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     version = 0 if tensor.is_inference() else tensor._version
     if tensor.layout is not torch.strided:
         tensor = _stored(tensor)
-    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-        return Fingerprint(tensor.data_ptr(), version, sample(unwrap(tensor)))
+    address = tensor.data_ptr()
+    if address and tensor.is_cpu and tensor.is_contiguous():
+        if tensor.numel() <= WHOLE:  # as most are, and an array would cost ten times as much
+            return Fingerprint(address, version, ctypes.string_at(address, tensor.nbytes))
+        return Fingerprint(address, version, sample(as_array(tensor, "a tensor")))
     # In the order of its memory, so that a channels_last tensor is not copied.
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    flat = tensor.detach().permute(order).reshape(-1)
-    taken = flat[:: sample_stride(len(flat))].cpu()
-    return Fingerprint(tensor.data_ptr(), version, as_array(taken, "a tensor").tobytes())
+    taken = sample_of(tensor.detach().permute(order).reshape(-1)).cpu()
+    return Fingerprint(address, version, as_array(taken, "a tensor").tobytes())
 
 
 def gradient_fingerprint(parameter: torch.Tensor) -> Fingerprint | None:
@@ -32,7 +35,7 @@ def gradient_fingerprint(parameter: torch.Tensor) -> Fingerprint | None:
     if (gradient := parameter.grad) is None:
         return None
     taken = fingerprint(gradient)
-    if sample_stride(gradient.numel()) == 1 or cast(bytes, taken.values).lstrip(b"\0"):
+    if gradient.numel() <= WHOLE or cast(bytes, taken.values).lstrip(b"\0"):
         return taken
     with torch.no_grad():
         return taken._replace(values=float(_stored(gradient).norm(1).nan_to_num()))

@@ -201,6 +201,9 @@ class LocalGradients:
         self._edited: set[int] = set()  # between two passes
         self._reweighed: set[int] = set()
 
+    def __bool__(self) -> bool:
+        return bool(self._left)
+
     def before_pass(self, parameter: torch.Tensor, weight: float | None) -> None:
         """Precedes an addition to a gradient. `weight` is the one from `weighted()`, if any."""
         if (left := self._left.get(key := id(parameter))) is None:

@@ -3,17 +3,20 @@
 import torch
 
 from .._training.progress import TrainingProgress
+from ._passes import Passes
 from ._trainee import TorchJob
 
 
 class DriverListener:
     """A `PassListener`."""
 
-    def __init__(self, progress: TrainingProgress[TorchJob]) -> None:
+    def __init__(self, progress: TrainingProgress[TorchJob], passes: Passes) -> None:
         self._progress = progress
+        self._passes = passes
 
     def before_growth(self, parameter: torch.Tensor) -> None:
-        self._progress.job.strategy.before_growth(parameter)
+        if self._passes.held.used is not None or self._passes.local:  # not in a step's first pass
+            self._progress.job.strategy.before_growth(parameter)
 
     def after_growth(self, parameter: torch.Tensor) -> None:
         self._progress.job.strategy.after_growth(parameter)

@@ -151,7 +151,7 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
             self._carried, self._unchecked_model = carried, model
             self._progress = ElasticProgress(elastic, carried, trainee, passes.weight)
         super().__init__(torch_optimizer)
-        self._listener = DriverListener(self._progress)
+        self._listener = DriverListener(self._progress, passes)
         self._hooks = BackwardHooks(self._driver.averageable.values(), self._listener)
 
     @property
