@@ -46,9 +46,10 @@ with (
         model.train()
         for batch in share[torch.randperm(len(share))].split(32):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             # Batches are weighed against each other, unless each is a step of its own.
-            optimizer.step(weight=None if args.strategy == "asynchronous" else len(batch))
+            with optimizer.weighted(1 if args.strategy == "asynchronous" else len(batch)):
+                nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+            optimizer.step()
         optimizer.join()  # the ranks' shares may differ by a batch
 
         if group.rank == 0:
