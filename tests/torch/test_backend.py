@@ -28,6 +28,8 @@ KINDS = [
     *((shape, torch.float32) for shape in SHAPES),
     *(((4, 3), dtype) for dtype in [*FLOATS, *INTEGERS, torch.complex64]),
 ]
+# It may lack AVG, reduce_scatter and all_to_all, and its reduce_scatter_tensor may only sum.
+OLD_GLOO = torch.__version__ < "2.13"
 CHECKS = []
 
 
@@ -38,7 +40,13 @@ def check(function):
 
 def same(call, gloo, *arguments, exact=True):
     """`call(group, *arguments)` must return on gradpool's group what it returns on Gloo's."""
-    ours, theirs = call(None, *arguments), call(gloo, *arguments)
+    ours = call(None, *arguments)
+    try:
+        theirs = call(gloo, *arguments)
+    except RuntimeError:
+        if OLD_GLOO:
+            return
+        raise
     tolerance = {"rtol": 0, "atol": 0} if exact else {}
     assert_close(ours, theirs, **tolerance, msg=lambda text: f"{arguments}: {text}")
 
@@ -111,7 +119,7 @@ def reduce_scatter(rank, gloo):
 
     for call in (listed, single):
         for dtype, op in REDUCTIONS:
-            if not dtype.is_complex:
+            if not dtype.is_complex and (op == "SUM" or not OLD_GLOO):
                 same(call, gloo, (2, 5), dtype, op, exact=op != "AVG")
         for shape in (0,), (LARGE,):
             same(call, gloo, shape, torch.float32, "SUM")

@@ -35,6 +35,13 @@ def total(rank, group=None):
     return int(tensor)
 
 
+def barrier(group, timeout):
+    """`dist.barrier(group, timeout=timeout)`, which the oldest torch lacks."""
+    options = dist.BarrierOptions()
+    options.timeout = timeout
+    group.barrier(options).wait()
+
+
 def test_ranks_that_disagree_all_raise_with_nothing_written_and_go_on(store):
     def main(rank):
         odd, own = rank == 1, torch.full((6,), float(rank))
@@ -113,7 +120,7 @@ def test_a_bad_argument_waits_for_the_groups_timeout_and_not_the_last_calls(stor
     def main(rank):
         with process_group(store, rank, size=2):
             dist.barrier()
-            dist.barrier(timeout=3 * BRIEFLY)
+            barrier(dist.group.WORLD, 3 * BRIEFLY)
             if rank == 0:
                 time.sleep(5 * BRIEFLY.total_seconds())
             with pytest.raises(RuntimeError, match="no rank 7"):
@@ -170,7 +177,7 @@ def test_timeouts_name_the_rank_that_was_awaited(store):
         with process_group(store, rank):
             calls = [
                 lambda group: (group.set_timeout(BRIEFLY), total(rank, group)),
-                lambda group: dist.barrier(group, timeout=BRIEFLY),
+                lambda group: barrier(group, BRIEFLY),
                 lambda group: group.monitored_barrier(BRIEFLY),
                 lambda group: (group.set_timeout(BRIEFLY), dist.recv(torch.ones(1), 2, group)),
             ]
@@ -186,7 +193,7 @@ def test_timeouts_name_the_rank_that_was_awaited(store):
             pair = dist.new_group([1, 2])
             if rank == 1:
                 with pytest.raises(gp.TimeoutError, match=r"rank 1 \(.* global ranks 1, 2\)"):
-                    dist.barrier(pair, timeout=BRIEFLY)
+                    barrier(pair, BRIEFLY)
             assert total(rank) == 6
 
     run_ranks(SIZE, main, CONTEXT.Barrier(SIZE))

@@ -7,7 +7,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -82,12 +82,15 @@ def whole(model):
 
 def fully_sharded_and_checkpointed(rank, gloo, folder):
     mesh = init_device_mesh("cpu", (SIZE,))
-    model, reference = sharded(0, mesh), sharded(0, DeviceMesh.from_group(gloo, "cpu"))
-    hybrid = sharded(0, init_device_mesh("cpu", (SIZE, 1), mesh_dim_names=("copies", "shards")))
-    for each in (model, reference, hybrid):
+    model, reference = sharded(0, mesh), network(0)
+    models = [model]
+    if torch.__version__ >= "2.13":  # the oldest torch cannot shard in two dimensions on a CPU
+        grid = init_device_mesh("cpu", (SIZE, 1), mesh_dim_names=("copies", "shards"))
+        models.append(sharded(0, grid))
+    train(DistributedDataParallel(reference, process_group=gloo), rank)
+    for each in models:
         train(each, rank)
-    assert_close(whole(model), whole(reference))
-    assert_close(whole(hybrid), whole(reference))
+        assert_close(whole(each), dict(reference.named_parameters()))
 
     dcp.save(model.state_dict(), checkpoint_id=folder / "now")
     dcp.async_save(model.state_dict(), checkpoint_id=folder / "later").result()

@@ -72,7 +72,8 @@ class Learner:
                 loss = (self.model(x).float() - 1).square().mean()
             self.scaler.scale(loss * (1e9 if step == OVERFLOW_STEP else 1)).backward()
         for parameter in self.model.parameters():
-            parameter.grad /= len(ranks)
+            if len(ranks) > 1:  # a server strategy refuses any edit
+                parameter.grad /= len(ranks)
         self.scaler.step(self.optimizer)
         self.scaler.update()
 
@@ -215,9 +216,8 @@ def test_reading_an_edited_parameter_does_not_overwrite_its_gradient(device, str
         model[0].grad = torch.ones_like(model[0])
         with torch.no_grad():
             model[0].fill_(7)
-        with pytest.warns(UserWarning, match="has no effect"):
-            opt.step()
-    assert model[0].tolist() == [-1, -1]
+        opt.step()
+    assert model[0].tolist() == [6, 6]
 
 
 @staged

@@ -18,16 +18,6 @@ if TYPE_CHECKING or dist.is_available():
 else:  # a torch built without `distributed`, which the wrappers do not need
     GradBucket = object
 
-GROUP_OF_ONE = (
-    "its group is this process alone, although torch.distributed has several. Under mp.spawn, "
-    'which sets no RANK or WORLD_SIZE, create gp.Group(rank, world_size, "host:port")'
-)
-
-
-def torch_world_size() -> int:
-    """The number of processes in torch.distributed's default group, or 1 if there is none."""
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
 
 # DistributedDataParallel checks these annotations and the name `bucket`.
 @_disable_dynamo  # a compiled step may include the backward pass
@@ -38,8 +28,12 @@ def all_reduce_hook(group: Group, bucket: GradBucket) -> torch.futures.Future[to
     """
     if not isinstance(group, Group):
         raise TypeError(f"the hook's state must be a gp.Group, not {type(group).__name__}")
-    if group.world_size == 1 < torch_world_size():
-        raise ValueError(f"all_reduce_hook would average nothing: {GROUP_OF_ONE}")
+    if group.world_size == 1 and dist.is_initialized() and dist.get_world_size() > 1:
+        raise ValueError(
+            "all_reduce_hook would average nothing: its group is this process alone, although "
+            "torch.distributed has several. Under mp.spawn, which sets no RANK or WORLD_SIZE, "
+            'create gp.Group(rank, world_size, "host:port")'
+        )
     communicator, gradients = communicator_of(group), bucket.buffer()
     name = f"gradient bucket {bucket.index()}"
     overlaps = group.world_size > 1 and communicator.usable and not gradients.is_sparse
