@@ -4,10 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from .._arrays import to_array
 from .._inventory import OptimizerInventory
 from .._module import ModuleReplica
 
@@ -202,12 +200,10 @@ def _some_values(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _share_changed(one: torch.Tensor, other: torch.Tensor) -> float:
-    """Compares bits, so that a NaN equals itself."""
-    first, second = (to_array(each.detach(), None, "a parameter")[0] for each in (one, other))
-    old, new, kind = first.tobytes(), second.tobytes(), f"u{first.itemsize}"
-    return (
-        0.0 if old == new else float((np.frombuffer(old, kind) != np.frombuffer(new, kind)).mean())
-    )
+    """Compares on their own device. A NaN that stays one has not changed."""
+    if torch.equal(one, other):
+        return 0.0
+    return int(((one != other) & ~(one.isnan() & other.isnan())).sum()) / one.numel()
 
 
 def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
