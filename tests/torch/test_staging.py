@@ -336,18 +336,20 @@ def test_only_a_pull_after_the_push_writes_where_the_gradients_wait(stand_in):
 
 @pytest.mark.parametrize(("mix", "expected"), [(0, DOWN + UP), (0.5, DOWN + DOWN + UP)])
 def test_diloco_downloads_for_an_answer_only_if_it_mixes(stand_in, mix, expected):
-    model, opt = counters(gp.ParameterServer(), 0, size=2, mix=mix)
+    model, opt = counters(gp.ParameterServer(), 0, size=2, sync_every=3, mix=mix)
     assert stand_in.log == DOWN + UP
     with opt:
+        opt.step()  # the first also reads a few values, to see whether weights were loaded
         assert stand_in.traffic(opt.step) == []
         assert stand_in.traffic(opt.step) == expected
-        assert values(model) == [-2, -2]
+        assert values(model) == [-3, -3]
     assert len(stand_in.blocks) == 1
 
 
 def test_leaving_from_a_signal_during_a_download_keeps_the_answer(stand_in, monkeypatch):
     model, opt = counters(gp.ParameterServer(), 0, size=2, mix=0.5)
     uninterrupted = Mirror._copy
+    opt.step()
     stand_in.log.clear()
 
     def interrupted(*args, **kwargs):
@@ -357,7 +359,7 @@ def test_leaving_from_a_signal_during_a_download_keeps_the_answer(stand_in, monk
             opt.leave()
 
     monkeypatch.setattr(Mirror, "_copy", interrupted)
-    run(opt, 2)
+    opt.step()
     assert values(model) == [-2, -2]
     with pytest.raises(Exception, match="closed"):
         opt.step()
