@@ -259,3 +259,78 @@ def test_two_modules_with_their_own_groups_take_different_numbers_of_passes():
 
     with reserved_address() as other_address:
         assert thread_outcomes(2, work) == [[-3.5, -2.5]] * 2
+
+
+def test_a_pass_with_no_weight_on_any_rank_leaves_the_earlier_ones():
+    def body(model, opt, rank):
+        with opt.weighted(1 + rank):
+            model.backward(100 * rank)
+        opt.zero_grad()  # a step that is left out, and whose weights go with it
+        model.backward(2 * rank)
+        opt.step()
+        opt.zero_grad()
+        for weight, slope in ((4, 2 * rank), (0, torch.nan), (2, 4 * rank), (0, torch.nan)):
+            with opt.weighted(weight):
+                model.backward(slope)
+        opt.step()
+
+    assert on_two_ranks(body) == -4
+
+
+def test_an_overflow_that_a_late_weight_leaves_out_skips_no_step():
+    def body(model, opt, rank):
+        scaler = torch.amp.GradScaler("cpu", init_scale=4)
+        scaler.scale(model.a.sum() * (torch.nan if rank else 3)).backward()
+        scaler.step(opt, weight=1 - rank)
+        scaler.update()
+        assert scaler.get_scale() == 4
+
+    assert on_two_ranks(body) == -3
+
+
+@pytest.mark.parametrize(
+    ("case", "refusal"),
+    [
+        ("mean", "edited differently on each rank"),
+        ("local", "still this rank's own"),
+        ("parameter", "values of 'a' differ"),
+    ],
+)
+def test_an_edit_of_one_element_in_thousands_is_refused_too(case, refusal):
+    def body(model, opt, rank):
+        model.backward(1)
+        edited = {"mean": model.a.grad, "local": model.a.grad.data, "parameter": model.a.data}
+        edited[case][4999] = 5 + rank
+        opt.step()
+
+    with pytest.raises(ValueError, match=refusal):
+        on_two_ranks(body, "parameter_server" if case == "local" else "all_reduce", size=5000)
+
+
+def test_a_model_that_was_converted_and_back_is_averaged_in_backward_or_refused():
+    def body(model, opt, rank):
+        model.double().float()
+        model.backward(2 * rank)
+        with pytest.raises(ValueError, match="did not average 'a', 'b'"):
+            opt.step()
+        model.double().float()
+        opt.zero_grad()
+        model.backward(2 * rank)
+        assert model.a.grad == 1
+        opt.step()
+
+    assert on_two_ranks(body) == -1
+
+
+def test_a_late_weight_for_a_parameter_that_another_wrapper_has_averaged_is_refused():
+    def work(group):
+        model = Slopes()
+        with (
+            gpt.DistributedOptimizer(model, optim.SGD(model.parameters()), group=group) as older,
+            gpt.DistributedOptimizer(model, optim.SGD([model.b]), group=group),
+        ):
+            model.backward(group.rank)
+            with pytest.raises(ValueError, match="another wrapper had averaged"):
+                older.step(weight=1 + group.rank)
+
+    run_threads(2, work, timeout=30)

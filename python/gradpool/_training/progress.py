@@ -153,8 +153,11 @@ class ShowsProgress:
         That is usually the batch's length. It holds until the next step.
         """
         own = self._progress.weight
-        own.chosen, own.per_pass = checks.number("weight", weight), True
-        yield
+        own.chosen, own.per_pass, own.spent = checks.number("weight", weight), True, False
+        try:
+            yield
+        finally:
+            own.spent = True
 
     def batches(
         self, count: int, size: int, *, epochs: int = 1, seed: int = 0

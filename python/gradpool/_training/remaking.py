@@ -40,7 +40,9 @@ def needs_mean(notes: Collection[GradientNote]) -> bool:
     passing = [note for note in notes if note.call == "backward"]
     again = [note for note in notes if note.used is not None]
     per_pass = any(note.per_pass for note in passing)
-    reweighed = not per_pass and not _proportional(again)
+    reweighed = not per_pass and not proportional(
+        [note.weight for note in again], [note.used or 0.0 for note in again]
+    )
     if not (passing or reweighed or len(again) < len(notes) or any(note.new for note in notes)):
         return False
 
@@ -76,9 +78,8 @@ def discards_edits(note: GradientNote, notes: Collection[GradientNote]) -> bool:
     return note.regrouped and note.call == "step" and any(n.call == "backward" for n in notes)
 
 
-def _proportional(notes: list[GradientNote]) -> bool:
-    """Whether the ranks' weights would give the mean that they already have."""
-    now, before = [note.weight for note in notes], [note.used or 0.0 for note in notes]
+def proportional(now: list[float], before: list[float]) -> bool:
+    """Whether two sets of the ranks' weights give the same mean."""
     if not (any(now) and any(before)):
         return now == before
     return now == before or all(

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import weakref
 from collections.abc import Callable, Mapping
 
@@ -19,6 +18,7 @@ from .._training.remaking import Call, GradientNote, adds_to_mean, discards_edit
 from .._training.team import Notes, RollCall, Team
 from . import _cuda, _sparse
 from ._contribution import Contributions
+from ._fingerprint import Moments, alike, moments
 from ._inventory import OptimizerInventory
 from ._module import ModuleReplica
 from ._passes import Passes
@@ -125,14 +125,15 @@ class MeanMaker:
     def share_edits(self, parameters: _Parameters, settled: Settled) -> None:
         """Makes sure that all ranks are to step on the same gradients, though edited."""
         notes = settled.notes
-        if not any(note.changed for note in notes.values()):
-            return
-        if len({note.digest for note in notes.values() if not note.late}) > 1:
-            self._check_alike(parameters, [r for r, note in notes.items() if not note.late])
-        if any(note.late for note in notes.values()):
+        punctual = [rank for rank, note in notes.items() if not note.late]
+        changed = any(note.changed for note in notes.values())
+        if differ := changed and len({notes[rank].digest for rank in punctual}) > 1:
+            self._check_alike(parameters, punctual)
+        # For a late rank even if no edit shows, since one through `.data` may not.
+        if differ or len(punctual) < len(notes):
             weight = float(self._team.rank == settled.editor)
             mean = self._plain.average(lambda: self._contributions.gradients(parameters, weight))
-            if self._held.late:
+            if not weight:
                 self._show(parameters, mean, self._plain, {})
 
     def release(self) -> None:
@@ -178,8 +179,9 @@ class MeanMaker:
         self._early, own = {}, None  # whose arrays would look like other users of the gradients
         self._show(parameters, mean, self._averager, mean.targets)
         self._passes.local.forget(parameters.values())
-        held.used, held.weights, held.refusal = note.weight, mean.weights, mean.refusal
-        held.maker = self._token
+        if any(mean.weights) or held.used is None or not adds_to_mean(everyones):
+            held.weights, held.refusal = mean.weights, mean.refusal
+        held.used, held.maker = note.weight, self._token
         held.late = call == "step" and any(n.call in ("backward", "synchronize") for n in everyones)
         return notes, True
 
@@ -203,10 +205,12 @@ class MeanMaker:
         """This rank's own gradients, each with the place for its mean."""
         held, local, names = self._held, self._passes.local, self._replica.layout.names
         local.check_one_weight()
-        if note.call == "step" and note.weight and self._in_backward:
+        if note.call in ("synchronize", "step") and note.weight and self._in_backward:
             local.check_unedited({names[index]: p for index, p in parameters.items()}, None)
         targets = {}
         for index, parameter in parameters.items():
+            if fold and not note.weight:
+                held.keep_mean(parameter)
             held.reopen(parameter, fold=fold, discard=discard)
             if (target := self._target(index, parameter)) is not None:
                 targets[index] = target
@@ -266,7 +270,7 @@ class MeanMaker:
             elif index in mean.sparse:
                 held.replace(parameter, _sparse.to_torch(mean.sparse[index], parameter))
             elif parameter.grad is not None:
-                held.replace(parameter, None)
+                held.replace(parameter, None if any(mean.weights) else held.kept.get(id(parameter)))
         self._replica.store_all(tensors, arrays)
         trained = self._trained.parameters
         held.seal(parameters.values(), (p for i, p in parameters.items() if i not in trained))
@@ -274,12 +278,14 @@ class MeanMaker:
     def _check_alike(self, parameters: _Parameters, ranks: list[int]) -> None:
         """Raises unless these ranks' gradients differ by no more than rounding might make them."""
         with RollCall(self._team, "the comparison of gradients") as roll:
-            roll.note = msgspec.msgpack.encode([_moments(p.grad) for p in parameters.values()])
-        first, *others = (msgspec.msgpack.decode(roll.notes[rank]) for rank in ranks)
+            roll.note = msgspec.msgpack.encode([moments(p.grad) for p in parameters.values()])
+        first, *others = (
+            msgspec.msgpack.decode(roll.notes[rank], type=list[Moments]) for rank in ranks
+        )
         unlike = [
             self._replica.layout.names[index]
             for position, (index, parameter) in enumerate(parameters.items())
-            if not all(_close(first[position], each[position], parameter) for each in others)
+            if not all(alike(first[position], each[position], parameter.dtype) for each in others)
         ]
         if unlike:
             raise ValueError(
@@ -322,22 +328,3 @@ def _gradient_offers(notes: Mapping[int, GradientNote]) -> Notes:
 
 def _buffer_offers(notes: Mapping[int, GradientNote]) -> Notes:
     return {rank: note.buffers for rank, note in notes.items() if note.buffers is not None}
-
-
-@torch.no_grad()
-def _moments(gradient: torch.Tensor | None) -> tuple[float, float] | None:
-    """The sum of a gradient's elements, and that of their magnitudes."""
-    if gradient is None:
-        return None
-    values = _sparse.elements(gradient)
-    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    return float(values.sum(dtype=torch.float64)), float(values.abs().sum(dtype=torch.float64))
-
-
-def _close(first: list[float] | None, second: list[float] | None, parameter: torch.Tensor) -> bool:
-    if first is None or second is None:
-        return first is second
-    if not math.isfinite(first[1] + second[1]):
-        return math.isfinite(first[1]) == math.isfinite(second[1])
-    tolerance = max(1e-5, 2 * torch.finfo(parameter.dtype).eps) * first[1]
-    return all(abs(a - b) <= tolerance for a, b in zip(first, second, strict=True))

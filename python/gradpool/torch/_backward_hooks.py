@@ -35,12 +35,18 @@ class BackwardHooks(ProcessBound):
         self.remove = weakref.finalize(self, _remove, self._hooked)
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._awaited: set[int] = set()  # the passes whose end will be reported
-        self.refresh(parameters)
+        self._parameters = list(parameters)
+        self._addresses = [0] * len(self._parameters)
+        self.refresh()
 
-    def refresh(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Hooks any parameter that has a new node, as one does after `swap_tensors`."""
-        hooks = weakref.ref(self)
-        for parameter in parameters:
+    def refresh(self) -> list[torch.Tensor]:
+        """Hooks and returns the parameters with a new node, as after `swap_tensors` or `.to()`."""
+        every, renewed, hooks = self._parameters, [], weakref.ref(self)
+        before, self._addresses = self._addresses, list(map(torch.Tensor.data_ptr, every))
+        moved = [p for p, a, b in zip(every, before, self._addresses, strict=True) if a != b]
+        # A model that is converted and converted back may find its old memory again.
+        first = self._hooked.get(id(every[0])) if every else None
+        for parameter in every if first and first[0] is not _accumulator(every[0]) else moved:
             node, known = _accumulator(parameter), self._hooked.get(id(parameter))
             if node is not None and (known is None or known[0] is not node):
                 self._hooked[id(parameter)] = (
@@ -50,6 +56,8 @@ class BackwardHooks(ProcessBound):
                 )
                 for handle in known[1:] if known else ():
                     handle.remove()
+                renewed.append(parameter)
+        return renewed
 
     def listener(self) -> PassListener | None:
         return None if self._inherited else self._listener()

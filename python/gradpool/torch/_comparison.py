@@ -13,8 +13,13 @@ from .._training.edits import changed
 from .._training.replica import copy_from, differing, edited_differently
 from .._training.team import RollCall, Team
 from ..errors import TensorMismatchError
+from ._fingerprint import Moments, alike, moments
 from ._inventory import OptimizerInventory
 from ._module import ModuleReplica
+
+_PROBED = 1 << 18  # elements in each step
+
+Probe = tuple[int, Moments]  # a parameter, and a summary of a part of it
 
 
 class OptimizerComparison:
@@ -37,6 +42,29 @@ class OptimizerComparison:
         """
         edited = changed(self._fingerprints, self._fingerprints_now())
         return edited if edited or self._own.group_of is not self._group_of else None
+
+    def probe(self, turn: int) -> Probe | None:
+        """Looks at each part of each parameter in turn.
+
+        That finds in time what `suspects` cannot: a small edit through `.data`, or an optimizer
+        whose step depends on the rank.
+        """
+        if self._team.size == 1 or not (indices := list(self._own.parameters)):
+            return None
+        sweep, position = divmod(turn, len(indices))
+        parameter = self._own.parameters[indices[position]].detach()
+        if parameter.numel() > _PROBED:
+            rows = max(_PROBED * len(parameter) // parameter.numel(), 1)
+            parameter = parameter[sweep % -(-len(parameter) // rows) * rows :][:rows]
+        return indices[position], moments(parameter) if parameter.is_floating_point() else None
+
+    def unlike(self, probes: list[Probe | None]) -> list[int]:
+        """The parameter, if the ranks' probes of it differ."""
+        if (first := probes[0]) is None:
+            return []
+        index, dtype = first[0], self._replica.parameters[first[0]].dtype
+        others = [each[1] for each in probes if each is not None and each[0] == index]
+        return [] if all(alike(first[1], each, dtype) for each in others) else [index]
 
     def compare(self, suspects: Iterable[int] = (), *, everyone: bool = False) -> None:
         """Raises on all ranks unless they have the same groups, and values of the `suspects`."""

@@ -87,6 +87,8 @@ class Driver(abc.ABC):
 
     def before_growth(self, parameter: torch.Tensor) -> None:
         weight = self.pass_weight()
+        if weight.per_pass and not weight.value():
+            self.passes.held.keep_mean(parameter)
         self.passes.held.reopen(parameter, fold=weight.per_pass)
         if id(parameter) not in self.passes.grown:  # as it is if a reentrant pass has come first
             self.passes.local.before_pass(parameter, weight.of_pass)

@@ -12,7 +12,7 @@ import torch
 
 from .._base.wording import listed
 from ..errors import NonFiniteError
-from ._fingerprint import Fingerprint, fingerprint, gradient_fingerprint, is_cleared
+from ._fingerprint import Fingerprint, checksum, fingerprint, gradient_fingerprint, is_cleared
 
 
 @dataclasses.dataclass(slots=True)
@@ -46,12 +46,14 @@ class HeldGradients:
         used: This rank's weight in the last mean, or None if there has been none since the step.
         weights: Every rank's weight in it.
         refusal: The error that it calls for, if some rank's gradients were not finite.
+        kept: See `keep_mean`.
         late: See `GradientNote`.
         maker: Stands for the ranks that made it.
     """
 
     def __init__(self) -> None:
         self.keeps = True
+        self.kept: dict[int, torch.Tensor] = {}
         self._spares: dict[int, torch.Tensor] = {}
         self._shown: dict[int, _Shown] = {}
         # The own gradients that include a mean, each with whether the program had edited that.
@@ -74,8 +76,8 @@ class HeldGradients:
                 digest.update(b"=")
                 continue
             changed, edited = True, edited or not is_cleared(gradient)
-            values = None if now is None else now.values
-            digest.update(values if isinstance(values, bytes) else repr(values).encode())
+            if now is not None and gradient is not None:
+                digest.update(now.values + repr(now.whole or checksum(gradient)).encode())
         return Findings(new, changed, edited, mixed, digest.digest()[:16])
 
     def reopen(self, parameter: torch.Tensor, *, fold: bool, discard: bool = False) -> None:
@@ -149,11 +151,16 @@ class HeldGradients:
 
         `others` are the parameters that a second optimizer may step on them, before the first does.
         """
-        self._folded, self._forgot = {}, False
+        self._folded, self.kept, self._forgot = {}, {}, False
         self._others = [(p, fingerprint(p)) for p in others if p.grad is not None]
         for parameter in parameters:
             if (shown := self._shown.get(id(parameter))) is not None:
                 shown.mean = gradient_fingerprint(parameter)
+
+    def keep_mean(self, parameter: torch.Tensor) -> None:
+        """Precedes a pass of no weight, which spoils the mean if no other rank's has any either."""
+        if id(parameter) in self._shown and parameter.grad is not None:
+            self.kept[id(parameter)] = parameter.grad.detach().clone()
 
     def shows(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._shown
@@ -178,6 +185,7 @@ class HeldGradients:
             self._recycle(key, shown)
         self._shown, self._folded, self._others = {}, {}, []
         self._forgot = False  # whether some of the mean has been cleared, and then forgotten
+        self.kept = {}
         self.used: float | None = None
         self.weights: list[float] = []
         self.refusal: NonFiniteError | None = None
@@ -194,9 +202,14 @@ class HeldGradients:
 
 
 class LocalGradients:
-    """Gradients that backward passes have left unaveraged, to be averaged just as they are."""
+    """Gradients that backward passes have left unaveraged, to be averaged just as they are.
+
+    Attributes:
+        thorough: Whether to read them whole, in looking for edits.
+    """
 
     def __init__(self) -> None:
+        self.thorough = False
         self._left: dict[int, tuple[Fingerprint | None, float | None]] = {}  # and with what weight
         self._edited: set[int] = set()  # between two passes
         self._reweighed: set[int] = set()
@@ -208,7 +221,7 @@ class LocalGradients:
         """Precedes an addition to a gradient. `weight` is the one from `weighted()`, if any."""
         if (left := self._left.get(key := id(parameter))) is None:
             return
-        if gradient_fingerprint(parameter) != left[0]:
+        if gradient_fingerprint(parameter, whole=self.thorough) != left[0]:
             if is_cleared(parameter.grad):
                 return self.forget([parameter])
             self._edited.add(key)
@@ -217,7 +230,7 @@ class LocalGradients:
 
     def after_pass(self, parameters: Iterable[torch.Tensor], weight: float | None) -> None:
         for parameter in parameters:
-            self._left[id(parameter)] = gradient_fingerprint(parameter), weight
+            self._left[id(parameter)] = gradient_fingerprint(parameter, whole=self.thorough), weight
 
     def check_one_weight(self) -> None:
         if self._reweighed:
@@ -235,7 +248,7 @@ class LocalGradients:
         for name, parameter in parameters.items():
             if (left := self._left.get(id(parameter))) is None or parameter.grad is None:
                 continue
-            now, gradient = gradient_fingerprint(parameter), parameter.grad
+            now, gradient = gradient_fingerprint(parameter, whole=self.thorough), parameter.grad
             same = now == left[0] or (unscaled and _divided(left[0], now, unscaled, gradient.dtype))
             if (not same or id(parameter) in self._edited) and not is_cleared(gradient):
                 edited.append(name)
@@ -256,7 +269,10 @@ class LocalGradients:
         """Accepts an edit that gradpool has made."""
         for parameter in parameters:
             if (left := self._left.get(id(parameter))) is not None:
-                self._left[id(parameter)] = gradient_fingerprint(parameter), left[1]
+                self._left[id(parameter)] = (
+                    gradient_fingerprint(parameter, whole=self.thorough),
+                    left[1],
+                )
 
     def forget(self, parameters: Iterable[torch.Tensor]) -> None:
         for key in map(id, parameters) if self._left else ():
@@ -288,8 +304,6 @@ def _divided(
     """Whether `GradScaler.unscale_`, which autograd takes for no edit, explains a change."""
     if before is None or now is None or before.version != now.version:
         return False
-    if not (isinstance(before.values, bytes) and isinstance(now.values, bytes)):
-        return True
     old, new = (torch.frombuffer(bytearray(v), dtype=dtype) for v in (before.values, now.values))
     limits = torch.finfo(dtype)
     return old.shape == new.shape and old.div(scale).allclose(

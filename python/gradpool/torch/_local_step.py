@@ -11,13 +11,14 @@ from typing import Any
 import msgspec
 import torch
 
+from .._base.wording import listed
 from .._training.options import StrategyOptions
-from .._training.remaking import Call
+from .._training.remaking import Call, proportional
 from .._training.replica import copy_from, make_equal
 from .._training.team import RollCall, Team
 from . import _sharing, _sparse
 from ._averaging import MeanMaker, Settled, was_raised_on_all
-from ._comparison import OptimizerComparison
+from ._comparison import OptimizerComparison, Probe
 from ._driver import Driver, overflow
 from ._module import ModuleReplica
 from ._passes import Passes
@@ -31,6 +32,7 @@ class _StepNote(msgspec.Struct, array_like=True):
 
     hyperparameters: bytes  # only a digest, since they seldom differ
     suspects: list[int] | None  # see OptimizerComparison
+    probe: Probe | None  # likewise
     scaling: Scaling
 
 
@@ -93,7 +95,13 @@ class LocalStep(Driver):
         def own_note() -> bytes:
             self._check_parameters()
             digest = hashlib.sha256(_sharing.hyperparameters(self._optimizer)).digest()[:16]
-            return msgspec.msgpack.encode(_StepNote(digest, self._comparison.suspects(), scaling))
+            if (missed := self.passes.missed) and self.in_backward:
+                raise ValueError(
+                    f"backward() did not average {listed(missed)}, since the model has been moved "
+                    "or converted; call optimizer.zero_grad() between doing so and the next pass"
+                )
+            suspects, probe = self._comparison.suspects(), self._comparison.probe(self._steps)
+            return msgspec.msgpack.encode(_StepNote(digest, suspects, probe, scaling))
 
         if closure is not None:
             with RollCall(self.team, "a step with a closure") as roll:
@@ -107,6 +115,10 @@ class LocalStep(Driver):
         scalings = {rank: note.scaling for rank, note in heard.items()}
         _check_scales(scalings.values())
         overflowed = any(s.overflowed and settled.notes[r].weight for r, s in scalings.items())
+        if self.in_backward and self.passes.held.refusal is None:
+            # What a scaler found was then in a mean that has been made again, unless in an edit.
+            overflowed &= any(note.changed for note in settled.notes.values())
+        self._check_shared_weights()
         if not overflowed:
             self._averaging.share_edits(self._scope(), settled)
         # A rank that had no mean before its step() cannot have given one to a second optimizer.
@@ -166,6 +178,17 @@ class LocalStep(Driver):
         }
         return dict(sorted((scope | unaveraged).items()))
 
+    def _check_shared_weights(self) -> None:
+        """Raises if a late weight cannot reach gradients that another wrapper has averaged."""
+        for other in self.peers.others(self):
+            held = other.passes.held
+            shared = any(map(held.shows, self.trained.parameters.values()))
+            if shared and not proportional(self.passes.held.weights, held.weights):
+                raise ValueError(
+                    "a weight was given after another wrapper had averaged gradients that this one "
+                    "steps on too; give it earlier, with `with optimizer.weighted(n):`"
+                )
+
     def _others_stepped(self) -> list[int]:
         """The parameters that an optimizer without a wrapper may have stepped."""
         others = self.peers.scope(self).items()
@@ -182,9 +205,9 @@ class LocalStep(Driver):
     ) -> contextlib.AbstractContextManager[None]:
         """Compares the ranks' parameters. Returns the `with` block in which all step alike."""
         suspects = [note.suspects for note in notes if note.suspects is not None]
+        doubtful = [*doubtful, *self._comparison.unlike([note.probe for note in notes])]
         if suspects or doubtful:
-            self._comparison.compare(compared := set(doubtful).union(*suspects))
-            self.passes.moved += [self.replica.parameters[index] for index in compared]
+            self._comparison.compare(set(doubtful).union(*suspects))
         self.team.regrouped = False
         decided = None
         if len({note.hyperparameters for note in notes}) > 1:

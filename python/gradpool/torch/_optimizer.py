@@ -182,6 +182,10 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
         progress, passes, loss = self._progress, self._passes, None
         progress.job.running  # noqa: B018 (raises once it is closed)
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # its scheduler looks
+        names, index_of = self._job.replica.layout.names, self._driver.index_of
+        passes.missed = [
+            names[index_of[id(p)]] for p in self._hooks.refresh() if p.grad is not None
+        ]
         caller = CallingScaler(self) if "found_inf" in vars(self) else None
         scaling, chosen = Scaling() if caller is None else caller.scaling, passes.weight.chosen
         try:
@@ -206,9 +210,6 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
             raise
         if caller is not None:
             caller.conclude(overflowed=False)
-        if passes.moved:
-            self._hooks.refresh(passes.moved)
-            passes.moved.clear()
         return own if loss is None else loss
 
     @_disable_dynamo
@@ -235,6 +236,8 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
     @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
+        self._hooks.refresh()
+        self._passes.weight.drop_spent()
         self._passes.forget(parameters_of(self.optimizer))
         if self._passes.weight.rows == 0:  # GradScaler.update() fails unless it has seen a gradient
             trained = (p for p in parameters_of(self.optimizer) if p.requires_grad)

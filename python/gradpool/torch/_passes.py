@@ -15,7 +15,7 @@ class Passes:
     Attributes:
         muted: Whether the program is inside `no_sync()`.
         grown: By id, the parameters whose gradients the running pass has added to.
-        moved: The parameters that may have been given a new autograd node.
+        missed: The names of parameters whose gradients came while they had no hooks.
     """
 
     weight: RankWeight = dataclasses.field(default_factory=RankWeight)
@@ -23,7 +23,7 @@ class Passes:
     local: LocalGradients = dataclasses.field(default_factory=LocalGradients)
     muted: bool = False
     grown: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
-    moved: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    missed: list[str] = dataclasses.field(default_factory=list)
 
     def forget(self, cleared: list[torch.Tensor]) -> None:
         self.held.forget(cleared)

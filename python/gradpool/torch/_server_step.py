@@ -38,6 +38,7 @@ class ServerStep(Driver):
         peers = Peers.of(strategy.team) if self._synchronous else Peers()
         super().__init__(strategy.team, replica, optimizer, passes, peers)
         self._refuses_edits = strategy.options.average == "backward"
+        passes.local.thorough = self._refuses_edits
         self._unshared: dict[int, object] = {}  # see _check_other_optimizers
         self._strategy = strategy
         self._translator = Translator(optimizer, self.trained, len(replica.layout))
