@@ -17,6 +17,7 @@ import gradpool as gp
 import gradpool.torch as gpt
 from gradpool.torch._diloco import trained
 from support.diloco import EVERYONE, PLAIN, counters, run, served, values
+from support.modules import copied, linear, take_step
 from support.ranks import Ranks
 from support.servers import eventually
 
@@ -65,15 +66,15 @@ def test_loaded_weights_go_to_a_server_that_has_not_stepped_and_are_otherwise_re
 
 @pytest.mark.parametrize("load", [load, lambda model, value: model[0].detach().fill_(value)])
 def test_a_load_in_mid_run_is_refused_until_it_is_undone(size, load):
-    model, opt = counters(server := stepped_server(), sync_every=3)
+    model, opt = counters(server := stepped_server(), sync_every=4)
     with opt:
-        opt.step()
+        run(opt, 2)
         load(model, 5.0)
         with pytest.raises(ValueError, match="loaded into the module"):
             opt.step()
-        load(model, -2.0)
+        load(model, -3.0)
         run(opt, 2)
-    assert served(server) == [-4]
+    assert served(server) == [-5]
 
 
 def test_workers_that_all_load_the_same_weights_start_from_them():
@@ -131,6 +132,65 @@ def test_a_constraint_after_every_step_is_part_of_training(size, view):
             opt.step()
             view(model[0]).clamp_(min=-3)
     assert served(server) == values(model) == [-3]
+
+
+EDITS = {
+    "decay": lambda values, step: values.mul_(0.99 - step / 1000),
+    "decay from step 6": lambda values, step: step >= 6 and values.mul_(0.99),
+    "a tight clamp": lambda values, step: values.clamp_(-0.01, 0.01),
+    "pruning at the end": lambda values, step: step == 10 and values.view(-1)[1:].zero_(),
+}
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+@pytest.mark.parametrize("start", [0, 4])
+@pytest.mark.parametrize("view", [torch.Tensor.detach, lambda parameter: parameter.data])
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_loop_that_edits_its_weights_trains_as_one_process_does(size, edit, view, start, swaps):
+    def train(model, opt, steps):
+        for step in steps:
+            take_step(opt, model, [0], step)
+            history.append(copied(model))
+            for parameter in model.parameters():
+                EDITS[edit](view(parameter), step)
+
+    def wrapped():
+        inner = optim.SGD(model.parameters(), 0.01)
+        return gpt.DiLoCo(model, inner, server, sync_every=4, outer_optimizer=PLAIN)
+
+    server, model, plain, history = gp.ParameterServer(), linear(), linear(), []
+    train(plain, optim.SGD(plain.parameters(), 0.01), range(11))
+    expected = copied(plain)
+    if swaps:  # which loses the last edit, or in a large model the steps since the last sync
+        expected = history[10 if size == "small" else 7]
+    if start:  # so that the worker joins a job that has stepped
+        with wrapped() as opt:
+            for _ in range(start):
+                opt.step()
+    with wrapped() as opt:
+        train(model, opt, range(11))
+        if swaps:
+            for parameter, other in zip(model.parameters(), linear(1).parameters(), strict=True):
+                view(parameter).lerp_(other.detach(), 0.5)
+    assert server.current_round() == start // 4 + 3 - (swaps and size == "large")
+    gpt.load_parameters(model, server.snapshot())
+    torch.testing.assert_close(copied(model), expected)
+
+
+def test_by_default_only_statistics_among_the_buffers_are_averaged():
+    server, models = gp.ParameterServer(), [nn.Sequential(nn.BatchNorm1d(1)) for _ in range(2)]
+    for model in models:
+        model.register_buffer("mask", torch.zeros(2))
+    opts = [gpt.DiLoCo(m, optim.SGD(m.parameters()), server, sync_every=2) for m in models]
+    for worker in (1, 0):
+        models[worker].mask[worker] = 1
+        models[worker][0].running_mean.fill_(worker)
+        opts[worker].step()
+        opts[worker].leave()
+    assert (server.snapshot()["mask"].tolist(), server.snapshot()["0.running_mean"]) == (
+        [1, 0],
+        0.5,
+    )
 
 
 class Averaging(optim.SGD):

@@ -139,7 +139,7 @@ class Flight:
         return _DEFAULT_OUTER
 
     def _withheld(self) -> set[int]:
-        """Under "first", the buffers, if a worker with a lower id is still part of the job."""
+        """The buffers that are not averaged, if a worker with a lower id is in the job."""
         access, buffers = self.route.access, self.arrays.keys() & self.route.first_buffers
         if not buffers:
             return buffers

@@ -83,7 +83,7 @@ def take_loaded(syncer: Syncer, untouched: bool) -> None:
     elif trained.loaded:
         loaded = bool(anchors.unlike(anchors.of(parameters)))
     else:
-        loaded = trained.replaced_share() > 1 / 4
+        loaded = trained.is_replaced()
     if not loaded:
         return
     values = anchors.blank(list(range(len(syncer.replica.layout))))

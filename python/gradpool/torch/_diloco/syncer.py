@@ -57,11 +57,10 @@ class Syncer:
         fragments: Fragments,
         schedule: SyncSchedule,
         outer: OptimizerMap | None,
-        first_buffers: bool,
     ) -> None:
         self.access, self.fragments, self.schedule = access, fragments, schedule
         self.replica, self.anchors, self.enrolment = replica, Anchors(replica), enrolment
-        self.route = Route(access, self.anchors, outer, replica.buffers if first_buffers else [])
+        self.route = Route(access, self.anchors, outer, sorted(replica.unaveraged))
         self.position = Position(schedule.fragments)
         self.trained = trained
         self.while_waiting: Callable[[], None] = lambda: None

@@ -2,33 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .._inventory import OptimizerInventory
 from .._module import ModuleReplica
+from .samples import Change, Sample, differ, picks
 
-_SAMPLED_TENSORS, _SAMPLED_VALUES = 16, 64
 _SMALL_BYTES = 8 << 20  # a model that is cheap to copy at every step
-
-
-class _Sample(NamedTuple):
-    """Some values of some parameters. Only `changes` waits for a GPU."""
-
-    parameters: list[torch.Tensor]
-    values: list[torch.Tensor]
-
-    @staticmethod
-    def of(parameters: list[torch.Tensor]) -> "_Sample":
-        return _Sample(parameters, list(map(_some_values, parameters)))
-
-    def again(self) -> "_Sample":
-        return _Sample.of(self.parameters)
-
-    def changes(self, later: "_Sample") -> list[float]:
-        """For each parameter, the share of its sampled values that differ."""
-        return list(map(_share_changed, self.values, later.values))
 
 
 class Trained:
@@ -48,16 +30,16 @@ class Trained:
         self._replica, self._own, self._optimizers = replica, own, optimizers
         self.loaded = self._stepping = False
         self._versions: list[int] = []  # autograd's, of the sampled parameters
-        self._was_written = False  # whether they moved before the last step
+        self._was_written = True  # whether they moved before the last step, as far as is known
         self._indices: list[int] | None = None  # the parameters that need gradients
         self._group_of = own.group_of
         self._picks: list[torch.Tensor] = []
         self._small = False
-        self._sample = _Sample.of([])
+        self._sample = Sample.of([])
         self._last_gap = (
             self._sample,
             self._sample,
-        )  # after the last step but one, and before the last
+        )  # at the two ends of the last pause between steps
         self._copy: list[torch.Tensor] | None = None
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
 
@@ -72,7 +54,7 @@ class Trained:
             hook.remove()
 
     def begin_step(self) -> None:
-        self._stepping, self._was_written = True, self._is_written()
+        self._stepping = True
         self._last_gap = self._sample, self._sample.again()
 
     def note(self) -> None:
@@ -81,9 +63,9 @@ class Trained:
         indices = [i for i, p in self._replica.parameters.items() if p.requires_grad]
         if indices != self._indices or self._own.group_of is not self._group_of:
             self._indices, self._group_of, self._copy = indices, self._own.group_of, None
-            self._picks = _picks([p for p in self._own.parameters.values() if p.requires_grad])
+            self._picks = picks([p for p in self._own.parameters.values() if p.requires_grad])
             self._small = sum(tensor.nbytes for tensor in self._tensors()) <= _SMALL_BYTES
-        self._sample, self._versions = _Sample.of(self._picks), self._versions_now()
+        self._sample, self._versions = Sample.of(self._picks), self._versions_now()
         if not self._small:
             self._copy = None
         elif self._copy is None:
@@ -102,20 +84,22 @@ class Trained:
             self.loaded = True
 
     def notice_load(self) -> bool:
-        """Returns `loaded`, which an unusual write over nearly all parameters sets too."""
-        if self._is_written() and not self._was_written and self.replaced_share() > 3 / 4:
-            self.loaded |= not any(hasattr(each, "train") for each in self._optimizers)
+        """Returns `loaded`, which a rare write of quite other values sets too. For each step."""
+        usual, self._was_written = self._was_written, self._versions != self._versions_now()
+        if self._was_written and not usual:
+            change = self._change()
+            self.loaded |= change.rewritten > 3 / 4 and change.beyond_scaling > change.before / 2
         return self.loaded
 
-    def replaced_share(self) -> float:
-        """Of the parameters, those that have changed throughout, as a constraint does not do."""
-        changes = self._sample.changes(self._sample.again())
-        return changes.count(1.0) / max(len(changes), 1)
+    def is_replaced(self) -> bool:
+        """Whether many parameters have new values, and not by a weight decay."""
+        change = self._change()
+        return change.rewritten > 1 / 4 and change.beyond_scaling > 0
 
     def is_swapped(self) -> bool:
         """Whether the values are not the trained ones.
 
-        A loop that edits them after every step, as by clamping, changes about as many each time.
+        A loop that clamps or decays them after every step changes them about as much each time.
         That is part of its training.
         """
         if self._stepping:
@@ -124,10 +108,10 @@ class Trained:
             return True
         if self.loaded and self._copy is not None:
             pairs = zip(self._copy[: len(self._indices or ())], self._tensors(), strict=False)
-            return any(_share_changed(kept, now) for kept, now in pairs)
-        now = self._sample.changes(self._sample.again())
-        usual = self._last_gap[0].changes(self._last_gap[1])
-        return sum(now) > max(len(now) / 10, 2 * sum(usual))
+            return any(differ(kept, now) for kept, now in pairs)
+        now, usual = self._change(), self._last_gap[0].change_to(self._last_gap[1])
+        unusual = not usual.size or now.beyond_scaling > 4 * usual.beyond_scaling
+        return now.rewritten > 1 / 4 and unusual
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[bool]:
@@ -150,8 +134,8 @@ class Trained:
                 optimizer.eval()
             _copy_all(self._tensors(), swapped)
 
-    def _is_written(self) -> bool:
-        return self._versions != self._versions_now()
+    def _change(self) -> Change:
+        return self._sample.change_to(self._sample.again())
 
     def _versions_now(self) -> list[int]:
         return [parameter._version for parameter in self._picks]
@@ -185,25 +169,6 @@ class _LoadHook:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the module gets a built-in that ignores its arguments."""
         return getattr, ("", "format")
-
-
-def _picks(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    parameters = [p for p in parameters if p.numel()]
-    return parameters[:: -(-len(parameters) // _SAMPLED_TENSORS) or 1]
-
-
-def _some_values(parameter: torch.Tensor) -> torch.Tensor:
-    """Spread evenly over its memory, at an odd stride so that they lie in many columns."""
-    count = parameter.numel()
-    stride = -(-count // _SAMPLED_VALUES) | 1
-    return parameter.detach().as_strided((-(-count // stride),), (stride,)).clone()
-
-
-def _share_changed(one: torch.Tensor, other: torch.Tensor) -> float:
-    """Compares on their own device. A NaN that stays one has not changed."""
-    if torch.equal(one, other):
-        return 0.0
-    return int(((one != other) & ~(one.isnan() & other.isnan())).sum()) / one.numel()
 
 
 def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

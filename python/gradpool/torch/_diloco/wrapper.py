@@ -63,7 +63,8 @@ class DiLoCo(OptimizerWrapper):
         share_frozen: False leaves out the parameters that are frozen now. They are never sent or
             stored, so each worker loads its own. With True, they travel only when they change.
         buffer_sync: What a sync gives the buffers: the workers' "mean", the values of the "first"
-            worker by id, or nothing if they are "local".
+            worker by id, or nothing if they are "local". "auto" is the mean for normalisation
+            layers' statistics, and the first worker's values for the rest.
         job: The job's name, by default $GRADPOOL_JOB. A server refuses any but the first.
         compression, pull_compression, token, tls, insecure, transport, timeout, connect_timeout:
             As for the client. None is its default.
@@ -93,7 +94,7 @@ class DiLoCo(OptimizerWrapper):
         compression: Compression = None,
         pull_compression: PullCompression = None,
         share_frozen: bool = True,
-        buffer_sync: BufferSync = "mean",
+        buffer_sync: BufferSync = "auto",
         job: str | None = None,
         token: str | None = None,
         tls: Tls = None,
@@ -131,7 +132,6 @@ class DiLoCo(OptimizerWrapper):
         self._stepping = self._stepped = self._resumed = False
         self._refusal: ValueError | None = None  # that the other ranks have yet to hear of
         trained = Trained(replica, self._own, getattr(self.optimizer, "parts", [self.optimizer]))
-        first = buffer_sync == "first"
 
         def join() -> None:
             check_no_clash(replica, server)
@@ -143,7 +143,7 @@ class DiLoCo(OptimizerWrapper):
                 warn_if_optimizer_replaced(
                     access.core.settings, outer_optimizer, "outer_optimizer="
                 )
-                syncer = Syncer(replica, trained, access, enrolment, parts, schedule, outer, first)
+                syncer = Syncer(replica, trained, access, enrolment, parts, schedule, outer)
             except BaseException:
                 access.close(dropped=True)
                 raise
