@@ -16,7 +16,13 @@ with needs("huggingface", "gradpool.huggingface"):
     from accelerate.optimizer import AcceleratedOptimizer
     from transformers.optimization import GreedyLR
 
-    from ._callbacks.epochs import check_plateau, ending_missed_epoch, is_users, skipping_ahead
+    from ._callbacks.epochs import (
+        check_plateau,
+        ending_missed_epoch,
+        is_users,
+        say_job_has_ended,
+        skipping_ahead,
+    )
     from ._callbacks.follower import Follower
     from .torch import DiLoCo
 
@@ -95,7 +101,9 @@ class DiLoCoCallback(transformers.TrainerCallback):
         with self._follower.abandoning_on_error():
             self._move_to(steps, state, control)
         self._too_late = not self._follower.active
-        if self._too_late:  # the forward pass of Trainer's one step moves running statistics
+        if self._too_late:
+            say_job_has_ended(steps)
+            # The forward pass of Trainer's one step moves running statistics.
             buffers = trainer.model.named_buffers()
             self._final_buffers = {name: each.to("cpu", copy=True) for name, each in buffers}
 
@@ -122,7 +130,9 @@ class DiLoCoCallback(transformers.TrainerCallback):
         else:
             loss = self._trainer._tr_loss - self._loss_before
             self._move_to(self._follower.count_step(loss), state, control)
-        if self._skipped and self._epoch_steps:
+        if self._too_late and self._epoch_steps:
+            state.epoch = state.global_step / self._epoch_steps
+        elif self._skipped and self._epoch_steps:
             state.epoch = min(state.global_step / self._epoch_steps, self._epoch + 1.0)
             control.should_epoch_stop |= state.epoch == self._epoch + 1
 

@@ -14,6 +14,7 @@ with needs("lightning", "gradpool.lightning"):
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
     from ._callbacks import lightning_skip
+    from ._callbacks.epochs import say_job_has_ended
     from ._callbacks.follower import Follower
     from .torch import DiLoCo
 
@@ -67,6 +68,8 @@ class DiLoCoCallback(pl.Callback):
                 average.module.load_state_dict(pl_module.state_dict())
         self._order_data(trainer)
         self._follow(steps, trainer)
+        if not self._follower.active:
+            say_job_has_ended(steps)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._order_data(trainer)
@@ -84,6 +87,8 @@ class DiLoCoCallback(pl.Callback):
                 goes_on = lightning_skip.skip_to(trainer, self._jobs_steps, batch_idx, fresh)
             self._counted = trainer.global_step
             if not goes_on:
+                if fresh:
+                    say_job_has_ended(self._jobs_steps)
                 self._follower.close()
                 raise StopIteration  # which ends the epoch, as Lightning itself does
 

@@ -281,9 +281,12 @@ def test_a_joiner_goes_on_from_where_an_early_stop_left_the_job(train, server, t
         assert summary["train_loss"] == pytest.approx(sum(losses) / 4)
 
 
-def test_a_worker_that_joins_a_finished_job_only_takes_its_model(train, server, tmp_path):
-    first, _, _ = train(server, tmp_path)
-    late, steps, _ = train(server, tmp_path)
+def test_a_worker_that_joins_a_finished_job_only_takes_its_model(train, server, tmp_path, caplog):
+    first, _, _ = train(server, tmp_path, rows=4)
+    assert "already ended" not in caplog.text
+    late, steps, trainer = train(server, tmp_path, rows=4)
+    assert "already ended, at step 8" in caplog.text
+    assert train is with_lightning or trainer.state.epoch == 2
     assert (steps, server.snapshot().version) == (TOTAL, 3)
     assert_equal(copied(late), copied(first))
 

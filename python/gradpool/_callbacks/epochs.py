@@ -25,6 +25,14 @@ def ending_missed_epoch(hook: Callable[..., Any], epoch: int) -> Iterator[None]:
         _log.warning("%s raised for epoch %d, which this worker missed: %r", name, epoch, error)
 
 
+def say_job_has_ended(steps: int) -> None:
+    _log.warning(
+        "the server's job has already ended, at step %d, so this worker trains nothing and takes "
+        "that job's model; start a new server to train again",
+        steps,
+    )
+
+
 def check_plateau(scheduler: Any, missed: int) -> None:
     """Raises if a scheduler that follows a metric may have acted in the missed updates."""
     if missed > getattr(scheduler, "patience", 0):

@@ -26,7 +26,7 @@ from .saved import saved_server
 
 @click.command(cls=TerseCommand, wording=access.CLIENT_WORDING)
 @click.argument("source")
-@click.argument("file", type=click.Path(dir_okay=False))
+@click.argument("file", type=click.Path())
 @click.option("--keep", is_flag=True, help="Keep the tensors that only FILE has.")
 @click.option("--force", is_flag=True, help="Lose those, and accept shards of different versions.")
 @click.option("--adapter", metavar="NAME", help="Which of several adapters to write.")
@@ -89,6 +89,11 @@ def _shapes_in(path: str, force: bool) -> dict[str, tuple[int, ...]]:
     """The tensors of the file that is to be replaced. Raises if it must not be."""
     if not os.path.exists(path):
         return {}
+    if os.path.isdir(path):
+        raise ValueError(
+            f"{path!r} is a directory; name the file in it, such as model.safetensors or "
+            f"{adapter_file.NAME}"
+        )
     if not os.path.isfile(path):
         raise ValueError(f"{path!r} is not a regular file")
     try:
