@@ -8,8 +8,10 @@ from torch import nn, optim
 
 import gradpool as gp
 import gradpool.torch as gpt
+from gradpool.torch._diloco.enrolment import Enrolment
 from support.diloco import PLAIN, counters, run, served, together, values
 from support.disk import finish_checkpoints
+from support.ranks import reserved_address
 from support.servers import eventually, f32
 
 
@@ -99,6 +101,25 @@ def test_other_frozen_weights_give_way_where_the_job_is_known_to_be_the_same(why
     with tuned(server, 1.0, job=job)[1] as opt:
         run(opt, why != "not stepped")
     assert values(tuned(server, 2.0, job=job)[0])[0] == 1
+
+
+def test_a_worker_that_came_beside_the_first_hands_back_what_the_job_began_with(monkeypatch):
+    apply = Enrolment.apply
+
+    def overtaken(self, core):
+        monkeypatch.undo()
+        apply(self, core)
+        tuned(address, 1.0)[1].close()
+
+    with reserved_address() as address:
+        with gp.serve(gp.ParameterServer(), address):
+            monkeypatch.setattr(Enrolment, "apply", overtaken)
+            _, survivor = tuned(address, 1.0)
+            survivor.step()
+        with gp.serve(gp.ParameterServer(), address):
+            survivor.close()
+            with pytest.raises(ValueError, match="began with"):
+                tuned(address, 2.0)
 
 
 def test_a_newcomer_cannot_vouch_for_itself_by_naming_the_job():

@@ -1,6 +1,5 @@
 """How a worker shows that it belongs to the server's job, and not to another of the same shapes."""
 
-import contextlib
 import zlib
 from collections.abc import Mapping
 
@@ -31,11 +30,13 @@ class Enrolment:
 
     def apply(self, core: ClientCore) -> None:
         """Raises, with nothing changed on the server, if this worker does not fit the job."""
-        with contextlib.suppress(NotInitializedError):
+        shared, presumed = self._replica.inventory.parameters, {}
+        try:
             reach_model(core, self._replica.layout, None)
-        shared = self._replica.inventory.parameters
+        except NotInitializedError:  # so the server cannot yet say what the job begins with
+            presumed = _digests(shared)
         frozen = _digests({name: p for name, p in shared.items() if not p.requires_grad})
-        self.began = core.enrol(Enrol(self._name, self._base, frozen))
+        self.began = presumed | core.enrol(Enrol(self._name, self._base, frozen))
         self._run = core.run
 
     def found(self, core: ClientCore) -> None:
