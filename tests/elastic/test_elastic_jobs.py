@@ -1,6 +1,7 @@
 """Elastic jobs of real processes, which must end where one plain loop does."""
 
 import contextlib
+import functools
 import json
 import signal
 import ssl
@@ -508,6 +509,38 @@ def test_an_edit_of_the_weights_around_a_split_step_is_made_once(before_step, sp
 
     with arbiter(founders=2) as (_, address):
         assert run_ranks(2, work) == [-3.25 if before_step else -1.625] * 2
+
+
+def test_an_unlisted_average_survives_a_death_and_reaches_a_newcomer(event):
+    def train_with_average(wrap, each_batch=lambda opt: None):
+        model, adam, scheduler = torch_model(0)
+        average = torch.optim.swa_utils.AveragedModel(model)
+        with wrap(model, adam) as opt:
+            for rows in opt.batches(COUNT, SIZE):
+                each_batch(opt)
+                opt.zero_grad()
+                loss_of(model, rows).backward()
+                opt.step()
+                scheduler.step()
+                average.update_parameters(model)
+        return flat(average)
+
+    def work(rank, begun):
+        def each_batch(opt):
+            if opt.steps == 2:
+                begun.set()
+                await_newcomer(opt)
+            if (rank, opt.steps) == (0, 4):
+                die()
+
+        assert rank < 2 or begun.wait(PATIENCE)
+        wrap = functools.partial(gradpool.torch.DistributedOptimizer, elastic=gp.Elastic(address))
+        return train_with_average(wrap, each_batch)
+
+    with arbiter(founders=2) as (_, address), Ranks(3, work, event) as ranks:
+        _, *alive = ranks.outcomes()
+    alone = train_with_average(gradpool.torch.DistributedOptimizer)
+    np.testing.assert_allclose(alive, [alone] * 2, rtol=1e-9)
 
 
 def test_what_a_newcomer_could_not_be_given_is_refused():

@@ -55,8 +55,8 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
 
     Args:
         strategy, group, server, clip_grad_norm, staleness, compression, elastic, carry: As for
-            `gp.DistributedOptimizer`. The module's other optimizers, and all their schedulers, are
-            carried without being listed.
+            `gp.DistributedOptimizer`. The module's other optimizers, all their schedulers and its
+            `AveragedModel` are carried without being listed.
         average: "step" leaves each rank's `.grad` its own until `step()`, for a program that edits
             it on purpose. The server strategies always do, but without this they refuse such edits.
         share_frozen: False leaves out the parameters that are frozen now. They are never sent,
