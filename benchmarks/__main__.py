@@ -8,31 +8,14 @@ from pathlib import Path
 
 import click
 
-from . import (
-    all_reduce,
-    diloco,
-    duplex,
-    elastic,
-    encryption,
-    growth,
-    journal,
-    kernels,
-    load,
-    lora,
-    memory,
-    overlap,
-    report,
-    rules,
-    server,
-    sparse,
-    staging,
-    tables,
-    training,
-    wire,
-)
-from .measuring import run_rows
-from .processes import ROOT
-from .rows import Row
+from .compute import kernels, rules, staging, wire
+from .groups import all_reduce, elastic, training
+from .harness import report, tables
+from .harness.measuring import run_rows
+from .harness.processes import ROOT
+from .harness.rows import Row
+from .network import diloco, duplex, encryption, lora, overlap
+from .serving import growth, journal, load, memory, server, sparse
 
 _GROUPS = (
     kernels,

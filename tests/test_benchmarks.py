@@ -8,11 +8,11 @@ import sys
 
 import pytest
 from benchmarks import __main__ as command
-from benchmarks import report
-from benchmarks.measuring import run_rows
-from benchmarks.results import Runs, judge
-from benchmarks.rows import Contestant, Row
-from benchmarks.work import Sweep
+from benchmarks.harness import report
+from benchmarks.harness.measuring import run_rows
+from benchmarks.harness.results import Runs, judge
+from benchmarks.harness.rows import Contestant, Row
+from benchmarks.harness.work import Sweep
 from click.testing import CliRunner
 
 ROOT = pathlib.Path(__file__).parents[1]

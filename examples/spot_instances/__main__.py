@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from benchmarks import links
+from benchmarks.harness import links
 from matplotlib.figure import Figure
 
 import gradpool.torch

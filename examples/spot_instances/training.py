@@ -9,7 +9,7 @@ import time
 from pydoc_data.topics import topics
 
 import numpy as np
-from benchmarks.processes import pause
+from benchmarks.harness.processes import pause
 
 import gradpool as gp
 

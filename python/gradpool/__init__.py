@@ -11,7 +11,7 @@ from ._collective import Group, GroupStats
 from ._protocol.settings import Staleness
 from ._protocol.stats import ParameterServerStats
 from ._protocol.strategy import AveragingStrategy
-from ._server.endpoint import serve
+from ._server.net.endpoint import serve
 from ._server.parameter_server import ParameterServer
 from ._tensors.compression import TopK
 from ._tensors.rows import Rows

@@ -18,7 +18,7 @@ from ._base.closing import Closing
 from ._base.extras import needs
 from ._base.wording import listed
 from ._client.shards.shard_checks import check_shardable
-from ._server.endpoint import Endpoint
+from ._server.net.endpoint import Endpoint
 from ._server.parameter_server import ParameterServer, checkpointer_of, coordinator_of
 from ._server.storage import checkpoint
 from ._server.storage.claim import InUseError

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
-from gradpool._collective.links import RankLink
+from gradpool._collective.forming.links import RankLink
 from support.ranks import run_ranks, run_threads
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import gradpool as gp
-from gradpool._collective.launchers import locate
+from gradpool._collective.forming.launchers import locate
 from support import namespaces
 from support.ranks import PATIENCE, run_ranks
 

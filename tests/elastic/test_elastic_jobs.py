@@ -15,8 +15,8 @@ import trustme
 import gradpool as gp
 import gradpool.torch
 from gradpool._collective import Communicator
-from gradpool._server.arbiter import Arbiter
-from gradpool.torch import _sharing
+from gradpool._server.net.arbiter import Arbiter
+from gradpool.torch._wrapping import sharing as _sharing
 from support import namespaces
 from support.elastic_jobs import (
     COUNT,

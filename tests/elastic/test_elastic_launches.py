@@ -7,7 +7,7 @@ import pytest
 
 import gradpool as gp
 from gradpool._protocol.elastic import Application, RankReport
-from gradpool._server.arbiter import Arbiter
+from gradpool._server.net.arbiter import Arbiter
 from support.elastic_jobs import arbiter
 from support.processes import gradpool as command
 

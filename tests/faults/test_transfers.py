@@ -79,8 +79,8 @@ def site(request):
 @pytest.fixture
 def slow(monkeypatch):
     """Has the server take loopback for a slow link."""
-    monkeypatch.setattr("gradpool._server.preview._SLOW_ON_LOOPBACK", (0, math.inf))
-    monkeypatch.setattr("gradpool._server.preview._LOOK_SECONDS", 0)
+    monkeypatch.setattr("gradpool._server.net.preview._SLOW_ON_LOOPBACK", (0, math.inf))
+    monkeypatch.setattr("gradpool._server.net.preview._LOOK_SECONDS", 0)
 
 
 def carried(proxy, direction):
@@ -168,7 +168,7 @@ def test_an_abandoned_upload_is_no_part_of_the_next(site):
 
 
 def test_cut_uploads_are_kept_within_the_budget_and_not_for_ever(site, monkeypatch):
-    monkeypatch.setattr("gradpool._server.uploads._BUDGET_BYTES", 1)
+    monkeypatch.setattr("gradpool._server.net.uploads._BUDGET_BYTES", 1)
     server = site.start(model(0), optimizer=SGD)
     for node in range(4):
         proxy, client = site.proxied(node, connect_timeout=1)
@@ -184,7 +184,7 @@ def test_cut_uploads_are_kept_within_the_budget_and_not_for_ever(site, monkeypat
         proxy.drop()
         eventually(lambda: {each.state for each in server.stats().transfers} == {"cut"})
     assert [each.worker_id for each in server.stats().transfers] == [2, 3]
-    monkeypatch.setattr("gradpool._server.transfers._KEPT_SECONDS", 0)
+    monkeypatch.setattr("gradpool._server.net.transfers._KEPT_SECONDS", 0)
     eventually(lambda: not server.stats().transfers)
 
 
@@ -203,8 +203,8 @@ def test_a_prefix_is_copied_however_the_buffers_are_cut():
 
 @pytest.mark.parametrize(("nodes", "at_once"), [(5, 5), (None, 2)])
 def test_uploads_that_a_round_will_hold_do_not_queue(nodes, at_once, monkeypatch):
-    monkeypatch.setattr("gradpool._server.uploads._BUDGET_BYTES", 1)
-    monkeypatch.setattr("gradpool._server.uploads._STALL_SECONDS", 1000)
+    monkeypatch.setattr("gradpool._server.net.uploads._BUDGET_BYTES", 1)
+    monkeypatch.setattr("gradpool._server.net.uploads._STALL_SECONDS", 1000)
     with Site(secure=False) as site:
         server, proxies, pushes = site.start(model(0), num_nodes=nodes, optimizer=SGD), [], []
         for node in range(5):
@@ -267,7 +267,7 @@ def test_a_worker_that_stalls_in_mid_upload_is_not_lost(monkeypatch):
 
 
 def test_a_long_transfer_is_in_the_log_the_status_and_the_timeout(monkeypatch, caplog):
-    monkeypatch.setattr("gradpool._server.transfers._LONG_SECONDS", 0)
+    monkeypatch.setattr("gradpool._server.net.transfers._LONG_SECONDS", 0)
     with Site(secure=False) as site, caplog.at_level(logging.INFO):
         server = site.start({"w": np.zeros(8 * MB, "f")}, optimizer=SGD)
         proxy, client = site.proxied(7)

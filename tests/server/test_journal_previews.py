@@ -18,8 +18,8 @@ ONES = np.ones(1_000_000, np.float32)
 
 @pytest.mark.parametrize("upset", ["a slow sync", "a power cut"])
 def test_a_preview_travels_early_and_is_shown_only_after_the_sync(upset, tmp_path, monkeypatch):
-    monkeypatch.setattr("gradpool._server.preview._SLOW_ON_LOOPBACK", (0, math.inf))
-    monkeypatch.setattr("gradpool._server.preview._LOOK_SECONDS", 0)
+    monkeypatch.setattr("gradpool._server.net.preview._SLOW_ON_LOOPBACK", (0, math.inf))
+    monkeypatch.setattr("gradpool._server.net.preview._LOOK_SECONDS", 0)
     with Journalled(tmp_path / "run", [ONES], optimizer=gp.optim.SGD(1.0)) as run:
         proxy = run.enter_context(Proxy(run.address, record=True))
         client = gp.ParameterServerClient(proxy.address, 0, transport="tcp", timeout=60)

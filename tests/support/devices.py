@@ -2,7 +2,8 @@
 
 import torch
 
-from gradpool.torch import _arrays, _cuda
+from gradpool.torch._model import arrays as _arrays
+from gradpool.torch._model import cuda as _cuda
 
 
 class StandIn:

@@ -28,13 +28,13 @@ import gradpool as gp
 from gradpool._client.client import core_of
 from gradpool._client.remote_model import RemoteModel
 from gradpool._protocol import messages as protocol
+from gradpool._server.net.session import Session
+from gradpool._server.net.socket_session import SocketSession
+from gradpool._server.net.uploads import Uploads
 from gradpool._server.parameter_server import coordinator_of
-from gradpool._server.session import Session
-from gradpool._server.socket_session import SocketSession
 from gradpool._server.storage import journal
 from gradpool._server.storage.schedule import Schedule
 from gradpool._server.storage.segment import SegmentReader
-from gradpool._server.uploads import Uploads
 from gradpool._tensors.compression import Encoding
 from gradpool._tensors.layout import Layout, Spec
 from gradpool._tensors.rounded_pulls import Progress

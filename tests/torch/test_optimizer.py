@@ -11,7 +11,7 @@ from torch import nn, optim
 
 import gradpool as gp
 import gradpool.torch as gpt
-from gradpool.torch import _arrays
+from gradpool.torch._model import arrays as _arrays
 from support.modules import (
     Awkward,
     assert_equal,

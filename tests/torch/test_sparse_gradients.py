@@ -6,7 +6,7 @@ from torch import nn, optim
 
 import gradpool as gp
 import gradpool.torch as gpt
-from gradpool._training import sparse
+from gradpool._training.reducers import sparse
 from support.ranks import run_threads
 
 OPTIMIZERS = {

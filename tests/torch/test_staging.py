@@ -15,9 +15,9 @@ from torch import nn, optim
 
 import gradpool as gp
 import gradpool.torch as gpt
-from gradpool.torch import _cuda
-from gradpool.torch._mirror import Mirror
-from gradpool.torch._module import ModuleReplica
+from gradpool.torch._model import cuda as _cuda
+from gradpool.torch._model.mirror import Mirror
+from gradpool.torch._model.module import ModuleReplica
 from support.devices import StandIn
 from support.diloco import counters, run, together, values
 from support.modules import Awkward, assert_equal, copied, linear, noise, seeded, take_step

@@ -4,10 +4,10 @@ import click
 
 from .access import token
 from .demo import demo
-from .export import export
-from .run import run
-from .serve import serve
-from .status import status
+from .export.command import export
+from .monitor.status import status
+from .run.command import run
+from .serve.command import serve
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})

@@ -17,12 +17,12 @@ from .._base.runtime import simd_level
 from .._demo import digits, elastic
 from .._demo.training import EPOCHS, STEPS_PER_EPOCH
 from .._demo.workspace import Workspace
-from .._server.endpoint import serve
+from .._server.net.endpoint import serve
 from .._server.parameter_server import ParameterServer
 from .._training.strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy, choose
 from .failures import TerseCommand
-from .replacements import Replacements
-from .run import launch
+from .run.command import launch
+from .run.replacements import Replacements
 
 _MOST_WORKERS = 64  # each needs an image for every batch of an epoch
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")

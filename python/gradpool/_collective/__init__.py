@@ -3,10 +3,10 @@
 from .background import Background
 from .collective_thread import CollectiveThread
 from .communicator import Communicator
+from .forming.meeting import meet
 from .gathering import gather_arrays
 from .group import Group, GroupStats, communicator_of, keyed_group
 from .layouts import LayoutCache
-from .meeting import meet
 from .messenger import Messenger
 
 __all__ = [

@@ -27,11 +27,11 @@ from .._tensors.arrays import Array
 from .._tensors.layout import Layout, Spec
 from .._transport import too_long
 from . import messages
-from .launchers import Placement
-from .links import LOOPBACK
+from .forming.launchers import Placement
+from .forming.links import LOOPBACK
+from .forming.rendezvous import GroupSettings
+from .forming.roles import form
 from .network import Network
-from .rendezvous import GroupSettings
-from .roles import form
 
 _T = TypeVar("_T")
 

@@ -15,11 +15,11 @@ from .._base.wording import printable, quoted
 from .._tensors.arrays import FLOATS, Array
 from .._transport import Address, Credentials, Deadline, Tls, check_transport
 from .communicator import Communicator
+from .forming.launchers import Placement, detect_host, locate
+from .forming.links import peer_credentials
+from .forming.rendezvous import GroupSettings
 from .gathering import gather_arrays, gatherable
-from .launchers import Placement, detect_host, locate
 from .layouts import LayoutCache, keep
-from .links import peer_credentials
-from .rendezvous import GroupSettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -37,7 +37,7 @@ from .._transport import (
     dial,
 )
 from .communicator import Communicator
-from .links import LOOPBACK
+from .forming.links import LOOPBACK
 
 _SERVICE = "group's messenger"
 _SMALL_BYTES = 16 << 10  # a message this small travels with its offer, which saves a round trip

@@ -21,7 +21,7 @@ from .._base.wording import printable
 from .._native import Exchange
 from .._transport import Broken, Deadline, Expired
 from . import messages
-from .links import RankLink
+from .forming.links import RankLink
 from .messages import RankGoodbye, named
 
 _CHECK_SECONDS = 0.05  # between looks for lost ranks while a transfer waits

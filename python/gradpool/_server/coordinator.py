@@ -29,13 +29,14 @@ from .._tensors.rounded_pulls import CatchUp, Progress
 from .._update.state import State
 from ..errors import DuplicateUpdateError, GradpoolError, StaleUpdateError
 from . import job, progress, records
-from .arbiter import Arbiter
 from .clients import Numbered
 from .contribution import Contribution
 from .image import ServerImage
 from .members import Members
 from .model import ServedModel
-from .preview import Previews
+from .net.arbiter import Arbiter
+from .net.preview import Previews
+from .net.transfers import Transfers
 from .records import Receipt, receipt_for
 from .round_closer import RoundCloser
 from .round_watch import ContributionRecord
@@ -43,7 +44,6 @@ from .shard_setup import ShardSetup
 from .staging import Staging
 from .state import ServerState
 from .state_lock import StateLock
-from .transfers import Transfers
 
 _log = logging.getLogger("gradpool.server")
 

@@ -16,7 +16,6 @@ from .._tensors.compression import Compression
 from .._tensors.layout import Indices, Layout, Output
 from .._update.optimizers import OptimizerMap, Optimizers
 from .._update.state import State, TensorState
-from .averager import by_index
 from .edits import WatchesEdits, sample
 from .elastic.carry import Stateful
 from .elastic.progress import ElasticProgress, check_arguments
@@ -25,6 +24,7 @@ from .gradients import RankGradients, checked_weight, gradient_label
 from .job import Job
 from .options import StrategyOptions
 from .progress import ShowsProgress, TrainingProgress
+from .reducers.averager import by_index
 from .replica import agreed_layout
 from .server_access import ServerOrClient
 from .strategies.all_reduce import AllReduce

@@ -11,7 +11,7 @@ from .._tensors.arrays import Array
 from .._tensors.layout import Layout
 from .._update.optimizers import OptimizerMap
 from ..errors import NonFiniteError
-from .sparse import SparseGradient
+from .reducers.sparse import SparseGradient
 from .subset import Subset
 from .team import Notes
 

@@ -10,7 +10,7 @@ from torch._compile import _disable_dynamo
 
 from .._collective import Background, Communicator, Group, communicator_of
 from .._tensors.layout import Layout
-from ._arrays import on_host
+from ._model.arrays import on_host
 from ._profiling import profiled
 
 if TYPE_CHECKING or dist.is_available():

@@ -5,8 +5,8 @@ from typing import Protocol
 from ..._native import Tensors
 from ..._protocol import messages as protocol
 from ..._protocol.messages import Reply, Request
+from ..._server.net.session import Session
 from ..._server.parameter_server import ParameterServer, coordinator_of
-from ..._server.session import Session
 from ..._tensors.layout import Indices, Layout
 from ..._transport import Broken, Deadline
 from ..._transport.deadline import SLICE

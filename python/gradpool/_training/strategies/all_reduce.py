@@ -12,10 +12,10 @@ import msgspec
 from ..._tensors.layout import Output
 from ..._update.state import State, StateRecord, join_state, split_state, state_layout
 from ..._update.stepper import Stepper
-from ..averager import GradientAverager
 from ..edits import sample
 from ..gradients import RankGradients
 from ..options import StrategyOptions
+from ..reducers.averager import GradientAverager
 from ..replica import Replica, copy_from, edited_differently, make_equal
 from ..team import Notes, RollCall, Team
 from .strategy import Strategy

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..._collective import Communicator
-from ..._server.endpoint import Endpoint
+from ..._server.net.endpoint import Endpoint
 from ..._server.parameter_server import ParameterServer
 from ..._transport import Address
 

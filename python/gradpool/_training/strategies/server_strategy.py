@@ -16,7 +16,7 @@ import msgspec
 from ..._base.wording import listed
 from ..._collective import Communicator
 from ..._protocol.settings import Settings
-from ..._server.endpoint import Endpoint
+from ..._server.net.endpoint import Endpoint
 from ..._server.parameter_server import ParameterServer
 from ..._tensors.layout import Indices, Output
 from ..._transport import Cancelled, Deadline

@@ -10,8 +10,8 @@ import torch
 from ..._native import Tensors
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Output
-from .._arrays import as_tensor
-from .._module import ModuleReplica
+from .._model.arrays import as_tensor
+from .._model.module import ModuleReplica
 
 Arrays = dict[int, Array]  # some of a model's tensors, by increasing index
 

@@ -11,7 +11,7 @@ from ..._client.core import ClientCore
 from ..._protocol.messages import Digests, Enrol
 from ..._training.server_access import reach_model
 from ...errors import NotInitializedError
-from .._module import ModuleReplica
+from .._model.module import ModuleReplica
 
 
 class Enrolment:

@@ -11,7 +11,7 @@ import torch
 from ..._base import checks
 from ..._base.wording import listed, quoted
 from ..._protocol.messages import MOST_FRAGMENTS
-from .._module import ModuleReplica
+from .._model.module import ModuleReplica
 
 FragmentsArgument: TypeAlias = int | Sequence[torch.nn.Module] | torch.nn.ModuleList
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ..._base.wording import quoted
 from ..._protocol.messages import Failure
-from .._module import ModuleReplica
+from .._model.module import ModuleReplica
 
 _HEARTBEAT_SECONDS = 0.5
 

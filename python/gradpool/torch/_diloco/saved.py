@@ -11,7 +11,7 @@ import torch
 
 from ..._protocol.messages import Count
 from ..._tensors.arrays import Array
-from .._arrays import as_tensor, to_array
+from .._model.arrays import as_tensor, to_array
 
 KEY = "gradpool_diloco"
 

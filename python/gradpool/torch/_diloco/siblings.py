@@ -12,7 +12,7 @@ from ..._client.client import ParameterServerClient, core_of
 from ..._training.server_access import ServerAccess
 from ..._transport import Deadline
 from ...errors import GradpoolError
-from .._module import ModuleReplica
+from .._model.module import ModuleReplica
 
 _open: "weakref.WeakSet[Sibling]" = weakref.WeakSet()
 _lock = threading.Lock()

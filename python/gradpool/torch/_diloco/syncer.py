@@ -17,7 +17,7 @@ from ..._training.server_access import ServerAccess
 from ..._transport import Deadline
 from ..._update.optimizers import OptimizerMap
 from ...errors import NonFiniteError, ServerRestartedError, StaleUpdateError
-from .._module import ModuleReplica
+from .._model.module import ModuleReplica
 from .anchors import Anchors
 from .enrolment import Enrolment
 from .farewell import Farewell

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._inventory import OptimizerInventory
-from .._module import ModuleReplica
+from .._model.inventory import OptimizerInventory
+from .._model.module import ModuleReplica
 from .samples import Change, Sample, differ, picks
 
 _SMALL_BYTES = 8 << 20  # a model that is cheap to copy at every step

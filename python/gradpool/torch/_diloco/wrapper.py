@@ -21,9 +21,9 @@ from ..._training.options import BufferSync
 from ..._training.server_access import ServerOrClient
 from ..._transport import Tls
 from ..._update.optimizers import OptimizerMap, Optimizers
-from .._combined import as_one_optimizer
-from .._module import ModuleReplica
-from .._wrapper import Closure, OptimizerWrapper, parameters_of, unscale, wrapper_step
+from .._model.module import ModuleReplica
+from .._wrapping.combined import as_one_optimizer
+from .._wrapping.wrapper import Closure, OptimizerWrapper, parameters_of, unscale, wrapper_step
 from . import resuming
 from .enrolment import Enrolment
 from .farewell import is_success

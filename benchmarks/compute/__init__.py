@@ -1,0 +1,1 @@
+"""Rows that run inside one process."""

@@ -1,0 +1,1 @@
+"""Rows that measure a group of ranks."""

@@ -1,0 +1,1 @@
+"""Runs the rows' contestants, checks their results, and writes the report."""

@@ -1,0 +1,1 @@
+"""Rows that cross links between network namespaces, or count what would."""

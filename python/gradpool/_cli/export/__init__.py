@@ -1,0 +1,1 @@
+"""`gradpool export`: a server's model as a file that other libraries load."""

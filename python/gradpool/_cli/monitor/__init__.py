@@ -1,0 +1,1 @@
+"""What a server is doing: `gradpool status`, and the metrics for Prometheus."""

@@ -1,0 +1,131 @@
+"""`gradpool status`: what a server is doing, or what it had done when it saved a checkpoint."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from ..._base import checks
+from ..._base.wording import printable, quoted
+from ..._client.client import ParameterServerClient
+from ..._protocol.stats import ParameterServerStats, WorkerStats
+from ..._server.parameter_server import load_to_read
+from ..._server.storage.checkpoint import read_manifest
+from ...errors import ServerRestartedError, ServerUnavailableError, TimeoutError
+from .. import access
+from ..failures import TerseCommand
+
+
+@click.command(cls=TerseCommand, wording=access.CLIENT_WORDING)
+@click.argument("address")
+@click.option("--watch", is_flag=True, help="Refresh until Ctrl-C, through restarts too.")
+@click.option("--json", "as_json", is_flag=True, help="Print the stats as one line of JSON.")
+@click.option(
+    "--interval", default=1.0, show_default=True, help="Seconds between refreshes of --watch."
+)
+@click.option("--timeout", default=3.0, show_default=True, help="Seconds to wait for the server.")
+@access.client_options
+def status(
+    address: str, watch: bool, as_json: bool, interval: float, timeout: float, **flags: Any
+) -> None:
+    """Show the version, the open round, the traffic and the workers of the server at ADDRESS.
+
+    For shards, give one address for that shard alone, or all of them in order, joined by commas.
+    ADDRESS may also be a checkpoint file.
+    """
+    checks.number("--interval", interval, above=0, at_most=86400)
+    if os.path.isfile(address) or ":" not in address:
+        _show(address, lambda: _saved_stats(address), watch, interval, as_json)
+        return
+    with ParameterServerClient(
+        [each.strip() for each in address.split(",")],
+        transport="tcp",
+        timeout=checks.number("--timeout", timeout, above=0),
+        connect_timeout=timeout,
+        **access.client_credentials(**flags),
+    ) as client:
+        _show(address, client.get_server_stats, watch, interval, as_json)
+
+
+def _show(
+    title: str,
+    read: Callable[[], ParameterServerStats],
+    watch: bool,
+    interval: float,
+    as_json: bool,
+) -> None:
+    readings = _watch(read, interval) if watch else iter([read()])
+    with contextlib.suppress(KeyboardInterrupt):  # how a watch ends
+        if as_json:
+            _print_json(readings)
+        else:
+            from .status_table import show
+
+            show(title, readings, live=watch)
+
+
+def _saved_stats(path: str) -> ParameterServerStats:
+    """The stats of a server that had just loaded this checkpoint."""
+    if not os.path.lexists(path):
+        raise ValueError(f"malformed address {quoted(path)}: it is neither host:port nor a file")
+    manifest = read_manifest(path, verify=True)
+    if manifest.journal is not None and manifest.journal.required:  # so the manifest may be behind
+        return load_to_read(path).stats()
+    counters = manifest.build_counters()
+    return ParameterServerStats(
+        num_parameters=len(manifest.tensors),
+        total_pushes=counters.accepted,
+        total_pulls=counters.pulls,
+        current_version=manifest.version,
+        active_workers=0,
+        memory_usage_mb=0.0,
+        pending_updates=0,
+        waiting_for=[],
+        rejected_updates=counters.rejected,
+        bytes_received=counters.bytes_received,
+        bytes_sent=counters.bytes_sent,
+        staleness_histogram=counters.staleness,
+        staleness_sum=counters.staleness_sum
+        or sum(map(math.prod, counters.staleness.items()), 0.0),
+        last_gradient_norm=counters.gradient_norm,
+        workers=[
+            WorkerStats(
+                worker_id=each.id,
+                state="disconnected",
+                updates=each.updates,
+                seconds_since_update=None,
+                last_staleness=None,
+                refused=each.refused,
+            )
+            for each in sorted(manifest.build_workers(), key=lambda each: each.id)
+        ],
+        settings=manifest.settings.build().summary(),
+    )
+
+
+def _watch(
+    read: Callable[[], ParameterServerStats], interval: float
+) -> Iterator[ParameterServerStats | str]:
+    """The stats at each interval, or why there are none."""
+    while True:
+        try:
+            yield read()
+        except ServerRestartedError:
+            continue
+        except (ServerUnavailableError, TimeoutError) as error:
+            yield printable(str(error))
+        time.sleep(interval)
+
+
+def _print_json(readings: Iterator[ParameterServerStats | str]) -> None:
+    for reading in readings:
+        if isinstance(reading, str):
+            click.echo(reading, err=True)
+        else:
+            click.echo(json.dumps(dataclasses.asdict(reading)))

@@ -1,0 +1,1 @@
+"""`gradpool run`: the ranks of one job on this machine."""

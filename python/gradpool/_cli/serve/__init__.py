@@ -1,0 +1,1 @@
+"""`gradpool serve`: a server as a process of its own."""

@@ -1,0 +1,1 @@
+"""How processes find each other and become a group."""

@@ -1,0 +1,1 @@
+"""The server on the network: its listener, sessions and transfers, and the elastic arbiter."""

@@ -1,0 +1,203 @@
+"""A server on the network."""
+
+import atexit
+import contextlib
+import logging
+import os
+import sys
+import threading
+
+from ..._base import checks
+from ..._base.closing import Closing
+from ..._base.forks import ProcessBound
+from ..._protocol import messages
+from ..._transport import Address, Connection, Credentials, Deadline, Expired, Listener, Tls
+from ...errors import CheckpointError
+from ..parameter_server import ParameterServer, checkpointer_of, coordinator_of
+from ..storage.checkpoint import resolve
+from ..storage.schedule import Schedule
+from .socket_session import SocketSession
+from .uploads import Uploads
+
+_log = logging.getLogger("gradpool.server")
+
+_TICK_SECONDS = 0.5  # callers apply deadlines themselves; this is for when there are none
+_JOIN_SECONDS = 10.0
+
+
+class Endpoint(ProcessBound, Closing):
+    """What `gp.serve` returns. Closing it ends the connections and leaves the server usable."""
+
+    _remedy = "pass its address instead"
+
+    def __init__(
+        self,
+        server: ParameterServer,
+        address: Address,
+        credentials: Credentials,
+        insecure: bool,
+        schedule: Schedule | None,
+    ) -> None:
+        super().__init__()
+        self._coordinator = coordinator = coordinator_of(server)
+        self._schedule = schedule
+        self._uploads = Uploads()
+        self._lock = threading.Lock()
+        self._connections: set[Connection] = set()
+        self._closing = threading.Event()
+        self._closed = threading.Event()
+        self._closer = threading.RLock()
+        self._keeper = threading.Thread(target=self._keep_house, name="gradpool-tick", daemon=True)
+        with contextlib.ExitStack() as on_failure:
+            if schedule is not None:
+                on_failure.callback(schedule.abort)
+                schedule.claim()
+            self._listener = Listener(
+                address, messages.SERVICE, credentials, self._serve, insecure=insecure
+            )
+            on_failure.callback(self._listener.close)
+            on_failure.callback(self._closing.set)
+            if sys.platform == "linux":
+                coordinator.share()
+            if schedule is not None:
+                schedule.start()
+            self._keeper.start()
+            self._listener.start()
+            on_failure.pop_all()
+        if schedule is not None:
+            atexit.register(self._close_at_exit)
+        _log.info("listening on %s", self.address)
+
+    @property
+    def address(self) -> str:
+        """Where it listens, with the port that was chosen."""
+        return str(self._listener.address)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Blocks until the endpoint is closed, or for `timeout` seconds. Returns whether it is.
+
+        An endpoint whose journal cannot be synced stops serving, and `close` then raises the cause.
+        """
+        self._check_process()
+        deadline = Deadline() if timeout is None else Deadline(checks.number("timeout", timeout))
+        try:
+            while not self._closed.wait(deadline.slice()):
+                pass
+        except Expired:
+            pass
+        return self._closed.is_set()
+
+    def close(self) -> None:
+        """Stops serving, then saves the checkpoint if there is one, as exiting Python does too."""
+        if self._inherited:
+            return
+        with self._closer:
+            if self._closing.is_set():
+                return
+            self._closing.set()
+            try:
+                self._stop()
+                if self._schedule is not None:
+                    self._schedule.close()
+            finally:
+                self._closed.set()
+                atexit.unregister(self._close_at_exit)
+
+    def _close_at_exit(self) -> None:
+        try:
+            self.close()
+        except CheckpointError as error:
+            _log.error("%s", error)
+
+    def __repr__(self) -> str:
+        return f"<Endpoint at {self.address}{', closed' if self._closing.is_set() else ''}>"
+
+    def _stop(self) -> None:
+        members = self._coordinator.members
+        if self._schedule is not None:
+            members.begin_outage()  # the workers stay members, for the run that resumes
+        self._cut_connections()
+        # Nothing is accepted once the handlers have returned, so the last save misses no round.
+        self._listener.join(_JOIN_SECONDS)
+        self._keeper.join()
+        self._coordinator.transfers.sweep(everything=True)
+        if self._schedule is not None:
+            members.end_outage()
+
+    def _cut_connections(self) -> None:
+        self._listener.close()
+        with self._lock:
+            for connection in self._connections:
+                connection.interrupt()
+        self._coordinator.closer.wake()
+
+    def _serve(self, connection: Connection) -> None:
+        with self._lock:
+            if self._closing.is_set():
+                return connection.close()
+            self._connections.add(connection)
+        try:
+            SocketSession(connection, self._coordinator, self._uploads).serve()
+        finally:
+            with self._lock:
+                self._connections.remove(connection)
+
+    def _keep_house(self) -> None:
+        while not self._closing.wait(_TICK_SECONDS):
+            try:
+                self._coordinator.closer.tick()
+                self._coordinator.closer.flush()
+                self._coordinator.closer.trim()
+                self._coordinator.transfers.sweep()
+            except MemoryError:
+                _log.error("out of memory")
+            if self._schedule is not None and (failure := self._schedule.failure):
+                _log.error("%s", failure)
+                self._cut_connections()
+                return self._closed.set()
+
+
+def serve(
+    server: ParameterServer,
+    address: str = "127.0.0.1:0",
+    *,
+    token: str | None = None,
+    tls: Tls = None,
+    insecure: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    journal: bool | None = None,
+) -> Endpoint:
+    """Puts a server on the network, and returns at once.
+
+    Args:
+        server: The server, initialised or not.
+        address: Where to listen. Port 0 takes any free port.
+        token: The secret that clients must prove they know; $GRADPOOL_TOKEN by default. It encrypts
+            connections that leave loopback. Without one, only this user's clients are admitted.
+        tls: False for no encryption, as on the clients, or a server-side context with a
+            certificate of your own.
+        insecure: Without a token, admit any user, and allow an address beyond loopback.
+        checkpoint: The file that keeps the server's work. If it exists, `server` must have loaded
+            or written it. No other server may use it meanwhile.
+        checkpoint_every: Also save it at each multiple of this many versions.
+        journal: With a checkpoint, each change is synced to a journal beside it before any client
+            sees it, so that a killed server resumes with nothing lost. False saves once a minute
+            and on close instead.
+    """
+    if not isinstance(server, ParameterServer):
+        raise TypeError(f"server must be a gp.ParameterServer, not {type(server).__name__}")
+    parsed, credentials = Address.parse(address), Credentials.of(token, tls)
+    if checkpoint_every is not None:
+        checkpoint_every = checks.integer("checkpoint_every", checkpoint_every, at_least=1)
+        if checkpoint is None:
+            raise ValueError("checkpoint_every needs checkpoint=, the file to save")
+    if journal is not None and checks.flag("journal", journal) and checkpoint is None:
+        raise ValueError("journal=True needs checkpoint=, the file beside which to keep it")
+    schedule = None
+    if checkpoint is not None:
+        path = resolve(checkpoint)
+        schedule = Schedule(
+            coordinator_of(server), checkpointer_of(server), path, checkpoint_every, journal=journal
+        )
+    return Endpoint(server, parsed, credentials, checks.flag("insecure", insecure), schedule)

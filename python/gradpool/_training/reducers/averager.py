@@ -1,0 +1,188 @@
+"""Averages the ranks' gradients over their group, for the NumPy and the PyTorch wrappers alike."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from ..._native import Reduced, Tensors
+from ..._tensors.arrays import Array
+from ..._tensors.layout import Layout
+from ..._update.optimizers import OptimizerMap
+from ...errors import NonFiniteError
+from ..gradients import RankGradients, non_finite, sparse_of, travelling_of
+from ..options import StrategyOptions
+from ..replica import Replica
+from ..subset import Subset
+from ..team import Notes, RollCall, Team
+from .sparse import SparseGradient, average_sparse
+
+
+@dataclasses.dataclass(slots=True)
+class Mean:
+    """The outcome of one averaging. All but `targets` is the same on every rank.
+
+    Attributes:
+        indices: The tensors that have a mean. The others had no weight behind them.
+        weights: Each rank's weight, which is 0 for a rank in `join()`.
+        refusal: The error to raise if some rank's tensors were not finite. The mean is then spoilt.
+        optimizers: The ones that the ranks agreed on.
+        targets: Where this rank had some means written. The others are in `means`.
+        sparse: The means of sparse gradients, which are not among `indices`.
+    """
+
+    indices: list[int]
+    weights: list[float]
+    refusal: NonFiniteError | None
+    optimizers: OptimizerMap | None
+    targets: Mapping[int, Array]
+    sparse: dict[int, SparseGradient] = dataclasses.field(default_factory=dict)
+
+
+class GradientAverager:
+    """Takes the weighted mean of the stepping ranks' gradients and buffers.
+
+    It knows nothing of who steps on the mean, or of the model's values. A rank in `join()` takes
+    part with no weight.
+
+    Attributes:
+        means: Where each tensor's mean is left, unless it was given a target.
+    """
+
+    def __init__(
+        self,
+        team: Team,
+        replica: Replica,
+        options: StrategyOptions,
+        topic: str = "the averaging of gradients",
+    ) -> None:
+        self._team = team
+        self._layout, self._unaveraged = replica.layout, replica.unaveraged
+        self._options = options
+        self._topic = topic
+        self.means = self._layout.native.empty(None)  # costs nothing until it is written
+        self.mean_arrays = self.means.arrays()
+        self._bucket: Bucket | None = None
+
+    def average(self, contribute: Callable[[], RankGradients]) -> Mean:
+        """Averages what `contribute` returns. If it raises on any rank, this does on all."""
+        with RollCall(self._team, self._topic) as roll:
+            own = contribute()
+            roll.note = self.offer(own)
+        return self.exchange(own, roll.notes)
+
+    def attend(self, topic: str, notes: Notes) -> None:
+        """The part in `average` of a rank in `join()`. See `Team.attend`."""
+        if topic == self._topic:
+            self.exchange(None, notes)
+
+    def release(self) -> None:
+        self.means, self.mean_arrays, self._bucket = self._layout.native.empty([]), [], None
+
+    def offer(self, own: RankGradients) -> bytes:
+        """What this rank must tell the others before the `exchange`."""
+        return own.proposal()
+
+    def exchange(self, own: RankGradients | None, notes: Notes) -> Mean:
+        """Follows a roll call with the ranks' offers. `own` is None on a rank in `join()`."""
+        if own is None:
+            travelling = travelling_of(notes, self._layout)
+        else:
+            unaveraged = self._unaveraged and self._unaveraged & own.travelling.members
+            own.agree(notes, self._team.rank, self._layout, unaveraged)
+            travelling = own.travelling
+        mean = self._mean_of(own, [self._reduce_now(own, travelling)])
+        if own is None or own.sparse or len(set(notes.values())) > 1:
+            self._add_sparse(mean, own, notes)
+        return mean
+
+    def _add_sparse(self, mean: Mean, own: RankGradients | None, proposals: Notes) -> None:
+        """Averages the sparse gradients, if any rank has some."""
+        if not (tables := sparse_of(proposals)):
+            return
+        held = [] if own is None else own.tensors.indices
+        mean.sparse, refused = average_sparse(
+            self._team.communicator,
+            self._layout,
+            {} if own is None else own.sparse,
+            tables if held is None else tables.intersection(held),
+            mean.weights,
+        )
+        if refused is not None and mean.refusal is None:
+            mean.refusal = non_finite(self._layout, *refused)
+
+    def _reduce_now(self, own: RankGradients | None, tensors: Subset) -> tuple["Bucket", Reduced]:
+        """Reduces some tensors in one call, on the team's communicator."""
+        if (bucket := self._bucket) is None or bucket.mask != tensors.mask:
+            bucket = self._bucket = Bucket(self._layout, tensors, self.means)
+        if own is None:
+            source, target = bucket.layout.native.empty([]), bucket.means
+        else:
+            source, target = bucket.bind(own.tensors, own.targets)
+        return bucket, self._team.communicator.reduce(
+            bucket.layout,
+            source,
+            target,
+            weight=0.0 if own is None else own.weight,
+            hierarchical=self._options.hierarchical,
+            check=True,
+            call="step",
+        )
+
+    def _mean_of(self, own: RankGradients | None, parts: list[tuple["Bucket", Reduced]]) -> Mean:
+        """Puts together the reductions of buckets that have no tensor in common."""
+        indices: list[int] = []
+        refused = []
+        for bucket, reduced in parts:
+            whole = bucket.layout is self._layout
+            indices += (
+                reduced.indices if whole else map(bucket.indices.__getitem__, reduced.indices)
+            )
+            if reduced.refused is not None:
+                refused.append((reduced.refused[0], bucket.indices[reduced.refused[1]]))
+        if len(parts) > 1:
+            indices.sort()
+        return Mean(
+            indices,
+            parts[0][1].weights,
+            non_finite(self._layout, *min(refused)) if refused else None,
+            None if own is None else own.optimizers,
+            {} if own is None else own.targets,
+        )
+
+
+class Bucket:
+    """Tensors that are reduced in one call, with a layout of their own.
+
+    A reduction sends as many bytes as its layout has, whichever tensors the ranks hold.
+    """
+
+    def __init__(self, model: Layout, tensors: Subset, means: Tensors) -> None:
+        self.mask = tensors.mask
+        self._whole = tensors.indices is None
+        arrays = means.arrays()
+        self.indices = sorted(tensors.members)
+        self._mean_arrays = [arrays[index] for index in self.indices]
+        self.layout, self.means = model, means
+        if not self._whole:
+            self.layout = Layout(model.specs[index] for index in self.indices)
+            self.means = self.layout.write(self._mean_arrays, "mean {}").tensors
+
+    def bind(self, given: Tensors, targets: Mapping[int, Array]) -> tuple[Tensors, Tensors]:
+        """The source and the target of a reduction of the model's `given` tensors."""
+        source = given if self._whole else self.source(by_index(given))
+        return source, self.target(targets)
+
+    def source(self, arrays: Mapping[int, Array]) -> Tensors:
+        held = list(map(arrays.get, self.indices))
+        return self.layout.read(held, "gradient {}", partial=True)
+
+    def target(self, targets: Mapping[int, Array]) -> Tensors:
+        if not targets:
+            return self.means
+        arrays = list(map(targets.get, self.indices, self._mean_arrays))
+        return self.layout.write(arrays, "gradient {}").tensors
+
+
+def by_index(tensors: Tensors) -> dict[int, Array]:
+    arrays = tensors.arrays()
+    indices = range(len(arrays)) if tensors.indices is None else tensors.indices
+    return dict(zip(indices, arrays, strict=True))

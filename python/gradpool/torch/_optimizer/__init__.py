@@ -1,0 +1,1 @@
+"""`DistributedOptimizer` for a PyTorch module."""

@@ -1,0 +1,1 @@
+"""Embedding tables that stay on a server."""

@@ -1,0 +1,1 @@
+"""What the wrappers share in passing for a torch optimizer."""
