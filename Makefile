@@ -20,14 +20,17 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 endif
 
-.PHONY: chaos fuzz test-torch test-torch-here
+.PHONY: chaos fuzz test-slow test-torch test-torch-here
 .PHONY: demo test lint format test-native test-emulated wheel bench bench-python bench-native clean
 
 demo: $(VENV)/has-gradpool
 	$(BIN)/gradpool demo $(ARGS)
 
-test: $(VENV)/has-gradpool $(VENV)/group-test
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --durations=20 $(ARGS)
+WHICH_test := not slow
+WHICH_test-slow := slow
+
+test test-slow: $(VENV)/has-gradpool $(VENV)/group-test
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --durations=20 -m '$(WHICH_$@)' $(ARGS)
 
 # VERSION is a release of torch, or "newest", or "oldest" for the lower end of every extra's
 # ranges. Each gets an environment of its own.
