@@ -15,7 +15,8 @@ import torch
 from click.testing import CliRunner
 
 import gradpool as gp
-from gradpool._cli import initial, main
+from gradpool._cli import main
+from gradpool._cli.serve import initial
 from support.processes import ServerProcess
 from support.servers import assert_same_bits
 

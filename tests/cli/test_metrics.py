@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import gradpool as gp
-from gradpool._cli import metrics
+from gradpool._cli.monitor import metrics
 from gradpool._transport import Address
 from support.processes import ServerProcess
 from support.servers import f32

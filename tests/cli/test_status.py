@@ -8,7 +8,8 @@ import trustme
 from click.testing import CliRunner
 
 import gradpool as gp
-from gradpool._cli import main, status_table
+from gradpool._cli import main
+from gradpool._cli.monitor import status_table
 from support.processes import Process, ServerProcess
 from support.ranks import reserved_address
 from support.servers import Rig, eventually, f32

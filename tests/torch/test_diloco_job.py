@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import gradpool as gp
 import gradpool.torch as gpt
-from gradpool._cli import metrics, status_table
+from gradpool._cli.monitor import metrics, status_table
 from gradpool._client.remote_model import RemoteModel
 from gradpool._transport import Address
 from support.diloco import EVERYONE, PLAIN, counters, run, served, together, values

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 import gradpool as gp
 import gradpool.torch
-from gradpool._cli import initial, main
+from gradpool._cli import main
+from gradpool._cli.serve import initial
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")

@@ -2,23 +2,17 @@
 
 import click
 
-from .access import token
-from .demo import demo
-from .export.command import export
+from . import access, demo
+from .export.command import export as export_command
 from .monitor.status import status
-from .run.command import run
-from .serve.command import serve
+from .run.command import run as run_command
+from .serve.command import serve as serve_command
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[access.token, demo.demo, export_command, run_command, serve_command, status],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="gradpool")
 def main() -> None:
     """A parameter server and gradient synchronisation library."""
-
-
-main.add_command(demo)
-main.add_command(export)
-main.add_command(run)
-main.add_command(serve)
-main.add_command(status)
-main.add_command(token)
