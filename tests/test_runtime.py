@@ -131,6 +131,18 @@ def test_openmps_limit_is_read_at_import():
 V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw,nsdelegate"
 
 
+def lay_out_cgroups(process, membership, root, filesystem, files):
+    (process / "cgroup").write_text(f"{membership}\n")
+    (process / "mountinfo").write_text(
+        "21 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
+        f"30 21 0:26 {root} {process}/the\\040mount rw shared:9 - {filesystem}\n"
+    )
+    for name, text in files.items():
+        file = process / "the mount" / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+
+
 def v1_files(folder, quota):
     return {f"{folder}/cpu.cfs_quota_us": f"{quota}\n", f"{folder}/cpu.cfs_period_us": "50000\n"}
 
@@ -151,16 +163,30 @@ def v1_files(folder, quota):
     ],
 )
 def test_quotas_of_both_cgroup_versions(tmp_path, membership, root, filesystem, files, expected):
-    (tmp_path / "cgroup").write_text(f"{membership}\n")
-    (tmp_path / "mountinfo").write_text(
-        "21 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
-        f"30 21 0:26 {root} {tmp_path}/the\\040mount rw shared:9 - {filesystem}\n"
-    )
-    for name, text in files.items():
-        file = tmp_path / "the mount" / name
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text)
+    lay_out_cgroups(tmp_path, membership, root, filesystem, files)
     assert list(cgroups.cpu_quotas(tmp_path)) == expected
+
+
+def test_spare_memory_under_an_outer_limit_of_version_2(tmp_path):
+    files = {
+        "job/step/memory.max": "max\n",
+        "job/memory.max": "5000\n",
+        "job/memory.current": "4500\n",
+        "job/memory.stat": "anon 4000\nactive_file 200\ninactive_file 300\n",
+    }
+    lay_out_cgroups(tmp_path, "0::/job/step", "/", V2, files)
+    assert list(cgroups.spare_memory(tmp_path)) == [800]
+
+
+def test_spare_memory_in_a_container_of_version_1(tmp_path):
+    files = {
+        "memory.limit_in_bytes": "7000\n",
+        "memory.usage_in_bytes": "6000\n",
+        "memory.stat": "inactive_file 1\ntotal_inactive_file 50\n",
+    }
+    membership = "5:cpu,cpuacct:/other\n4:memory:/docker/abc"
+    lay_out_cgroups(tmp_path, membership, "/docker/abc", "cgroup cgroup rw,memory", files)
+    assert list(cgroups.spare_memory(tmp_path)) == [1050]
 
 
 def test_there_is_no_quota_without_proc(tmp_path):

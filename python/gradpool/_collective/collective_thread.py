@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from .._base.forks import ProcessBound
-from .._base.job_thread import JobThread
+from .._base.job_thread import JobThread, settle
 
 _T = TypeVar("_T")
 
@@ -30,20 +30,19 @@ class CollectiveThread(ProcessBound):
         self._unfinished: collections.deque[Future[Any]] = collections.deque()
 
     def submit(self, function: Callable[[], _T]) -> Future[_T]:
-        """Queues a function. The future gets its result or its exception, and cannot be cancelled.
+        """Queues a function. The future gets its result or its exception.
 
         If a future's callback submits one, it runs at once, ahead of the queue. The callback can
         then wait for it, and the order does not depend on how far each rank's queue had filled.
         """
         self._check_process()
         future: Future[_T] = Future()
-        future.set_running_or_notify_cancel()
         if threading.get_ident() == self._ident:
-            _settle(future, function)
+            settle(future, function)
         else:
             with self._submitting:
                 self._unfinished.append(future)
-                self._thread.submit(functools.partial(self._work, future, function))
+                self._thread.post(functools.partial(self._work, future, function))
         return future
 
     def run(self, function: Callable[[], _T]) -> _T:
@@ -71,14 +70,5 @@ class CollectiveThread(ProcessBound):
     def _work(self, future: Future[_T], function: Callable[[], _T]) -> None:
         self._ident = threading.get_ident()
         with self._running:
-            _settle(future, function)
+            settle(future, function)
         self._unfinished.popleft()
-
-
-def _settle(future: Future[_T], function: Callable[[], _T]) -> None:
-    try:
-        result = function()
-    except BaseException as error:
-        future.set_exception(error)
-    else:
-        future.set_result(result)

@@ -133,7 +133,7 @@ class Messenger:
         except BaseException:
             self._listener.close()
             raise
-        self._watcher.submit(self._watch)
+        self._watcher.post(self._watch)
 
     def send(self, buffer: memoryview, contents: str, rank: int, tag: int) -> Future[int]:
         """Sends flat bytes, which must not change meanwhile. Done once `rank` has received them."""
@@ -254,7 +254,7 @@ class Messenger:
         if rank not in self._outboxes:
             address = Address(self._communicator.ips[rank], int.from_bytes(self._ports[rank]))
             self._outboxes[rank] = _Outbox(address, JobThread("gradpool-send"))
-        self._outboxes[rank].writer.submit(
+        self._outboxes[rank].writer.post(
             functools.partial(self._write, rank, letter, payload, then)
         )
 
