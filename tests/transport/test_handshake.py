@@ -1,4 +1,6 @@
 import contextlib
+import os
+import queue
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,7 +8,15 @@ import msgspec
 import pytest
 
 from gradpool import AuthenticationError, ProtocolError
-from gradpool._transport import Address, Connection, Credentials, Deadline, Listener, dial
+from gradpool._transport import (
+    Address,
+    Connection,
+    Credentials,
+    Deadline,
+    Listener,
+    Principal,
+    dial,
+)
 from gradpool._transport.handshake import Admitted, Challenge, Denied, admit, introduce
 
 SECRET = Credentials(b"secret", tls=False)
@@ -74,3 +84,23 @@ def test_the_unix_socket_is_no_way_around_the_handshake_on_tcp():
             direct.connect(proper.socket.getpeername())
         with pytest.raises(AuthenticationError, match="token is wrong"):
             greet(Connection(direct, "the server"))
+
+
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+@pytest.mark.parametrize(
+    ("credentials", "principal"),
+    [
+        (Credentials(b"secret"), Principal(knows_token=True)),
+        (Credentials(), Principal(uid=os.geteuid())),
+        (Credentials(insecure=True), Principal()),
+    ],
+)
+def test_a_handler_learns_what_its_client_has_proved(credentials, principal, transport):
+    admitted = queue.SimpleQueue()
+    listener = Listener(Address("127.0.0.1", 0), "server", credentials, admitted.put)
+    listener.start()
+    with contextlib.closing(listener):
+        dial(listener.address, "server", credentials, transport, Deadline(30)).close()
+        for _ in range(2 if transport == "shm" else 1):  # shared memory is reached through TCP
+            with contextlib.closing(admitted.get(timeout=30)) as connection:
+                assert connection.principal == principal

@@ -2,7 +2,7 @@
 
 from .address import Address
 from .connection import Broken, Connection, Stalled, too_long
-from .credentials import Credentials, Tls
+from .credentials import Credentials, Principal, Tls
 from .deadline import Cancelled, Deadline, Expired
 from .dial import check_transport, dial, dial_any
 from .listener import Listener
@@ -16,6 +16,7 @@ __all__ = [
     "Deadline",
     "Expired",
     "Listener",
+    "Principal",
     "Stalled",
     "Tls",
     "check_transport",

@@ -18,6 +18,7 @@ from .. import _native
 from .._base import forks, limits
 from ..errors import ProtocolError
 from . import frames
+from .credentials import Principal
 from .deadline import Deadline
 from .tcp_state import TcpState
 
@@ -53,6 +54,7 @@ class Connection:
     def __init__(self, sock: socket.socket, peer: str) -> None:
         sock.setblocking(False)
         self.peer = peer
+        self.principal = Principal()  # a listener sets it once the client has authenticated
         self.is_local = sock.family == socket.AF_UNIX  # only then can it carry descriptors
         self.bytes_sent = 0
         self.bytes_received = 0

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import ssl
 import warnings
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from .._base import checks
 from .._base.wording import quoted
@@ -71,6 +71,14 @@ class Credentials:
                 "ssl.create_default_context(cafile=...), or set verify_mode = ssl.CERT_REQUIRED",
                 stacklevel=stacklevel + 1,
             )
+
+
+class Principal(NamedTuple):
+    """What the client of a connection has proved about itself. Under `insecure`, maybe nothing."""
+
+    knows_token: bool = False
+    uid: int | None = None  # as the kernel gave it, where the listener admits only its own user
+    certificate: bytes = b""  # in DER, if the user's own TLS has verified one on this connection
 
 
 def trimmed_token(text: bytes) -> bytes:

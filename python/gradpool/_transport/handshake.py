@@ -35,7 +35,7 @@ from .._base.wording import printable
 from ..errors import AuthenticationError, ProtocolError
 from . import peer_socket, throwaway
 from .connection import Broken, Connection
-from .credentials import Credentials
+from .credentials import Credentials, Principal
 from .deadline import Deadline, Expired
 
 _TLS_RECORD = b"\x16"  # the first byte of a TLS handshake
@@ -193,24 +193,23 @@ def admit(
     credentials: Credentials,
     local: LocalOffer | None,
     identity: throwaway.Throwaway | None = None,
-) -> None:
-    """Shakes hands as the listening side. To refuse a peer, it tells the peer why and raises.
+) -> Principal:
+    """Shakes hands as the listening side, and returns who the client has proved to be.
 
-    `identity` is needed where the token encrypts.
+    To refuse a client, it says why and raises. `identity` is needed where the token encrypts.
     """
     deadline = Deadline(limits.HANDSHAKE_SECONDS)
     try:
-        context = identity.context if identity else credentials.context
+        context, certificate = identity.context if identity else credentials.context, b""
         if encrypted := _first_byte(connection, deadline) == _TLS_RECORD:
             if context is None:
                 raise AuthenticationError("the client uses TLS, and this listener does not")
-            connection.start_tls(context, None, deadline)
+            certificate = connection.start_tls(context, None, deadline)
         greeting = _expect(connection, Greeting, deadline)
         if greeting.service != service:
             raise ProtocolError(f"this is the address of a gradpool {service}")
         _check_agreement(credentials, greeting, encrypted)
-        if credentials.own_user_only:
-            _check_clients_user(connection)
+        uid = _check_clients_user(connection) if credentials.own_user_only else None
         if credentials.token_encrypts:
             assert identity is not None and greeting.proof is not None
             binding, proof = _certificate_binding(identity.certificate), greeting.proof
@@ -238,6 +237,7 @@ def admit(
     if direct:
         connection.stop_tls()
     connection.trust()
+    return Principal(bool(credentials.token), uid, certificate)
 
 
 def _check_agreement(credentials: Credentials, greeting: Greeting, encrypted: bool) -> None:
@@ -254,9 +254,10 @@ def _check_agreement(credentials: Credentials, greeting: Greeting, encrypted: bo
         raise AuthenticationError("the listener has no certificate to verify; leave out tls=")
 
 
-def _check_clients_user(connection: Connection) -> None:
+def _check_clients_user(connection: Connection) -> int | None:
+    """Refuses a client that another user runs. Returns its uid, which only Linux tells."""
     if sys.platform != "linux":
-        return
+        return None
     if connection.is_local:
         uid = peer_socket.unix_peer_uid(connection.socket)
     else:
@@ -268,6 +269,7 @@ def _check_clients_user(connection: Connection) -> None:
             f"without a token the listener admits only its own user, and the client's is {whose}; "
             "set the same $GRADPOOL_TOKEN on both sides, or listen with insecure=True"
         )
+    return uid
 
 
 def _is_direct(connection: Connection, greeting: Greeting) -> bool:

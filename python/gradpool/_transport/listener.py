@@ -34,7 +34,8 @@ class Listener:
     Where Unix sockets are denied it does without, and its peers stay on TCP.
 
     Binds at construction and accepts from `start` on. `handler` is called on the connection's own
-    thread once the peer has authenticated, and owns the connection from then on.
+    thread once the peer has authenticated as `connection.principal`, and owns the connection from
+    then on.
 
     Attributes:
         address: The one that was given, with the port that was chosen.
@@ -56,6 +57,7 @@ class Listener:
                 "ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) and its load_cert_chain()"
             )
         self._service = service
+        insecure = insecure or credentials.insecure
         self._credentials = dataclasses.replace(credentials, insecure=insecure)
         self._identity = throwaway.generate() if credentials.token_encrypts else None
         self._handler = handler
@@ -171,10 +173,10 @@ class Listener:
         """Runs the handshake. If it fails, logs why and closes the connection."""
         admitted = False
         try:
-            if connection.is_local and self._offer is not None:
-                admit(connection, self._service, self._offer.credentials(self._credentials), None)
-            else:
-                admit(connection, self._service, self._credentials, self._offer, self._identity)
+            credentials, offer, identity = self._credentials, self._offer, self._identity
+            if connection.is_local and offer is not None:
+                credentials, offer, identity = offer.credentials(credentials), None, None
+            connection.principal = admit(connection, self._service, credentials, offer, identity)
             admitted = True
         except GradpoolError as error:
             _log.warning("refused %s: %s", connection.peer, error)
