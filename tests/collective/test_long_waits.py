@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
-from gradpool._collective import meet
+from gradpool._collective import Communicator
 from support.ranks import run_threads, thread_outcomes
 from support.servers import eventually
 from support.store import Store
@@ -72,6 +72,6 @@ def test_meeting_through_a_store_names_the_late_rank(late, logged):
         if rank == late:
             for other in {0, 1, 2} - {late}:
                 eventually(lambda r=other: logged(f"rank {r} has", f"s for rank {late} to join"))
-        meet(store, rank, 3, 60).close()
+        Communicator.from_store(store, rank, 3, 60).close()
 
     assert thread_outcomes(3, work) == [None] * 3

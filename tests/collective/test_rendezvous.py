@@ -78,7 +78,7 @@ def test_an_absent_rank_zero_is_named():
 def test_a_rank_that_dies_while_the_group_forms_is_named():
     def work(rank):
         if rank == 1:  # it dies on hearing that it has joined
-            gp._collective.forming.roles._Joiner.heard = lambda *_: os._exit(1)
+            gp._collective.forming.rendezvous._Joiner.heard = lambda *_: os._exit(1)
         gp.Group(world_size=3)
 
     with Ranks(2, work) as ranks:

@@ -15,7 +15,7 @@ import pytest
 import trustme
 
 import gradpool as gp
-from gradpool._collective import communicator_of, keyed_group, meet
+from gradpool._collective import Communicator, communicator_of, keyed_group
 from gradpool._transport import (
     Address,
     Broken,
@@ -165,7 +165,7 @@ def test_the_variables_token_keeps_out_one_who_can_only_read_the_store(monkeypat
     store = Store()
 
     def work(rank, _):
-        with contextlib.closing(meet(store, rank, 2, 60)) as communicator:
+        with contextlib.closing(Communicator.from_store(store, rank, 2, 60)) as communicator:
             return communicator.settings.credentials.token
 
     first, second = thread_outcomes(2, work)

@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from time import monotonic
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import msgspec
 
@@ -27,10 +27,10 @@ from .._tensors.arrays import Array
 from .._tensors.layout import Layout, Spec
 from .._transport import too_long
 from . import messages
-from .forming.launchers import Placement
+from .forming.launchers import Placement, detect_host
 from .forming.links import LOOPBACK
-from .forming.rendezvous import GroupSettings
-from .forming.roles import form
+from .forming.rendezvous import GroupSettings, form
+from .forming.store import KeyValueStore, locate_in_store
 from .network import Network
 
 _T = TypeVar("_T")
@@ -75,6 +75,12 @@ class Communicator(ProcessBound):
         self._twins: list[tuple[Communicator, Callable[[], object]]] = []  # and how to close each
         self._digests: weakref.WeakKeyDictionary[Layout, int] = weakref.WeakKeyDictionary()
         self._finalizer = weakref.finalize(self, self._network.close)
+
+    @classmethod
+    def from_store(cls, store: KeyValueStore, rank: int, world_size: int, timeout: float) -> Self:
+        """For ranks that share a torch.distributed.Store. `timeout` is for joining too."""
+        place, credentials = locate_in_store(store, rank, world_size, timeout)
+        return cls(place, GroupSettings(detect_host(), credentials, "auto", timeout, timeout))
 
     @property
     def usable(self) -> bool:

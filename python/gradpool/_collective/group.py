@@ -71,7 +71,7 @@ class Group(ProcessBound, Closing):
         if not isinstance(host, str | None):
             raise TypeError(f"host must be a string, not {quoted(host)}")
         settings = GroupSettings(
-            host=printable(detect_host() if host is None else host),
+            host=detect_host() if host is None else printable(host),
             credentials=Credentials.of(token, tls, insecure),
             transport=check_transport(transport),
             timeout=checks.seconds("timeout", timeout),
@@ -212,9 +212,8 @@ def keyed_group(
     key. Cancelling `scope` makes the forming raise Cancelled.
     """
     credentials = peer_credentials(credentials, key)
-    host = printable(detect_host())
     settings = GroupSettings(
-        host, credentials, transport, timeout, connect_timeout, lost_after, scope
+        detect_host(), credentials, transport, timeout, connect_timeout, lost_after, scope
     )
     group = Group.__new__(Group)
     ProcessBound.__init__(group)

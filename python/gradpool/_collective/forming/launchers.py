@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..._base import checks, limits
-from ..._base.wording import quoted
+from ..._base.wording import printable, quoted
 from ..._transport import Address
 
 # The ports that can be derived: below the ephemeral ones and torch's (29400, 29500), above Ray's.
@@ -135,7 +135,7 @@ def detect_host() -> str:
     with contextlib.suppress(OSError):
         label += "/" + Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
         label += f"/{os.stat('/proc/thread-self/ns/net').st_ino}"
-    return label
+    return printable(label)
 
 
 def _first(env: Mapping[str, str], names: tuple[str, ...]) -> str | None:

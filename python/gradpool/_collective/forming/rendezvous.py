@@ -1,4 +1,4 @@
-"""How ranks become a group.
+"""The rendezvous: ranks that know where rank 0 is become a group.
 
 1. Each rank dials rank 0 and sends its `RankInfo`. These bootstrap connections last until step 4.
 2. Rank 0 answers `Waiting` until all have joined, and then sends everyone the `RankList`.
@@ -11,8 +11,11 @@ A failure anywhere becomes a `RankGoodbye`, which rank 0 passes on, so all raise
 import abc
 import collections
 import contextlib
+import errno
 import ipaddress
 import queue
+import secrets
+import socket
 import threading
 from collections.abc import Callable, Iterable
 from time import monotonic
@@ -20,7 +23,7 @@ from typing import NamedTuple
 
 from ... import errors
 from ..._base.long_wait import LongWait
-from ..._base.wording import printable
+from ..._base.wording import printable, quoted
 from ..._native import Exchange, Region
 from ..._transport import (
     Address,
@@ -31,13 +34,27 @@ from ..._transport import (
     Deadline,
     Expired,
     Listener,
+    dial,
+    dial_any,
 )
 from .. import messages
-from ..messages import SERVICE, GroupMessage, LinkRequest, RankGoodbye, RankInfo, named
+from ..messages import (
+    SERVICE,
+    GroupMessage,
+    LinkRequest,
+    RankGoodbye,
+    RankInfo,
+    RankList,
+    Ready,
+    Waiting,
+    named,
+)
 from .launchers import Placement
 from .links import RankLink, peer_credentials
 
 _TELL_SECONDS = 1.0  # to send a message; apart from the deadline, since a timeout is told too
+_LINGER_SECONDS = 5.0  # for which rank 0 tells ranks that are still starting why the group failed
+_NOT_THIS_MACHINE = (errno.EADDRNOTAVAIL, socket.EAI_NONAME, socket.EAI_AGAIN)  # from a bind
 # A slot holds what one rank sends to one other in a round of a collective.
 _MAPPED_SLOT_BYTES = 256 << 10  # in shared memory: small enough to stay in the cache
 _NETWORK_SLOT_BYTES = 1 << 20  # over TCP: large enough to outweigh system calls and latency
@@ -69,8 +86,17 @@ class Formed(NamedTuple):
     exchange: Exchange
 
 
-class Rendezvous(abc.ABC):
-    """One rank's part in forming one group. roles.py subclasses it for rank 0 and the rest."""
+def form(place: Placement, settings: GroupSettings) -> Formed:
+    """Returns once every rank is linked to every other."""
+    if place.address is None:
+        slot = 4096  # any size will do, since nothing travels
+        mailbox = Region.allocate(Exchange.mailbox_bytes(1, slot))
+        return Formed(None, [settings.host], {}, Exchange(0, [mailbox], [0], slot))
+    return (_Joiner if place.rank else _RankZero)(place, place.address, settings).run()
+
+
+class _Rendezvous(abc.ABC):
+    """One rank's part in forming one group. `_RankZero` and `_Joiner` are its two sides."""
 
     def __init__(self, place: Placement, address: Address, settings: GroupSettings) -> None:
         self.rank, self.size, self.address = place.rank, place.world_size, address
@@ -138,9 +164,7 @@ class Rendezvous(abc.ABC):
         return Formed(self.address, [member.host for member in members], self.peers, exchange)
 
     def listen(self, address: Address, credentials: Credentials) -> Listener:
-        self.listener = Listener(
-            address, SERVICE, credentials, self._greet, insecure=self.settings.insecure
-        )
+        self.listener = Listener(address, SERVICE, credentials, self._greet)
         self.listener.start()
         return self.listener
 
@@ -155,7 +179,7 @@ class Rendezvous(abc.ABC):
             except Broken as error:
                 raise _lost(rank, str(error)) from None
             if isinstance(message, RankGoodbye):
-                raise error_from(rank, message)
+                raise _error_from(rank, message)
             self.heard(rank, message)
 
     def take_arrival(self, linked: Callable[[LinkRequest, Connection], None] | None = None) -> None:
@@ -184,7 +208,7 @@ class Rendezvous(abc.ABC):
                 messages.send(connection, message, Deadline(_TELL_SECONDS))
 
     def goodbye(self, error: BaseException) -> RankGoodbye:
-        """The message from which `error_from` makes the same error on another rank."""
+        """The message from which `_error_from` makes the same error on another rank."""
         reason = printable(str(error))
         match error:
             case errors.WorkerLostError():
@@ -206,7 +230,7 @@ class Rendezvous(abc.ABC):
 
     def _link(self, members: list[RankInfo]) -> Exchange:
         """Links this rank to every other, and returns the native object that runs collectives."""
-        everyone_mapped = all(may_share(members[0], member) for member in members)
+        everyone_mapped = all(_may_share(members[0], member) for member in members)
         slot = _MAPPED_SLOT_BYTES if everyone_mapped else _NETWORK_SLOT_BYTES
         largest_host = max(collections.Counter(member.host for member in members).values())
         slot = min(slot, Exchange.largest_part(largest_host))
@@ -250,7 +274,7 @@ class Rendezvous(abc.ABC):
                     address = Address(member.ip, member.port)
                     credentials = peer_credentials(credentials, member.key)
                 transport = "shm" if "shm" in (member.transport, self.me.transport) else "auto"
-                if not may_share(member, self.me):
+                if not _may_share(member, self.me):
                     transport = "tcp"
                 peer = self.peers[member.rank]
                 peer.connect(self.rank, mailbox, address, credentials, transport, self.deadline)
@@ -273,6 +297,174 @@ class Rendezvous(abc.ABC):
             connection.close()
 
 
+class _RankZero(_Rendezvous):
+    """Listens at the group's address, checks who joins, and introduces the ranks to each other."""
+
+    def __init__(self, place: Placement, address: Address, settings: GroupSettings) -> None:
+        super().__init__(place, address, settings)
+        self._members = {0: self.me}
+        self._ready: set[int] = set()
+
+    def gather(self) -> list[RankInfo]:
+        try:
+            listener = self._listen_on_own_host()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                self._report_to_other_rank_zero()
+                error.add_note("pass address=, or set $GRADPOOL_ADDRESS, to use another port")
+            raise
+        if self.place.announce is not None:
+            self.address = listener.address
+            self.place.announce(self.address.port)
+        while self.missing:
+            self.take_arrival()
+        members = [self._members[rank] for rank in range(self.size)]
+        for strict in (member for member in members if member.transport == "shm"):
+            if apart := [member.rank for member in members if not _may_share(strict, member)]:
+                raise ValueError(
+                    f"rank {strict.rank} has transport='shm', but cannot share memory with "
+                    f"{named(apart)}, whose host or transport differs; use 'auto'"
+                )
+        self.tell(self.bootstrap.values(), RankList(members))
+        return members
+
+    def joined(self, member: RankInfo, connection: Connection) -> None:
+        with contextlib.ExitStack() as refused:
+            refused.callback(connection.close)
+            if member.job and self.me.job and member.job != self.me.job:
+                reason = f"{self.address} is taken by another job; set $GRADPOOL_ADDRESS"
+                self.tell([connection], RankGoodbye("invalid", reason))
+                return
+            if member.world_size != self.size:
+                problem = (
+                    f"rank {member.rank} has world_size {member.world_size}, "
+                    f"but rank 0 has world_size {self.size}"
+                )
+            elif member.rank in self._members or member.rank not in self.peers:
+                problem = (
+                    f"duplicate rank: two processes joined as rank {member.rank}, the second from "
+                    f"host {quoted(member.host)}"
+                )
+            else:
+                refused.pop_all()
+                self._members[member.rank], self.bootstrap[member.rank] = member, connection
+                self.missing.discard(member.rank)
+                if self.missing:
+                    self.tell(self.bootstrap.values(), Waiting(sorted(self.missing)))
+                return
+            self.tell([connection, *self.bootstrap.values()], RankGoodbye("mismatch", problem))
+        self._linger(max(member.world_size, self.size) - len(self._members) - 1, problem)
+        raise errors.TensorMismatchError(problem)
+
+    def heard(self, rank: int, message: GroupMessage) -> None:
+        if isinstance(message, Ready):
+            self._ready.add(rank)
+
+    def conclude(self) -> None:
+        while missing := self.peers.keys() - self._ready:
+            self.missing = missing
+            self.read_bootstrap(self.deadline.slice())
+        assert self.listener is not None
+        self.listener.close()
+        self.tell(self.bootstrap.values(), Ready())
+
+    def timeout_hint(self) -> str:
+        if self.listener and self.listener.loopback_only and self.address.names_a_machine:
+            return (
+                f"; on rank 0's machine {self.address.host} is loopback, so for other machines to "
+                "join, set a token ($GRADPOOL_TOKEN or token=) or pass insecure=True"
+            )
+        return ""
+
+    def _listen_on_own_host(self) -> Listener:
+        """Listens at the first of the launcher's addresses that is this machine's.
+
+        If none is, as behind NAT or a Kubernetes Service, it listens on every interface, which
+        needs a token as ever. An address that the user gave is taken as it is.
+        """
+        credentials, failures = self.settings.credentials, []
+        for address in self.place.addresses:
+            self.address = address
+            try:
+                return self.listen(address, credentials)
+            except OSError as error:
+                if not self.place.job or error.errno not in _NOT_THIS_MACHINE:
+                    raise
+                failures.append(error)
+        if all(error.errno != errno.EADDRNOTAVAIL for error in failures):
+            raise failures[0]  # no name resolves, so the other ranks could not dial it either
+        first = self.place.addresses[0]
+        self.address = Address("::" if ":" in first.host else "0.0.0.0", first.port)
+        return self.listen(self.address, credentials)
+
+    def _linger(self, expected: int, problem: str) -> None:
+        """Refuses the ranks yet to come, which would otherwise wait out their timeout."""
+        deadline = self.deadline.within(_LINGER_SECONDS)
+        with contextlib.suppress(Expired):
+            while expected > 0:
+                with contextlib.suppress(queue.Empty):
+                    if isinstance(arrival := self.arrivals.get(timeout=deadline.slice()), tuple):
+                        self.tell([arrival[1]], RankGoodbye("mismatch", problem))
+                        arrival[1].close()
+                        expected -= 1
+
+    def _report_to_other_rank_zero(self) -> None:
+        """Asks to join whatever holds the address. If that is a rank 0, both name the duplicate."""
+        deadline = self.deadline.within(2.0)
+        try:
+            connection = dial(self.address, SERVICE, self.settings.credentials, "tcp", deadline)
+            with contextlib.closing(connection):
+                messages.send(connection, self.me, deadline)
+                answer = messages.receive(connection, deadline)
+        except (Broken, Expired, errors.GradpoolError, ValueError):
+            return
+        if isinstance(answer, RankGoodbye):
+            raise _error_from(0, answer) from None
+
+
+class _Joiner(_Rendezvous):
+    """Any other rank: it dials rank 0, and listens only for the links of its fellow joiners."""
+
+    def __init__(self, place: Placement, address: Address, settings: GroupSettings) -> None:
+        super().__init__(place, address, settings)
+        self._members: list[RankInfo] = []
+        self._all_ready = False
+
+    def gather(self) -> list[RankInfo]:
+        self.missing = {0}
+        credentials = self.settings.credentials
+        self.address, connection = dial_any(
+            self.place.addresses, SERVICE, credentials, "tcp", self.deadline, "rank 0 of a group"
+        )
+        self.bootstrap[0] = connection
+        self.me.ip = connection.socket.getsockname()[0]  # the interface that leads to rank 0
+        if self.size > 2:
+            self.me.key = secrets.token_bytes(32)
+            credentials = peer_credentials(credentials, self.me.key)
+            self.me.port = self.listen(Address(self.me.ip, 0), credentials).address.port
+        self.tell([connection], self.me)
+        while not self._members:
+            self.read_bootstrap(self.deadline.slice())
+        return self._members
+
+    def heard(self, rank: int, message: GroupMessage) -> None:
+        match message:
+            case Waiting(missing):
+                self.missing = set(missing)
+            case RankList(members) if [m.rank for m in members] == list(range(self.size)):
+                self._members = members
+            case Ready():
+                self._all_ready = True
+            case _:
+                raise errors.ProtocolError(f"rank 0 sent an unexpected {type(message).__name__}")
+
+    def conclude(self) -> None:
+        self.missing = {0}
+        self.tell(self.bootstrap.values(), Ready())
+        while not self._all_ready:
+            self.read_bootstrap(self.deadline.slice())
+
+
 def _usable_transport(wanted: str) -> str:
     """The transport to announce: "auto" becomes "tcp" if this process cannot make shared memory."""
     if wanted == "auto":
@@ -283,7 +475,7 @@ def _usable_transport(wanted: str) -> str:
     return wanted
 
 
-def may_share(a: RankInfo, b: RankInfo) -> bool:
+def _may_share(a: RankInfo, b: RankInfo) -> bool:
     """Whether two ranks should try shared memory. They use TCP if their Unix socket fails."""
     return a is b or (a.host == b.host and "tcp" not in (a.transport, b.transport))
 
@@ -292,7 +484,7 @@ def _lost(rank: int, reason: str) -> errors.WorkerLostError:
     return errors.WorkerLostError(f"rank {rank} was lost while the group formed: {reason}", [rank])
 
 
-def error_from(rank: int, goodbye: RankGoodbye) -> Exception:
+def _error_from(rank: int, goodbye: RankGoodbye) -> Exception:
     """The error to raise for a goodbye that came from `rank` while the group formed."""
     reason = printable(goodbye.reason)
     match goodbye.kind:

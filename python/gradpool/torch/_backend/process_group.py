@@ -7,10 +7,10 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import BarrierOptions, PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import BarrierOptions, Store
 
 from ..._base.wording import listed
-from ..._collective import meet
+from ..._collective import Communicator
 from . import NAME
 from .failures import RankTimeoutError, UnusableArgumentError, for_torch
 from .rank import BackendRank
@@ -25,15 +25,11 @@ _Lists = Sequence[Tensor] | Sequence[Sequence[Tensor]]  # and a list bare, or in
 def create(options: Any) -> "GradpoolProcessGroup":
     """Forms a process group. torch calls it on each of the group's ranks."""
     rank, size, everyone = options.group_rank, options.group_size, options.global_ranks_in_group
-    note = ""
+    timeout, note = options.timeout.total_seconds(), ""
     if everyone and everyone != list(range(size)):
         note = f" (ranks count within the subgroup of the global ranks {listed(everyone)})"
-    store = options.store
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    store_host = store.host if isinstance(store, TCPStore) else None
     try:
-        communicator = meet(options.store, rank, size, options.timeout.total_seconds(), store_host)
+        communicator = Communicator.from_store(options.store, rank, size, timeout)
         return GradpoolProcessGroup(options.store, rank, size, BackendRank(communicator, note))
     except Exception as error:
         raise for_torch(error, note) from None
