@@ -355,7 +355,7 @@ def _scripts(initialized):
     pull = protocol.Pull([0, 2], None, 1.0, Encoding("bf16"))
     yield [protocol.Contribute(1, True, None, 2.0, 0), protocol.Force(2), protocol.GetState()]
     yield [protocol.Contribute(1, False, [0, 3], 1.0, 0, groups, (3, 0.5), None, pull)]
-    yield [protocol.Vet(False, [0], None), protocol.Vet(True, None, None)]
+    yield [protocol.CheckPush(False, [0], None), protocol.CheckPush(True, None, None)]
     yield [protocol.Contribute(1, False, None, arena=0, attach=True), protocol.NoteRefusal()]
     for encoding in Encoding("fp16"), Encoding("int8"), Encoding("int4"), Encoding("topk", 0.1):
         yield [protocol.Contribute(1, False, None, None, 0, groups, None, encoding), pull]
@@ -375,7 +375,7 @@ def _scripts(initialized):
         protocol.Release([1], [2]),
         protocol.Membership(False),
         protocol.GetChanges(0),
-        protocol.GetMarks(),
+        protocol.GetLastPushes(),
         protocol.Realign({1: (b"other", 1)}),
         protocol.Goodbye(),
     ]

@@ -36,9 +36,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
 Sequence = Annotated[int, msgspec.Meta(ge=1, le=LARGEST_ID)]
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 Identity = Annotated[bytes, msgspec.Meta(max_length=64)]
-PushId: TypeAlias = tuple[
-    Identity, Count
-]  # a contribution: its client instance and sequence number
+PushId: TypeAlias = tuple[Identity, Count]  # a client's instance, and a request's sequence number
 Kind: TypeAlias = Literal["gradient", "parameter"]  # what a contribution holds
 # Whether every shard has got the model, or else whether the client that sends it is still there.
 Setup: TypeAlias = Literal["complete", "underway", "abandoned"]
@@ -170,7 +168,7 @@ class Contribute(Message):
     padding: bytes = b""  # ignored; see `encode_padded`
 
 
-class Vet(Message):
+class CheckPush(Message):
     """Fails as a `Contribute` would for its kind or its optimizer, and changes nothing."""
 
     parameters: bool
@@ -214,18 +212,18 @@ class GetWeights(Message):
     """Asks how much this node's last contribution counted, which error feedback needs to know."""
 
 
-class Excuse(Message):
+class SkipRound(Message):
     """Lets the open round close without this node, whose push reached only other shards."""
 
 
-class GetMarks(Message):
+class GetLastPushes(Message):
     pass
 
 
 class Realign(Message):
-    """Closes the open round if every node it lacks has delivered the marked contribution."""
+    """Closes the open round if every node it lacks has delivered its push in `pushes`."""
 
-    marks: dict[Count, PushId]
+    pushes: dict[Count, PushId]
 
 
 class GetState(Message):
@@ -280,7 +278,7 @@ Request: TypeAlias = (
     | Initialize
     | Pull
     | Contribute
-    | Vet
+    | CheckPush
     | NoteRefusal
     | Force
     | Membership
@@ -290,8 +288,8 @@ Request: TypeAlias = (
     | ClaimId
     | GetWeights
     | CompleteSetup
-    | Excuse
-    | GetMarks
+    | SkipRound
+    | GetLastPushes
     | Realign
     | GetState
     | SetState
@@ -391,6 +389,10 @@ class JobStatus(Message):
     due: Count  # the next fragment of that plan
     may_step_aside: bool  # whether rounds should go on without this node until it has the model
     id_taken: bool = False  # by another client, so that this one cannot contribute
+    workers: Count = 0  # as `ParameterServerStats.active_workers`
+    lowest_worker: Count | None = None  # the lowest id that has neither left nor been lost
+    awaited: bool = False  # whether the open round has a contribution, and lacks this node's
+    awaits_lost: bool = False  # whether it waits for a node that is lost
 
 
 class Enrolled(Message):
@@ -406,10 +408,17 @@ class Weighed(Message):
     weights: Weights | None  # None unless the last contribution was compressed, and has closed
 
 
-class Marks(Message):
+class LastPushes(Message):
     """Each node's last accepted contribution."""
 
-    marks: dict[Count, PushId]
+    pushes: dict[Count, PushId]
+
+    @property
+    def marks(self) -> dict[int, PushId]:
+        return self.pushes
+
+
+Vet, Excuse, GetMarks, Marks = CheckPush, SkipRound, GetLastPushes, LastPushes
 
 
 class SavedState(Message):
@@ -452,7 +461,7 @@ Reply: TypeAlias = (
     | Enrolled
     | Claimed
     | Weighed
-    | Marks
+    | LastPushes
     | SavedState
     | Failure
 )

@@ -18,7 +18,7 @@ from ...errors import GradpoolError, NonFiniteError, ProtocolError, TensorMismat
 from ..contribution import Contribution
 from ..coordinator import Coordinator
 from ..progress import last_sync_of_others, plan_of
-from ..report import report
+from ..report import _stats, report
 from ..staging import Staged
 
 _log = logging.getLogger("gradpool.server")
@@ -247,6 +247,9 @@ class Session:
         pending = state.rounds.pending.values()
         other = last_sync_of_others(node, pending, state.workers, state.clients)
         plan = state.progress.plan if other is None else plan_of(other[1])
+        stats = _stats(self._coordinator)
+        states = {each.worker_id: each.state for each in stats.workers}
+        gone = {each for each in states if states[each] in ("left", "lost")}
         return protocol.JobStatus(
             state.rounds.version,
             state.progress.steps,
@@ -255,6 +258,10 @@ class Session:
             state.progress.due if plan == state.progress.plan else 0,
             self._was_optional,
             node is not None and not state.clients.owns_node(self._connection),
+            stats.active_workers,
+            min((states.keys() | stats.waiting_for) - gone, default=None),
+            bool(pending) and node in stats.waiting_for,
+            any(states.get(each) == "lost" for each in stats.waiting_for),
         )
 
     def _administer(self, request: Request, tensors: Tensors | None) -> Answer:
@@ -285,7 +292,7 @@ class Session:
                 numbered = connection, sequence
                 created = coordinator.initialize(layout, values, shard, numbered, replaces)
                 return protocol.Done(created), None
-            case protocol.Vet(parameters, indices, optimizer):
+            case protocol.CheckPush(parameters, indices, optimizer):
                 kind: protocol.Kind = "parameter" if parameters else "gradient"
                 optimizers = None if optimizer is None else OptimizerMap.decode(optimizer)
                 trial = Contribution(
@@ -313,15 +320,17 @@ class Session:
                 return protocol.Claimed(
                     coordinator.members.claim_id(connection.client.instance, request.preferred)
                 ), None
-            case protocol.Excuse():
+            case protocol.SkipRound():
                 coordinator.members.excuse(connection)
             case protocol.GetWeights():
                 coordinator.closer.tick(may_run_rule=False)
                 node = connection.node
                 worker = None if node is None else coordinator.state.workers.by_id.get(node)
                 return protocol.Weighed(worker.last_weights if worker else None), None
-            case protocol.GetMarks():
-                return protocol.Marks(coordinator.read(coordinator.state.workers.last_pushes)), None
+            case protocol.GetLastPushes():
+                return protocol.LastPushes(
+                    coordinator.read(coordinator.state.workers.last_pushes)
+                ), None
             case protocol.GetState():
                 model = coordinator.initialized()
                 records, arrays = split_state(coordinator.read(lambda: model.stepper.export()))
