@@ -1,7 +1,7 @@
 """Runs the Python in the README and the manual, and follows their links.
 
 A page's blocks run in order, after a prelude that supplies the names which the page leaves to the
-reader. Addresses in them are replaced with those of the prelude's own servers.
+reader. Addresses in them are replaced with those of new servers on loopback.
 """
 
 import ast
@@ -23,43 +23,10 @@ from support.processes import gradpool
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
-LINEAR = """
-    import torch, gradpool.torch
-    model = torch.nn.Linear(4, 1)
-"""
-# Pages whose opening program must run by itself. Their preludes come after it.
-SELF_CONTAINED = {"asynchronous", "federated"}
 PRELUDES = {
-    "README": """
-        addresses = [served(gp.ParameterServer())]
-    """,
-    "access": f"""
-        import pathlib, subprocess
-        blocks = pathlib.Path({str(PAGES["access"])!r}).read_text().split("```")
-        [command] = [block[2:] for block in blocks if block.startswith("sh") and "openssl" in block]
-        subprocess.run(command, shell=True, check=True, capture_output=True, timeout=60)
-    """,
-    "asynchronous": """
-        import torch
-        worker_id, batches, model = 0, range(3), {"w": np.zeros(2, "f")}
-        server = gp.ParameterServer(optimizer=gp.optim.SGD())
-        server.initialize(model)
-        address = served(server)
-        class Gradients(dict):  # one block calls it, and the next pushes it
-            def __call__(self, parameters, batch):
-                return self
-        gradients = Gradients(w=np.ones(2, "f"))
-        a, b = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
-        def loss(replica):
-            return replica(torch.ones(4)).sum()
-    """,
-    "backend": """
-        import os, unittest.mock
-        alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-        stack.enter_context(unittest.mock.patch.dict(os.environ, alone))
-    """,
-    "diloco": """
-        addresses = [served(gp.ParameterServer(expected_updates_per_round="all"))]
+    "api": """
+        model = gradients = {"w": np.ones(2, "f")}
+        address = served(gp.ParameterServer(optimizer=gp.optim.SGD()))
     """,
     "elastic": """
         import os, unittest.mock
@@ -67,18 +34,8 @@ PRELUDES = {
         stack.enter_context(unittest.mock.patch.dict(os.environ, variables))
     """,
     "federated": """
-        import torch
-        model, silo_id, data, last = {"w": np.zeros(2, "f")}, 0, range(5), 1
-        module = torch.nn.BatchNorm1d(2)
-        train = accuracy = lambda *arguments: None
-        shared = gp.ParameterServer()
-        shared.initialize(model)
-        address = served(shared)
-        def between_blocks():
-            global server
-            if "endpoint" in globals():
-                endpoint.close()
-            server = gp.ParameterServer()
+        model, silo_id, data = {"w": np.zeros(2, "f")}, 0, range(5)
+        train = lambda *arguments: None
     """,
     "frameworks": """
         import os, unittest.mock
@@ -98,15 +55,12 @@ PRELUDES = {
         module.layer, loader = torch.nn.Linear(4, 1), torch.utils.data.DataLoader(data)
         arguments = transformers.TrainingArguments("out", use_cpu=True, report_to="none")
         settings = {"max_steps": 6, "logger": False, "plugins": [LightningEnvironment()]}
-        addresses = [served(gp.ParameterServer(expected_updates_per_round="all"))]
     """,
-    "pytorch": LINEAR
-    + """
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    stack.callback(torch.distributed.destroy_process_group)
-    ddp_model = torch.nn.parallel.DistributedDataParallel(model)
+    "machines": f"""
+        import pathlib, subprocess
+        blocks = pathlib.Path({str(PAGES["machines"])!r}).read_text().split("```")
+        [command] = [block[2:] for block in blocks if block.startswith("sh") and "openssl" in block]
+        subprocess.run(command, shell=True, check=True, capture_output=True, timeout=60)
     """,
 }
 RAY_PRELUDE = """
@@ -126,32 +80,26 @@ def blocks(name):
     return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
 
 
-def with_own_addresses(block, addresses):
-    remaining = iter(addresses)
-    return re.sub(r'"[\w.]+:[1-9]\d*"', lambda _: repr(next(remaining)), block)
-
-
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name)])
 def test_a_pages_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    remaining, names = blocks(name), {}
-    if name in SELF_CONTAINED:
-        exec(compile(remaining.pop(0), str(PAGES[name]), "exec"), names)
     with contextlib.ExitStack() as stack:
-        names |= {"np": np, "gp": gp, "stack": stack, "addresses": []}
-        names["served"] = lambda server: stack.enter_context(gp.serve(server)).address
+
+        def served(server):
+            return stack.enter_context(gp.serve(server)).address
+
+        names = {"np": np, "gp": gp, "stack": stack, "served": served} if name in PRELUDES else {}
         exec(textwrap.dedent(PRELUDES.get(name, "")), names)
-        for block in remaining:
+        for block in blocks(name):
             if "gradpool.ray" in block:
                 continue  # needs the sandbox: see below
-            source = with_own_addresses(block, names["addresses"])
+            source = re.sub(r'"[\w.]+:5000"', lambda _: repr(served(gp.ParameterServer())), block)
             code = compile(source, str(PAGES[name]), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             if (coroutine := eval(code, names)) is not None:
                 asyncio.run(coroutine)
-            names.get("between_blocks", lambda: None)()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)  # Ray starts many processes, slowly on a busy machine
 def test_the_ray_code_runs(tmp_path):
     (block,) = [block for name in PAGES for block in blocks(name) if "gradpool.ray" in block]
@@ -163,16 +111,12 @@ def test_the_ray_code_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks", "printed"),
-    [
-        ("README", 2, "tensor([[1., 1., 1., 1.]])"),
-        ("backend", 2, "tensor([[1., 1., 1., 1.]])"),
-        ("groups", 3, "[1. 1. 1. 1.]"),
-        ("strategies", 4, "[1. 2. 3.]"),
-    ],
+    ("name", "marker"), [("pytorch", "# train.py"), ("frameworks", "init_process_group")]
 )
-def test_a_pages_script_prints_what_the_page_says(name, ranks, printed, tmp_path):
-    (tmp_path / "script.py").write_text(blocks(name)[0])
+def test_a_pages_script_prints_what_the_page_says(name, marker, tmp_path):
+    [script] = [block for block in blocks(name) if marker in block]
+    (tmp_path / "script.py").write_text(script)
+    ranks, printed = 2, "tensor([[1., 1., 1., 1.]])"
     result = gradpool("run", "-n", ranks, tmp_path / "script.py")
     output = result.stdout.replace("1.0000", "1.")  # torch's form for all but exact ones
     assert (result.returncode, output.count(printed)) == (0, ranks), result
@@ -193,3 +137,11 @@ def test_a_pages_links_lead_somewhere(name):
 def test_the_readme_lists_every_page():
     readme = PAGES["README"].read_text()
     assert [name for name in PAGES if f"(docs/{name}.md)" not in readme] == ["README"]
+
+
+def test_the_index_has_every_public_name():
+    import gradpool.torch
+
+    index = PAGES["api"].read_text()
+    names = [*gp.__all__, *gp.optim.__all__, *gradpool.torch.__all__]
+    assert [name for name in names if not re.search(rf"[`.]{name}`", index)] == []

@@ -6,6 +6,10 @@ preempted. Plots the held-out loss of streaming DiLoCo, plain DiLoCo and an all-
 Run it from a checkout, with the privilege to make network namespaces: each host is one, on a bridge
 that leads nowhere else. A step is padded by a sleep to a fixed time, as an accelerator's is to its
 host, so the times do not depend on this machine.
+
+Only the last block is trained, without dropout, on the text of Python's `pydoc_data.topics`. A step
+is 2 sequences of 32 tokens under AdamW at 3e-4, and `sync_every` is 10. The loss is the shared
+model's, on 1,024 tokens from the text's last tenth. The server's link is not limited.
 """
 
 import argparse

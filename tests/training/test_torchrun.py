@@ -1,4 +1,4 @@
-"""A torchrun job on two hosts, started as docs/recipes.md says."""
+"""A torchrun job on two hosts, started as docs/machines.md says."""
 
 import contextlib
 import json

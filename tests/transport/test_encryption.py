@@ -364,7 +364,7 @@ def test_the_manuals_own_certificate_passes_strict_checks(tmp_path, monkeypatch,
         context.verify_flags |= ssl.VERIFY_X509_STRICT  # the default from Python 3.13 on
         return context
 
-    page = (Path(__file__).parents[2] / "docs" / "access.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "machines.md").read_text()
     command, program = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[-2:]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ssl, "create_default_context", strict)

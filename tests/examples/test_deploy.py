@@ -1,8 +1,9 @@
-"""Runs the shell scripts of docs/recipes.md as they stand, on network namespaces."""
+"""Runs the scripts of examples/deploy and docs/machines.md as they stand, on network namespaces."""
 
 import os
 import pathlib
 import re
+import secrets
 import shutil
 import subprocess
 import sys
@@ -11,18 +12,18 @@ import pytest
 
 import gradpool as gp
 from support import namespaces
+from support.processes import gradpool
 from support.ranks import PATIENCE
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs" / "recipes.md"
+ROOT = pathlib.Path(__file__).parents[2]
+DEPLOY = ROOT / "examples" / "deploy"
 
 
 @pytest.fixture
 def run_recipe(tmp_path):
-    """Runs a section's script on a host, in a new home with these files, and returns its output."""
+    """Runs a script on a host, in a new home with these files, and returns its output."""
 
-    def run(heading, host, files, **variables):
-        pattern = rf"^## {heading}.*?```sh\n(.*?)```"
-        script = re.search(pattern, PAGE.read_text(), re.DOTALL | re.MULTILINE)[1]
+    def run(script, host, files, **variables):
         for name, text in files.items():
             (tmp_path / name).write_text(text)
             (tmp_path / name).chmod(0o755)
@@ -49,12 +50,15 @@ with gp.Group(connect_timeout=30) as group:
     group.all_reduce(total := np.ones(1), "sum")
     sys.stdout.write(f"{total[0]:g} {group.stats().bytes_sent_between_hosts > 0}\\n")
 """
-    root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    variables = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    variables["GRADPOOL_TOKEN"] = secrets.token_hex()
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "machines.md").read_text(), re.DOTALL)
+    [script] = [block for block in blocks if "mpirun" in block]
     with namespaces.cluster(2) as (first, second):
         # Stands in for ssh, which passes on no variable.
         shell = " ".join(second.command("env", "-i", '"PATH=$PATH"', '"HOME=$HOME"', "sh", "-c"))
         files = {"train.py": train, "remote": f'#!/bin/sh\nshift\nexec {shell} "$*"\n'}
-        printed = run_recipe("mpirun", first, files, OMPI_MCA_plm_rsh_agent="remote", **root)
+        printed = run_recipe(script, first, files, OMPI_MCA_plm_rsh_agent="remote", **variables)
     assert printed.splitlines() == ["4 True"] * 4
 
 
@@ -70,8 +74,14 @@ with gp.ParameterServerClient(sys.argv[2], 0) as client:
         "srun": '#!/bin/sh\nshift\nexec "$@"\n',
         "hostname": "#!/bin/sh\necho localhost\n",
     }
+    script = (DEPLOY / "server.sbatch").read_text()
     with namespaces.loopback_only() as name:
         for runs in (1, 2):
-            run_recipe("Slurm", namespaces.Host(name, "127.0.0.1"), files, SLURM_NTASKS="1")
+            run_recipe(script, namespaces.Host(name, "127.0.0.1"), files, SLURM_NTASKS="1")
             saved = gp.ParameterServer.load(tmp_path / "run" / "model.safetensors")
             assert saved.snapshot()["0"] == -runs
+
+
+def test_the_check_says_that_each_rank_has_reached_all():
+    printed = gradpool("run", "-n", 2, DEPLOY / "check_ranks.py").stdout
+    assert sorted(printed.splitlines()) == [f"rank {rank} has reached all 2" for rank in (0, 1)]
