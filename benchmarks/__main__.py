@@ -70,6 +70,11 @@ ROWS = [row for group in _GROUPS for row in group.ROWS]
 )
 @click.option("--docs", is_flag=True, help="Also write docs/performance.md and the README's table.")
 @click.option("--reuse", is_flag=True, help="Take the results in --out instead of measuring.")
+@click.option(
+    "--against",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The --out folder of an earlier run, to compare with row by row.",
+)
 def main(
     only: tuple[str, ...],
     list_rows: bool,
@@ -79,6 +84,7 @@ def main(
     out: Path,
     docs: bool,
     reuse: bool,
+    against: Path | None,
 ) -> None:
     """Measure gradpool beside its peers.
 
@@ -91,12 +97,16 @@ def main(
         return
     if docs and (only or not peers or scale != 1):
         raise click.UsageError("--docs takes a whole run: no --only, --no-peers or --scale")
-    if reuse and not (out / "results.json").exists():
-        raise click.UsageError(f"{out} holds no results to reuse")
+    for folder in (out if reuse else None, against):
+        if folder and not (folder / "results.json").exists():
+            raise click.UsageError(f"{folder} holds no results")
+    earlier = report.load(against) if against else None  # now, since it may be --out itself
 
     run = report.load(out) if reuse else _measure(rows, scale, peers, repeats, out)
     report.save(run, out)
     click.echo(f"{report.markdown(run)}\nWritten to {out}")
+    if earlier:
+        click.echo(f"\n{tables.changes(earlier.results, run.results)}")
     if failed := [result.name for result in run.results if result.verdict == "FAILED"]:
         raise click.ClickException(f"these rows FAILED: {', '.join(failed)}")
     if docs:

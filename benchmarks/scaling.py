@@ -2,8 +2,24 @@
 
     python benchmarks/scaling.py        # as root, with iproute2 and the test dependencies
 
-It prints the tables of docs/scaling.md, and exits with 1 if a target is missed. The links are slow
-on purpose, so that they are the limit, and not the few cores that all the hosts share.
+It prints each step's bytes and time beside a prediction, and exits with 1 if a target is missed.
+The links are slow on purpose, so that they are the limit, and not the cores that all hosts share.
+
+The prediction is for N ranks, L on each of H hosts, a model of M bytes, and links that carry B
+bytes a second each way. A hop is one message's latency that the step must wait for.
+
+    time = bytes in series / B + hops * latency + messages * the cost of one
+
+    strategy          bytes on the busiest link   hops             messages from each rank
+    all_reduce        2 M L (H - 1) / H           2 + M / (N s)    N - L in each hop
+    hierarchical      2 M (H - 1) / H             2 + 2 M / (L s)  H - 1 in each hop but two
+    parameter_server  M R with a preview, 2 M R   7                3 (N - L) + 2 S
+    asynchronous      M R to 2 M R                2                S
+
+R is how many models cross the busiest link each way: N - L if rank 0 hosts the server, and the
+larger of N / S and L with S shards on hosts of their own. Compression divides it. s is a
+collective's slice: 1 MiB, or if that is less, 4 MiB / N for all_reduce and 4 MiB / L for
+hierarchical. The links here have no delay, so a run checks only the first term.
 """
 
 import contextlib

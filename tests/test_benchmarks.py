@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from benchmarks import __main__ as command
-from benchmarks.harness import report
+from benchmarks.harness import report, tables
 from benchmarks.harness.measuring import run_rows
 from benchmarks.harness.results import Runs, judge
 from benchmarks.harness.rows import Contestant, Row
@@ -31,10 +31,11 @@ gradpool.average = average
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the harness needs Linux")
+@pytest.mark.slow
 @pytest.mark.timeout(300)  # it starts many processes, slowly on a busy machine
 def test_the_harness_reports_its_rows_and_fails_one_whose_result_is_wrong(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WRONG_AVERAGE)
-    rows = ["--only", "kernels/average-out", "--only", "server/100mb-tcp"]
+    rows = ["--only", "kernels/average-out", "--only", "server/100mb-tcp", "--repeats", "1"]
     process = subprocess.run(
         [sys.executable, "-m", "benchmarks", "--scale", "0.0001", "--out", tmp_path, *rows],
         cwd=ROOT,
@@ -110,7 +111,8 @@ def test_a_run_that_is_cut_short_keeps_its_finished_rows(tmp_path, monkeypatch):
     assert [(r.name, r.gradpool.value) for r in report.load(tmp_path).results] == [("a/done", 2)]
 
 
-def test_the_readme_shows_a_loss_that_is_no_headline(tmp_path):
+def test_the_readme_shows_a_loss_that_is_no_headline(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "SELECTION", ["a/ahead"])
     (tmp_path / "docs").mkdir()
     for page in ("README.md", "docs/performance.md"):
         (tmp_path / page).write_text(f"above\n{report.BEGIN}\nstale\n{report.END}\nbelow\n")
@@ -127,3 +129,32 @@ def test_the_readme_shows_a_loss_that_is_no_headline(tmp_path):
     assert readme.startswith("above\n")
     assert readme.endswith("below\n")
     assert "| ahead |" in (tmp_path / "docs/performance.md").read_text()
+
+
+def test_the_manual_has_costs_but_no_losses_against_a_bound_and_no_targets():
+    bound = Contestant("the link", None, SWEEP, is_bound=True)
+    row = Row(tables.SELECTION[0], "title", OURS, (bound,), target=0.8)
+    text = tables.selection([judge(row, [runs([2] * 3, [3] * 3, [4] * 3), runs(*[[2] * 3] * 3)])])
+
+    assert "| title | 3 s | the link: 2 s | 1.5x (1-2) | 1.5x |" in text
+    assert "loss" not in text
+    assert "0.8" not in text
+
+
+def test_the_manual_selects_rows_that_exist():
+    assert set(tables.SELECTION) <= {row.name for row in command.ROWS}
+
+
+def test_a_row_has_changed_between_runs_only_beyond_its_repeats(tmp_path):
+    def save(folder, **rows):
+        results = [
+            judge(Row(name, "title", OURS), [runs(*([seconds] * 3 for seconds in repeats))])
+            for name, repeats in rows.items()
+        ]
+        report.save_figures(report.describe(results, repeats=2, scale=1), tmp_path / folder)
+        return str(tmp_path / folder)
+
+    old, new = save("old", a=(1, 3), b=(1, 3)), save("new", a=(2, 4), b=(4, 4), c=(1, 1))
+    output = CliRunner().invoke(command.main, ["--reuse", "--out", new, "--against", old]).output
+
+    assert "| a | 2 s | 3 s | +50% |  |  |\n| b | 2 s | 4 s | +100% |  | **worse** |\n" in output

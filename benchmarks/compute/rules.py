@@ -1,4 +1,9 @@
-"""A round under the median or the trimmed mean, in one process and on one thread."""
+"""A round under the median or the trimmed mean, in one process and on one thread.
+
+gradpool's time is eight `submit_update` calls and reading the result, so it includes the finite
+checks and the copies of the seven models that wait. Flower is timed on `aggregate_median` and
+`aggregate_trimmed_avg` alone.
+"""
 
 from collections.abc import Callable
 

@@ -62,7 +62,7 @@ def _row(name: str, title: str, work: Work) -> Row:
         f"staging/{name}",
         f"GPU to host and back, {title}",
         Contestant(GRADPOOL, _on_gpu, work, (_mirror,)),
-        (Contestant("bare pinned copy", _on_gpu, work, (_bare,)),),
+        (Contestant("bare pinned copy", _on_gpu, work, (_bare,), is_bound=True),),
         kind="cost",
     )
 

@@ -1,4 +1,7 @@
-"""Compression: the bytes that a server counts for a push or a pull, and the speed of encoding."""
+"""Compression: the bytes that a server counts for a push or a pull, and the speed of encoding.
+
+Encoding includes error feedback.
+"""
 
 import math
 

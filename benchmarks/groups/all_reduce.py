@@ -1,4 +1,7 @@
-"""The mean over ranks, in place. Each contestant is given one flat array, the best case of all."""
+"""The mean over ranks, in place. Each contestant is given one flat array, the best case of all.
+
+There are two ranks, unless the row says four.
+"""
 
 import contextlib
 import dataclasses

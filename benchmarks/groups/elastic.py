@@ -1,4 +1,9 @@
-"""An elastic job: the pause when a rank is killed, and what a step costs when none is."""
+"""An elastic job: the pause when a rank is killed, and what a step costs when none is.
+
+One of three ranks gets SIGKILL just after a step. The pause is a survivor's time from that step to
+the next applied one, less an ordinary step's. A batch is lost if its step is never applied. The
+step without a failure is on two ranks, against the same job with fixed ranks.
+"""
 
 import operator
 import os

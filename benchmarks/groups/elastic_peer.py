@@ -1,6 +1,9 @@
 """torchft under the kill of the elastic rows: three replicas of one process each, on Gloo.
 
 They run in a network namespace of their own, because torchft listens on every interface.
+
+torchft waits out its lighthouse's heartbeat timeout: 5 s by default, and 0.5 s where it is "tuned".
+A shorter one would shorten its pause further. If it crashes or hangs, it is "not measured".
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""The training that gradpool and torchft are given in the elastic rows, and its check."""
+"""The training that gradpool and torchft are given in the elastic rows, and its check.
+
+The model is five layers of Linear(1024, 1024) under momentum SGD, and the live ranks share each
+batch of 12. The weights are checked against one process on the batches that were applied.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any

@@ -1,4 +1,8 @@
-"""A whole training step on two ranks: forward, backward, synchronisation and fused AdamW."""
+"""A whole training step on two ranks: forward, backward, synchronisation and fused AdamW.
+
+The model is 24 blocks of Linear(1024, 1024), LayerNorm and ReLU, with a batch of 8. DDP runs on
+Gloo with `gradient_as_bucket_view`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -98,7 +102,7 @@ ROWS = [
     ),
     Row(
         "training/backend",
-        "DDP on the gradpool backend against DDP on Gloo",
+        "DDP on the gradpool backend, 25 M parameters",
         Contestant(GRADPOOL, _train, _WORK, (_backend_rank,)),
         (Contestant("DDP", _train, _WORK, (_ddp_rank,)),),
         1.2,

@@ -3,36 +3,26 @@
 from pathlib import Path
 
 from .results import Result, best
-from .rows import GRADPOOL
 from .tables import times
 
-_COLOURS = {"met": "#1b7f5c", "missed": "#d9822b", "no target": "#5b7fa6", "not measured": "#999"}
+_AHEAD, _BEHIND = "#1b7f5c", "#d9822b"
 
 
 def draw(rows: list[Result], machine: str, path: Path) -> None:
-    """Draws a bar for each row whose peer is not gradpool. Bars start at 1x; a loss points left."""
+    """Draws a bar for each row that was measured against another library, from 1x to its ratio."""
     from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
-    from matplotlib.patches import Patch
 
-    results = [r for r in rows if r.unit == "s" and r.peers and GRADPOOL not in r.peers[0].name]
+    results = [result for result in rows if result.has_rival and result.ratio]
     figure = Figure(figsize=(12, 1.8 + 0.3 * len(results)), layout="constrained")
     axes = figure.subplots()
     labels, extent = [], [0.5, 2.0]
     for y, result in enumerate(results):
-        peer = best(result.peers) or result.peers[0]
-        labels.append(f"{result.title.replace('`', '')}  ·  {peer.name}")
-        speed, target = (
-            1 / ratio if ratio and result.kind != "gain" else ratio
-            for ratio in (result.ratio, result.target)
-        )
-        if target and result.kind != "limit":  # a limit is not a ratio
-            axes.plot(target, y, "k|", markersize=14, markeredgewidth=2)
-        if speed:
-            axes.barh(y, speed - 1, 0.62, left=1, color=_COLOURS[result.verdict])
-        note = times(speed) if speed else result.verdict.replace("no target", "not measured")
-        axes.text(1.01, y, note, transform=axes.get_yaxis_transform(), va="center")
-        extent += [speed or 1, target or 1]
+        labels.append(f"{result.title.replace('`', '')}  ·  {best(result.peers).name}")
+        speed, spread = result.gain(result.ratio), list(map(result.gain, result.spread or ()))
+        axes.barh(y, speed - 1, 0.62, left=1, color=_BEHIND if result.is_loss else _AHEAD)
+        axes.plot(spread, [y] * len(spread), "k|-", linewidth=0.8)
+        axes.text(1.01, y, times(speed), transform=axes.get_yaxis_transform(), va="center")
+        extent += [speed, *spread]
 
     axes.set_xscale("log")
     ticks = [step * 10**power for power in range(-2, 4) for step in (1, 2, 5)]
@@ -46,10 +36,6 @@ def draw(rows: list[Result], machine: str, path: Path) -> None:
     axes.set_axisbelow(True)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(axis="y", length=0)
-    axes.set_xlabel("the peer's time ÷ gradpool's (left of 1x, gradpool is slower)")
+    axes.set_xlabel("the peer's time ÷ gradpool's and its spread (left of 1x is a loss)")
     figure.suptitle(f"gradpool beside its peers: {machine}")
-    verdicts = {result.verdict for result in results if result.ratio}
-    legend = [Patch(color=colour, label=v) for v, colour in _COLOURS.items() if v in verdicts]
-    mark = Line2D([], [], color="k", marker="|", ms=12, mew=2, linestyle="", label="target")
-    figure.legend(handles=[*legend, mark], loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=120)

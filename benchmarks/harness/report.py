@@ -82,23 +82,28 @@ def load(folder: Path) -> Run:
     return msgspec.json.decode((folder / "results.json").read_bytes(), type=Run)
 
 
-def markdown(run: Run) -> str:
+def conditions(run: Run) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
-    text = (
-        f"{tables.every_row(run.results)}\nMeasured on {run.date}, with {run.repeats} repeats: "
+    return (
+        f"Measured on {run.date}, with {run.repeats} repeats: "
         f"{', '.join(run.hardware.values())}. {versions}.\n"
     )
+
+
+def markdown(run: Run) -> str:
+    text = f"{tables.every_row(run.results)}\n{conditions(run)}"
     if run.scale != 1:
         text += f"\n**Sizes and steps were scaled by {run.scale}: no figure is its row's.**\n"
     return text
 
 
 def publish(run: Run, root: Path) -> None:
-    """Writes every row and the chart to docs/performance.md, and the headlines to the README."""
+    """Writes the chart and a selection to docs/performance.md, and the headlines to the README."""
     picture = root / "docs" / "performance.png"
     chart.draw(run.results, run.machine, picture)
     image = f"![gradpool's speed relative to its peers]({picture.name})"
-    _replace_between_markers(picture.with_suffix(".md"), f"{image}\n\n{markdown(run)}")
+    text = f"{image}\n\n{tables.selection(run.results)}\n{conditions(run)}"
+    _replace_between_markers(picture.with_suffix(".md"), text)
     headlines = f"{tables.headlines(run.results)}\nMeasured on {run.machine}.\n"
     _replace_between_markers(root / "README.md", headlines)
 

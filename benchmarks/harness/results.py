@@ -55,6 +55,16 @@ class Result:
     spread: tuple[float, float] | None  # the least and the greatest ratio of a single repeat
     sizes: list[Size]  # of a sweep, from the worst ratio to the best
     verdict: Verdict
+    has_rival: bool = False  # as its row
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether another library is ahead, by enough to show in three digits."""
+        return self.has_rival and self.ratio is not None and self.gain(self.ratio) < 0.9995
+
+    def gain(self, ratio: float) -> float:
+        """One of this row's ratios as the peer's figure over gradpool's."""
+        return ratio if self.kind == "gain" else 1 / ratio
 
 
 def judge(row: Row, runs: list[Runs], scale: float = 1) -> Result:
@@ -81,6 +91,7 @@ def judge(row: Row, runs: list[Runs], scale: float = 1) -> Result:
         _spread(row.kind, middle) if ratio else None,
         sizes if len(sizes) > 1 else [],
         verdict,
+        row.has_rival,
     )
 
 

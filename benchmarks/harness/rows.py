@@ -23,6 +23,7 @@ class Contestant:
     work: Work | Sweep
     options: tuple[Any, ...] = ()
     simd: str | None = None  # the instruction set to use, on a processor with AVX-512
+    is_bound: bool = False  # it shows what the hardware allows, and does less than the work
 
     @property
     def is_gradpool(self) -> bool:
@@ -52,6 +53,11 @@ class Row:
     @property
     def contestants(self) -> tuple[Contestant, ...]:
         return (self.subject, *self.peers)
+
+    @property
+    def has_rival(self) -> bool:
+        """Whether a peer is another library on the same work. Only to one can gradpool lose."""
+        return any(not (peer.is_gradpool or peer.is_bound) for peer in self.peers)
 
     @property
     def is_timed(self) -> bool:

@@ -1,4 +1,4 @@
-"""Results as Markdown tables."""
+"""Results as Markdown tables: all of them with their targets, and a selection for the manual."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,28 +6,30 @@ from collections.abc import Iterable, Sequence
 from .results import Measurement, Result, best
 from .rows import GRADPOOL
 
-# The rows that the README shows. It shows every loss to a peer other than gradpool too.
-HEADLINES = (
-    "server/100mb",
-    "server/100mb-zero-copy",
+# The README shows these rows, and the worst loss.
+HEADLINES = ("server/100mb", "all-reduce/100mb-gloo", "training/step", "elastic/pause")
+# The manual shows these, and every loss.
+SELECTION = (
+    *HEADLINES,
+    "kernels/average",
+    "kernels/adam-4",
+    "rules/median",
     "server/4kb",
     "server/1000-tensors",
-    "all-reduce/100mb-gloo",
-    "all-reduce/100mb-mpi",
-    "all-reduce/4kb-gloo",
-    "all-reduce/4kb-mpi",
-    "training/step",
-    "training/backend",
-    "kernels/average",
-    "rules/median",
+    "server/100mb-tcp",
     "sparse/step",
-    "links/step-tuned",
+    "all-reduce/100mb-mpi",
+    "all-reduce/100mb-tcp",
+    "all-reduce/4kb-gloo",
+    "training/backend",
     "links/step-defaults",
     "links/server-step",
+    "links/encrypted-upload",
     "links/diloco",
-    "lora/traffic",
-    "elastic/pause",
-    "elastic/batches-lost",
+    "elastic/step",
+    "journal/20mb",
+    "memory/server",
+    "growth/workers",
 )
 _PREFIXES = {-2: "µ", -1: "m", 0: "", 1: "K", 2: "M", 3: "G"}
 
@@ -37,18 +39,40 @@ def every_row(results: Iterable[Result]) -> str:
     return _table(header, map(cells, results))
 
 
-def headlines(results: Iterable[Result]) -> str:
-    lines = []
-    for result in results:
-        peer = best(result.peers)
-        lost = peer and _is_loss(result.kind, result.ratio) and GRADPOOL not in peer.name
-        if result.name in HEADLINES or lost:
-            ours = _measurement(result.gradpool, result.unit)
-            theirs = f"{peer.name}: {_measurement(peer, result.unit)}" if peer else ""
-            ratio = _ratio(result.kind, result.ratio) if result.kind != "limit" else ""
-            worst = _ratio(result.kind, result.sizes[0].ratio) if result.sizes else ""
-            lines.append([result.title, ours, theirs, ratio, worst])
-    return _table(["work", "gradpool", "peer", "ratio", "at the worst size"], lines)
+def selection(results: Sequence[Result]) -> str:
+    """Two tables: gradpool against other libraries, and against a bound or itself."""
+    shown = [r for r in results if r.is_loss or (r.name in SELECTION and r.gradpool.repeats)]
+    speeds = ([*_speed(r), _worst(r)] for r in shown if r.has_rival)
+    costs = ([*_figures(r), _cost(r), _worst(r)] for r in shown if not r.has_rival)
+    return (
+        _table(["work", "gradpool", "peer", "speed-up (spread)", "worst size"], speeds)
+        + "\n"
+        + _table(["work", "gradpool", "bound or baseline", "cost (spread)", "worst size"], costs)
+    )
+
+
+def headlines(results: Sequence[Result]) -> str:
+    losses = sorted((r for r in results if r.is_loss), key=lambda r: r.gain(r.ratio))
+    shown = [r for r in results if r.name in HEADLINES and r not in losses[:1]] + losses[:1]
+    return _table(["work", "gradpool", "peer", "speed-up (spread)"], map(_speed, shown))
+
+
+def changes(before: Iterable[Result], after: Iterable[Result]) -> str:
+    """gradpool's figure in two runs. It has changed only if no repeats of the two overlap.
+
+    The peer's change shows how much of that is the machine's.
+    """
+    earlier, lines = {result.name: result for result in before}, []
+    for new in after:
+        if (old := earlier.get(new.name)) and old.gradpool.repeats and new.gradpool.repeats:
+            was, now = old.gradpool.repeats, new.gradpool.repeats
+            rose, fell = min(now) > max(was), max(now) < min(was)
+            better, worse = (rose, fell) if new.unit.endswith("/s") else (fell, rose)
+            figures = (_measurement(each.gradpool, new.unit) for each in (old, new))
+            own, peers = _change(old.gradpool, new.gradpool), (best(old.peers), best(new.peers))
+            verdict = "better" * better + "**worse**" * worse
+            lines.append([new.name, *figures, own, _change(*peers), verdict])
+    return _table(["row", "before", "after", "change", "the peer's change", "result"], lines)
 
 
 def cells(result: Result) -> list[str]:
@@ -59,12 +83,12 @@ def cells(result: Result) -> list[str]:
         low, high = (_quantity(end(result.gradpool.repeats), result.unit) for end in (min, max))
         ours += f" ({low} to {high})"
     peers = "; ".join(f"{peer.name}: {_measurement(peer, result.unit)}" for peer in result.peers)
-    ratio = _ratio(result.kind, result.ratio)
-    worst = target = ""
-    if result.spread:
-        ratio += f" ({_round(result.spread[0]):g} to {_round(result.spread[1]):g})"
-    if result.sizes and result.ratio:
-        worst = f"{_ratio(result.kind, result.sizes[0].ratio)} at {result.sizes[0].label}"
+    ratio = worst = target = ""
+    if result.ratio:
+        ratio = times(result.ratio) + " as much" * (result.kind != "gain")
+        ratio += _range(result.spread or ()) + _loss_mark(result)
+    if result.sizes and result.sizes[0].ratio:
+        worst = f"{times(result.sizes[0].ratio)} at {result.sizes[0].label}"
     if result.target is not None:
         bound = "at most" if result.kind in ("cost", "limit") else "at least"
         limit = result.kind == "limit"
@@ -83,14 +107,47 @@ def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *lines))
 
 
-def _is_loss(kind: str, ratio: float | None) -> bool:
-    return kind == "gain" and ratio is not None and _round(ratio) < 1
+def _figures(result: Result) -> list[str]:
+    """The work, gradpool's figure, and the best peer's."""
+    peer = best(result.peers)
+    theirs = f"{peer.name}: {_measurement(peer, result.unit)}" if peer else ""
+    return [result.title, _measurement(result.gradpool, result.unit), theirs]
 
 
-def _ratio(kind: str, ratio: float | None) -> str:
-    if ratio is None:
+def _speed(result: Result) -> list[str]:
+    if not result.ratio:
+        return [*_figures(result), ""]
+    spread = _range(map(result.gain, result.spread or ()))
+    return [*_figures(result), times(result.gain(result.ratio)) + spread + _loss_mark(result)]
+
+
+def _cost(result: Result) -> str:
+    """gradpool's figure over the peer's."""
+    if not result.ratio:
         return ""
-    return times(ratio) + " as much" * (kind != "gain") + ", **a loss**" * _is_loss(kind, ratio)
+    spread = _range(1 / result.gain(end) for end in result.spread or ())
+    return times(1 / result.gain(result.ratio)) + spread
+
+
+def _worst(result: Result) -> str:
+    """The speed-up or the cost at a sweep's worst size."""
+    if not (result.sizes and result.sizes[0].ratio):
+        return ""
+    gain = result.gain(result.sizes[0].ratio)
+    return times(gain if result.has_rival else 1 / gain)
+
+
+def _range(ends: Iterable[float]) -> str:
+    text = "-".join(f"{_round(end):g}" for end in sorted(ends))
+    return text and f" ({text})"
+
+
+def _loss_mark(result: Result) -> str:
+    return ", **a loss**" * result.is_loss
+
+
+def _change(old: Measurement | None, new: Measurement | None) -> str:
+    return f"{new.value / old.value - 1:+.0%}" if old and new and old.value and new.value else ""
 
 
 def _measurement(measurement: Measurement, unit: str) -> str:

@@ -1,4 +1,8 @@
-"""How much of its time a DiLoCo worker waits, on a slow link or beside a slow worker."""
+"""How much of its time a DiLoCo worker waits, on a slow link or beside a slow worker.
+
+The figure is the share of its time outside its passes and inner steps. At 25 Mbit/s it syncs two
+fragments in 4 bits, every 20 steps of 0.2 s.
+"""
 
 import contextlib
 import datetime
@@ -87,8 +91,7 @@ _WORK = links.model_work(steps=4 * _SYNC_EVERY)
 ROWS = [
     Row(
         "links/diloco",
-        "DiLoCo at 25 Mbit/s, 16 MB, 20 steps of 0.2 s a sync, two fragments in 4 bits: time not "
-        "computing",
+        "DiLoCo at 25 Mbit/s, 16 MB in 4 bits every 4 s: time not computing",
         Contestant(GRADPOOL, _waiting, _WORK, ("25mbit", "streaming", 1)),
         target=5,
         kind="limit",

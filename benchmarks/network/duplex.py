@@ -64,9 +64,9 @@ _STEP, _UPLOAD = model_work(steps=7), Work.of(100 * MB, steps=1)
 ROWS = [
     Row(
         "links/server-step",
-        "A synchronous server step of 16 MB, 3 workers at 200 Mbit/s each",
+        "Synchronous step of 16 MB, 3 workers at 200 Mbit/s",
         Contestant(GRADPOOL, _times, _STEP, (3, True)),
-        (Contestant("the model's one-way time", _one_way, _STEP),),
+        (Contestant("the model's one-way time", _one_way, _STEP, is_bound=True),),
         target=0.8,
     ),
     Row(

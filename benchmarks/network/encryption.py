@@ -88,9 +88,13 @@ _WORK = Work.of(100 * MB, steps=7)
 ROWS = [
     Row(
         f"links/encrypted-{name}",
-        f"An encrypted {name} of 100 MB, with no limit on the link",
+        f"Encrypted {name} of 100 MB",
         Contestant(GRADPOOL, _times, _WORK, (_serve, _client, push)),
-        (Contestant("a bare ssl socket", _times, _WORK, (_serve_bare, _client_bare, push)),),
+        (
+            Contestant(
+                "a bare ssl socket", _times, _WORK, (_serve_bare, _client_bare, push), is_bound=True
+            ),
+        ),
         target=0.85,
     )
     for name, push in (("download", False), ("upload", True))

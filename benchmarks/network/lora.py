@@ -1,4 +1,8 @@
-"""Traffic of a DiLoCo sync when most of the model is frozen, as in fine-tuning with LoRA."""
+"""Traffic of a DiLoCo sync when most of the model is frozen, as in fine-tuning with LoRA.
+
+The model is distilgpt2's tensor shapes, frozen, with adapters of rank 8 on each attention's input
+projection. The figure is the largest of three syncs over TCP, after the model has been sent once.
+"""
 
 import math
 

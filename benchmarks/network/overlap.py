@@ -1,4 +1,7 @@
-"""A training step of two hosts on a slow link, which can be hidden behind the backward pass."""
+"""A training step of two hosts on a slow link, which can be hidden behind the backward pass.
+
+DDP's best bucket size is the faster of 0.5 and 1 MB.
+"""
 
 import statistics
 import tempfile
@@ -83,7 +86,7 @@ ROWS = [
     ),
     Row(
         "links/hook",
-        "The same step under DDP with `all_reduce_hook`, buckets of 0.5 MB",
+        "DDP step at 200 Mbit/s with `all_reduce_hook`",
         Contestant(GRADPOOL, _step, _WORK, ("hook", _BUCKET_MB[0])),
         (_TUNED,),
         0.95,

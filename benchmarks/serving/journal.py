@@ -1,4 +1,8 @@
-"""What a journal costs. Its files lie under build/, since /tmp may be in memory."""
+"""What a journal costs. Its files lie under build/, since /tmp may be in memory.
+
+A journalled step is set against a plain one plus a write and an `fsync` of the push. The figure is
+the mean, so that it includes the checkpoints.
+"""
 
 import contextlib
 import os
@@ -82,7 +86,7 @@ _STEP, _PUSHES = Work.of(20 * MB, steps=64), Work.of(4 * KB, steps=640)
 ROWS = [
     Row(
         "journal/20mb",
-        "Journalled server step, 20 MB: the mean, checkpoints included",
+        "Journalled server step, 20 MB, checkpoints included",
         Contestant(GRADPOOL, _journalled_step, _STEP),
         (Contestant("gradpool, plus a synced write", _step_and_synced_write, _STEP),),
         1.3,

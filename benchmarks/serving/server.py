@@ -1,5 +1,13 @@
 """A server step: a worker sends gradients, a server process takes a momentum-SGD step, and the
-worker has the new parameters in its own arrays."""
+worker has the new parameters in its own arrays.
+
+That is `push_pull(out=)`, with the finite check on. "No copies" is a push of `gradient_arrays()`
+and a `snapshot()`; the peers then do not copy their reply either. Ray and torch RPC step on one
+thread and on every core, and the faster counts. They keep float32 master weights for bfloat16.
+
+A model given by its size alone is one float32 tensor. ResNet-50 and GPT-2 are those architectures'
+shapes.
+"""
 
 import contextlib
 import dataclasses
@@ -99,7 +107,11 @@ ROWS = [
         "server/100mb-tcp",
         "Server step, about 100 MB over TCP",
         Contestant(GRADPOOL, time_each, _LARGE, (push_pull, "tcp")),
-        (Contestant("bare socket echo", time_each, _LARGE, (server_peers.socket_echo,)),),
+        (
+            Contestant(
+                "bare socket echo", time_each, _LARGE, (server_peers.socket_echo,), is_bound=True
+            ),
+        ),
         1.2,
         "cost",
     ),

@@ -1,5 +1,8 @@
 """A step on an embedding table: a worker pulls some rows and pushes their gradients, and a server
-process takes an Adagrad step. Each step draws other rows, so that no cache holds them."""
+process takes an Adagrad step. Each step draws other rows, so that no cache holds them.
+
+The torch RPC server steps with `torch.optim.Adagrad` on a sparse gradient.
+"""
 
 import dataclasses
 import functools
@@ -210,7 +213,7 @@ _ONE_BY_ONE = Contestant("gradpool, table by table", _torch_steps, _EACH_OF_MANY
 ROWS = [
     Row(
         "sparse/step",
-        "Pull and push 4,096 rows of a 2,000,000 x 64 table, Adagrad",
+        "Adagrad on 4,096 of 2,000,000 rows of 64",
         Contestant(GRADPOOL, _steps, _TABLE),
         (Contestant("torch RPC", _torch_rpc, _TABLE),),
         3,

@@ -14,7 +14,11 @@ def simd_level() -> str:
 
 
 def set_num_threads(n: int) -> None:
-    """Sets how many threads a large kernel uses. Results do not depend on it."""
+    """Sets how many threads share a pass over 4 MB or more. Results do not depend on it.
+
+    The default is $GRADPOOL_NUM_THREADS, or else the least of: 8, the cores that the process may
+    run on, $OMP_NUM_THREADS (which torchrun sets to 1), and its cgroups' CPU quotas, rounded up.
+    """
     _native.set_num_threads(checks.integer("the number of threads", n, at_least=1, at_most=1024))
 
 
