@@ -365,7 +365,8 @@ def test_the_manuals_own_certificate_passes_strict_checks(tmp_path, monkeypatch,
         return context
 
     page = (Path(__file__).parents[2] / "docs" / "machines.md").read_text()
-    command, program = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[-2:]
+    section = page.partition("# Your own certificates")[2]
+    command, program = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[:2]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ssl, "create_default_context", strict)
     subprocess.run(command, shell=True, check=True, capture_output=True, timeout=60)
