@@ -21,6 +21,7 @@ from ._training.distributed import DistributedOptimizer
 from ._training.elastic.settings import Elastic
 from ._training.local_server import LocalParameterServer
 from ._training.strategies.choice import GradientSyncStrategy
+from ._transport.tokens import derive_token
 from ._update.average import average
 from .errors import (
     AlreadyInitializedError,
@@ -72,6 +73,7 @@ __all__ = [
     "TopK",
     "WorkerLostError",
     "average",
+    "derive_token",
     "optim",
     "serve",
     "set_num_threads",

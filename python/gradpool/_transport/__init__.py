@@ -6,11 +6,13 @@ from .credentials import Credentials, Principal, Tls
 from .deadline import Cancelled, Deadline, Expired
 from .dial import check_transport, dial, dial_any
 from .listener import Listener
+from .tokens import Claims
 
 __all__ = [
     "Address",
     "Broken",
     "Cancelled",
+    "Claims",
     "Connection",
     "Credentials",
     "Deadline",

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from .._base import checks
 from .._base.wording import quoted
+from .tokens import Claims, claims_of
 
 # A user's `tls` argument. None has a token encrypt every link that leaves loopback, True those on
 # loopback too, and False none. A context brings the user's own certificates.
@@ -40,7 +41,13 @@ class Credentials:
             )
         if tls is None and _tls_is_turned_off():
             tls = False
-        return cls(os.fsencode(token), tls, checks.flag("insecure", insecure))
+        claims_of(token := os.fsencode(token))  # refuses a damaged one
+        return cls(token, tls, checks.flag("insecure", insecure))
+
+    @property
+    def claims(self) -> Claims | None:
+        """What the token says of its holder, if it is a derived one."""
+        return claims_of(self.token)
 
     @property
     def context(self) -> ssl.SSLContext | None:
@@ -79,6 +86,7 @@ class Principal(NamedTuple):
     knows_token: bool = False
     uid: int | None = None  # as the kernel gave it, where the listener admits only its own user
     certificate: bytes = b""  # in DER, if the user's own TLS has verified one on this connection
+    claims: Claims | None = None  # if its token is derived from the listener's
 
 
 def trimmed_token(text: bytes) -> bytes:

@@ -14,9 +14,13 @@ Otherwise, in plain text or under the user's own TLS, a second nonce takes the p
 
 Each side's own `Credentials` choose between the two, so no message can talk it down to plain text.
 The client proves first, so a stranger who connects gets nothing to guess the token against.
+
+A client with a derived token (see tokens.py) greets with its claims. The listener derives that
+token from its own, and both proofs are of the derived one.
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import hmac
 import os
@@ -25,7 +29,7 @@ import select
 import socket
 import ssl
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn, TypeVar
 
 import msgspec
@@ -37,10 +41,10 @@ from . import peer_socket, throwaway
 from .connection import Broken, Connection
 from .credentials import Credentials, Principal
 from .deadline import Deadline, Expired
+from .tokens import Claims, sign
 
 _TLS_RECORD = b"\x16"  # the first byte of a TLS handshake
 _NOT_A_TLS_RECORD = "wrong version number", "record layer failure"  # by the release of OpenSSL
-_HMAC_BLOCK_BYTES = 64  # of SHA-256
 _BOTH_OR_NEITHER = "set tls=False (or GRADPOOL_TLS=0) on both sides or on neither"
 
 
@@ -75,6 +79,7 @@ class Greeting(_HandshakeMessage):
     # The port and inode of the client's socket, if it has dialled loopback and can do without TLS
     # there. An address alone does not show that: either end of a tunnel sees loopback too.
     origin: tuple[int, int] | None = None
+    claims: bytes | None = None  # of a derived token
 
 
 class Challenge(_HandshakeMessage):
@@ -111,6 +116,8 @@ def introduce(
     `host` is the name that a user's TLS context verifies.
     """
     greeting = Greeting(service, secrets.token_bytes(32), bool(credentials.token))
+    if (claims := credentials.claims) is not None:
+        greeting.claims = claims.encode()
     with _failures_explained(connection):
         if credentials.token_encrypts:
             certificate = connection.start_tls(throwaway.client_context(), host, deadline)
@@ -193,10 +200,12 @@ def admit(
     credentials: Credentials,
     local: LocalOffer | None,
     identity: throwaway.Throwaway | None = None,
+    check_claims: Callable[[Claims], None] | None = None,
 ) -> Principal:
     """Shakes hands as the listening side, and returns who the client has proved to be.
 
     To refuse a client, it says why and raises. `identity` is needed where the token encrypts.
+    `check_claims` may refuse a derived token that has been proved. Without it, all are refused.
     """
     deadline = Deadline(limits.HANDSHAKE_SECONDS)
     try:
@@ -210,6 +219,8 @@ def admit(
             raise ProtocolError(f"this is the address of a gradpool {service}")
         _check_agreement(credentials, greeting, encrypted)
         uid = _check_clients_user(connection) if credentials.own_user_only else None
+        if (claims := _claims_to_prove(greeting, credentials)) is not None:
+            credentials = dataclasses.replace(credentials, token=claims.token(credentials.token))
         if credentials.token_encrypts:
             assert identity is not None and greeting.proof is not None
             binding, proof = _certificate_binding(identity.certificate), greeting.proof
@@ -220,6 +231,10 @@ def admit(
         if not hmac.compare_digest(proof, _digest(credentials, "client", greeting, binding)):
             relayed = ", or a relay decrypts the connection" if identity else ""
             raise AuthenticationError(f"the token is wrong{relayed}")
+        if claims is not None:
+            if check_claims is None:
+                raise AuthenticationError(f"a {service} does not admit {claims.holder}'s token")
+            check_claims(claims)
         direct = (
             identity is not None and credentials.tls is None and _is_direct(connection, greeting)
         )
@@ -237,7 +252,25 @@ def admit(
     if direct:
         connection.stop_tls()
     connection.trust()
-    return Principal(bool(credentials.token), uid, certificate)
+    return Principal(bool(credentials.token), uid, certificate, claims)
+
+
+def _claims_to_prove(greeting: Greeting, credentials: Credentials) -> Claims | None:
+    """None if the client is to prove the listener's own token.
+
+    That may be a derived one: the ranks of one worker share theirs, and are equals to each other.
+    """
+    claims = None if greeting.claims is None else Claims.decode(greeting.claims)
+    if claims == credentials.claims:
+        return None
+    if credentials.claims is not None:
+        raise AuthenticationError(
+            "the listener's token is a worker's or an observer's, so it cannot serve any other; "
+            "start it with the root token"
+        )
+    if not credentials.token:
+        raise AuthenticationError("the listener has no token to derive the client's from")
+    return claims
 
 
 def _check_agreement(credentials: Credentials, greeting: Greeting, encrypted: bool) -> None:
@@ -290,11 +323,8 @@ def _certificate_binding(certificate: bytes) -> bytes:
 
 def _digest(credentials: Credentials, role: str, greeting: Greeting, binding: bytes) -> bytes:
     """The proof that the side in `role` knows the token. `binding` ties it to one listener."""
-    # OpenSSL in FIPS mode refuses a key under 112 bits. HMAC pads a key with zeros to a whole block
-    # anyway, so padding it here changes no proof.
-    key = (credentials.ticket + credentials.token).ljust(_HMAC_BLOCK_BYTES, b"\0")
     covered = msgspec.msgpack.encode(["gradpool", role, greeting.service, greeting.nonce, binding])
-    return hmac.digest(key, covered, "sha256")
+    return sign(credentials.ticket + credentials.token, covered)
 
 
 def _send(connection: Connection, message: _HandshakeMessage, deadline: Deadline) -> None:

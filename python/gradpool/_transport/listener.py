@@ -24,6 +24,7 @@ from .connection import Broken, Connection, is_shortage
 from .credentials import Credentials
 from .deadline import Expired
 from .handshake import LocalOffer, admit
+from .tokens import Claims
 
 _log = logging.getLogger("gradpool.transport")
 
@@ -35,7 +36,7 @@ class Listener:
 
     Binds at construction and accepts from `start` on. `handler` is called on the connection's own
     thread once the peer has authenticated as `connection.principal`, and owns the connection from
-    then on.
+    then on. Derived tokens are admitted only if there is a `check_claims`, and it does not raise.
 
     Attributes:
         address: The one that was given, with the port that was chosen.
@@ -50,6 +51,7 @@ class Listener:
         handler: Callable[[Connection], None],
         *,
         insecure: bool = False,
+        check_claims: Callable[[Claims], None] | None = None,
     ) -> None:
         if credentials.context and credentials.context.protocol == ssl.PROTOCOL_TLS_CLIENT:
             raise ValueError(
@@ -61,6 +63,7 @@ class Listener:
         self._credentials = dataclasses.replace(credentials, insecure=insecure)
         self._identity = throwaway.generate() if credentials.token_encrypts else None
         self._handler = handler
+        self._check_claims = check_claims
         self._lock = threading.Lock()
         self._unauthenticated: dict[Connection, None] = {}  # in their handshake, oldest first
         self._threads: set[threading.Thread] = set()
@@ -176,7 +179,9 @@ class Listener:
             credentials, offer, identity = self._credentials, self._offer, self._identity
             if connection.is_local and offer is not None:
                 credentials, offer, identity = offer.credentials(credentials), None, None
-            connection.principal = admit(connection, self._service, credentials, offer, identity)
+            connection.principal = admit(
+                connection, self._service, credentials, offer, identity, self._check_claims
+            )
             admitted = True
         except GradpoolError as error:
             _log.warning("refused %s: %s", connection.peer, error)
