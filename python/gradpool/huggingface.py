@@ -8,7 +8,7 @@ import threading
 from typing import Any, Self
 
 from ._base.extras import needs
-from ._training.server_access import ServerOrClient
+from ._client.remote_model import ServerOrClient
 
 with needs("huggingface", "gradpool.huggingface"):
     import torch

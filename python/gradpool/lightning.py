@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ._base.extras import needs
-from ._training.server_access import ServerOrClient
+from ._client.remote_model import ServerOrClient
 
 with needs("lightning", "gradpool.lightning"):
     import lightning.pytorch as pl

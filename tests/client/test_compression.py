@@ -167,6 +167,6 @@ def test_a_malformed_payload_is_refused_like_any_bad_contribution(rig, encoding,
     tensors = layout.read([np.concatenate([part.view("u1") for part in payload])], "{}")
     request = protocol.Contribute(1, False, None, encoding=encoding)
     with pytest.raises(error):
-        core_of(client)._backend.exchange(request, protocol.Accepted, Deadline(30), tensors)
+        core_of(client).backend.exchange(request, protocol.Accepted, Deadline(30), tensors)
     assert rig.server.stats().rejected_updates == 1
     assert sent(client, f32(1, 2, 3, 4)).tolist() == [1, 2, 3, 4]

@@ -10,6 +10,9 @@ import pytest
 import torch
 
 import gradpool as gp
+from gradpool._client.base_versions import BaseVersions
+from gradpool._client.calls import ClientCalls, core_of
+from gradpool._transport import Deadline
 from support.servers import assert_same_bits, eventually, f32
 
 SGD = gp.optim.SGD
@@ -475,3 +478,10 @@ def test_a_long_wait_for_a_server_is_mentioned_once(monkeypatch, caplog):
         with pytest.raises(gp.ServerUnavailableError, match=address):
             gp.ParameterServerClient(address, connect_timeout=0.5)
     assert caplog.text.count(f"still trying to reach a server at {address}") == 1
+
+
+def test_a_timeout_names_the_limit_that_ended_the_call():
+    with gp.ParameterServerClient(gp.ParameterServer(), 0) as client:
+        core = core_of(client)
+        with pytest.raises(gp.TimeoutError, match=r"timeout of 0(\.\d+)? s"):
+            ClientCalls(core, BaseVersions(), Deadline(0.3)).pull_parameters(min_version=0)

@@ -132,9 +132,9 @@ def test_a_wrapper_has_its_own_order_subset_and_base(rig, servers):
     remote = RemoteModel(core_of(client), layout)
     remote.pull(layout.write(own, "{}"))
     assert items(own) == items(ABC)
-    mark = remote.mark()
+    versions = remote.versions
     other.push_gradients({"b": f32(1)})
-    assert remote.changed_since(mark) == [2]
+    assert remote.changed_since(versions) == [2]
     remote.pull(layout.write(own, "{}"))
     other.push_gradients({"a": f32(0), "b": f32(1), "c": f32(0)})
     client.snapshot()

@@ -141,7 +141,7 @@ def test_a_reply_that_is_interrupted_is_not_applied_twice(rig, kind, interruptio
     server = rig.start({"w": normal(0)}, optimizer=SGD)
     client = rig.client(0, pull_compression=kind)
     client.pull_parameters()
-    channel = core_of(client)._backend.channel
+    channel = core_of(client).backend.channel
     receive = channel.receive
 
     def interrupted(*arguments, **options):

@@ -282,12 +282,12 @@ def test_the_server_checks_ids_for_itself(rig, ids):
     with core.call() as call:
         push = protocol.Contribute(1, False, [0], rows=[RowSet.of(rows)])
         with pytest.raises(gp.TensorMismatchError, match="rows of 'table'"):
-            core._backend.exchange(push, protocol.Accepted, call, payload)
+            core.backend.exchange(push, protocol.Accepted, call, payload)
         good = RowSet(1, 1, WIDTH, 0), bytes(8)
         for wanted in [(RowSet(1, 2, WIDTH, 0), rows.ids.tobytes() * 2)], [good, good]:
             pull = protocol.Pull([1], 0, 0.0, rows=wanted)
             with pytest.raises(gp.TensorMismatchError, match="rows of 'table'"):
-                core._backend.exchange(pull, protocol.Parameters, call)
+                core.backend.exchange(pull, protocol.Parameters, call)
     assert_same_bits(client.pull_parameters(), model())
 
 
@@ -304,7 +304,7 @@ def test_a_large_push_and_pull_take_effect_once_across_a_broken_connection(lost,
     with Rig("tcp") as rig:
         rig.start([np.zeros((9000, 64), np.float32)], optimizer=SGD)
         client, ids = rig.client(0), np.arange(0, 9000, 2)
-        channel, cut = core_of(client)._backend.channel, set()
+        channel, cut = core_of(client).backend.channel, set()
 
         def call(request, *arguments, real=channel.call):
             if not getattr(request, "rows", None) or type(request) in cut:

@@ -25,7 +25,7 @@ def servers():
 
 
 def fail_halfway(client, value, missed):
-    proxy = core_of(client)._backend._proxies[missed]
+    proxy = core_of(client).backend.proxies[missed]
     with mock.patch.object(proxy, "offer", side_effect=KeyError), pytest.raises(KeyError):
         client.initialize_parameters(model(value))
 
@@ -33,7 +33,7 @@ def fail_halfway(client, value, missed):
 def hold_up(rig, client, value, missed):
     """Starts an initialisation whose upload to one shard waits for the returned event."""
     proxy, reached, go = (
-        core_of(client)._backend._proxies[missed],
+        core_of(client).backend.proxies[missed],
         threading.Event(),
         threading.Event(),
     )

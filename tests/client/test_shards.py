@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import gradpool as gp
 from gradpool._client.client import core_of
+from gradpool._client.remote_model import RemoteModel
 from gradpool._client.shards.partition import partition
 from gradpool._tensors.layout import Layout, Spec
 from support.servers import assert_same_bits, eventually, f32
@@ -77,7 +78,14 @@ def test_full_rounds_equal_one_servers_bit_for_bit(rig, compression):
         assert_same_bits(first.pull_parameters(["scale"]), {"scale": pulled["scale"]})
         stats = first.get_server_stats()
         assert (stats.num_parameters, stats.total_pushes, stats.current_version) == (6, 8, 4)
-        results.append((pulled, core_of(first).get_state()["embedding"].arrays))
+        results.append(
+            (
+                pulled,
+                RemoteModel(core_of(first), core_of(first).layout())
+                .get_state()["embedding"]
+                .arrays,
+            )
+        )
     for sharded, single in zip(results[1], results[0], strict=True):
         assert_same_bits(sharded, single)
 
@@ -179,7 +187,7 @@ def test_workers_never_wait_for_each_other_on_different_shards(rig):
     for lost in range(2):
         eventually(lambda: [shard.get_update_count(1) for shard in shards] == [2 * lost + 1] * 2)  # noqa: B023
         doomed = rig.client(0, shards=shards)
-        core_of(doomed)._backend._proxies[1].contribute = lambda *_: 1 / 0
+        core_of(doomed).backend.proxies[1].contribute = lambda *_: 1 / 0
         with pytest.raises(ZeroDivisionError):
             doomed.push_gradients(ONES)
         rig.client(0, shards=shards).push_pull(ONES)
@@ -219,7 +227,7 @@ def test_an_optimizer_that_one_shard_refuses_steps_none(rig, own):
 
 def half_deliver(client, missed, gradients):
     """A push that fails on its way to one shard."""
-    proxy = core_of(client)._backend._proxies[missed]
+    proxy = core_of(client).backend.proxies[missed]
     failing = mock.patch.object(proxy, "contribute", side_effect=ZeroDivisionError)
     with failing, pytest.raises(ZeroDivisionError, match="others may not have"):
         client.push_gradients(gradients)
@@ -249,7 +257,7 @@ def test_a_push_that_is_only_slow_to_reach_a_shard_is_waited_for(rig, monkeypatc
     monkeypatch.setattr("gradpool._client.shards.shards._LOOK_SECONDS", 0.01)
     shards = initialised(rig, num_nodes=2)
     fast, slow = (rig.client(node, shards=shards) for node in range(2))
-    proxy, backend = core_of(slow)._backend._proxies[1], core_of(fast)._backend
+    proxy, backend = core_of(slow).backend.proxies[1], core_of(fast).backend
     deliver = proxy.contribute
     with mock.patch.object(backend, "_realign", wraps=backend._realign) as looks:
         proxy.contribute = lambda *given: (

@@ -4,6 +4,7 @@ import pytest
 
 import gradpool as gp
 from gradpool._client.client import core_of
+from gradpool._protocol.messages import Claimed, ClaimId
 from gradpool._server import state
 from support.diloco import EVERYONE, counters, run, served, together, values
 from support.journalled import Journalled
@@ -62,15 +63,15 @@ def test_fragments_in_flight_cross_restarts_with_the_same_bits(rig, tmp_path, ch
 
 def test_an_id_that_was_given_out_is_not_given_again_after_a_restart(tmp_path):
     with Journalled(tmp_path / "run", None, **EVERYONE) as job:
-        first = core_of(job.client()).claim_id()
+        first = core_of(job.client()).ask(ClaimId(), Claimed).node
         job.restart()
-        assert core_of(job.client()).claim_id() != first
+        assert core_of(job.client()).ask(ClaimId(), Claimed).node != first
 
 
 def test_a_claim_whose_reply_was_lost_uses_up_one_id(tmp_path):
     with Journalled(tmp_path / "run", None, num_nodes=2) as job, Proxy(job.address) as proxy:
         with gp.ParameterServerClient(proxy.address, transport="tcp") as visitor:
             proxy.cut(DOWN, 0)
-            first = core_of(visitor).claim_id()
+            first = core_of(visitor).ask(ClaimId(), Claimed).node
             assert proxy.disarm()
-        assert {first, core_of(job.client()).claim_id()} == {0, 1}
+        assert {first, core_of(job.client()).ask(ClaimId(), Claimed).node} == {0, 1}

@@ -314,7 +314,7 @@ def test_a_step_over_26_tables_is_two_round_trips(rig, shards, monkeypatch):
     client.initialize_parameters({name: torch.zeros(4, 2) for name in names})
     tables = gpt.RemoteEmbeddings(client, names)
     remote = gpt.RemoteOptimizer(tables)
-    channel = core_of(client)._proxies()[-1].channel
+    channel = core_of(client).backend.proxies[-1].channel
     real = channel.call
     monkeypatch.setattr(channel, "call", lambda *given: sent.append(given[0]) or real(*given))
     for step in range(4):

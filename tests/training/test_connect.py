@@ -2,7 +2,7 @@ import pytest
 
 import gradpool as gp
 from gradpool._client.client import core_of
-from gradpool._training.server_access import ServerAccess
+from gradpool._client.remote_model import RemoteModel
 
 
 @pytest.mark.parametrize(
@@ -16,9 +16,9 @@ from gradpool._training.server_access import ServerAccess
 def test_a_ready_client_must_not_contradict_the_wrappers_compression(own, wanted):
     with gp.ParameterServerClient(gp.ParameterServer(), 0, **own) as client:
         with pytest.raises(ValueError, match="contradicts the ready client"):
-            ServerAccess(client, 0, **wanted)
-        assert ServerAccess(client, 0, **own).core is core_of(client)
-        assert ServerAccess(client, 0).core is core_of(client)
+            RemoteModel.connect(client, 0, **wanted)
+        assert RemoteModel.connect(client, 0, **own).core is core_of(client)
+        assert RemoteModel.connect(client, 0).core is core_of(client)
 
 
 def test_a_server_in_a_crash_loop_is_given_up_on():
@@ -26,4 +26,4 @@ def test_a_server_in_a_crash_loop_is_given_up_on():
         raise gp.ServerRestartedError("again")
 
     with pytest.raises(gp.ServerRestartedError):
-        ServerAccess(gp.ParameterServer(), 0).repeat(call)
+        RemoteModel.connect(gp.ParameterServer(), 0).retrying(call)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._training.server_access import ServerOrClient
+from .._client.remote_model import ServerOrClient
 from ..torch import DiLoCo, DistributedOptimizer
 from .following_diloco import FollowingDiLoCo
 from .order import DataOrder

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._training.server_access import ServerOrClient
+from .._client.remote_model import ServerOrClient
 from ..torch import DiLoCo
 
 

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 from .._base import checks
 from .._base.fixed_settings import fixed_settings
@@ -19,13 +19,11 @@ from .._tensors.snapshot import Snapshot
 from .._transport import Cancelled, Deadline, Tls
 from .._update.optimizers import Optimizers
 from ..errors import ServerRestartedError
-from . import row_calls, user_calls
-from .backend import GRACE_SECONDS
 from .base_versions import BaseVersions, ProvisionalVersions
-from .client import ParameterServerClient
+from .call_lock import QueuedCall
+from .calls import ClientCalls
 from .core import ClientCore, Server
 
-_Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
@@ -34,12 +32,12 @@ class AsyncParameterServerClient(ProcessBound):
     """`ParameterServerClient`, with the same arguments and awaitable methods.
 
     It connects on `async with`, within `connect_timeout`, or else as part of its first call. Calls
-    run one at a time, in order, and never block the loop. A cancelled call lets go of the caller's
-    arrays before it raises, and leaves the client usable; a contribution that the server had
-    accepted stays, so resume with a pull.
+    run in order on one thread, which `close()` ends, and `timeout` includes the wait behind earlier
+    ones. A cancelled call lets go of the caller's arrays before it raises, and leaves the client
+    usable; a contribution that the server had accepted stays, so resume with a pull.
     """
 
-    _remedy = ParameterServerClient._remedy
+    _remedy = ClientCalls._remedy
 
     def __init__(
         self,
@@ -84,7 +82,7 @@ class AsyncParameterServerClient(ProcessBound):
         self, parameters: ModelLike, *, buffers: Iterable[str] | None = None
     ) -> bool:
         """Sets the model unless the server has one, and returns whether it did."""
-        return await self._call_with_base(user_calls.initialize, parameters, buffers)
+        return await self._call(lambda c: c.initialize_parameters(parameters, buffers=buffers))
 
     async def push_gradients(
         self,
@@ -96,10 +94,15 @@ class AsyncParameterServerClient(ProcessBound):
         base_version: int | None = None,
     ) -> int:
         """Contributes gradients, and returns the version that holds or will hold them."""
-        accepted = await self._call_with_base(
-            user_calls.contribute, "gradient", gradients, weight, base_version, optimizer, staleness
+        return await self._call(
+            lambda c: c.push_gradients(
+                gradients,
+                weight=weight,
+                optimizer=optimizer,
+                staleness=staleness,
+                base_version=base_version,
+            )
         )
-        return accepted.holding
 
     async def push_pull(
         self,
@@ -112,18 +115,24 @@ class AsyncParameterServerClient(ProcessBound):
         base_version: int | None = None,
     ) -> dict[str, Array]:
         """`push_gradients`, then `pull_parameters`, in one round trip."""
-        return await self._call_with_base(
-            user_calls.push_pull, gradients, out, weight, base_version, optimizer, staleness
+        return await self._call(
+            lambda c: c.push_pull(
+                gradients,
+                out=out,
+                weight=weight,
+                optimizer=optimizer,
+                staleness=staleness,
+                base_version=base_version,
+            )
         )
 
     async def submit_update(
         self, parameters: ModelLike, *, weight: float | None = None, base_version: int | None = None
     ) -> bool:
         """Contributes parameters. Returns whether that closed the round."""
-        accepted = await self._call_with_base(
-            user_calls.contribute, "parameter", parameters, weight, base_version
+        return await self._call(
+            lambda c: c.submit_update(parameters, weight=weight, base_version=base_version)
         )
-        return accepted.closed
 
     async def pull_parameters(
         self,
@@ -133,7 +142,9 @@ class AsyncParameterServerClient(ProcessBound):
         min_version: int | None = None,
     ) -> dict[str, Array]:
         """Writable copies of some or all tensors, from a single version."""
-        return await self._call_with_base(user_calls.pull, names, out, min_version)
+        return await self._call(
+            lambda c: c.pull_parameters(names, out=out, min_version=min_version)
+        )
 
     @overload
     async def pull_rows(
@@ -154,23 +165,26 @@ class AsyncParameterServerClient(ProcessBound):
         min_version: int | None = None,
     ) -> Any:
         """Some rows of one tensor, or of each in a mapping to indices, from a single version."""
-        return await self._call_with_base(row_calls.pull_rows, name, indices, out, min_version)
+        either: Any = name
+        return await self._call(
+            lambda c: c.pull_rows(either, indices, out=out, min_version=min_version)
+        )
 
     async def snapshot(self, *, min_version: int | None = None) -> Snapshot:
         """A pull of read-only arrays, which copies nothing locally or over shared memory."""
-        return await self._call_with_base(user_calls.snapshot, min_version)
+        return await self._call(lambda c: c.snapshot(min_version=min_version))
 
     async def gradient_arrays(self) -> dict[str, Array]:
         """Writable arrays, the same at each call, that shared memory can push without a copy."""
-        return await self._call(user_calls.gradient_arrays)
+        return await self._call(ClientCalls.gradient_arrays)
 
     async def force_aggregation(self) -> None:
         """Closes the round with what it has. With nothing pending, nothing happens."""
-        await self._call(ClientCore.force)
+        await self._call(ClientCalls.force_aggregation)
 
     async def get_server_stats(self) -> ParameterServerStats:
         """The server's counters. Those of shards are combined."""
-        return await self._call(ClientCore.stats)
+        return await self._call(ClientCalls.get_server_stats)
 
     def get_local_version(self) -> int:
         """The server's version in the last reply to an initialise, a contribution or a pull."""
@@ -179,7 +193,7 @@ class AsyncParameterServerClient(ProcessBound):
 
     async def leave(self) -> None:
         """Ends this node's membership, so that rounds stop waiting for it until it contributes."""
-        await self._call(lambda core, scope: core.set_member(False, scope))
+        await self._call(ClientCalls.leave)
 
     async def close(self) -> None:
         """Ends the calls in progress and disconnects. Rounds still wait for this node."""
@@ -187,7 +201,7 @@ class AsyncParameterServerClient(ProcessBound):
 
     async def __aenter__(self) -> Self:
         try:
-            await self._call(lambda core, scope: None, timed=False)  # as the blocking constructor
+            await self._call(lambda c: None, timed=False)  # as the blocking constructor
         except BaseException:
             await self.close()
             raise
@@ -201,34 +215,24 @@ class AsyncParameterServerClient(ProcessBound):
     ) -> None:
         await self._close(dropped=kind is not None)
 
-    async def _call_with_base(
-        self,
-        function: Callable[
-            Concatenate[ClientCore, BaseVersions, Deadline | None, _Arguments], _Result
-        ],
-        *arguments: _Arguments.args,
-        **keywords: _Arguments.kwargs,
-    ) -> _Result:
-        """Makes one of `user_calls`. What it pulls becomes the base only if the caller gets it."""
-        base = ProvisionalVersions(self._base)
-        result = await self._call(
-            lambda core, scope: function(core, base, scope, *arguments, **keywords)
-        )
-        base.confirm()
-        return result
-
     async def _call(
-        self, function: Callable[[ClientCore, Deadline], _Result], timed: bool = True
+        self, function: Callable[[ClientCalls], _Result], timed: bool = True
     ) -> _Result:
-        """Runs a function on the thread. `timeout` includes waiting for it, and connecting."""
+        """Makes a call on the thread. What it pulls becomes the base only if the caller gets it."""
         self._check_process()
         if self._closing is not None:
             raise checks.ClosedError("this client is closed")
-        scope = Deadline(self._core.lock.timeout + GRACE_SECONDS) if timed else Deadline()
-        job = self._submit(lambda: self._run(function, scope, timed))
+        scope = QueuedCall(self._core.lock) if timed else Deadline()
+        base = ProvisionalVersions(self._base)
+
+        def run() -> _Result:
+            self._prepare(scope)
+            return function(ClientCalls(self._core, base, scope))
+
+        job = self._thread.submit(run)
         self._scopes.add(scope)
         try:
-            return await asyncio.wrap_future(job)
+            result = await asyncio.wrap_future(job)
         except Cancelled:
             raise checks.ClosedError("this client was closed during the call") from None
         except asyncio.CancelledError:
@@ -241,34 +245,20 @@ class AsyncParameterServerClient(ProcessBound):
         finally:
             scope.cancelled = True
             self._scopes.discard(scope)
+        base.confirm()
+        return result
 
-    def _run(
-        self, function: Callable[[ClientCore, Deadline], _Result], scope: Deadline, timed: bool
-    ) -> _Result:
-        """A call's part on the thread."""
+    def _prepare(self, scope: Deadline) -> None:
+        """What precedes each call on the thread: connecting, and a restart that nobody has seen."""
         scope.check_cancelled()
         core = self._core
         if not self._connected:
-            with core.call(scope) if timed else contextlib.nullcontext():
+            with core.call(scope) if isinstance(scope, QueuedCall) else contextlib.nullcontext():
                 core.connect(scope)
             self._connected = True
         if (error := self._unreported) is not None:
             self._unreported = None
             raise error
-        return function(core, scope)
-
-    def _submit(self, function: Callable[[], _Result]) -> Future[_Result]:
-        future: Future[_Result] = Future()
-
-        def job() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except BaseException as error:
-                    future.set_exception(error)
-
-        self._thread.submit(job)
-        return future
 
     async def _close(self, dropped: bool) -> None:
         if self._inherited:
@@ -276,7 +266,7 @@ class AsyncParameterServerClient(ProcessBound):
         if self._closing is None:
             for scope in self._scopes:
                 scope.cancelled = True
-            self._closing = self._submit(lambda: self._core.close(dropped))
+            self._closing = self._thread.submit(lambda: self._core.close(dropped))
         interruption = await _outlast(self._closing)
         self._thread.stop()
         if interruption is not None:
@@ -288,7 +278,7 @@ def connected_core(client: AsyncParameterServerClient) -> ClientCore:
     """A client's inner interface, for a caller that blocks. It waits for the client to connect."""
     client._check_process()
     if client._closing is None and not client._connected:
-        client._submit(lambda: client._run(lambda core, scope: None, Deadline(), False)).result()
+        client._thread.submit(lambda: client._prepare(Deadline())).result()
     return client._core
 
 

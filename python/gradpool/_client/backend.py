@@ -1,31 +1,31 @@
 """What a client needs of its servers, whether there is one or several."""
 
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import msgspec
 
 from .._native import Tensors
-from .._protocol.messages import Accepted, JobPosition, Kind, SyncNote
+from .._protocol.messages import Accepted, HandBack, Kind, Message, Request, SyncNote
 from .._protocol.settings import Settings, Staleness
-from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array
 from .._tensors.layout import Indices, Layout
 from .._tensors.rows import TableRows
 from .._transport import Deadline
 from .._update.optimizers import OptimizerMap
 from .._update.state import State
-from .base_versions import BaseVersions, Mark, Pulled
+from .base_versions import BaseVersions, Pulled, VersionVector
+
+if TYPE_CHECKING:
+    from .server_proxy import ServerProxy
+
+Answer = TypeVar("Answer", bound=Message)  # the kind of reply that a request expects
 
 # A server stops waiting for a round this long before the client's deadline, so that its reply,
 # which names the missing workers, arrives in time.
 GRACE_SECONDS = 0.25
 
-
 ACCEPTED_NOTE = "The push was accepted. Do not repeat it; resume with a pull."
-
-
-Offer: TypeAlias = tuple[JobPosition, list[int]]  # of a worker's model, with its lineages
 
 
 class WaitExpired(Exception):
@@ -60,28 +60,20 @@ class Backend(Protocol):
     """
 
     @property
-    def transport(self) -> str: ...
+    def proxies(self) -> "Sequence[ServerProxy]":
+        """One for each server."""
 
     @property
     def settings(self) -> Settings: ...
 
     @property
-    def runs(self) -> list[bytes]:
-        """Names each server's run, once connected."""
-
-    @property
     def restarts(self) -> int:
         """How many restarts of its servers it has met."""
 
-    @property
-    def version(self) -> int:
-        """The server's, in the last reply to an initialise, a contribution or a pull."""
-
-    @property
-    def earlier_pushes(self) -> int:
-        """How many compressed pushes the last client with this worker id made."""
-
     def connect(self, deadline: Deadline) -> None: ...
+
+    def ask(self, request: Request, expected: type[Answer], deadline: Deadline) -> Answer:
+        """Makes any request in which no tensors travel."""
 
     def describe(self, deadline: Deadline, wait: bool = False) -> Layout | None:
         """The model's layout, or None before initialisation. Asks only until it knows."""
@@ -103,29 +95,15 @@ class Backend(Protocol):
     def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
         """Every tensor of one version, in arrays that nothing else will write."""
 
-    def changed_since(self, mark: Mark, deadline: Deadline) -> Indices:
-        """The tensors that rounds may have written after `mark`."""
-
-    def gradient_arrays(self, layout: Layout) -> list[Array]:
-        """Zeroed arrays, where they are cheapest to push from."""
-
-    def note_refusal(self, deadline: Deadline) -> None: ...
-
-    def force(self, deadline: Deadline) -> None: ...
-
-    def set_member(self, member: bool, deadline: Deadline) -> None: ...
-
-    def stats(self, deadline: Deadline) -> ParameterServerStats: ...
+    def changed_since(self, versions: VersionVector, deadline: Deadline) -> Indices:
+        """The tensors that rounds may have written after these versions."""
 
     def get_state(self, deadline: Deadline) -> State: ...
 
     def set_state(self, values: Tensors, state: State, deadline: Deadline) -> bool:
         """Returns False, with nothing changed, if the server has begun to step."""
 
-    def hand_back(self, values: Tensors, offer: Offer, deadline: Deadline) -> bool:
+    def hand_back(self, request: HandBack, values: Tensors, deadline: Deadline) -> bool:
         """Replaces the model of a server that has not come as far. Returns whether it did."""
-
-    def refill(self, values: Tensors, deadline: Deadline) -> None:
-        """Gives their parts to shards that have come back empty, while others hold the model."""
 
     def close(self, dropped: bool) -> None: ...

@@ -7,8 +7,8 @@ from .._tensors.layout import Indices, Layout
 
 # What a pull delivered: for each server its run, which of its tensors, and their version.
 Pulled: TypeAlias = list[tuple[bytes, Indices, int]]
-# A moment in a model's history: a version for each server's run.
-Mark: TypeAlias = dict[bytes, int]
+# A point in a model's history: the version on each server, by that server's run.
+VersionVector: TypeAlias = dict[bytes, int]
 
 
 class BaseVersions:
@@ -70,10 +70,10 @@ class WholeVersions(BaseVersions):
                 lowest = version
         self.version = lowest
 
-    def rewind(self, mark: Mark) -> None:
-        self._runs = {run: (version, {}) for run, version in mark.items()}
+    def rewind(self, versions: VersionVector) -> None:
+        self._runs = {run: (version, {}) for run, version in versions.items()}
 
-    def mark(self) -> Mark:
+    def vector(self) -> VersionVector:
         return {run: whole for run, (whole, _) in self._runs.items() if whole is not None}
 
 

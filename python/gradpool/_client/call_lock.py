@@ -33,6 +33,15 @@ class CallLock:
             return not was_closed
 
 
+class QueuedCall(Deadline):
+    """The scope of a call whose `timeout` begins to run before the call does."""
+
+    __slots__ = ()
+
+    def __init__(self, owner: CallLock) -> None:
+        super().__init__(owner.timeout + GRACE_SECONDS)
+
+
 class Call(Deadline):
     """One call's deadline. As a context manager, it holds the client's lock, and turns the ways in
     which a call can end early into the errors that users see.
@@ -40,14 +49,17 @@ class Call(Deadline):
     The call also ends when `scope` does, by its time or by cancellation.
     """
 
-    __slots__ = ("_owner",)
+    __slots__ = ("_owner", "_timeout")
 
     def __init__(self, owner: CallLock, scope: Deadline | None) -> None:
-        seconds = owner.timeout + GRACE_SECONDS
-        if scope is not None:
-            seconds = min(seconds, scope.at - monotonic())
-        Deadline.__init__(self, seconds, scope)
-        self._owner = owner
+        self._owner, self._timeout = owner, owner.timeout  # the limit that an error names
+        now = monotonic()
+        # The fields of `Deadline` are set here, since a call of its constructor shows in a step.
+        self.at, self.cancelled, self._parent = now + owner.timeout + GRACE_SECONDS, False, scope
+        if scope is not None and scope.at < self.at:
+            self.at = scope.at
+            if not isinstance(scope, QueuedCall):
+                self._timeout = round(max(scope.at - now, 0), 2)
 
     def __enter__(self) -> Self:
         owner = self._owner
@@ -87,5 +99,5 @@ class Call(Deadline):
 
     def _timed_out(self, reason: str) -> TimeoutError:
         return TimeoutError(
-            f"the call took more than its timeout of {self._owner.timeout:g} s: {printable(reason)}"
+            f"the call took more than its timeout of {self._timeout:g} s: {printable(reason)}"
         )

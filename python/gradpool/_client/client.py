@@ -1,46 +1,65 @@
-"""The blocking client: the public face of a `ClientCore`."""
-
-from collections.abc import Iterable, Mapping
-from typing import Any, overload
+"""The blocking client."""
 
 from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
-from .._base.forks import ProcessBound
-from .._protocol.settings import Staleness
-from .._protocol.stats import ParameterServerStats
-from .._tensors.arrays import Array, ModelLike
 from .._tensors.compression import Compression, PullCompression
-from .._tensors.snapshot import Snapshot
 from .._transport import Tls
-from .._update.optimizers import Optimizers
-from . import row_calls, user_calls
 from .base_versions import BaseVersions
+from .calls import ClientCalls, core_of
 from .core import ClientCore, Server
+
+__all__ = ["ParameterServerClient", "core_of"]
 
 
 @fixed_settings()
-class ParameterServerClient(ProcessBound, Closing):
+class ParameterServerClient(ClientCalls, Closing):
     """A worker's connection to a server. The constructor connects.
 
     Calls are serialised. One that a broken connection cuts reconnects, and takes effect once.
 
+    A model is a flat mapping of names to arrays, or a list, whose names are "0", "1" and so on. A
+    list given for a model with other names is taken in the model's order. An array is anything
+    with DLPack or `__array__` on the CPU, and costs a copy unless it is C-contiguous. Inputs are
+    never changed, nor read once the call has returned. Results are NumPy arrays.
+
+    Shards each hold an equal run of the model's bytes. With full rounds their result is one
+    server's, bit for bit. But versions, rounds and checkpoints are each shard's own, and the lowest
+    version is reported. A push that fails may have reached only some; pull, and go on.
+
+    A setting that can have no effect gives a `UserWarning`, as does assigning to one later.
+
     Args:
-        server: A `ParameterServer`, an address, or a list of addresses of shards.
+        server: A `ParameterServer`, an address, or a list of shards, always in the same order.
+            Shards need equal settings and a quorum of 1 or every node. They cannot have clipping,
+            a staleness limit, `min_updates_per_round`, a custom rule or `repeats`.
         worker_id: The node id. Without one, a client can do everything but contribute.
         token: The secret shared with the server; $GRADPOOL_TOKEN by default. It encrypts the
             connection, unless that stays on loopback.
         tls: False for no encryption, as on the server, or a client-side context if the server has
             a certificate of its own.
         insecure: Without a token, accept a server on loopback that another user runs.
-        transport: "shm", "tcp", or "auto" for shared memory when the server is on this host.
+        transport: "shm", "tcp", or "auto" for shared memory when the server is on this host and
+            Unix sockets are allowed.
         timeout: The most seconds that a whole call may take.
         connect_timeout: The most seconds to spend connecting or reconnecting.
-        compression: For gradients, with error feedback: "fp16", "bf16", "int8", "int4" or `TopK`.
-        pull_compression: For pulled parameters: "fp16" or "bf16", or "int8" or "int4", which carry
-            the change since the last pull.
-    """
+        compression: For dense gradients: "fp16", "bf16", "int8", "int4" or `TopK`. What a push
+            leaves out is added to later ones (error feedback), at its own share of a round but
+            without its damping. That costs two float32 copies of the model, and ends with the
+            client, so keep one for the whole job. Under `clip_grad_norm`, the remains of a spike
+            over 1,024 times that norm are dropped.
+        pull_compression: For pulled parameters, buffers aside: "fp16" or "bf16", or "int8" or
+            "int4". Those two carry each round's quantised change, whose error does not build up,
+            and cost the client a copy of the model. A tensor comes whole at its first pull, after
+            a restart, and when that is smaller: in float32, from 4 missed rounds of int8 or 8 of
+            int4. So asynchronous workers save more with "bf16".
 
-    _remedy = "pass the server's address, and create a new client in each process"
+    Raises:
+        ServerUnavailableError: No server answered within `connect_timeout`, here or in any call.
+        ServerRestartedError: Once, from the call that meets a server which has restarted without
+            a journal. That call was not applied, unless by other shards; pull, then go on.
+        AuthenticationError: The tokens or the TLS settings differ, or the server is another user's.
+        ValueError: The list of shards is incomplete, out of order or of several models.
+    """
 
     def __init__(
         self,
@@ -56,8 +75,7 @@ class ParameterServerClient(ProcessBound, Closing):
         compression: Compression = None,
         pull_compression: PullCompression = None,
     ) -> None:
-        super().__init__()
-        self._core = ClientCore(
+        core = ClientCore(
             server,
             worker_id,
             token=token,
@@ -69,144 +87,13 @@ class ParameterServerClient(ProcessBound, Closing):
             compression=compression,
             pull_compression=pull_compression,
         )
-        self._base = BaseVersions()
-        self._core.connect()
+        super().__init__(core, BaseVersions())
+        core.connect()
 
     @property
     def transport(self) -> str:
         """The one in use: "local", "shm" or "tcp"."""
         return self._core.transport
-
-    def initialize_parameters(
-        self, parameters: ModelLike, *, buffers: Iterable[str] | None = None
-    ) -> bool:
-        """Sets the model unless the server has one, and returns whether it did.
-
-        Safe for every worker to call. Raises if names, shapes or dtypes differ from the server's.
-        """
-        return user_calls.initialize(core_of(self), self._base, None, parameters, buffers)
-
-    def push_gradients(
-        self,
-        gradients: ModelLike,
-        *,
-        weight: float | None = None,
-        optimizer: Optimizers | None = None,
-        staleness: Staleness | None = None,
-        base_version: int | None = None,
-    ) -> int:
-        """Contributes gradients, and returns the version that holds or will hold them.
-
-        A missing or None entry counts as zero. `optimizer` and `staleness` hold for this push
-        alone. `base_version` defaults to the oldest version at which these tensors were pulled.
-        An entry that is `Rows` or a sparse torch tensor costs only its rows.
-        """
-        return user_calls.contribute(
-            core_of(self),
-            self._base,
-            None,
-            "gradient",
-            gradients,
-            weight,
-            base_version,
-            optimizer,
-            staleness,
-        ).holding
-
-    def push_pull(
-        self,
-        gradients: ModelLike,
-        *,
-        out: ModelLike | None = None,
-        weight: float | None = None,
-        optimizer: Optimizers | None = None,
-        staleness: Staleness | None = None,
-        base_version: int | None = None,
-    ) -> dict[str, Array]:
-        """`push_gradients`, then `pull_parameters`, in one round trip."""
-        return user_calls.push_pull(
-            core_of(self),
-            self._base,
-            None,
-            gradients,
-            out,
-            weight,
-            base_version,
-            optimizer,
-            staleness,
-        )
-
-    def submit_update(
-        self, parameters: ModelLike, *, weight: float | None = None, base_version: int | None = None
-    ) -> bool:
-        """Contributes parameters. Returns whether that closed the round."""
-        return user_calls.contribute(
-            core_of(self), self._base, None, "parameter", parameters, weight, base_version
-        ).closed
-
-    def pull_parameters(
-        self,
-        names: Iterable[str] | None = None,
-        *,
-        out: ModelLike | None = None,
-        min_version: int | None = None,
-    ) -> dict[str, Array]:
-        """Writable copies of some or all tensors, from a single version.
-
-        Waits for `min_version`: by default, for the round that holds this node's contribution. A
-        list given as `out` is in the order of `names`.
-        """
-        return user_calls.pull(core_of(self), self._base, None, names, out, min_version)
-
-    @overload
-    def pull_rows(
-        self, name: str, indices: Any, *, out: Any = None, min_version: int | None = None
-    ) -> Array: ...
-
-    @overload
-    def pull_rows(
-        self, name: Mapping[str, Any], *, out: Any = None, min_version: int | None = None
-    ) -> dict[str, Array]: ...
-
-    def pull_rows(
-        self,
-        name: str | Mapping[str, Any],
-        indices: Any = None,
-        *,
-        out: Any = None,
-        min_version: int | None = None,
-    ) -> Any:
-        """Some rows of one tensor, in the order of `indices`, from a single version.
-
-        The result has shape `indices.shape + tensor.shape[1:]`. It waits as `pull_parameters` does.
-        Given a mapping of names to indices, it returns a dict of such arrays in one round trip, all
-        of one version; `out` is then a mapping too.
-        """
-        return row_calls.pull_rows(core_of(self), self._base, None, name, indices, out, min_version)
-
-    def snapshot(self, *, min_version: int | None = None) -> Snapshot:
-        """A pull of read-only arrays, which copies nothing locally or over shared memory."""
-        return user_calls.snapshot(core_of(self), self._base, None, min_version)
-
-    def gradient_arrays(self) -> dict[str, Array]:
-        """Writable arrays, the same at each call, that shared memory can push without a copy."""
-        return user_calls.gradient_arrays(core_of(self), None)
-
-    def force_aggregation(self) -> None:
-        """Closes the round with what it has. With nothing pending, nothing happens."""
-        core_of(self).force()
-
-    def get_server_stats(self) -> ParameterServerStats:
-        """The server's counters. Those of shards are combined."""
-        return core_of(self).stats()
-
-    def get_local_version(self) -> int:
-        """The server's version in the last reply to an initialise, a contribution or a pull."""
-        return core_of(self).version
-
-    def leave(self) -> None:
-        """Ends this node's membership, so that rounds stop waiting for it until it contributes."""
-        core_of(self).set_member(False)
 
     def close(self) -> None:
         """Only disconnects: a pending contribution stays, and rounds still wait for this node."""
@@ -214,9 +101,3 @@ class ParameterServerClient(ProcessBound, Closing):
 
     def _close_after(self, error: BaseException) -> None:
         self._core.close(dropped=True)
-
-
-def core_of(client: ParameterServerClient) -> ClientCore:
-    """A client's inner interface. Raises if the client was inherited through a fork."""
-    client._check_process()
-    return client._core

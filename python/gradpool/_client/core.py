@@ -10,34 +10,21 @@ from typing import Protocol, TypeAlias, TypeVar
 from .._base import checks
 from .._base.forks import ProcessBound
 from .._native import Tensors
-from .._protocol.messages import (
-    MOST_LINEAGES,
-    Accepted,
-    Claimed,
-    ClaimId,
-    Digests,
-    Done,
-    Enrol,
-    ExpectRanks,
-    GetJobStatus,
-    JobStatus,
-    Kind,
-    tensor_label,
-)
+from .._protocol import messages as protocol
+from .._protocol.messages import Accepted, Done, Kind, tensor_label
 from .._protocol.settings import Settings
 from .._protocol.stats import ParameterServerStats
 from .._server.parameter_server import ParameterServer
 from .._tensors.arrays import Array
 from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
 from .._tensors.error_feedback import Residuals
-from .._tensors.layout import Indices, Layout, Output
-from .._tensors.rows import TableRows
+from .._tensors.layout import Layout, Output
 from .._tensors.snapshot import Snapshot
 from .._transport import Address, Credentials, Deadline, Expired, Tls, check_transport
 from .._update.state import State
 from ..errors import NotInitializedError, ServerUnavailableError
-from .backend import GRACE_SECONDS, Backend, Offer, Push
-from .base_versions import BaseVersions, Mark, Pulled
+from .backend import GRACE_SECONDS, Answer, Backend, Push
+from .base_versions import BaseVersions
 from .call_lock import Call, CallLock
 from .channels.channel import Channel, LocalChannel
 from .channels.socket_channel import SocketChannel
@@ -52,6 +39,7 @@ Server: TypeAlias = ParameterServer | str | Sequence[str | ParameterServer]
 _Result = TypeVar("_Result")
 
 _FEW_PUSHES = 10  # in one client's life
+_BY_SPEED = "local", "shm", "tcp"
 
 
 class Wrapper(Protocol):
@@ -69,6 +57,10 @@ class ClientCore(ProcessBound):
       cancelled.
     - One that takes a `call` belongs inside `with core.call(scope) as call:`. Its tensors are in
       the order of `describe(call)`, which a restart of the server can change between calls.
+
+    Attributes:
+        backend: Its server or shards. Inside a call, a read may go straight there.
+        wrappers: Those that push through it.
     """
 
     def __init__(
@@ -97,8 +89,8 @@ class ClientCore(ProcessBound):
         self._wanted_transport = check_transport(transport)
         self._servers = _parsed(server)
         self.sharded = len(self._servers) > 1
-        self._backend = self._new_backend(self.options)
-        self.wrappers = weakref.WeakSet[Wrapper]()  # that push through it
+        self.backend = self._new_backend(self.options)
+        self.wrappers = weakref.WeakSet[Wrapper]()
         self._sweeper = LeaseSweeper(self.lock)
         self._gradients: tuple[Layout, list[Array]] | None = None
         self._changing = False  # whether a call that must take effect once is in progress
@@ -125,27 +117,23 @@ class ClientCore(ProcessBound):
 
     @property
     def transport(self) -> str:
-        return self._backend.transport
+        """Among shards, the slowest."""
+        return max([proxy.channel.transport for proxy in self.backend.proxies], key=_BY_SPEED.index)
 
     @property
     def settings(self) -> Settings:
         """The server's."""
-        return self._backend.settings
+        return self.backend.settings
 
     @property
     def run(self) -> bytes:
         """Names the server's run: the same for all its clients, and new after each restart."""
-        return self._backend.runs[0]
-
-    @property
-    def restarts(self) -> int:
-        """How many restarts of its servers it has met."""
-        return self._backend.restarts
+        return self.backend.proxies[0].run
 
     @property
     def version(self) -> int:
         """The server's, in the last reply to an initialise, a contribution or a pull."""
-        return self._backend.version
+        return min(proxy.version for proxy in self.backend.proxies)
 
     # Whole calls
 
@@ -154,15 +142,22 @@ class ClientCore(ProcessBound):
         seconds = self.options.connect_timeout + GRACE_SECONDS
         cut_short = scope is not None and scope.remaining() < seconds
         try:
-            self._backend.connect(Deadline(seconds) if scope is None else scope.within(seconds))
+            self.backend.connect(Deadline(seconds) if scope is None else scope.within(seconds))
         except BaseException as error:
-            self._backend.close(dropped=False)
+            self.backend.close(dropped=False)
             self.options = dataclasses.replace(self.options, instance=secrets.token_bytes(16))
-            self._backend = self._new_backend(self.options)
+            self.backend = self._new_backend(self.options)
             if isinstance(error, Expired) and not cut_short:
                 reason = str(error) or "no reply"
                 raise ServerUnavailableError(f"connect_timeout passed: {reason}") from None
             raise
+
+    def ask(
+        self, request: protocol.Request, expected: type[Answer], scope: Deadline | None = None
+    ) -> Answer:
+        """Makes any request in which no tensors travel, and returns the reply."""
+        with self.call(scope) as call:
+            return self.backend.ask(request, expected, call)
 
     def layout(self, scope: Deadline | None = None) -> Layout:
         """The server's model, in the server's order."""
@@ -171,82 +166,63 @@ class ClientCore(ProcessBound):
 
     def set_member(self, member: bool, scope: Deadline | None = None) -> None:
         """Makes rounds wait for this node, or stop waiting for it."""
-        with self.call(scope) as call:
-            self._backend.set_member(member, call)
+        self.ask(protocol.Membership(member), Done, scope)
 
     def force(self, scope: Deadline | None = None) -> None:
         """Closes the open round with what it has."""
+        request = protocol.Force(0)  # which is numbered for each server
         with self.call(scope) as call:
             if not self._changing:
-                return self._once(self._backend.force, call)
+                self._once(self.backend.ask, request, Done, call)
+                return
             # A signal handler has interrupted a push. Forcing needs no worker id, so it can have a
             # connection of its own, and leave the push's request the last one of this client.
             helper = self._new_backend(ClientOptions(None, self.options.connect_timeout))
             try:
-                helper.force(call)
+                helper.ask(request, Done, call)
             finally:
                 helper.close(dropped=False)
 
     def stats(self, scope: Deadline | None = None) -> ParameterServerStats:
-        with self.call(scope) as call:
-            return self._backend.stats(call)
+        return self.ask(protocol.GetStats(), protocol.Stats, scope).stats
 
-    def job_status(self, scope: Deadline | None = None) -> JobStatus:
-        """How far a DiLoCo job has come."""
-        with self.call(scope) as call:
-            return self._proxies()[0].exchange(GetJobStatus(), JobStatus, call)
+    def rename(self, node: int) -> None:
+        """Goes on under another worker id."""
+        with self.call():
+            # As a newer client, or one that had this id before a restart would take it over.
+            self.options = dataclasses.replace(self.options, node=node, created=time.time_ns())
+            for proxy in self.backend.proxies:
+                proxy.rename(self.options)
 
-    def enrol(self, request: Enrol, scope: Deadline | None = None) -> Digests:
-        """Returns what the job began with. Raises if a DiLoCo worker does not fit it."""
-        with self.call(scope) as call:
-            began, *_ = [proxy.enrol(request, call) for proxy in self._proxies()]
-            return began
+    @property
+    def _backend(self) -> Backend:
+        return self.backend
+
+    def enrol(self, request: protocol.Enrol) -> None:
+        self.ask(request, protocol.Enrolled)
 
     def expect_ranks(self, count: int, scope: Deadline | None = None, *, first: bool) -> None:
-        """While this client is connected, an elastic job begins only with that many ranks."""
-        with self.call(scope) as call:
-            self._proxies()[0].exchange(ExpectRanks(count, first), Done, call)
-
-    def claim_id(self, preferred: int | None = None, scope: Deadline | None = None) -> int:
-        """A worker id that is free. Among shards, the first one chooses."""
-        with self.call(scope) as call:
-            return self._proxies()[0].exchange(ClaimId(preferred), Claimed, call).node
-
-    def keep_an_id(self) -> None:
-        """Claims another worker id if a restarted server has given this one's to a newcomer."""
-        if self.job_status().id_taken:
-            node = self.claim_id()
-            with self.call():
-                # As a newer client, or one that had this id before the restart would take it over.
-                self.options = dataclasses.replace(self.options, node=node, created=time.time_ns())
-                for proxy in self._proxies():
-                    proxy.rename(self.options)
+        self.ask(protocol.ExpectRanks(count, first), Done, scope)
 
     def residuals(self) -> list[Residuals]:
         """What compression owes each server, until the next push. A pull may be in progress."""
-        return [each for proxy in self._proxies() if (each := proxy.residuals()) is not None]
+        return [each for proxy in self.backend.proxies if (each := proxy.residuals()) is not None]
 
     def restore_residuals(self, saved: list[Residuals]) -> bool:
         """The inverse of `residuals`. Returns whether they fitted."""
         with self.call():
-            proxies = self._proxies()
+            proxies = self.backend.proxies
             return not saved or (
                 len(saved) == len(proxies)
                 and all(map(ServerProxy.restore_residuals, proxies, saved))
             )
-
-    def get_state(self, scope: Deadline | None = None) -> State:
-        """A copy of the server's optimizer state."""
-        with self.call(scope) as call:
-            self.describe(call)
-            return self._backend.get_state(call)
 
     def close(self, dropped: bool = False) -> None:
         """Disconnects. With `dropped`, the server counts this node as lost unless it returns."""
         if not self._inherited and self.lock.close():
             self._sweeper.stop()
             self._gradients = None
-            self._backend.close(dropped)
+            self.backend.close(dropped)
 
     # Parts of a call
 
@@ -255,7 +231,7 @@ class ClientCore(ProcessBound):
 
     def describe(self, call: Call, wait: bool = False) -> Layout:
         """The server's model, which is asked for only once in each run. It may `wait` for one."""
-        layout = self._backend.describe(call, wait)
+        layout = self.backend.describe(call, wait)
         if layout is None:
             raise NotInitializedError(
                 "the server has no model yet; call initialize_parameters(), or wait for one with "
@@ -265,27 +241,29 @@ class ClientCore(ProcessBound):
 
     def initialize(self, layout: Layout, values: Tensors, base: BaseVersions, call: Call) -> bool:
         """Sets the model and returns True, or checks it against the one that the server has."""
-        created = self._once(self._backend.initialize, layout, values, call)
+        created = self._once(self.backend.initialize, layout, values, call)
         self.describe(call).check_same(layout, "the given model", "the server's")
-        base.record_initial(self._backend.runs)
+        base.record_initial([proxy.run for proxy in self.backend.proxies])
         return created
 
     def set_state(self, values: Tensors, state: State, call: Call) -> bool:
         """Replaces the server's parameters and state. Returns False if it has begun to step."""
-        return self._once(self._backend.set_state, values, state, call)
+        return self._once(self.backend.set_state, values, state, call)
 
     def lineages(self) -> list[int]:
-        """Those of the model that `describe` last gave."""
-        described = filter(None, (proxy.description for proxy in self._proxies()))
-        return list({n: None for each in described for n in each.lineages})[:MOST_LINEAGES]
+        """The ids of the initialisations that the model stems from, as of the last `describe`."""
+        described = filter(None, (proxy.description for proxy in self.backend.proxies))
+        return [lineage for each in described for lineage in each.lineages]
 
-    def hand_back(self, values: Tensors, offer: Offer, call: Call) -> bool:
+    def hand_back(
+        self, values: Tensors, position: protocol.JobPosition, lineages: list[int], call: Call
+    ) -> bool:
         """Replaces the model of a server that has not come as far. Returns whether it did.
 
         One that began afresh may be a replacement, but another job's checkpoint is refused.
         """
-        own = set(offer[1])
-        for proxy in self._proxies():
+        own = set(lineages)
+        for proxy in self.backend.proxies:
             theirs = proxy.description
             known = theirs.lineages if theirs and theirs.resumed and theirs.version else []
             if known and own.isdisjoint(known):
@@ -293,21 +271,24 @@ class ClientCore(ProcessBound):
                     f"{proxy.channel.name} has come back with another job's checkpoint, so this "
                     "worker keeps its model; give the server this job's checkpoint, or a new one"
                 )
-        return self._once(self._backend.hand_back, values, offer, call)
+        distinct = list(dict.fromkeys(lineages))[: protocol.MOST_LINEAGES]
+        request = protocol.HandBack(0, position, distinct)  # which is numbered for each server
+        return self._once(self.backend.hand_back, request, values, call)
 
     def refill(self, values: Tensors, call: Call) -> None:
         """Gives their parts to shards that have come back empty. `values` are in the old order."""
-        self._once(self._backend.refill, values, call)
+        if isinstance(self.backend, Shards):
+            self._once(self.backend.refill, values, call)
 
     def contribute(self, push: Push, call: Call) -> Accepted:
         self._check(push, call)
-        return self._once(self._backend.contribute, push, call)
+        return self._once(self.backend.contribute, push, call)
 
     def push_pull(self, push: Push, out: Output, base: BaseVersions, call: Call) -> None:
         """Contributes, waits for that round, and fills and finishes `out`."""
         self._check(push, call)
         try:
-            pulled = self._once(self._backend.push_pull, push, out.tensors, call)
+            pulled = self._once(self.backend.push_pull, push, out.tensors, call)
         except BaseException:
             out.abandon()
             raise
@@ -317,27 +298,24 @@ class ClientCore(ProcessBound):
     def pull(self, out: Output, min_version: int | None, base: BaseVersions, call: Call) -> None:
         """Fills and finishes `out`."""
         try:
-            pulled = self._backend.pull(out.tensors, min_version, call)
+            pulled = self.backend.pull(out.tensors, min_version, call)
         except BaseException:
             out.abandon()
             raise
         out.finish()
         base.record(pulled)
 
-    def pull_rows(self, tables: Sequence[TableRows], min_version: int | None, call: Call) -> Pulled:
-        """Fills in the values of these tables' rows. The tables are in the layout's order."""
-        return self._backend.pull_rows(tables, min_version, call)
-
     def snapshot(self, min_version: int | None, base: BaseVersions, call: Call) -> Snapshot:
         """Every tensor of one version, in read-only arrays."""
         layout = self.describe(call, wait=min_version is not None)
-        arrays, pulled = self._backend.snapshot(min_version, call)
+        arrays, pulled = self.backend.snapshot(min_version, call)
         if arrays[0].flags.writeable:
             for array in arrays:
                 array.flags.writeable = False
-        elif not self._sweeper.running and self._backend.transport == "shm":
-            assert isinstance(self._backend, ServerProxy)  # shards copy
-            self._sweeper.start(self._backend)
+        elif not self._sweeper.running:
+            assert isinstance(self.backend, ServerProxy)  # shards copy
+            if self.backend.channel.transport == "shm":
+                self._sweeper.start(self.backend)
         snapshot = Snapshot(layout.by_name(arrays), min([version for _, _, version in pulled]))
         base.record(pulled)
         return snapshot
@@ -346,20 +324,13 @@ class ClientCore(ProcessBound):
         """Writable arrays, the same at each call, that shared memory can push without a copy."""
         layout = self.describe(call)
         if self._gradients is None or self._gradients[0] is not layout:
-            self._gradients = layout, self._backend.gradient_arrays(layout)
+            shared = None if self.sharded else self.backend.proxies[0].channel.shared_gradients()
+            self._gradients = layout, layout.zeros() if shared is None else shared.arrays()
         return self._gradients[1]
-
-    def changed_since(self, mark: Mark, call: Call) -> Indices:
-        """The tensors that rounds may have written after `mark`."""
-        return self._backend.changed_since(mark, call)
-
-    def note_refusal(self, call: Call) -> None:
-        """Has the server count a contribution that was refused before it was sent."""
-        self._backend.note_refusal(call)
 
     def _check(self, push: Push, call: Call) -> None:
         """Warns of settings that a push ignores, and makes the checks that the server cannot."""
-        settings = self._backend.settings
+        settings = self.backend.settings
         compresses = self.options.push_encoding is not None
         if settings is not self._warned_settings or push.kind != self._warned_kind:
             for wrapper in list(self.wrappers):
@@ -373,7 +344,7 @@ class ClientCore(ProcessBound):
             if (index := push.tensors.first_refused()) is not None:
                 label = tensor_label(push.kind, self.options.node)
                 error = self.describe(call).non_finite(index, label)
-                self.note_refusal(call)
+                self.backend.ask(protocol.NoteRefusal(), Done, call)
                 raise error
             push.checked = True
 
@@ -389,7 +360,11 @@ class ClientCore(ProcessBound):
                 "and gp.optim.SGD(1)"
             )
         # Top-k takes about 1 / fraction pushes to get round to every element.
-        elif 0 < (pushes := self._backend.earlier_pushes) < _FEW_PUSHES + 1 / encoding.fraction:
+        elif (
+            0
+            < (pushes := self.backend.proxies[0].earlier_pushes)
+            < _FEW_PUSHES + 1 / encoding.fraction
+        ):
             warn(
                 f"compression's error feedback has little effect: worker {self.options.node}'s "
                 f"last client ended after push {pushes}, and what it had held back was lost with "
@@ -412,12 +387,6 @@ class ClientCore(ProcessBound):
             return change(*arguments)
         finally:
             self._changing = False
-
-    def _proxies(self) -> list[ServerProxy]:
-        if isinstance(self._backend, Shards):
-            return self._backend.proxies
-        assert isinstance(self._backend, ServerProxy)
-        return [self._backend]
 
     def _new_backend(self, options: ClientOptions) -> Backend:
         channels: list[Channel] = [

@@ -1,67 +1,155 @@
-"""The server's model as a wrapper sees it."""
+"""The server's model as a training wrapper sees it, across restarts of that server."""
 
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeAlias, TypeVar
+
+from .._base import checks
 from .._native import Tensors
-from .._protocol.messages import Accepted, JobPosition, SyncNote
-from .._protocol.settings import Staleness
+from .._protocol.messages import Accepted, JobPosition, Request, SyncNote
+from .._protocol.settings import Settings, Staleness
+from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
 from .._tensors.layout import Indices, Layout, Output
 from .._transport import Deadline
-from .._update.optimizers import OptimizerMap
+from .._update.optimizers import OptimizerMap, Optimizers
 from .._update.state import State
-from ..errors import ServerRestartedError
-from .backend import Push
-from .base_versions import Mark, WholeVersions
+from ..errors import ServerRestartedError, StaleUpdateError
+from .backend import Answer, Push
+from .base_versions import VersionVector, WholeVersions
 from .call_lock import Call
-from .core import ClientCore
+from .client import ParameterServerClient, core_of
+from .core import ClientCore, Server
+from .layout_match import LayoutMatch, respelt
+from .replaced_settings import warn_if_optimizer_replaced, warn_if_staleness_replaced
+
+_log = logging.getLogger("gradpool.training")
+
+_Result = TypeVar("_Result")
+
+ServerOrClient: TypeAlias = Server | ParameterServerClient
+PositionAt: TypeAlias = Callable[[int], JobPosition]  # of a wrapper's model, given its version
+
+_MOST_RESTARTS = 8  # during one call; past that the server is in a crash loop
 
 
 class RemoteModel:
     """Pushes and pulls tensors that a wrapper has bound to its own `layout`, all of them or some.
 
     It keeps a base version of its own, that of its last pull, so nothing else that the client is
-    used for, such as a snapshot for evaluation, makes the wrapper's gradients look fresh. A server
-    that somebody else initialised may hold the tensors in another order; only then are they bound
-    again. It may also hold the tensors named in `spare`, which the wrapper lacks and leaves alone.
+    used for, such as a snapshot for evaluation, makes the wrapper's gradients look fresh.
 
-    Each method is one call, which ends early if `scope` passes or is cancelled.
+    Once it has pulled, a restart of the server fails all its pushes and pulls with
+    `ServerRestartedError`, whichever call of the client met that restart, until `recover`. So no
+    pull can give the wrapper an older model than it has.
 
-    Once it has pulled, a restart of the server fails all its pushes and pulls, whichever call of
-    the client met that restart. So no pull can give the wrapper an older model than it has. The
-    wrapper goes on with a new `RemoteModel`, through which it first hands its model back.
+    Each method ends early if its `scope` passes or is cancelled.
+
+    Attributes:
+        check_settings: Raises if the server's settings contradict the wrapper.
+        enrol: Makes a restarted server know the job. Only DiLoCo sets it.
+        stale_steps: How many calls of `step` were too stale.
     """
 
-    def __init__(
-        self, core: ClientCore, layout: Layout, spare: frozenset[str] = frozenset()
-    ) -> None:
+    layout: Layout
+
+    def __init__(self, core: ClientCore, layout: Layout | None = None) -> None:
+        """Borrows a core that is connected. Without a `layout`, `attach` comes next."""
         self.core = core
-        self.layout = layout
-        self.spare = spare
+        if layout is not None:
+            self.layout = layout
+        self.check_settings: Callable[[Settings], None] = lambda settings: None
+        self.enrol: Callable[[], None] = lambda: None
+        self.stale_steps = 0
+        self._owns_core = False
         self._base = WholeVersions()
-        self._restarts = core.restarts  # those that have been dealt with
-        self._compared: Layout | None = None  # the server's layout, once it is known to match
-        self._same_order = False
-        self._lineages: list[int] = []  # of the server's model, when that was compared
+        self._restarts = core.backend.restarts  # those that have been dealt with
+        self._match: LayoutMatch | None = None  # with the server's layout as it was last seen
+        self._lineages: list[int] = []  # of the model that the wrapper has pulled
+
+    @classmethod
+    def connect(
+        cls,
+        server: ServerOrClient,
+        worker_id: int,
+        *,
+        check: Callable[[Settings], None] = lambda settings: None,
+        optimizer: Optimizers | None = None,
+        staleness: Staleness | None = None,
+        source: str = "",
+        compression: Compression = None,
+        pull_compression: PullCompression = None,
+        scope: Deadline | None = None,
+        **options: Any,
+    ) -> Self:
+        """Makes a connection, or borrows a ready client's and so never closes it.
+
+        Args:
+            check: Becomes `check_settings`. It is called now, and whenever they may have changed.
+            optimizer, staleness: What the wrapper will push with. They replace the server's, so it
+                warns if that has others.
+            source: Where those come from, for that warning.
+            compression, pull_compression: None leaves a ready client's as they are.
+            options: The client's other arguments, which a ready client has no use for.
+        """
+        worker_id = checks.integer("worker_id", worker_id)
+        if isinstance(server, ParameterServerClient):
+            remote = cls(core_of(server))
+            _check_ready(remote.core, worker_id, compression, pull_compression)
+        else:
+            options |= {"compression": compression, "pull_compression": pull_compression}
+            remote = cls(ClientCore(server, worker_id, **options))
+            remote._owns_core = True
+        try:
+            if remote._owns_core:
+                remote.core.connect(scope)
+            check(remote.core.settings)
+            if staleness is not None and staleness.limit is not None and remote.core.sharded:
+                raise ValueError(
+                    "shards cannot apply a staleness limit, since each would decide on its own; "
+                    "use Staleness(limit=None), or AsyncSGDConfig(max_staleness=None)"
+                )
+            if source:
+                warn_if_optimizer_replaced(remote.core.settings, optimizer, source)
+                warn_if_staleness_replaced(remote.core.settings, staleness, source)
+        except BaseException:
+            remote.close()
+            raise
+        remote.check_settings = check
+        remote.core.wrappers.add(remote)  # a journalled restart raises nothing, but may change them
+        return remote
 
     @property
-    def version(self) -> int | None:
-        """That of the last pull, or None before the first."""
-        return self._base.version
+    def worker_id(self) -> int:
+        assert self.core.options.node is not None
+        return self.core.options.node
+
+    @property
+    def versions(self) -> VersionVector:
+        """Those of the last pull."""
+        return self._base.vector()
 
     @property
     def outlived_server(self) -> bool:
         """Whether the client has met a restart since the last pull."""
-        return self.core.restarts != self._restarts and self.version is not None
+        return self.core.backend.restarts != self._restarts and self._base.version is not None
 
-    def initialize(self, values: Tensors, scope: Deadline | None = None) -> bool:
-        """Sets the model unless the server has one, and returns whether it did."""
-        with self.core.call(scope) as call:
-            created = self.core.initialize(self.layout, values, self._base, call)
-            self._other_order(call)
-            return created
+    def attach(
+        self, layout: Layout, initial: Tensors | None = None, scope: Deadline | None = None
+    ) -> bool:
+        """Raises unless the server's model has the wrapper's `layout`.
 
-    def check(self, scope: Deadline | None = None) -> None:
-        """Raises unless the server has these names, shapes, dtypes and buffers."""
-        with self.core.call(scope) as call:
-            self._other_order(call)
+        An empty server is first given the `initial` values, if there are any. Returns if it was.
+        """
+        self.layout = layout
+        return self.retrying(lambda: self._initialize(initial, scope))
+
+    def close(self, dropped: bool = False) -> None:
+        """With `dropped`, the server takes this node for dead unless it comes back."""
+        self.core.wrappers.discard(self)
+        if self._owns_core:
+            self.core.close(dropped)
+
+    # Steps
 
     def push(
         self,
@@ -76,12 +164,20 @@ class RemoteModel:
         then_pull: bool = True,
     ) -> Accepted:
         """Contributes gradients, ahead of a `pull`. Those `checked` as finite are not scanned."""
-        push = Push(tensors, "gradient", weight, self._base, groups, staleness, checked)
-        push.then_pull, push.sync = then_pull, sync
-        with self.core.call(scope) as call:
-            if (theirs := self._other_order(call)) is not None:
-                self._reorder(push, theirs)
+        push = Push(
+            tensors, "gradient", weight, self._base, groups, staleness, checked, then_pull, sync
+        )
+        with Call(self.core.lock, scope) as call:
+            if not (match := self._matched(call)).same_order:
+                match.reorder_push(push)
             return self.core.contribute(push, call)
+
+    def pull(self, out: Output, scope: Deadline | None = None) -> None:
+        """Fills and finishes `out`, once the round with this node's last push has closed."""
+        with Call(self.core.lock, scope) as call:
+            if not (match := self._matched(call)).same_order:
+                out = match.reordered_output(out)
+            self.core.pull(out, None, self._base, call)
 
     def push_pull(
         self,
@@ -96,115 +192,203 @@ class RemoteModel:
     ) -> None:
         """`push`, then `pull`, in one round trip."""
         push = Push(tensors, "gradient", weight, self._base, groups, staleness, checked)
-        with self.core.call(scope) as call:
-            if (theirs := self._other_order(call)) is not None:
-                self._reorder(push, theirs)
-                out = _ReorderedOutput(theirs.adopt(out.tensors, self.layout), out)
+        with Call(self.core.lock, scope) as call:
+            if not (match := self._matched(call)).same_order:
+                match.reorder_push(push)
+                out = match.reordered_output(out)
             self.core.push_pull(push, out, self._base, call)
 
-    def pull(self, out: Output, scope: Deadline | None = None) -> None:
-        """Fills and finishes `out`, once the round with this node's last push has closed."""
-        with self.core.call(scope) as call:
-            if (theirs := self._other_order(call)) is not None:
-                out = _ReorderedOutput(theirs.adopt(out.tensors, self.layout), out)
-            self.core.pull(out, None, self._base, call)
+    def step(
+        self, tensors: Tensors, out: Output, scope: Deadline | None = None, **options: Any
+    ) -> None:
+        """An asynchronous step: `push_pull`, but too stale a push is counted, not raised."""
+        try:
+            return self.push_pull(tensors, out, scope, **options)
+        except StaleUpdateError:
+            self.stale_steps += 1
+        self.pull(out, scope)
 
-    def mark(self) -> Mark:
-        """The moment of the last pull, for `changed_since`."""
-        return self._base.mark()
+    def peek(self, out: Output, scope: Deadline | None = None) -> None:
+        """A pull that is no base for a push, and so is allowed after a restart too."""
+        self._pull_as(WholeVersions(), out, scope)
 
-    def rewind(self, mark: Mark) -> None:
+    def rewind(self, versions: VersionVector) -> None:
         """Makes an earlier pull the base of the next push, whose tensors came with that one."""
-        self._base.rewind(mark)
+        self._base.rewind(versions)
 
-    def changed_since(self, mark: Mark, scope: Deadline | None = None) -> Indices:
-        """The tensors that rounds may have written after `mark`. None is all of them."""
+    def changed_since(
+        self, versions: VersionVector | None, scope: Deadline | None = None
+    ) -> Indices:
+        """The tensors that rounds may have written after these versions, or the last pull."""
         with self.core.call(scope) as call:
-            theirs = self._other_order(call)
-            indices = self.core.changed_since(mark, call)
-            if theirs is None or indices is None:
-                return indices
-            names = {theirs.names[index] for index in indices} - self.spare
-            return sorted(self.layout.index[name] for name in names)
+            match, since = self._matched(call), self.versions if versions is None else versions
+            return match.our_indices(self.core.backend.changed_since(since, call))
 
     def gradient_tensors(self, scope: Deadline | None = None) -> Tensors:
         """Writable tensors, the same memory at each call, that are the cheapest to push from."""
         with self.core.call(scope) as call:
-            theirs = self._other_order(call) or self.layout
-            arrays = theirs.by_name(self.core.gradient_arrays(call))
-            return self.layout.write(
-                [arrays[name] for name in self.layout.names], "gradient {}"
-            ).tensors
+            match = self._matched(call)
+            arrays = match.theirs.by_name(self.core.gradient_arrays(call))
+        return self.layout.write([arrays[name] for name in match.ours.names], "gradient {}").tensors
+
+    # The optimizer's state
+
+    def get_state(self, scope: Deadline | None = None) -> State:
+        """A copy of the server's optimizer state, under the wrapper's names."""
+        with self.core.call(scope) as call:
+            match = self._matched(call, any_run=True)
+            state = self.core.backend.get_state(call)
+        own = dict(zip(match.ours.names, self.layout.names, strict=True))
+        return {own[name]: saved for name, saved in state.items() if name in own}
 
     def set_state(self, values: Tensors, state: State, scope: Deadline | None = None) -> bool:
         """Replaces the server's parameters and state. Returns False if it has begun to step."""
-        with self.core.call(scope) as call:
-            return self.core.set_state(self._whole(values, call), state, call)
+
+        def attempt() -> bool:
+            with self.core.call(scope) as call:
+                match = self._matched(call, any_run=True)
+                theirs = dict(zip(self.layout.names, match.ours.names, strict=True))
+                renamed = {theirs[name]: saved for name, saved in state.items()}
+                return self.core.set_state(self._whole(match, values, call), renamed, call)
+
+        return self.retrying(attempt)
+
+    # Restarts
+
+    def ask(
+        self, request: Request, expected: type[Answer], scope: Deadline | None = None
+    ) -> Answer:
+        """`core.ask`, for a request that is as good on a new run of the server."""
+        return self.retrying(lambda: self.core.ask(request, expected, scope))
+
+    def retrying(self, call: Callable[[], _Result]) -> _Result:
+        """Makes a call that is as good on a new run of the server, again after each restart."""
+        for _ in range(_MOST_RESTARTS):
+            try:
+                return call()
+            except ServerRestartedError:
+                node = self.core.options.node
+                _log.warning("worker %s: the server has restarted; trying again", node)
+                self.check_settings(self.core.settings)
+        return call()
+
+    def recover(
+        self,
+        latest: Tensors,
+        out: Output,
+        scope: Deadline | None = None,
+        position: PositionAt = JobPosition,
+    ) -> None:
+        """What follows a `ServerRestartedError`: hands back, and pulls the model into `out`."""
+
+        def attempt() -> None:
+            restarts, base = self.core.backend.restarts, WholeVersions()
+            taken = self.hand_back(latest, position, scope)
+            self._pull_as(base, out, scope)
+            # Only now, so that after a failure the next call comes here again.
+            self._lineages = self._lineages * taken + self.core.lineages()
+            self._base, self._restarts = base, restarts
+
+        self.retrying(attempt)
 
     def hand_back(
-        self,
-        values: Tensors,
-        position: JobPosition,
-        scope: Deadline | None = None,
-        *,
-        pulled_through: "RemoteModel | None" = None,
+        self, latest: Tensors, position: PositionAt | JobPosition, scope: Deadline | None = None
     ) -> bool:
+        """Gives a restarted server the wrapper's `latest` values, unless its own are as new.
+
+        Returns whether it took them.
+        """
+        if isinstance(position, JobPosition):
+            return self.offer(latest, position, scope)
+        _log.warning("worker %d: the server has restarted", self.worker_id)
+        self.check_settings(self.core.settings)
+        self.enrol()
+        if self._match is not None and not self._match.spare:
+            with self.core.call(scope) as call:
+                self.core.refill(self._match.reordered(latest), call)
+        taken = self._initialize(latest, scope)
+        if (version := self._base.version) is not None:
+            taken |= self.offer(latest, position(version), scope)
+        if taken:
+            _log.warning(
+                "worker %d: the server came back empty or with an older model, so it now has this "
+                "worker's",
+                self.worker_id,
+            )
+        return taken
+
+    def offer(self, values: Tensors, position: JobPosition, scope: Deadline | None = None) -> bool:
         """Replaces the server's model unless that has come as far. Returns whether it did."""
         with self.core.call(scope) as call:
-            whole, origin = self._whole(values, call), pulled_through or self
-            return self.core.hand_back(whole, (position, origin._lineages), call)
+            whole = self._whole(self._matched(call, any_run=True), values, call)
+            return self.core.hand_back(whole, position, self._lineages, call)
 
-    def refill(self, values: Tensors, scope: Deadline | None = None) -> None:
-        """After a restart, gives their parts to those of the shards that have come back empty."""
-        if self._compared is not None and not self.spare:
-            with self.core.call(scope) as call:
-                self.core.refill(self._compared.adopt(values, self.layout), call)
+    def _initialize(self, values: Tensors | None, scope: Deadline | None) -> bool:
+        """Gives an empty server these values, if any, and returns whether it did."""
+        core, created = self.core, False
+        with core.call(scope) as call:
+            if values is not None:
+                if core.backend.describe(call) is None:
+                    optimizer = core.settings.optimizer  # which may spell the names already
+                    names = optimizer if isinstance(optimizer, Mapping) else ()
+                    created = core.initialize(respelt(self.layout, names), values, self._base, call)
+                elif not (match := self._matched(call, any_run=True)).spare:
+                    # It may have lost the model since it last described it.
+                    created = core.initialize(match.ours, values, self._base, call)
+            self._matched(call, any_run=True)
+        return created
 
-    def _whole(self, values: Tensors, call: Call) -> Tensors:
+    def _pull_as(self, base: WholeVersions, out: Output, scope: Deadline | None) -> None:
+        with self.core.call(scope) as call:
+            out = self._matched(call, any_run=True).reordered_output(out)
+            self.core.pull(out, None, base, call)
+
+    def _whole(self, match: LayoutMatch, values: Tensors, call: Call) -> Tensors:
         """The wrapper's model as the server's, in which the spare tensors keep their values."""
-        if (theirs := self._other_order(call)) is None:
+        if match.same_order:
             return values
-        arrays = self.layout.by_name(values.arrays())
-        if self.spare:
-            kept = theirs.native.empty(theirs.select(self.spare)[1])
+        arrays, theirs = match.ours.by_name(values.arrays()), match.theirs
+        if match.spare:
+            kept = theirs.native.empty(theirs.select(match.spare)[1])
             self.core.pull(Output(kept), None, WholeVersions(), call)
             arrays |= theirs.by_name(kept.arrays(), kept.indices)
         return theirs.read(arrays, "tensor {}")
 
-    def _other_order(self, call: Call) -> Layout | None:
-        """The server's layout if its order is not the wrapper's, and None if it is."""
-        if self.core.restarts != self._restarts:
+    def _matched(self, call: Call, *, any_run: bool = False) -> LayoutMatch:
+        """The match with the server's layout. Raises after a restart, unless `any_run` will do."""
+        backend, match = self.core.backend, self._match
+        if backend.restarts != self._restarts and not any_run:
             if self.outlived_server:
                 raise ServerRestartedError("the server has restarted since this worker's last pull")
-            self._restarts = self.core.restarts
-        theirs = self.core.describe(call)
-        if theirs is not self._compared:
-            used = theirs
-            if self.spare:
-                used = Layout(spec for spec in theirs.specs if spec.name not in self.spare)
-            used.check_same(self.layout, "the given model", "the server's", buffers=True)
-            self._same_order, self._compared = theirs.names == self.layout.names, theirs
-            self._lineages = self.core.lineages()
-        return None if self._same_order else theirs
-
-    def _reorder(self, push: Push, theirs: Layout) -> None:
-        push.tensors = theirs.adopt(push.tensors, self.layout)
-        if push.groups is not None:
-            # A spare tensor is never pushed, so any group will do for it.
-            push.groups = push.groups.select([self.layout.index.get(n, 0) for n in theirs.names])
+            self._restarts, match = backend.restarts, None
+        if match is None or backend.describe(call) is not match.theirs:
+            match = self._match = LayoutMatch(self.layout, self.core.describe(call))
+            if self._base.version is None:
+                self._lineages = self.core.lineages()
+        return match
 
 
-class _ReorderedOutput(Output):
-    """Another output's memory, in the server's order."""
+def takes_lone_steps(settings: Settings) -> bool:
+    """Whether a server answers a push without waiting for other workers."""
+    return settings.quorum == 1 or settings.repeats
 
-    __slots__ = ("_original",)
 
-    def __init__(self, tensors: Tensors, original: Output) -> None:
-        super().__init__(tensors)
-        self._original = original
-
-    def finish(self) -> None:
-        self._original.finish()
-
-    def abandon(self) -> None:
-        self._original.abandon()
+def _check_ready(
+    core: ClientCore, worker_id: int, compression: Compression, pull_compression: PullCompression
+) -> None:
+    """Raises if a ready client contradicts the wrapper's arguments."""
+    options = core.options
+    if options.node != worker_id:
+        raise ValueError(
+            f"the client has worker_id {options.node}, but this worker is {worker_id}; "
+            "give both the same id, or pass the server's address"
+        )
+    for name, given, wanted, actual in (
+        ("compression", compression, push_encoding, options.push_encoding),
+        ("pull_compression", pull_compression, pull_encoding, options.pull_encoding),
+    ):
+        if given is not None and wanted(given) != actual:
+            raise ValueError(
+                f"{name}={given!r} contradicts the ready client, whose own setting holds; "
+                f"give {name}= to the client"
+            )

@@ -3,11 +3,13 @@
 import abc
 import contextlib
 import dataclasses
+import enum
+import itertools
 import logging
 import secrets
 import time
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import NoReturn, cast
 
 import msgspec
 
@@ -18,16 +20,27 @@ from .._tensors.compression import Encoding
 from .._tensors.layout import Layout
 from .._transport import Broken, Cancelled, Deadline, Expired
 from ..errors import GradpoolError, ProtocolError, ServerRestartedError, ServerUnavailableError
-from .backend import GRACE_SECONDS, WaitExpired
+from .backend import GRACE_SECONDS, Answer, WaitExpired
 from .channels.channel import Channel
 
 _log = logging.getLogger("gradpool.client")
 
-_Reply = TypeVar("_Reply", bound=protocol.Message)
-
 _RETURN_SECONDS = 0.4  # to reconnect after an abandoned call, so that the node is not lost
 _GOODBYE_SECONDS = 0.8
 _STABLE_SECONDS = 5.0  # a connection that lasted this long ends an outage
+
+
+class _State(enum.Enum):
+    """What a requester's connection is doing. Only an idle one can take a request."""
+
+    DISCONNECTED = enum.auto()
+    IDLE = enum.auto()
+    IN_REQUEST = enum.auto()  # which only a signal handler finds at the start of a request
+    INTERRUPTED = enum.auto()  # still in a request, but a handler has replaced its connection
+
+
+DISCONNECTED, IDLE, IN_REQUEST, INTERRUPTED = _State  # as globals, they are read without a call
+_BUSY = IN_REQUEST, INTERRUPTED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +75,12 @@ class Requester(abc.ABC):
         self.earlier_pushes = 0  # as in the first `Welcome`
         self._options = options
         self._plain_settings: PlainSettings | None = None  # as in the last `Welcome`
-        self._connected = False  # and between requests, so one that is cut short leaves it False
-        self._exchanging = False  # True at the start of a request only in a signal handler
+        self._state = DISCONNECTED
         self._closed = False
-        self._attempts = 0  # at connecting
+        self._connection_numbers = itertools.count(1)
         self._left: int | None = None  # after a leave, the last sequence number before it
+        # A request's number, and what to call once that request is known to have taken effect.
+        self._if_applied: tuple[int, Callable[[], None]] | None = None
         self._restart_unreported = False
         self._resumed_bytes = 0  # the channel's, at the last cut
 
@@ -79,57 +93,69 @@ class Requester(abc.ABC):
     def _forget_run(self) -> None:
         """The server has restarted."""
 
-    @abc.abstractmethod
-    def _took_effect(self, sequence: int) -> None:
-        """The server has applied this request."""
-
     @property
     def node(self) -> int | None:
         return self._options.node
 
     def needs_attention(self) -> bool:
         """Whether `connect` has anything to do."""
-        return not self._connected or self._restart_unreported or self.channel.hung_up()
+        return self._state is not IDLE or self._restart_unreported or self.channel.hung_up()
 
     def connect(self, deadline: Deadline) -> None:
         """Makes sure of a connection, and reports a restart."""
-        if self.needs_attention():
+        if not self.needs_attention():
+            return
+        interrupts = self._state in _BUSY
+        try:
             if not self._restart_unreported:
                 self._disconnect()
             self._ensure(deadline.within(self._options.connect_timeout), deadline)
+        finally:
+            if interrupts:
+                self._state = INTERRUPTED
+
+    def ask(self, request: protocol.Request, expected: type[Answer], deadline: Deadline) -> Answer:
+        """`exchange` for a request without tensors, with the bookkeeping that its kind needs."""
+        match request:
+            case protocol.Force():
+                request = protocol.Force(self._number())
+            case protocol.Membership(member):
+                self._left = None if member else self.sequence
+            case protocol.NoteRefusal():
+                self._try_telling(request, deadline)
+                return cast(Answer, protocol.Done())
+        reply = self.exchange(request, expected, deadline)
+        if isinstance(request, protocol.Membership) and not request.member:
+            self._left = self.applied  # a push that a signal handler's leave overtook joins again
+        elif isinstance(reply, protocol.Enrolled) and reply.settings != self._plain_settings:
+            self._take_settings(reply.settings)
+        return reply
 
     def exchange(
         self,
         request: protocol.Request,
-        expected: type[_Reply],
+        expected: type[Answer],
         deadline: Deadline,
         payload: Tensors | None = None,
-        take: Callable[[_Reply], None] | None = None,
-    ) -> _Reply:
+        take: Callable[[Answer], None] | None = None,
+    ) -> Answer:
         """Sends a request until it is answered. `take` reads the expected reply's tensors."""
         outage: Deadline | None = None
-        interrupts = self._exchanging
+        interrupts, resending = self._state in _BUSY, False
         try:
-            self._exchanging = True
-            if interrupts:
-                self._connected = False
             while True:
-                if not self._connected or self._restart_unreported:
+                if resending or self._state is not IDLE or self._restart_unreported:
                     outage = outage or deadline.within(self._options.connect_timeout)
                     self._ensure(outage, deadline)
-                    if isinstance(request, protocol.Contribute):
-                        request, payload = self._resumed(request, payload, deadline)
-                    elif isinstance(request, protocol.Pull):
-                        request.wait = min(request.wait, time_to_wait(deadline))
-                began, attempt = time.monotonic(), self._attempts
+                    request, payload = self._resumed(request, payload, deadline)
+                began, resending = time.monotonic(), True
                 try:
-                    self._connected = False
+                    self._state = IN_REQUEST
                     reply = self.channel.call(request, payload, deadline)
                     if take is not None and isinstance(reply, expected):
                         take(reply)
-                    if self._attempts == attempt:
+                    if self._state is IN_REQUEST:
                         break
-                    self._connected = False  # a signal handler has replaced the connection
                 except Broken as error:
                     self._disconnect()
                     _log.info("the connection to %s broke: %s", self.channel.name, error)
@@ -137,10 +163,11 @@ class Requester(abc.ABC):
                     if self._resumed_bytes > before or time.monotonic() - began > _STABLE_SECONDS:
                         outage = None
                 except BaseException as error:
-                    if self._attempts == attempt or not isinstance(error, ProtocolError):
+                    # After an interruption, the reply's tensors went with its connection.
+                    if self._state is IN_REQUEST or not isinstance(error, ProtocolError):
                         self.abandon()
                         raise
-                    self._connected = False  # the reply's tensors went with its connection
+                self._state = DISCONNECTED  # a handler's connection is not this request's
 
             if isinstance(reply, protocol.Failure):
                 self._learn_applied(reply.applied)
@@ -152,40 +179,25 @@ class Requester(abc.ABC):
                 and self._left < request.sequence == self.applied
             ):
                 self._left = None  # contributing is joining again
-            self._connected = True
+            self._state = IDLE
         finally:
-            self._exchanging = interrupts
+            if interrupts:
+                self._state = INTERRUPTED
+            elif self._state is not IDLE:
+                self._state = DISCONNECTED
         if not isinstance(reply, expected):
             self._unexpected(reply, expected)
         return reply
 
     def release_dropped(self) -> bool:
         """Gives back the snapshots that were dropped. Returns whether any others are still held."""
-        if not self._connected:
+        if self._state is not IDLE:
             return False
         try:
             return self.channel.release_dropped(Deadline(_GOODBYE_SECONDS))
         except (Broken, Expired):
             self._disconnect()
             return False
-
-    def note_refusal(self, deadline: Deadline) -> None:
-        """Has the server count a refused push, if it can be told at once."""
-        if self._connected and not self._exchanging:
-            try:
-                self._connected = False
-                self.channel.call(protocol.NoteRefusal(), None, deadline.within(1.0))
-                self._connected = True
-            except BaseException as error:
-                self.abandon()
-                if not isinstance(error, Exception):
-                    raise
-
-    def set_member(self, member: bool, deadline: Deadline) -> None:
-        self._left = None if member else self.sequence
-        self.exchange(protocol.Membership(member), protocol.Done, deadline)
-        if not member:  # a push that a signal handler's leave overtook will join again
-            self._left = self.applied
 
     def rename(self, options: ClientOptions) -> None:
         """Goes on under another node id, from the next request."""
@@ -208,13 +220,24 @@ class Requester(abc.ABC):
                     self._say_goodbye()
         finally:
             self._closed = True
-            self._attempts += 1  # so that a call which this one interrupts goes no further
             self._disconnect()
+
+    def _try_telling(self, request: protocol.Request, deadline: Deadline) -> None:
+        """Sends a request that is worth neither a wait nor an error."""
+        if self._state is IDLE:
+            try:
+                self._state = IN_REQUEST
+                self.channel.call(request, None, deadline.within(1.0))
+                self._state = IDLE if self._state is IN_REQUEST else DISCONNECTED
+            except BaseException as error:
+                self.abandon()
+                if not isinstance(error, Exception):
+                    raise
 
     def _say_goodbye(self) -> None:
         """Tells the server that this client is closing, or it would take the node for lost."""
         deadline = Deadline(_GOODBYE_SECONDS)
-        if self._connected and not self._exchanging:
+        if self._state is IDLE:
             with contextlib.suppress(Broken):
                 self.channel.call(protocol.Goodbye(), None, deadline)
                 return
@@ -222,18 +245,20 @@ class Requester(abc.ABC):
         self.channel.call(protocol.Goodbye(), None, deadline)
 
     def _resumed(
-        self, request: protocol.Contribute, payload: Tensors | None, deadline: Deadline
-    ) -> tuple[protocol.Contribute, Tensors | None]:
-        """A contribution as it goes out on a new connection: bare, if the server has it already."""
+        self, request: protocol.Request, payload: Tensors | None, deadline: Deadline
+    ) -> tuple[protocol.Request, Tensors | None]:
+        """A request as it goes out on a new connection: without tensors that the server has."""
+        if (pull := protocol.pull_of(request)) is not None:
+            pull.wait = min(pull.wait, time_to_wait(deadline))
+        if not isinstance(request, protocol.Contribute):
+            return request, payload
         request = msgspec.structs.replace(request, arena=None, attach=False, checked=False)
-        if request.pull is not None:
-            request.pull.wait = min(request.pull.wait, time_to_wait(deadline))
         if self.applied < request.sequence:
             return request, payload
         request.indices, request.encoding, request.rows = [], None, None
         return request, self.layout.native.empty([])
 
-    def _unexpected(self, reply: protocol.Reply, expected: type[_Reply]) -> NoReturn:
+    def _unexpected(self, reply: protocol.Reply, expected: type[Answer]) -> NoReturn:
         """Raises the error that a reply of the wrong type stands for."""
         if isinstance(reply, protocol.Failure):
             raise reply.error()
@@ -246,7 +271,7 @@ class Requester(abc.ABC):
 
     def _ensure(self, outage: Deadline, deadline: Deadline) -> None:
         """Connects before `outage` ends, and raises once if the server is a new run."""
-        while not self._connected:
+        while self._state is not IDLE:
             try:
                 self._connect(outage)
             except (Broken, Expired, ServerUnavailableError) as error:
@@ -273,23 +298,27 @@ class Requester(abc.ABC):
         if self._closed:  # by a signal handler, in the middle of this call
             raise Cancelled
         deadline.slice()
-        self._attempts = attempt = self._attempts + 1
-        options = self._options
+        options, number = self._options, next(self._connection_numbers)
         hello = protocol.Hello(
-            options.instance, options.node, attempt, self.run or None, options.created, self._left
+            options.instance, options.node, number, self.run or None, options.created, self._left
         )
         try:
+            self._state = IN_REQUEST
             welcome = self.channel.open(hello, deadline)
-            if self._attempts != attempt:
-                raise Broken("a signal handler has made a newer connection")
+            if self._state is not IN_REQUEST or self._closed:
+                raise Broken("a signal handler has replaced the connection")
             if not isinstance(welcome, protocol.Welcome):
                 self._unexpected(welcome, protocol.Welcome)
-            # With a journal, a server that restarts under other settings is still the same run.
-            if welcome.run != self.run or welcome.settings != self._plain_settings:
-                self._take_settings(welcome.settings)
+            self._take_welcome(welcome)
+            self._state = IDLE
         except BaseException:
             self._disconnect()
             raise
+
+    def _take_welcome(self, welcome: protocol.Welcome) -> None:
+        # With a journal, a server that restarts under other settings is still the same run.
+        if welcome.run != self.run or welcome.settings != self._plain_settings:
+            self._take_settings(welcome.settings)
         # An old copy of a journal brings the same run back, without all that it had acknowledged.
         if self.run and (self.run != welcome.run or welcome.version < self.version):
             self._restart_unreported = True
@@ -299,19 +328,19 @@ class Requester(abc.ABC):
             self.earlier_pushes = welcome.earlier_pushes
         self.run = welcome.run
         self._learn_applied(welcome.applied)
-        self._connected = True
 
     def _take_settings(self, plain: PlainSettings) -> None:
         self.settings, self._plain_settings = Settings.from_plain(plain), plain
 
     def _disconnect(self) -> None:
-        self._connected = False
+        self._state = DISCONNECTED
         self.channel.drop()
 
     def _learn_applied(self, sequence: int) -> None:
         """Notes the last request that took effect. Word of it may come with a later reply."""
         if sequence > self.applied:
-            self._took_effect(sequence)
+            if self._if_applied is not None and self._if_applied[0] == sequence:
+                self._if_applied[1]()
             self.applied = sequence
 
     def _number(self) -> int:

@@ -4,23 +4,28 @@ import functools
 import math
 from collections.abc import Sequence
 
+import msgspec
+import numpy as np
+
+from .._base import limits
 from .._native import Tensors
 from .._protocol import messages as protocol
-from .._protocol.stats import ParameterServerStats
 from .._tensors import row_payload
 from .._tensors.arrays import Array
 from .._tensors.error_feedback import Compressor, Residuals
 from .._tensors.layout import Indices, Layout
 from .._tensors.rounded_pulls import ChangeReceiver
-from .._tensors.row_payload import RowSet
+from .._tensors.row_payload import RowSet, values_layout
 from .._tensors.rows import TableRows
 from .._transport import Deadline
 from .._update.state import State, join_state, split_state, state_layout
-from . import row_requests
-from .backend import ACCEPTED_NOTE, Offer, Push
-from .base_versions import Mark, Pulled
+from .backend import ACCEPTED_NOTE, Push
+from .base_versions import Pulled, VersionVector
 from .channels.channel import Channel
-from .requester import ClientOptions, Requester, time_to_wait
+from .requester import IDLE, ClientOptions, Requester, time_to_wait
+
+_MOST_IDS = limits.MESSAGE_BYTES // 8 - 1024  # which leaves room for the rest of the message
+_IDS_PER_TABLE = 8  # as many as would fill the room that describing a table takes
 
 
 class ServerProxy(Requester):
@@ -36,16 +41,11 @@ class ServerProxy(Requester):
         self._layout: Layout | None = None
         self._compressor: Compressor | None = None
         self._receiver: ChangeReceiver | None = None  # for pulls of changes
-        self._compressed = 0  # the sequence number of the push that the compressor last encoded
         self._weights: protocol.Weights | None = None  # of the last push, once its round has closed
 
     @property
-    def transport(self) -> str:
-        return self.channel.transport
-
-    @property
-    def runs(self) -> list[bytes]:
-        return [self.run]
+    def proxies(self) -> "list[ServerProxy]":
+        return [self]
 
     @property
     def layout(self) -> Layout:
@@ -102,10 +102,6 @@ class ServerProxy(Requester):
         assert self.description is not None
         self.version = 0 if created else self.description.version
 
-    def gradient_arrays(self, layout: Layout) -> list[Array]:
-        shared = self.channel.shared_gradients()
-        return layout.zeros() if shared is None else shared.arrays()
-
     # Pushing and pulling
 
     def contribute(self, push: Push, deadline: Deadline) -> protocol.Accepted:
@@ -113,12 +109,6 @@ class ServerProxy(Requester):
         accepted = self.exchange(request, protocol.Accepted, deadline, payload)
         self.version = accepted.version
         return accepted
-
-    def vet(self, push: Push, deadline: Deadline) -> None:
-        """Raises if the server would refuse a push for its kind or optimizer. Sends no tensors."""
-        optimizer = None if push.groups is None else push.groups.encoded
-        request = protocol.Vet(push.kind == "parameter", push.indices, optimizer)
-        self.exchange(request, protocol.Done, deadline)
 
     def push_pull(
         self, push: Push, target: Tensors, deadline: Deadline, patience: float = math.inf
@@ -156,7 +146,18 @@ class ServerProxy(Requester):
     ) -> Pulled:
         wait = min(patience, time_to_wait(deadline))
         pull = protocol.Pull([rows.tensor for rows in tables], min_version, wait, waited=waited)
-        reply = row_requests.fetch(self, pull, tables, deadline)
+        asked, repeated = _without_excess_repeats(self.layout, tables)
+        pull.rows = [(RowSet.of(rows), rows.ids.tobytes()) for rows in asked]
+        result = values_layout(self.layout, [wanted for wanted, _ in pull.rows])
+        target = result.write([rows.values for rows in asked], "rows").tensors
+        reply = self.exchange(
+            pull,
+            protocol.Parameters,
+            deadline,
+            take=lambda _: self.channel.receive(result, target, deadline),
+        )
+        for whole, distinct, positions in repeated:
+            whole[...] = distinct[positions]
         self.version, self._weights = reply.version, reply.weights or self._weights
         return [(self.run, pull.indices, self.version)]
 
@@ -182,8 +183,9 @@ class ServerProxy(Requester):
         indices, layout = payload.indices, self._layout
         assert layout is not None
         held = push.indices if push.rows else indices
+        self.sequence += 1
         request = protocol.Contribute(
-            self._number(),
+            self.sequence,
             push.kind == "parameter",
             indices,
             push.weight,
@@ -199,12 +201,12 @@ class ServerProxy(Requester):
             and (push.then_pull if pull is None else pull.indices == indices),
         )
         if self._compressor is not None:
-            if not self._connected:  # and so perhaps unsure whether the last push counted
+            if self._state is not IDLE:  # and so perhaps unsure whether the last push counted
                 self.connect(deadline)
             if push.kind == "gradient":
                 request.encoding = self._options.push_encoding
                 payload = self._compress(self._compressor, push, deadline)
-                self._compressed = request.sequence
+                self._if_applied = request.sequence, self._compressor.accept
         if push.rows:
             request.rows = list(map(RowSet.of, push.rows))
             payload = row_payload.pack(layout, payload, push.rows)
@@ -234,20 +236,20 @@ class ServerProxy(Requester):
         patience: float,
     ) -> Pulled:
         """Sends `request`, which is or carries `pull`, and writes the reply's tensors."""
-
-        receiver, written = self._receiver, True
+        layout, receiver, written = self._layout, self._receiver, True
+        assert layout is not None
         if receiver is not None:
-            pull.held = receiver.progress(pull.indices)
+            pull.held = receiver.held(pull.indices)
 
         def take(reply: protocol.Parameters) -> None:
             nonlocal written
             if pull.encoding is None:
-                return self.channel.receive(self.layout, target, deadline)
+                return self.channel.receive(layout, target, deadline)
             if receiver is not None:
                 read = functools.partial(self.channel.receive, deadline=deadline)
                 written = receiver.receive(reply.catch_up, target, read)
                 return None
-            encoded = pull.encoding.payload_layout(self.layout, pull.indices)
+            encoded = pull.encoding.payload_layout(layout, pull.indices)
             received = encoded.native.empty(None)
             self.channel.receive(encoded, received, deadline)
             pull.encoding.decode(received, target)
@@ -261,10 +263,10 @@ class ServerProxy(Requester):
 
     # Other requests
 
-    def changed_since(self, mark: Mark, deadline: Deadline) -> Indices:
-        if self.run not in mark:
+    def changed_since(self, versions: VersionVector, deadline: Deadline) -> Indices:
+        if self.run not in versions:
             return None
-        request = protocol.GetChanges(mark[self.run])
+        request = protocol.GetChanges(versions[self.run])
         return self.exchange(request, protocol.Changes, deadline).indices
 
     def residuals(self) -> Residuals | None:
@@ -278,12 +280,6 @@ class ServerProxy(Requester):
         if weights := saved[0].get("last_weights"):
             self._weights = weights[0], weights[-1]
         return True
-
-    def force(self, deadline: Deadline) -> None:
-        self.exchange(protocol.Force(self._number()), protocol.Done, deadline)
-
-    def stats(self, deadline: Deadline) -> ParameterServerStats:
-        return self.exchange(protocol.GetStats(), protocol.Stats, deadline).stats
 
     def get_state(self, deadline: Deadline) -> State:
         arrays: list[Array] = []
@@ -302,34 +298,43 @@ class ServerProxy(Requester):
         request = protocol.SetState(self._number(), records)
         return self.exchange(request, protocol.Done, deadline, payload).effective
 
-    def enrol(self, request: protocol.Enrol, deadline: Deadline) -> protocol.Digests:
-        """Returns what the job began with. Raises if a DiLoCo worker does not fit it."""
-        reply = self.exchange(request, protocol.Enrolled, deadline)
-        if reply.settings != self._plain_settings:
-            self._take_settings(reply.settings)
-        return reply.began
-
-    def hand_back(self, values: Tensors, offer: Offer, deadline: Deadline) -> bool:
-        position, lineages = offer
+    def hand_back(self, request: protocol.HandBack, values: Tensors, deadline: Deadline) -> bool:
         theirs = self.exchange(protocol.GetJobStatus(), protocol.JobStatus, deadline)
-        if theirs.version and not position.is_beyond(theirs.version, theirs.steps):
+        if theirs.version and not request.position.is_beyond(theirs.version, theirs.steps):
             return False  # which spares the upload
-        request = protocol.HandBack(self._number(), position, lineages)
+        request = msgspec.structs.replace(request, sequence=self._number())
         return self.exchange(request, protocol.Done, deadline, values).effective
-
-    def refill(self, values: Tensors, deadline: Deadline) -> None:
-        """Only shards can be partly empty."""
 
     def close(self, dropped: bool) -> None:
         try:
             super().close(dropped)
         finally:
-            self._compressor = self._receiver = None
+            self._compressor = self._receiver = self._if_applied = None
             self.channel.share(None, False)
 
     def _forget_run(self) -> None:
         self.description = self._weights = None
 
-    def _took_effect(self, sequence: int) -> None:
-        if self._compressor is not None and sequence == self._compressed:
-            self._compressor.accept()
+
+def _without_excess_repeats(
+    layout: Layout, tables: Sequence[TableRows]
+) -> tuple[list[TableRows], list[tuple[Array, Array, Array]]]:
+    """The rows to ask for. A server sends no more rows than its table has, repeats included.
+
+    For each table whose repeats were left out, it also returns the caller's array, the one for its
+    distinct rows, and the position among those of each of the caller's rows.
+    """
+    asked, repeated = [], []
+    most = _MOST_IDS - _IDS_PER_TABLE * len(tables)
+    too_many = sum(len(rows.ids) for rows in tables) > most
+    for rows in tables:
+        if too_many or rows.values.size > math.prod(layout.specs[rows.tensor].shape):
+            ids, positions = np.unique(rows.ids, return_inverse=True)
+            values = np.empty((len(ids), rows.values.shape[1]), rows.values.dtype)
+            repeated.append((rows.values, values, positions))
+            asked.append(rows._replace(ids=ids, values=values))
+        else:
+            asked.append(rows)
+    if too_many and (count := sum(len(rows.ids) for rows in asked)) > most:
+        raise ValueError(f"a pull of {count} rows is past the limit of {most} at once")
+    return asked, repeated

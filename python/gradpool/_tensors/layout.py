@@ -31,7 +31,7 @@ Indices = list[int] | None  # increasing; None is every tensor
 _LISTS = (list, tuple)  # built once, unlike `list | tuple`
 
 
-class Spec(msgspec.Struct, frozen=True, array_like=True):
+class Spec(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """One tensor of a model."""
 
     name: str
@@ -62,6 +62,10 @@ class Output:
         self.tensors = tensors
         self._detours = detours  # each temporary, and the caller's array that it stands for
         self._torch = torch_tensors  # those of the caller's arrays that autograd watches
+
+    def rebound(self, tensors: Tensors) -> "Output":
+        """This output, through other `tensors` over the same memory."""
+        return Output(tensors, self._detours, self._torch)
 
     def finish(self) -> None:
         """Completes the writes. Call it once `tensors` holds the result."""

@@ -23,17 +23,20 @@ from .layout import Indices, Layout
 _Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
 
 
-class Progress(msgspec.Struct, array_like=True):
-    """How far a copy of the rounded model has come in some tensors."""
+class HeldMoves(msgspec.Struct, array_like=True):
+    """How many of the quantised changes, or *moves*, of some tensors a copy has applied."""
 
     history: _Count  # names the server's copy; 0 is none
     moves: list[_Count]  # of each tensor
 
 
+Progress = HeldMoves
+
+
 class CatchUp(msgspec.Struct, array_like=True):
     """What a payload of changes holds."""
 
-    reached: Progress
+    reached: HeldMoves
     sent: bytes  # for each tensor: how many moves, or 255 for the whole tensor
 
 
@@ -56,7 +59,7 @@ class RoundedCopies:
         self._copies: dict[str, _native.RoundedModel] = {}
         self.followed: dict[str, frozenset[int]] = {}
         self._moving: dict[str, frozenset[int]] = {}  # the followed tensors that are not paused
-        self._reached: dict[str, Progress] = {}  # by those, at the last round
+        self._reached: dict[str, HeldMoves] = {}  # by those, at the last round
 
     @property
     def nbytes(self) -> int:
@@ -74,18 +77,18 @@ class RoundedCopies:
                     copy.note_round(version, indices)
 
     def pull(
-        self, encoding: Encoding, held: Progress | None, pin: Callable[[], Pinned]
+        self, encoding: Encoding, held: HeldMoves | None, pin: Callable[[], Pinned]
     ) -> tuple[int, CatchUp, Tensors]:
         """The version, plan and payload that bring a client up to the tensors that `pin` gives."""
         kind = encoding.kind
         copy = self._copies.get(kind) or self._copies.setdefault(kind, self._new_copy(kind))
-        held = held or Progress(0, [])
+        held = held or HeldMoves(0, [])
         while True:  # again if another client's pull of a later version gets there first
             pinned = pin()
             if (found := copy.pull(pinned, pinned.version, held.history, held.moves)) is not None:
                 history, moves, sent, payload = found
                 tensors = bytes_layout(payload.size).read([payload], "{}")
-                return pinned.version, CatchUp(Progress(history, moves), sent), tensors
+                return pinned.version, CatchUp(HeldMoves(history, moves), sent), tensors
 
     def unfollowed(self, kind: str, indices: Indices) -> list[int]:
         """Those of these tensors that are not followed yet, or are paused."""
@@ -143,8 +146,8 @@ class ChangeReceiver:
     def __init__(self, layout: Layout, encoding: Encoding) -> None:
         self._replica = _native.RoundedReplica(layout.native, encoding.codec())
 
-    def progress(self, indices: Indices) -> Progress:
-        return Progress(*self._replica.progress(indices))
+    def held(self, indices: Indices) -> HeldMoves:
+        return HeldMoves(*self._replica.progress(indices))
 
     def receive(
         self, catch_up: CatchUp | None, target: Tensors, read: Callable[[Layout, Tensors], None]

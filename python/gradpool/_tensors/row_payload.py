@@ -20,7 +20,7 @@ from .rows import TableRows
 _Size = Annotated[int, msgspec.Meta(ge=0, le=limits.MODEL_BYTES)]
 
 
-class RowSet(msgspec.Struct, frozen=True, array_like=True):
+class RowSet(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """Describes one table's rows in a payload."""
 
     tensor: _Size

@@ -8,22 +8,26 @@ from .._base import checks
 from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
-from .._protocol.messages import tensor_label
+from .._client.remote_model import RemoteModel, ServerOrClient, takes_lone_steps
+from .._native import Tensors
+from .._protocol.messages import Done, NoteRefusal, tensor_label
 from .._protocol.settings import Settings, Staleness
 from .._tensors.arrays import Array, ModelLike
 from .._tensors.layout import Output
 from .._update.optimizers import OptimizerMap
-from ..errors import ServerRestartedError, StaleUpdateError
-from .cautions import warn_if_optimizer_replaced, warn_if_staleness_replaced
-from .server_access import ServerAccess, ServerOrClient
+from ..errors import ServerRestartedError
 
 
 @dataclasses.dataclass(frozen=True)
 class AsyncSGDConfig:
     """`torch.optim.SGD`'s hyperparameters, and what to do with late gradients.
 
-    A gradient computed `s` versions ago is multiplied by `staleness_factor ** s`, and dropped if
-    `s` is above `max_staleness`. None drops nothing, which is what shards need.
+    A gradient's staleness `s` is the number of versions that others made while it was computed.
+    It is multiplied by `staleness_factor ** s`, and dropped if `s` is above `max_staleness`. None
+    drops nothing, which is what shards need. Workers share one momentum, on the server.
+
+    This replaces the server's optimizer and staleness factor, and the lower of the two limits
+    applies. `AsyncSGD` warns where that overrides something that the server was given.
     """
 
     learning_rate: float = 1e-3
@@ -45,13 +49,15 @@ class AsyncSGD(ProcessBound, Closing):
     """One worker of asynchronous training, on a thread or in a process. The constructor pulls.
 
     Every step goes to the server, which keeps the momentum and judges staleness atomically with
-    the update. A step is applied, or counted in `dropped_steps`, or raises.
+    the update. A step is applied, or counted in `dropped_steps`, or raises. With n workers there
+    are n times the steps of synchronous training, so begin with its rate divided by n.
 
     Args:
         config: This worker's hyperparameters.
         worker_id: Its node id.
         parameter_server: An initialised server with a quorum of 1, or with `repeats`: anything that
-            `ParameterServerClient` takes, or a ready client, which is then left open.
+            `ParameterServerClient` takes, or a ready client (for TLS or compression), which is
+            then left open.
     """
 
     _remedy = "pass the server's address, and create one in each process"
@@ -67,36 +73,42 @@ class AsyncSGD(ProcessBound, Closing):
         )
         self._staleness = Staleness(config.max_staleness, config.staleness_factor)
         self._lock = threading.Lock()
-        self._dropped = 0
-        self._restarted = False  # from a restart until a pull from the new run has succeeded
+        self._lost_steps = 0  # to restarts of the server
         self._closed = False
-        self._access = access = ServerAccess(
-            parameter_server, worker_id, check=_check_quorum, staleness=self._staleness
+        self._remote = remote = RemoteModel.connect(
+            parameter_server,
+            worker_id,
+            check=_check_quorum,
+            optimizer=self._optimizer,
+            staleness=self._staleness,
+            source="that of AsyncSGDConfig",
         )
         try:
-            self._layout = layout = access.repeat(access.core.layout)
-            access.attach(layout)
+            layout = remote.retrying(remote.core.layout)
+            remote.attach(layout)
             # Pulls land in the spare and are then swapped in, so that one that fails tears nothing.
             self._parameters, self._spare = (Output(layout.native.empty(None)) for _ in range(2))
-            access.repeat(lambda: access.model.pull(self._parameters))
-            settings = access.core.settings
-            warn_if_optimizer_replaced(settings, self._optimizer, "the SGD of AsyncSGDConfig")
-            warn_if_staleness_replaced(settings, self._staleness, "that of AsyncSGDConfig")
+            remote.retrying(lambda: remote.pull(self._parameters))
         except BaseException:
-            access.close()
+            remote.close()
             raise
         self._optimizers = OptimizerMap.of(self._optimizer, layout)
-        self._label = tensor_label("gradient", access.worker_id)
+        self._label = tensor_label("gradient", remote.worker_id)
 
     @property
     def dropped_steps(self) -> int:
         """The steps that were refused as too stale, or that met a restarted server."""
-        return self._dropped
+        return self._remote.stale_steps + self._lost_steps
 
     def step(self, gradients: ModelLike, *, learning_rate: float | None = None) -> None:
         """Pushes gradients computed on `get_parameters()`, and takes the server's newest model.
 
         `learning_rate` replaces the config's for this step alone, which is how schedules work.
+        A server that has restarted empty or older is given this worker's parameters, and its
+        momentum starts again.
+
+        Raises:
+            NonFiniteError, TensorMismatchError: For a NaN or a wrong shape, with nothing changed.
         """
         self._check_process()
         optimizers = self._optimizers
@@ -106,16 +118,14 @@ class AsyncSGD(ProcessBound, Closing):
         with self._lock:
             if self._closed:
                 raise checks.ClosedError("this AsyncSGD is closed")
-            if self._restarted:
-                self._dropped += 1
-            else:
-                try:
-                    self._exchange(gradients, optimizers)
-                except ServerRestartedError:
-                    self._restarted = True
-            if self._restarted:
-                self._access.recover(self._parameters.tensors, self._spare)
-                self._restarted = False
+            remote, tensors = self._remote, self._bind(gradients)
+            stale = remote.stale_steps
+            try:
+                remote.step(tensors, self._spare, groups=optimizers, staleness=self._staleness)
+            except ServerRestartedError:
+                if remote.stale_steps == stale:  # or else it is counted already
+                    self._lost_steps += 1
+                remote.recover(self._parameters.tensors, self._spare)
             self._parameters, self._spare = self._spare, self._parameters
 
     def get_parameters(self) -> list[Array]:
@@ -130,34 +140,21 @@ class AsyncSGD(ProcessBound, Closing):
     def _close_after(self, error: BaseException) -> None:
         self._close(dropped=True)
 
-    def _exchange(self, gradients: ModelLike, optimizers: OptimizerMap) -> None:
-        """Pushes, and pulls into the spare even if the push is too stale."""
-        model = self._access.model
+    def _bind(self, gradients: ModelLike) -> Tensors:
+        layout = self._remote.layout
         try:
-            tensors = self._layout.read(
-                self._layout.match_list(gradients), self._label, partial=True
-            )
+            return layout.read(layout.match_list(gradients), self._label, partial=True)
         except (ValueError, TypeError):
-            with model.core.call() as call:
-                model.core.note_refusal(call)
+            self._remote.core.ask(NoteRefusal(), Done)
             raise
-        try:
-            model.push_pull(tensors, self._spare, groups=optimizers, staleness=self._staleness)
-            return
-        except ServerRestartedError:
-            self._dropped += 1
-            raise
-        except StaleUpdateError:
-            self._dropped += 1
-        model.pull(self._spare)
 
     def _close(self, dropped: bool) -> None:
         self._closed = True
-        self._access.close(dropped)
+        self._remote.close(dropped)
 
 
 def _check_quorum(settings: Settings) -> None:
-    if settings.quorum != 1 and not settings.repeats:
+    if not takes_lone_steps(settings):
         raise ValueError(
             "AsyncSGD needs a server with a quorum of 1, but this one's rounds wait for "
             f"{settings.quorum or 'all'} workers; give it expected_updates_per_round=1, or "

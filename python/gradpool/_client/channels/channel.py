@@ -11,6 +11,8 @@ from ..._tensors.layout import Indices, Layout
 from ..._transport import Broken, Deadline
 from ..._transport.deadline import SLICE
 
+_REPLACED = "a signal handler has replaced the session"
+
 
 class Channel(Protocol):
     """Carries one request at a time to a server, and brings back its reply.
@@ -84,15 +86,16 @@ class LocalChannel:
         return reply
 
     def receive(self, layout: Layout, target: Tensors, deadline: Deadline) -> None:
-        session = self._session
-        self.borrow(layout, None, deadline).copy_to(target, False)
-        if session is not None:
-            session.finish()
+        session, tensors, self._tensors = self._session, self._tensors, None
+        if session is None or tensors is None:
+            raise Broken(_REPLACED)
+        tensors.copy_to(target, False)
+        session.finish()
 
     def borrow(self, layout: Layout, indices: Indices, deadline: Deadline) -> Tensors:
         tensors, self._tensors = self._tensors, None
         if tensors is None:
-            raise Broken("a signal handler has replaced the session")
+            raise Broken(_REPLACED)
         return tensors
 
     def share(self, layout: Layout | None, check_finite: bool) -> None:

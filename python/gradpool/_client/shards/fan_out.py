@@ -64,7 +64,7 @@ class FanOut:
             done.put(None)
 
         for index in indices:
-            self._threads[index].submit(partial(job, index))
+            self._threads[index].post(partial(job, index))
         while len(outcomes) < len(indices):
             if self._stopped:  # by a signal handler, so some of these jobs may never run
                 raise Cancelled

@@ -122,7 +122,7 @@ def refill(shards: FanOut, model: str, layout: Layout, values: Tensors, deadline
     def offer(index: int, proxy: ServerProxy) -> None:
         shard, part = Shard(index, count, model, list(layout.specs)), parts[index]
         proxy.offer(part.layout, part.select(None, arrays, False), deadline, shard)
-        proxy.exchange(protocol.CompleteSetup(), protocol.Done, deadline)
+        proxy.ask(protocol.CompleteSetup(), protocol.Done, deadline)
 
     shards.each(offer, deadline, [index for index, each in enumerate(held) if each is None])
 
@@ -158,7 +158,7 @@ def _attempt(
         shards.each(lambda _, proxy: proxy.abandon(), deadline)  # or it would await itself
         return False
     complete = protocol.CompleteSetup()
-    shards.each(lambda _, proxy: proxy.exchange(complete, protocol.Done, deadline), deadline)
+    shards.each(lambda _, proxy: proxy.ask(complete, protocol.Done, deadline), deadline)
     return True
 
 

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from time import monotonic
+from typing import cast
 
 import msgspec
 
@@ -19,8 +20,8 @@ from ..._tensors.layout import Indices, Layout
 from ..._tensors.rows import TableRows
 from ..._transport import Deadline
 from ..._update.state import State
-from ..backend import ACCEPTED_NOTE, GRACE_SECONDS, Offer, Push, WaitExpired
-from ..base_versions import Mark, Pulled
+from ..backend import ACCEPTED_NOTE, GRACE_SECONDS, Answer, Push, WaitExpired
+from ..base_versions import Pulled, VersionVector
 from ..channels.channel import Channel
 from ..requester import ClientOptions
 from ..server_proxy import ServerProxy
@@ -29,6 +30,8 @@ from .fan_out import FanOut
 from .partition import Part
 
 _LOOK_SECONDS = 1.0  # how long a shard waits for its round before the others are looked at
+# What must be decided once for a whole job, the first shard decides.
+_FOR_THE_FIRST = protocol.GetJobStatus, protocol.ClaimId, protocol.ExpectRanks
 
 
 class Shards:
@@ -38,59 +41,51 @@ class Shards:
     """
 
     def __init__(self, channels: Sequence[Channel], options: ClientOptions) -> None:
-        self._proxies = [ServerProxy(channel, options, is_shard=True) for channel in channels]
-        self._fan_out = FanOut(self._proxies)
+        self.proxies = [ServerProxy(channel, options, is_shard=True) for channel in channels]
+        self._proxies = self.proxies
+        self._fan_out = FanOut(self.proxies)
         self._each = self._fan_out.each
         self._layout: Layout | None = None
         self._model = ""  # the `Shard.model` that goes with that layout
         self._parts: list[Part] = []  # empty until every shard is known to be in its place
         self._settings: list[Settings] = []  # the shards', when they were last found equal
-        self._vetted: tuple[object, frozenset[int]] | None = None  # what has passed `_vet`
+        # The kind of push that every shard is known to take, and for which tensors.
+        self._approved: tuple[object, frozenset[int]] | None = None
         self._failed: tuple[int, list[bytes]] | None = None  # the last push's number and runs
 
     @property
-    def proxies(self) -> list[ServerProxy]:
-        return self._proxies
-
-    @property
-    def transport(self) -> str:
-        transports = {proxy.transport for proxy in self._proxies}
-        return next(name for name in ("tcp", "shm", "local") if name in transports)
-
-    @property
     def settings(self) -> Settings:
-        return self._proxies[0].settings
-
-    @property
-    def runs(self) -> list[bytes]:
-        return [proxy.run for proxy in self._proxies]
+        return self.proxies[0].settings
 
     @property
     def restarts(self) -> int:
-        return sum(proxy.restarts for proxy in self._proxies)
-
-    @property
-    def version(self) -> int:
-        return min(proxy.version for proxy in self._proxies)
-
-    @property
-    def earlier_pushes(self) -> int:
-        return self._proxies[0].earlier_pushes
+        return sum(proxy.restarts for proxy in self.proxies)
 
     def connect(self, deadline: Deadline) -> None:
         self._each(lambda _, proxy: proxy.connect(deadline), deadline)
         setup.check_list(self._fan_out, deadline)
 
+    def ask(self, request: protocol.Request, expected: type[Answer], deadline: Deadline) -> Answer:
+        if isinstance(request, _FOR_THE_FIRST):
+            return self.proxies[0].ask(request, expected, deadline)
+        if isinstance(request, protocol.Enrol):  # in turn, so that a refusal stops it
+            replies = [proxy.ask(request, expected, deadline) for proxy in self.proxies]
+        else:
+            replies = self._each(lambda _, proxy: proxy.ask(request, expected, deadline), deadline)
+        if each := [reply.stats for reply in replies if isinstance(reply, protocol.Stats)]:
+            return cast(Answer, protocol.Stats(self._combined(each, deadline)))
+        return replies[0]
+
     def describe(self, deadline: Deadline, wait: bool = False) -> Layout | None:
-        if self._parts and all(proxy.description for proxy in self._proxies):
+        if self._parts and all(proxy.description for proxy in self.proxies):
             return self._layout
-        self._parts, self._vetted = [], None
+        self._parts, self._approved = [], None
         found = setup.find_model(self._fan_out, deadline, wait=wait)
         if found.newest is None or not found.whole:
             return None
         if self._layout is None or self._layout.specs != tuple(found.newest.specs):
             self._layout = Layout(found.newest.specs)
-        self._parts = shard_checks.check_parts(self._proxies, self._layout)
+        self._parts = shard_checks.check_parts(self.proxies, self._layout)
         self._model = found.newest.model
         return self._layout
 
@@ -98,7 +93,7 @@ class Shards:
         self._parts = []
         created = setup.initialize(self._fan_out, layout, values, deadline)
         self.describe(deadline, wait=True)
-        for proxy in self._proxies:
+        for proxy in self.proxies:
             proxy.take_initial_version(created)
         return created
 
@@ -108,7 +103,7 @@ class Shards:
             replies = self._each(lambda i, proxy: proxy.contribute(pushes[i], deadline), deadline)
         holding = min(reply.holding for reply in replies)
         # The first shard says who closed the round, since each has its own order of arrival.
-        return protocol.Accepted(holding, replies[0].closed, self.version)
+        return protocol.Accepted(holding, replies[0].closed, min(r.version for r in replies))
 
     def push_pull(self, push: Push, target: Tensors, deadline: Deadline) -> Pulled:
         pushes = self._split(push, deadline)
@@ -117,7 +112,7 @@ class Shards:
 
     def pull(self, target: Tensors, min_version: int | None, deadline: Deadline) -> Pulled:
         if self._failed is not None:
-            self._excuse_failed_push(*self._failed, deadline)
+            self._skip_failed_push(*self._failed, deadline)
         return self._gather(target, min_version, deadline, None)
 
     def pull_rows(
@@ -125,7 +120,7 @@ class Shards:
     ) -> Pulled:
         assert self._layout is not None
         if self._failed is not None:
-            self._excuse_failed_push(*self._failed, deadline)
+            self._skip_failed_push(*self._failed, deadline)
         shares = [row_parts.shares_of(part, tables, fill=False) for part in self._parts]
         pulled = self._gather(self._layout.native.empty([]), min_version, deadline, None, shares)
         for share in itertools.chain(*shares):
@@ -137,30 +132,60 @@ class Shards:
         target = self._layout.native.empty(None)
         return target.arrays(), self.pull(target, min_version, deadline)
 
-    def changed_since(self, mark: Mark, deadline: Deadline) -> Indices:
+    def changed_since(self, versions: VersionVector, deadline: Deadline) -> Indices:
         assert self._layout is not None
         changed: set[int] = set()
-        answers = self._each(lambda _, proxy: proxy.changed_since(mark, deadline), deadline)
+        answers = self._each(lambda _, proxy: proxy.changed_since(versions, deadline), deadline)
         for part, positions in zip(self._parts, answers, strict=True):
             changed.update(
                 part.tensors if positions is None else (part.tensors[p] for p in positions)
             )
         return None if len(changed) == len(self._layout) else sorted(changed)
 
-    def gradient_arrays(self, layout: Layout) -> list[Array]:
-        return layout.zeros()
+    def get_state(self, deadline: Deadline) -> State:
+        assert self._layout is not None
+        state: State = {}
+        shares = self._each(lambda _, proxy: proxy.get_state(deadline), deadline)
+        for part, share in zip(self._parts, shares, strict=True):
+            part.merge_state(share, self._layout, state)
+        return state
 
-    def note_refusal(self, deadline: Deadline) -> None:
-        self._each(lambda _, proxy: proxy.note_refusal(deadline), deadline)
+    def set_state(self, values: Tensors, state: State, deadline: Deadline) -> bool:
+        arrays, self._approved = values.arrays(), None
 
-    def force(self, deadline: Deadline) -> None:
-        self._each(lambda _, proxy: proxy.force(deadline), deadline)
+        def send(index: int, proxy: ServerProxy) -> bool:
+            part = self._parts[index]
+            return proxy.set_state(
+                part.select(None, arrays, False), part.select_state(state), deadline
+            )
 
-    def set_member(self, member: bool, deadline: Deadline) -> None:
-        self._each(lambda _, proxy: proxy.set_member(member, deadline), deadline)
+        # The first shard goes first: if it has begun to step, no other is set back to version 0.
+        return send(0, self.proxies[0]) and all(
+            self._each(send, deadline, range(1, len(self.proxies)))
+        )
 
-    def stats(self, deadline: Deadline) -> ParameterServerStats:
-        each = self._each(lambda _, proxy: proxy.stats(deadline), deadline)
+    def hand_back(self, request: protocol.HandBack, values: Tensors, deadline: Deadline) -> bool:
+        arrays, self._approved = values.arrays(), None
+
+        def send(index: int, proxy: ServerProxy) -> bool:
+            part = self._parts[index].select(None, arrays, False)
+            return proxy.hand_back(request, part, deadline)
+
+        return any(self._each(send, deadline))
+
+    def refill(self, values: Tensors, deadline: Deadline) -> None:
+        """Gives their parts to shards that have come back empty, while others hold the model."""
+        assert self._layout is not None
+        setup.refill(self._fan_out, self._model, self._layout, values, deadline)
+
+    def close(self, dropped: bool) -> None:
+        self._fan_out.stop()
+        for proxy in self.proxies:
+            proxy.close(dropped)
+
+    def _combined(
+        self, each: list[ParameterServerStats], deadline: Deadline
+    ) -> ParameterServerStats:
         tensors = len(self._layout or ()) if self._parts else 0
         if not tensors and any(s.num_parameters for s in each):
             shard = setup.survey(self._fan_out, deadline).newest
@@ -180,45 +205,8 @@ class Shards:
             last_gradient_norm=math.hypot(*norms) if norms else None,
         )
 
-    def get_state(self, deadline: Deadline) -> State:
-        assert self._layout is not None
-        state: State = {}
-        shares = self._each(lambda _, proxy: proxy.get_state(deadline), deadline)
-        for part, share in zip(self._parts, shares, strict=True):
-            part.merge_state(share, self._layout, state)
-        return state
-
-    def set_state(self, values: Tensors, state: State, deadline: Deadline) -> bool:
-        arrays, self._vetted = values.arrays(), None
-
-        def send(index: int, proxy: ServerProxy) -> bool:
-            part = self._parts[index]
-            return proxy.set_state(
-                part.select(None, arrays, False), part.select_state(state), deadline
-            )
-
-        # The first shard goes first: if it has begun to step, no other is set back to version 0.
-        return send(0, self._proxies[0]) and all(
-            self._each(send, deadline, range(1, len(self._proxies)))
-        )
-
-    def hand_back(self, values: Tensors, offer: Offer, deadline: Deadline) -> bool:
-        arrays, self._vetted = values.arrays(), None
-
-        def send(index: int, proxy: ServerProxy) -> bool:
-            part = self._parts[index].select(None, arrays, False)
-            return proxy.hand_back(part, offer, deadline)
-
-        return any(self._each(send, deadline))
-
-    def refill(self, values: Tensors, deadline: Deadline) -> None:
-        assert self._layout is not None
-        setup.refill(self._fan_out, self._model, self._layout, values, deadline)
-
-    def close(self, dropped: bool) -> None:
-        self._fan_out.stop()
-        for proxy in self._proxies:
-            proxy.close(dropped)
+    def _runs(self) -> list[bytes]:
+        return [proxy.run for proxy in self.proxies]
 
     def _split(self, push: Push, deadline: Deadline) -> list[Push]:
         """Each shard's part of a push. Raises for a restart now, while no shard has applied it."""
@@ -227,34 +215,34 @@ class Shards:
                 "shards cannot apply a staleness limit, since each would decide on its own; "
                 "use a limit of None"
             )
-        if any(proxy.needs_attention() for proxy in self._proxies):
+        if any(proxy.needs_attention() for proxy in self.proxies):
             self._each(lambda _, proxy: proxy.connect(deadline), deadline)
-        if (settings := [proxy.settings for proxy in self._proxies]) != self._settings:
-            shard_checks.check_settings(self._proxies)  # a journalled restart can change them
+        if (settings := [proxy.settings for proxy in self.proxies]) != self._settings:
+            shard_checks.check_settings(self.proxies)  # a journalled restart can change them
             self._settings = settings
 
-        sequence = max(proxy.sequence for proxy in self._proxies)  # one number on every shard
+        sequence = max(proxy.sequence for proxy in self.proxies)  # one number on every shard
         indices, arrays, pushes = push.tensors.indices, push.tensors.arrays(), []
-        for proxy, part in zip(self._proxies, self._parts, strict=True):
+        for proxy, part in zip(self.proxies, self._parts, strict=True):
             proxy.sequence = sequence
             groups = None if push.groups is None else push.groups.select(part.tensors)
             tensors = part.select(indices, arrays, False)
             rows = [share.rows for share in row_parts.shares_of(part, push.rows, fill=True)]
             pushes.append(msgspec.structs.replace(push, tensors=tensors, groups=groups, rows=rows))
-        self._vet(push, pushes, deadline)
+        self._check_everywhere(push, pushes, deadline)
         return pushes
 
     @contextlib.contextmanager
     def _noting_acceptance(self) -> Iterator[None]:
         """Adds to an error from the next push which shards have accepted it."""
-        sequence = self._proxies[0].sequence + 1
-        self._failed = sequence, self.runs
+        sequence = self.proxies[0].sequence + 1
+        self._failed = sequence, self._runs()
         try:
             yield
             self._failed = None
         except Exception as error:
-            holders = [i for i, proxy in enumerate(self._proxies) if proxy.applied == sequence]
-            if len(holders) == len(self._proxies):
+            holders = [i for i, proxy in enumerate(self.proxies) if proxy.applied == sequence]
+            if len(holders) == len(self.proxies):
                 error.add_note(ACCEPTED_NOTE)
             elif holders:
                 error.add_note(
@@ -263,16 +251,15 @@ class Shards:
                 )
             raise
 
-    def _excuse_failed_push(self, sequence: int, runs: list[bytes], deadline: Deadline) -> None:
+    def _skip_failed_push(self, sequence: int, runs: list[bytes], deadline: Deadline) -> None:
         """If a push reached only some shards, lets the others' rounds close without it."""
         self._each(lambda _, proxy: proxy.connect(deadline), deadline)  # which settles who has it
-        missed = [i for i, proxy in enumerate(self._proxies) if proxy.applied < sequence]
-        if runs == self.runs and len(missed) < len(runs):
-            excuse = protocol.Excuse()
-            self._each(lambda _, p: p.exchange(excuse, protocol.Done, deadline), deadline, missed)
+        missed = [i for i, proxy in enumerate(self.proxies) if proxy.applied < sequence]
+        if runs == self._runs() and len(missed) < len(runs):
+            self._tell(dict.fromkeys(missed, protocol.Excuse()), deadline)
         self._failed = None
 
-    def _vet(self, push: Push, shares: list[Push], deadline: Deadline) -> None:
+    def _check_everywhere(self, push: Push, shares: list[Push], deadline: Deadline) -> None:
         """Asks every shard whether it would take the push's optimizer, before any of them steps.
 
         Only a shard knows which optimizer classes its tensors began with. Asking costs a round
@@ -281,15 +268,22 @@ class Shards:
         kind = push.kind, None if push.groups is None else push.groups.classes
         assert self._layout is not None
         indices = range(len(self._layout)) if push.indices is None else push.indices
-        passed = self._vetted[1] if self._vetted and self._vetted[0] == kind else None
+        passed = self._approved[1] if self._approved and self._approved[0] == kind else None
         if passed is not None and (len(passed) == len(self._layout) or passed.issuperset(indices)):
             return
+
+        def check(index: int, proxy: ServerProxy) -> None:
+            share = shares[index]
+            optimizer = None if share.groups is None else share.groups.encoded
+            request = protocol.Vet(share.kind == "parameter", share.indices, optimizer)
+            proxy.ask(request, protocol.Done, deadline)
+
         try:
-            self._each(lambda index, proxy: proxy.vet(shares[index], deadline), deadline)
+            self._each(check, deadline)
         except ValueError:
-            self.note_refusal(deadline)
+            self.ask(protocol.NoteRefusal(), protocol.Done, deadline)
             raise
-        self._vetted = kind, frozenset(indices).union(passed or ())
+        self._approved = kind, frozenset(indices).union(passed or ())
 
     def _gather(
         self,
@@ -327,7 +321,7 @@ class Shards:
                 return lacking
             return None
 
-        waiting: Sequence[int] = range(len(self._proxies))
+        waiting: Sequence[int] = range(len(self.proxies))
         while True:
             outcomes = self._each(fetch, deadline, waiting)
             late = {index: why for index, why in zip(waiting, outcomes, strict=True) if why}
@@ -335,9 +329,9 @@ class Shards:
                 return pulled
             pushes, waiting = None, list(late)
             if deadline.remaining() <= GRACE_SECONDS:
-                name = self._proxies[waiting[0]].channel.name
+                name = self.proxies[waiting[0]].channel.name
                 raise WaitExpired(f"on {name}, {late[waiting[0]]}")
-            if min_version is None and len(late) < len(self._proxies):
+            if min_version is None and len(late) < len(self.proxies):
                 self._realign(waiting, deadline)
 
     def _realign(self, late: Sequence[int], deadline: Deadline) -> None:
@@ -352,20 +346,18 @@ class Shards:
         - Another's did not, so a late shard has paired its later pushes with the wrong rounds. It
           has already used the very pushes that closed this round elsewhere, and must close short.
         """
-        marks = self._each(
-            lambda _, proxy: proxy.exchange(protocol.GetMarks(), protocol.Marks, deadline).marks,
-            deadline,
-        )
-        node, others = self._proxies[0].node, [i for i in range(len(marks)) if i not in late]
+        asking = protocol.GetMarks()
+        last = self._each(lambda _, p: p.ask(asking, protocol.Marks, deadline).marks, deadline)
+        node, others = self.proxies[0].node, [i for i in range(len(last)) if i not in late]
         # Without this worker's own push, so that a round which has just begun is left alone.
-        ahead = {each: push for each, push in marks[others[0]].items() if each != node}
+        ahead = {each: push for each, push in last[others[0]].items() if each != node}
         requests: dict[int, protocol.Request] = dict.fromkeys(late, protocol.Realign(ahead))
-        if node is not None and node in marks[late[0]]:
+        if node is not None and node in last[late[0]]:
             for index in others:
-                if marks[index].get(node) != marks[late[0]][node]:
+                if last[index].get(node) != last[late[0]][node]:
                     requests[index] = protocol.Excuse()
-        self._each(
-            lambda i, proxy: proxy.exchange(requests[i], protocol.Done, deadline),
-            deadline,
-            requests,
-        )
+        self._tell(requests, deadline)
+
+    def _tell(self, requests: dict[int, protocol.Request], deadline: Deadline) -> None:
+        """Sends some shards a request each."""
+        self._each(lambda i, p: p.ask(requests[i], protocol.Done, deadline), deadline, requests)

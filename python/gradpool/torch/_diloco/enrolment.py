@@ -8,8 +8,17 @@ import torch
 
 from ..._base import checks
 from ..._client.core import ClientCore
-from ..._protocol.messages import Digests, Enrol
-from ..._training.server_access import reach_model
+from ..._client.remote_model import RemoteModel
+from ..._protocol.messages import (
+    Claimed,
+    ClaimId,
+    Digests,
+    Enrol,
+    Enrolled,
+    GetJobStatus,
+    JobStatus,
+)
+from ..._transport import Deadline
 from ...errors import NotInitializedError
 from .._model.module import ModuleReplica
 
@@ -32,17 +41,17 @@ class Enrolment:
         """Raises, with nothing changed on the server, if this worker does not fit the job."""
         shared, presumed = self._replica.inventory.parameters, {}
         try:
-            reach_model(core, self._replica.layout, None)
+            RemoteModel(core).attach(self._replica.layout)
         except NotInitializedError:  # so the server cannot yet say what the job begins with
             presumed = _digests(shared)
         frozen = _digests({name: p for name, p in shared.items() if not p.requires_grad})
-        self.began = presumed | core.enrol(Enrol(self._name, self._base, frozen))
+        self.began = presumed | core.ask(Enrol(self._name, self._base, frozen), Enrolled).began
         self._run = core.run
 
     def found(self, core: ClientCore) -> None:
         """Says that the job begins with the parameters that the module has now."""
         began = _digests(self._replica.inventory.parameters)
-        self.began = core.enrol(Enrol(self._name, self._base, began=began))
+        self.began = core.ask(Enrol(self._name, self._base, began=began), Enrolled).began
 
     def renew(self, core: ClientCore, claimed_id: bool) -> None:
         """Enrols again if the server has restarted, and so may have forgotten the job.
@@ -50,10 +59,14 @@ class Enrolment:
         An id that the server chose, it may since have given to a newcomer.
         """
         if core.run != self._run or core.settings.has_no_quorum:
-            core.enrol(Enrol(self._name, self._base))
-            if claimed_id:
-                core.keep_an_id()
+            core.ask(Enrol(self._name, self._base), Enrolled)
+            if claimed_id and job_status(core).id_taken:
+                core.rename(core.ask(ClaimId(), Claimed).node)
             self._run = core.run
+
+
+def job_status(core: ClientCore, scope: Deadline | None = None) -> JobStatus:
+    return core.ask(GetJobStatus(), JobStatus, scope)
 
 
 def _digests(parameters: Mapping[str, torch.Tensor]) -> Digests:

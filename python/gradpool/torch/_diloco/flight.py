@@ -5,14 +5,15 @@ import dataclasses
 import queue
 from collections.abc import Callable
 
+from ..._client.remote_model import RemoteModel
 from ..._protocol.messages import SyncNote
-from ..._training.server_access import ServerAccess
 from ..._transport import Deadline
 from ..._transport.deadline import SLICE
 from ..._update.optimizers import OptimizerMap
 from ...errors import StaleUpdateError
 from ...optim import SGD
 from .anchors import Anchors, Arrays
+from .enrolment import job_status
 
 _OUTER_RATE = 0.7
 _DEFAULT_OUTER = OptimizerMap([SGD(_OUTER_RATE, momentum=0.9, nesterov=True)])
@@ -22,7 +23,7 @@ _DEFAULT_OUTER = OptimizerMap([SGD(_OUTER_RATE, momentum=0.9, nesterov=True)])
 class Route:
     """What all of one worker's flights share."""
 
-    access: ServerAccess
+    remote: RemoteModel
     anchors: Anchors
     outer: OptimizerMap | None  # the user's outer optimizer
     first_buffers: list[int]  # the buffers that only the worker with the lowest id sends
@@ -70,9 +71,9 @@ class Flight:
 
     def push(self, preview: bool = False) -> None:
         """With `preview`, the answer may begin to come meanwhile, into memory of its own."""
-        access, withheld = self.route.access, self._withheld()
+        remote, withheld = self.route.remote, self._withheld()
         drift = {index: array for index, array in self.arrays.items() if index not in withheld}
-        self.version = access.model.push(
+        self.version = remote.push(
             self.route.anchors.bound(drift).tensors,
             self.scope,
             groups=self._outer_optimizer(),
@@ -104,9 +105,9 @@ class Flight:
             self._news.get(timeout=SLICE)
 
     def _push_and_pull(self) -> None:
-        access, anchors = self.route.access, self.route.anchors
+        remote, anchors = self.route.remote, self.route.anchors
         self.scope.check_cancelled()
-        base = access.model.mark()
+        base = remote.versions
         try:
             self.push(preview=not self.pushed)  # by the clock, it would be a third copy
         except StaleUpdateError as error:
@@ -115,21 +116,21 @@ class Flight:
             self.refusal = error
         if self.version is not None:
             self.before_pull(self.version)
-        access.model.pull(anchors.bound(self.arrays), self.scope)
+        remote.pull(anchors.bound(self.arrays), self.scope)
         if self.version is None or self.version > self.last_version + 1:
-            self.jobs_steps = access.core.job_status(self.scope).steps
+            self.jobs_steps = job_status(remote.core, self.scope).steps
         if self.resting:
-            changed = access.model.changed_since(base, self.scope)
+            changed = remote.changed_since(base, self.scope)
             if indices := sorted(
                 set(self.resting).intersection(self.resting if changed is None else changed)
             ):
                 followed = anchors.blank(indices)
-                access.peek(anchors.bound(followed), self.scope)
+                remote.peek(anchors.bound(followed), self.scope)
                 self.arrays = dict(sorted((self.arrays | followed).items()))
 
     def _outer_optimizer(self) -> OptimizerMap | None:
         """What to push with. None leaves it to the server."""
-        core = self.route.access.core
+        core = self.route.remote.core
         if core.settings.quorum == 1 and core.settings.num_nodes != 1:
             self.unaveraged = core.stats(self.scope).active_workers
         if self.route.outer is not None or core.settings.optimizer is not None:
@@ -140,10 +141,10 @@ class Flight:
 
     def _withheld(self) -> set[int]:
         """The buffers that are not averaged, if a worker with a lower id is in the job."""
-        access, buffers = self.route.access, self.arrays.keys() & self.route.first_buffers
+        remote, buffers = self.route.remote, self.arrays.keys() & self.route.first_buffers
         if not buffers:
             return buffers
-        stats = access.core.stats(self.scope)
+        stats = remote.core.stats(self.scope)
         gone = {worker.worker_id for worker in stats.workers if worker.state in ("left", "lost")}
         known = {worker.worker_id for worker in stats.workers}.union(stats.waiting_for)
-        return buffers if any(other < access.worker_id for other in known - gone) else set()
+        return buffers if any(other < remote.worker_id for other in known - gone) else set()

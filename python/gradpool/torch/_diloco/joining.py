@@ -4,9 +4,10 @@ from typing import Any
 
 from ..._client.client import ParameterServerClient, core_of
 from ..._client.core import ClientCore
+from ..._client.remote_model import RemoteModel, ServerOrClient
 from ..._client.user_warnings import warn
+from ..._protocol.messages import Claimed, ClaimId
 from ..._protocol.settings import Settings
-from ..._training.server_access import ServerAccess, ServerOrClient
 from .enrolment import Enrolment
 
 _NETWORK = ("token", "tls", "insecure", "transport")
@@ -20,10 +21,10 @@ def connect(
     enrolment: Enrolment,
     fragments: int,
     options: dict[str, Any],
-) -> ServerAccess:
+) -> RemoteModel:
     """Connects, under a free id if none is given. `options` are the client's that the user gave."""
     servers = server if isinstance(server, list | tuple) else [server]
-    remote = any(isinstance(each, str) for each in servers)
+    by_address = any(isinstance(each, str) for each in servers)
     connection = {name: options[name] for name in _CONNECTION if name in options}
     sharded = len(servers) > 1
     claimed = worker_id is None and not isinstance(server, ParameterServerClient)
@@ -44,7 +45,7 @@ def connect(
             )
         if worker_id is None and (worker_id := core_of(server).options.node) is None:
             raise ValueError("the client has no worker_id; give it one, or pass the address")
-    elif not remote and (unused := [name for name in _NETWORK if name in options]):
+    elif not by_address and (unused := [name for name in _NETWORK if name in options]):
         raise ValueError(f"{unused[0]}= has no effect on a server in this process; leave it out")
     else:
         # Without an id, so that a worker that is refused takes nobody's, and holds up no round.
@@ -53,17 +54,19 @@ def connect(
             visitor.connect()
             check(visitor.settings)
             enrolment.apply(visitor)
-            worker_id = visitor.claim_id(preferred_id) if worker_id is None else worker_id
+            worker_id = (
+                visitor.ask(ClaimId(preferred_id), Claimed).node if worker_id is None else worker_id
+            )
         finally:
             visitor.close()
-    if remote and fragments > 1:  # shared memory would hold a whole model, for no gain in speed
+    if by_address and fragments > 1:  # shared memory would hold a whole model, for no gain in speed
         options = {"transport": "tcp"} | options
-    access = ServerAccess(server, worker_id, check=check, **options)
-    core = access.core
+    remote = RemoteModel.connect(server, worker_id, check=check, **options)
+    core = remote.core
     if isinstance(server, ParameterServerClient):
-        access.repeat(lambda: enrolment.apply(core))
-    access.enrol = lambda: enrolment.renew(core, claimed)
-    return access
+        remote.retrying(lambda: enrolment.apply(core))
+    remote.enrol = lambda: enrolment.renew(core, claimed)
+    return remote
 
 
 def _check(settings: Settings, fragments: int, sharded: bool) -> None:

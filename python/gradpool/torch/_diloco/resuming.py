@@ -25,7 +25,7 @@ def save(syncer: Syncer) -> SavedPosition:
         saved_flight = SavedFlight(
             flight.version, flight.note.steps, flight.covered, flight.weight, pushed
         )
-    residuals = syncer.final_residuals if syncer.ended else syncer.access.core.residuals()
+    residuals = syncer.final_residuals if syncer.ended else syncer.remote.core.residuals()
     return SavedPosition(
         position.steps,
         _digests(syncer),
@@ -56,13 +56,13 @@ def resume(syncer: Syncer, saved: SavedPosition) -> None:
     else:
         _log.warning(
             "worker %d: the job has moved on since this checkpoint, so it takes the server's model",
-            syncer.access.worker_id,
+            syncer.remote.worker_id,
         )
         syncer.position.steps = saved.steps
         # A server whose first round is still open, as when others resumed sooner, has no steps.
         syncer.give_way(keep_steps=not syncer.status.version)
         return
-    if not syncer.access.core.restore_residuals([(r.numbers, r.arrays) for r in saved.residuals]):
+    if not syncer.remote.core.restore_residuals([(r.numbers, r.arrays) for r in saved.residuals]):
         _log.warning("the checkpoint's compression residuals do not fit, and are left out")
 
 
@@ -74,7 +74,7 @@ def take_loaded(syncer: Syncer, untouched: bool) -> None:
     Args:
         untouched: Whether the worker has neither stepped nor resumed, so its model was the anchors.
     """
-    trained, anchors, access = syncer.trained, syncer.anchors, syncer.access
+    trained, anchors, remote = syncer.trained, syncer.anchors, syncer.remote
     parameters = sorted(syncer.replica.parameters)
     if syncer.behind:  # so the server's model is about to replace whatever is there
         return
@@ -90,7 +90,7 @@ def take_loaded(syncer: Syncer, untouched: bool) -> None:
     anchors.copy_model(values)
     if not _replace_model(syncer, anchors.bound(values).tensors):
         # Another worker that loaded the same may have been quicker, and pushed already.
-        access.repeat(lambda: access.peek(anchors.bound(values)))
+        remote.retrying(lambda: remote.peek(anchors.bound(values)))
         if anchors.unlike({index: values[index] for index in parameters}):
             raise ValueError(
                 "weights were loaded into the module after DiLoCo wrapped it, but the job has "
@@ -174,14 +174,14 @@ def _synced_steps(syncer: Syncer, saved: SavedPosition) -> int:
 
 def _hand_back(syncer: Syncer, steps: int) -> None:
     """Replaces a server's model that is older than the checkpoint's."""
-    anchors, access = syncer.anchors, syncer.access
+    anchors, remote = syncer.anchors, syncer.remote
     for members in syncer.fragments.members:
         anchors.copy_model(anchors.of(members))
     position = JobPosition(0, steps, syncer.fragments.plan, 0, syncer.enrolment.began)
-    if access.repeat(lambda: access.model.hand_back(anchors.tensors, position)):
+    if remote.retrying(lambda: remote.offer(anchors.tensors, position)):
         _log.warning(
             "worker %d: the server's model was older than this checkpoint, so it now has this one",
-            access.worker_id,
+            remote.worker_id,
         )
     syncer.refresh_anchors()
     syncer.give_way()
@@ -189,8 +189,8 @@ def _hand_back(syncer: Syncer, steps: int) -> None:
 
 def _replace_model(syncer: Syncer, values: Tensors) -> bool:
     """Makes the job begin from the module's `values`, unless it has begun."""
-    access = syncer.access
-    taken = access.set_state(values, {})
+    remote = syncer.remote
+    taken = remote.set_state(values, {})
     if taken and syncer.enrolment.began:
-        access.repeat(lambda: syncer.enrolment.found(access.core))
+        remote.retrying(lambda: syncer.enrolment.found(remote.core))
     return taken

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ..._base.wording import quoted
 from ..._client.client import ParameterServerClient, core_of
-from ..._training.server_access import ServerAccess
+from ..._client.remote_model import RemoteModel
 from ..._transport import Deadline
 from ...errors import GradpoolError
 from .._model.module import ModuleReplica
@@ -40,8 +40,8 @@ def _clash(replica: ModuleReplica, server: object) -> str | None:
 class Sibling:
     """One open DiLoCo wrapper. Its siblings are the others that were created on its thread."""
 
-    def __init__(self, access: ServerAccess, replica: ModuleReplica) -> None:
-        self.access, self.thread = access, threading.current_thread()
+    def __init__(self, remote: RemoteModel, replica: ModuleReplica) -> None:
+        self.remote, self.thread = remote, threading.current_thread()
         self.ending = False
         self.await_farewell: Callable[[], None] = lambda: None
         self._parameters, self._pid = set(map(id, replica.parameters.values())), os.getpid()
@@ -52,7 +52,7 @@ class Sibling:
         """What is wrong with a new wrapper beside this one. Both may hold a frozen parameter."""
         if self._pid != os.getpid():
             return None
-        if isinstance(server, ParameterServerClient) and core_of(server) is self.access.core:
+        if isinstance(server, ParameterServerClient) and core_of(server) is self.remote.core:
             return "uses this client, and so this worker's id; give each wrapper its own server"
         for name, parameter in replica.inventory.parameters.items():
             if id(parameter) in self._parameters and parameter.requires_grad:
@@ -74,7 +74,7 @@ class Sibling:
                 for other in _open
                 if other.thread is threading.current_thread()
                 and not other.ending
-                and other.access.core.run != self.access.core.run
+                and other.remote.core.run != self.remote.core.run
             ]
 
     def await_round(self, version: int, others: list["Sibling"], scope: Deadline) -> None:
@@ -83,7 +83,7 @@ class Sibling:
         A worker with more data may be waiting for this one on a sibling's server, and so never come
         to this round. The sibling then leaves its job, until its own next sync.
         """
-        core = self.access.core
+        core = self.remote.core
         with core.call(scope) as call:  # for the client's timeout
             while others:
                 # In this order, so that a worker that has passed this round is not taken for stuck.
@@ -93,13 +93,13 @@ class Sibling:
                 if stats.current_version >= version or lost.intersection(stats.waiting_for):
                     return
                 for other in awaited:
-                    other.access.core.set_member(False)
+                    other.remote.core.set_member(False)
                     others.remove(other)
                 time.sleep(call.slice())
 
     def _is_awaited(self) -> bool:
         try:
-            stats = self.access.core.stats()
+            stats = self.remote.core.stats()
         except GradpoolError:  # which is for that wrapper's own next sync to meet
             return False
-        return stats.pending_updates > 0 and self.access.worker_id in stats.waiting_for
+        return stats.pending_updates > 0 and self.remote.worker_id in stats.waiting_for

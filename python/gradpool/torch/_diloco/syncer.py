@@ -10,16 +10,16 @@ from time import monotonic
 
 from ..._base import checks
 from ..._base.job_thread import JobThread
-from ..._client.base_versions import Mark
+from ..._client.base_versions import VersionVector
+from ..._client.remote_model import RemoteModel
 from ..._protocol.messages import LONGEST_HOST, JobPosition, JobStatus, SyncNote, Turn
 from ..._tensors.error_feedback import Residuals
-from ..._training.server_access import ServerAccess
 from ..._transport import Deadline
 from ..._update.optimizers import OptimizerMap
 from ...errors import NonFiniteError, ServerRestartedError, StaleUpdateError
 from .._model.module import ModuleReplica
 from .anchors import Anchors
-from .enrolment import Enrolment
+from .enrolment import Enrolment, job_status
 from .farewell import Farewell
 from .flight import Flight, Route
 from .fragments import Fragments
@@ -52,15 +52,15 @@ class Syncer:
         self,
         replica: ModuleReplica,
         trained: Trained,
-        access: ServerAccess,
+        remote: RemoteModel,
         enrolment: Enrolment,
         fragments: Fragments,
         schedule: SyncSchedule,
         outer: OptimizerMap | None,
     ) -> None:
-        self.access, self.fragments, self.schedule = access, fragments, schedule
+        self.remote, self.fragments, self.schedule = remote, fragments, schedule
         self.replica, self.anchors, self.enrolment = replica, Anchors(replica), enrolment
-        self.route = Route(access, self.anchors, outer, sorted(replica.unaveraged))
+        self.route = Route(remote, self.anchors, outer, sorted(replica.unaveraged))
         self.position = Position(schedule.fragments)
         self.trained = trained
         self.while_waiting: Callable[[], None] = lambda: None
@@ -70,7 +70,7 @@ class Syncer:
         self.dropped = 0
         self.final_residuals: list[Residuals] = []  # compression's, once the client is closed
         self._shared = sorted(index for members in fragments.members for index in members)
-        self._marks: list[Mark] = []  # by fragment, when its anchors were pulled
+        self._marks: list[VersionVector] = []  # by fragment, when its anchors were pulled
         self._version = 0  # the last round that this worker knows of
         self.synced_steps = 0  # the job's at that round, or fewer
         self._pushed_at = monotonic()
@@ -79,7 +79,7 @@ class Syncer:
         self._lock = threading.RLock()  # between `leave` and the bookkeeping; never held in a wait
         self._lifetime = Deadline()  # cancelled at the end, to stop a pull that waits for a round
         self._thread = JobThread("gradpool-diloco")
-        self._sibling = Sibling(access, replica)
+        self._sibling = Sibling(remote, replica)
         self._farewell: Farewell | None = None
         self._goodbye_seconds = math.inf  # for telling the server that this worker has left
 
@@ -100,7 +100,7 @@ class Syncer:
         """Where the worker is now, and what has happened since the last call."""
         written, dropped, self.written, self.dropped = self.written, self.dropped, set(), 0
         return Outcome(
-            self.access.worker_id,
+            self.remote.worker_id,
             self.position.steps,
             dropped,
             self._quiet_steps(),
@@ -111,31 +111,31 @@ class Syncer:
         )
 
     def _join(self, owns_client: bool) -> None:
-        access, anchors, layout = self.access, self.anchors, self.replica.layout
+        remote, anchors, layout = self.remote, self.anchors, self.replica.layout
         local = sorted(set(range(len(layout))).difference(self._shared))
         for indices in (*self.fragments.members, local):
             anchors.copy_model(anchors.of(indices))
-        found = access.repeat(access.core.job_status)
+        found = remote.retrying(lambda: job_status(remote.core))
         self._check_fragments(found)
         # A ready client was perhaps connected early, so that the first round would wait for it.
         aside = found.may_step_aside and (owns_client or found.version > 0)
         if aside:
-            access.repeat(lambda: access.core.set_member(False))
-        if access.attach(layout, anchors.tensors):
-            access.repeat(lambda: self.enrolment.found(access.core))
+            remote.retrying(lambda: remote.core.set_member(False))
+        if remote.attach(layout, anchors.tensors):
+            remote.retrying(lambda: self.enrolment.found(remote.core))
 
         def download() -> None:
-            access.model.pull(anchors.bound(anchors.of(list(range(len(layout))))))
+            remote.pull(anchors.bound(anchors.of(list(range(len(layout))))))
             if aside:
-                self._pull_changes(access.model.mark())
+                self._pull_changes(remote.versions)
 
         self._refresh(download, rejoin=aside)
         anchors.reset_model(local)
         self.written.update(local)
         self.give_way()
-        self._thread.submit(lambda: None)  # starts it now, which a signal handler could not do
-        if access.core.settings.quorum == 1:
-            self._unaveraged = access.repeat(access.core.stats).active_workers
+        self._thread.post(lambda: None)  # starts it now, which a signal handler could not do
+        if remote.core.settings.quorum == 1:
+            self._unaveraged = remote.retrying(remote.core.stats).active_workers
         self._warn_once()
 
     # The schedule
@@ -195,7 +195,7 @@ class Syncer:
                 self.position.covered[flight.fragment] = 0
                 self.position.weights[flight.fragment] = 0.0
                 self._pushed_at = monotonic()
-                self._thread.submit(flight.run)
+                self._thread.post(flight.run)
             except BaseException:
                 self.behind = True
                 raise
@@ -225,7 +225,7 @@ class Syncer:
             self._host,
             {name: float(value) for name, value in position.report.items()},
         )
-        self.access.model.rewind(self._marks[fragment])
+        self.remote.rewind(self._marks[fragment])
         resting = sorted(set(members).difference(travelling))
         return Flight(
             self.route, fragment, note, covered, weight, drift, pushed, resting, self._version
@@ -251,7 +251,7 @@ class Syncer:
                 self.anchors.take_in(flight.arrays, mix, flight.pushed if keep_progress else {})
                 self.trained.note()
                 self.position.steps = max(self.position.steps, flight.jobs_steps)
-                self._marks[flight.fragment] = self.access.model.mark()
+                self._marks[flight.fragment] = self.remote.versions
                 if flight.version:
                     self._version = flight.version
                     self.synced_steps = max(flight.note.steps, flight.jobs_steps)
@@ -287,7 +287,7 @@ class Syncer:
         return True
 
     def _count_drop(self, reason: Exception | str) -> None:
-        _log.warning("worker %d drops its unsynced steps: %s", self.access.worker_id, reason)
+        _log.warning("worker %d drops its unsynced steps: %s", self.remote.worker_id, reason)
         self.dropped += 1
 
     def _warn_once(self) -> None:
@@ -308,7 +308,7 @@ class Syncer:
         if (flight := self.flight) is None:
             return False
         flight.scope.cancelled = True
-        self._thread.submit(flight.run)  # in case Ctrl-C came before it was submitted
+        self._thread.post(flight.run)  # in case Ctrl-C came before it was submitted
         self._check_open()
         flight.cancel()
         self.flight = None
@@ -319,9 +319,7 @@ class Syncer:
         if self.behind or self.flight is not None:
             self.behind = True
             out = self.anchors.bound(self.anchors.of(self._shared))
-            self._refresh(
-                lambda: self.access.model.pull(out, self._lifetime), self._abandon_flight()
-            )
+            self._refresh(lambda: self.remote.pull(out, self._lifetime), self._abandon_flight())
         else:
             self.behind = True
             # A worker that resumes can replace version 0, which no round would show.
@@ -351,35 +349,35 @@ class Syncer:
         self, pull: Callable[[], None], restarted: bool = False, *, rejoin: bool = False
     ) -> None:
         """Calls `pull`, which writes the anchors, and learns where the job is."""
-        access = self.access
+        remote = self.remote
 
         def attempt() -> None:
             nonlocal restarted
             if restarted:
                 out = self.anchors.bound(self.anchors.of(self._shared))
-                access.recover(self.anchors.tensors, out, self._lifetime, self._anchors_position)
+                remote.recover(self.anchors.tensors, out, self._lifetime, self._anchors_position)
             else:
                 restarted = True  # if this is tried again
-                access.enrol()
+                remote.enrol()
                 pull()
             if rejoin or self.fragments.plan:  # first, or a round could pass and change the turn
-                access.core.set_member(True)
-            self.status = access.core.job_status()
+                remote.core.set_member(True)
+            self.status = job_status(remote.core)
             if not self.fragments.plan:  # a whole model's push is cheapest from this memory
-                self._scratch = access.model.gradient_tensors().arrays()
+                self._scratch = remote.gradient_tensors().arrays()
 
-        access.repeat(attempt)
+        remote.retrying(attempt)
         self._check_fragments(self.status)
-        self._marks = [access.model.mark()] * self.schedule.fragments
+        self._marks = [remote.versions] * self.schedule.fragments
         self._version, self.synced_steps = self.status.version, self.status.steps
 
     def _anchors_position(self, version: int) -> JobPosition:
         plan, turn = self.fragments.plan, self.position.turn
         return JobPosition(version, self.synced_steps, plan, turn, self.enrolment.began)
 
-    def _pull_changes(self, *marks: Mark, also: Sequence[int] = ()) -> None:
+    def _pull_changes(self, *marks: VersionVector, also: Sequence[int] = ()) -> None:
         """Pulls the anchors that rounds have changed since the oldest mark, and `also` others."""
-        model, oldest = self.access.model, min(marks, key=lambda mark: sum(mark.values()))
+        model, oldest = self.remote, min(marks, key=lambda mark: sum(mark.values()))
 
         def changed() -> list[int]:
             indices = model.changed_since(oldest)
@@ -433,7 +431,7 @@ class Syncer:
             if self.behind:
                 return
             if flight is not None:
-                self._thread.submit(flight.run)  # a signal may have come before it was submitted
+                self._thread.post(flight.run)  # a signal may have come before it was submitted
                 flight.await_push()
                 if flight.version is None and (error := flight.refusal or flight.error):
                     raise error
@@ -464,28 +462,28 @@ class Syncer:
         self._disconnect(clean)
 
     def _disconnect(self, clean: bool) -> None:
-        access, left, self._sibling.ending = self.access, False, True
+        remote, left, self._sibling.ending = self.remote, False, True
         try:
             self._lifetime.cancelled = True
             if self.flight is not None:
                 self.flight.scope.cancelled = True
             self._thread.stop()
-            self.final_residuals = access.core.residuals()
+            self.final_residuals = remote.core.residuals()
             if clean:
-                access.repeat(self._depart)
+                remote.retrying(self._depart)
                 left = True
         finally:
             self._sibling.close()
             self.trained.release()
             self.replica.release()
-            access.close(dropped=not left)
+            remote.close(dropped=not left)
             if self._farewell is not None:
                 self._farewell.cancel()
 
     def _depart(self) -> None:
-        if self.access.model.outlived_server:  # and this worker may be the model's last holder
-            self.access.hand_back(self.anchors.tensors, self._anchors_position)
-        self.access.core.set_member(False, Deadline(self._goodbye_seconds))
+        if self.remote.outlived_server:  # and this worker may be the model's last holder
+            self.remote.hand_back(self.anchors.tensors, self._anchors_position)
+        self.remote.core.set_member(False, Deadline(self._goodbye_seconds))
 
     def _check_open(self) -> None:
         if self.ended:

@@ -13,12 +13,12 @@ from ..._base import checks
 from ..._base.fixed_settings import fixed_settings
 from ..._base.wording import quoted
 from ..._client.client import ParameterServerClient
+from ..._client.remote_model import ServerOrClient
+from ..._client.replaced_settings import warn_if_optimizer_replaced
 from ..._protocol.messages import LONGEST_REPORT_NAME, MOST_REPORTED, Failure
 from ..._tensors.compression import Compression, PullCompression
-from ..._training.cautions import warn_if_optimizer_replaced
-from ..._training.names import plain_name
+from ..._tensors.names import plain_name
 from ..._training.options import BufferSync
-from ..._training.server_access import ServerOrClient
 from ..._transport import Tls
 from ..._update.optimizers import OptimizerMap, Optimizers
 from .._model.module import ModuleReplica
@@ -136,16 +136,16 @@ class DiLoCo(OptimizerWrapper):
         def join() -> None:
             check_no_clash(replica, server)
             enrolment = Enrolment(replica, job)
-            access = connect(
+            remote = connect(
                 server, worker_id, self._preferred_id, enrolment, schedule.fragments, options
             )
             try:
                 warn_if_optimizer_replaced(
-                    access.core.settings, outer_optimizer, "outer_optimizer="
+                    remote.core.settings, outer_optimizer, "outer_optimizer="
                 )
-                syncer = Syncer(replica, trained, access, enrolment, parts, schedule, outer)
+                syncer = Syncer(replica, trained, remote, enrolment, parts, schedule, outer)
             except BaseException:
-                access.close(dropped=True)
+                remote.close(dropped=True)
                 raise
             syncer.join(owns_client=not isinstance(server, ParameterServerClient))
             trained.watch(model)

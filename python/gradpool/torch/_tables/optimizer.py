@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from ..._base.wording import quoted
+from ..._client.remote_model import takes_lone_steps
 from ..._protocol.settings import Staleness
 from ..._update.optimizers import Optimizer, Optimizers, checked
 from ..._update.row_rules import check_optimizer
 from ...errors import TensorMismatchError
-from .table import Client, RemoteTable, core_for, has_rounds, push
+from .table import Client, RemoteTable, core_for, push
 
 
 class _Weight(torch.Tensor):
@@ -109,7 +110,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 brought = self._brought(client, stepped)
                 if not overflowed:
                     _push_unscaled(client, list(stepped), scale, weight, brought, staleness)
-                elif has_rounds(core_for(client)):
+                elif not takes_lone_steps(core_for(client).settings):
                     push(client, {}, 0.0, brought, staleness)
                 done += stepped
         except BaseException:

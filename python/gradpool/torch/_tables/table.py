@@ -10,12 +10,12 @@ import torch
 
 from ..._base import checks
 from ..._base.wording import quoted
-from ..._client import user_calls
 from ..._client.aio import AsyncParameterServerClient, connected_core
 from ..._client.base_versions import WholeVersions
+from ..._client.calls import ClientCalls
 from ..._client.client import ParameterServerClient, core_of
 from ..._client.core import ClientCore
-from ..._client.row_calls import pull_tables
+from ..._client.remote_model import takes_lone_steps
 from ..._protocol.settings import Staleness
 from ..._tensors.arrays import FLOATS, Array
 from ..._tensors.rows import row_ids, row_width
@@ -42,7 +42,7 @@ class RemoteTable(torch.nn.Module):
     """The base of the modules that look rows up in one tensor of a server.
 
     Attributes:
-        handle: A parameter with no elements, which _remote_gradient.py explains.
+        handle: A parameter with no elements, which gradient.py explains.
         is_stepped: Whether it has a `RemoteOptimizer`, or has been pushed.
     """
 
@@ -169,7 +169,7 @@ def look_up(client: Client, wanted: Mapping[RemoteTable, Any]) -> list[Found]:
         distinct[table.name], places = np.unique(ids.reshape(-1), return_inverse=True)
         positions.append(torch.from_numpy(places.reshape(ids.shape)).to(indices.device))
     base = Base(next(_pull_numbers), WholeVersions())
-    pulled = pull_tables(core := core_for(client), base.versions, None, distinct)
+    pulled = ClientCalls(core := core_for(client), base.versions).pull_rows(distinct)
     _in_a_round.discard(core)
     return [
         table._found(base, distinct[table.name], pulled[table.name], places)
@@ -191,17 +191,12 @@ def push(
     bases = [base for table in gradients if (base := table._gradient.oldest) is not None]
     versions = WholeVersions()
     if not bases or core in _in_a_round:  # a pull gives a base, and waits for the last round
-        pull_tables(core, versions, None, {})
+        ClientCalls(core, versions).pull_rows({})
     if bases:
         versions = min(bases).versions
-    accepted = user_calls.contribute(
-        core, versions, None, "gradient", by_name, weight, None, optimizer, staleness
+    holding = ClientCalls(core, versions).push_gradients(
+        by_name, weight=weight, optimizer=optimizer, staleness=staleness
     )
-    if has_rounds(core):
+    if not takes_lone_steps(core.settings):
         _in_a_round.add(core)
-    return accepted.holding
-
-
-def has_rounds(core: ClientCore) -> bool:
-    """Whether a round takes one push from each of several workers."""
-    return core.settings.quorum != 1 and not core.settings.repeats
+    return holding
