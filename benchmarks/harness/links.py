@@ -31,15 +31,18 @@ def model_work(steps: int) -> Work:
 
 
 @contextlib.contextmanager
-def network(count: int, rate: str | list[str | None]) -> Iterator[list[Host]]:
-    """`count` hosts. `rate` is as "200mbit", or a list of one for each, with None for no limit."""
+def network(count: int, rate: str | list[str | None] | None, **links: Any) -> Iterator[list[Host]]:
+    """`count` hosts. `rate` is as "200mbit", or a list of one for each, with None for no limit.
+
+    `links` are `rtt_ms`, `loss` and `congestion`, as in `tests.support.namespaces.cluster`.
+    """
     require("pytest")
     import pytest
     from tests.support import namespaces
 
     with contextlib.ExitStack() as stack:
         try:
-            hosts = stack.enter_context(namespaces.cluster(count, rate=rate))
+            hosts = stack.enter_context(namespaces.cluster(count, rate=rate, **links))
         except pytest.skip.Exception as reason:
             raise Unavailable(str(reason)) from None
         yield hosts

@@ -4,16 +4,24 @@
         run_ranks(4, work, hosts=[a, a, b, b], env={"GRADPOOL_TOKEN": "secret"})
         a.bytes_sent()
 
+    with cluster(2, rtt_ms=[0, 100], loss=[0, 0.001], congestion="cubic") as (near, far):
+        endpoint = near.call(gp.serve, server, f"{near.ip}:0", token="secret")
+
 A test that uses them is skipped without iproute2 or the privilege.
 """
 
 import contextlib
 import ctypes
 import dataclasses
+import itertools
 import json
 import os
 import secrets
 import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
@@ -21,6 +29,7 @@ _CLONE_NEWNET = 0x40000000
 _CLONE_NEWNS = 0x20000
 _MS_BIND = 0x1000
 _MS_PRIVATE_TREE = 0x40000 | 0x4000  # MS_PRIVATE | MS_REC
+_DELAY_LINE = Path(__file__).with_name("delay_line.py")
 INTERFACE = "eth0"
 
 
@@ -28,6 +37,15 @@ INTERFACE = "eth0"
 class Host:
     name: str
     ip: str
+
+    @property
+    def mac(self):
+        return "02:00:" + ":".join(f"{int(part):02x}" for part in self.ip.split("."))
+
+    def call(self, function, *args, **options):
+        """What `function` returns on this host, where the sockets and threads it makes stay."""
+        with ThreadPoolExecutor(1, initializer=enter, initargs=(self.name,)) as thread:
+            return thread.submit(function, *args, **options).result()
 
     def command(self, *argv):
         """A command line that runs `argv` on this host."""
@@ -70,27 +88,56 @@ def loopback_only():
 
 
 @contextlib.contextmanager
-def cluster(count, *, rate=None):
-    """`count` hosts. `rate`, such as "1gbit", or a list of one for each, limits links each way."""
-    rates = rate if isinstance(rate, list) else [rate] * count
+def cluster(count, *, rate=None, rtt_ms=0, loss=0, congestion=None):
+    """`count` hosts, each with a link to the bridge. An option may be a list of one for each link.
+
+    Args:
+        rate: A limit each way, such as "1gbit".
+        rtt_ms: What the link adds to a round trip. One between two hosts crosses two links.
+        loss: The share of its packets that the link drops, each way.
+        congestion: The hosts' congestion control, such as "cubic". Under "lock cubic" a socket
+            cannot choose another, as on machines that deny BBR to ordinary users.
+    """
+    options = [o if isinstance(o, list) else [o] * count for o in (rate, rtt_ms, loss, congestion)]
     with contextlib.ExitStack() as stack:
         switch = stack.enter_context(loopback_only())
         _run(f"ip -n {switch} link add name br0 up type bridge")
-        hosts = []
-        for index in range(count):
-            host = Host(stack.enter_context(loopback_only()), f"10.77.0.{index + 1}")
-            _run(
-                f"ip -n {switch} link add name port{index} up master br0 "
-                f"type veth peer name {INTERFACE} netns {host.name}"
-            )
-            _run(f"ip -n {host.name} address add {host.ip}/24 dev {INTERFACE}")
-            _run(f"ip -n {host.name} link set {INTERFACE} up")
-            if rates[index] is not None:
-                limit = f"root tbf rate {rates[index]} burst 256kb latency 50ms"
-                _run(f"tc -n {host.name} qdisc add dev {INTERFACE} {limit}")
-                _run(f"tc -n {switch} qdisc add dev port{index} {limit}")
-            hosts.append(host)
+        hosts = [
+            Host(stack.enter_context(loopback_only()), f"10.77.0.{index + 1}")
+            for index in range(count)
+        ]
+        for index, (host, *link) in enumerate(zip(hosts, *options, strict=True)):
+            _plug(stack, switch, f"port{index}", host, *link)
+        if any(options[1]):  # ARP would add a round trip to the first connection
+            for host, other in itertools.permutations(hosts, 2):
+                _run(
+                    f"ip -n {host.name} neighbour add {other.ip} lladdr {other.mac} dev {INTERFACE}"
+                )
         yield hosts
+
+
+def _plug(stack, switch, port, host, rate, rtt_ms, loss, congestion):
+    """Joins a host to a port of the switch."""
+    if rtt_ms or loss:
+        far = f"{port}far"
+        words = [sys.executable, "-I", "-S", _DELAY_LINE, port, far, str(rtt_ms / 2), str(loss)]
+        line = subprocess.Popen(["ip", "netns", "exec", switch, *words], stdin=PIPE, stdout=PIPE)
+        stack.enter_context(line)
+        stack.callback(line.kill)  # forked children may hold its stdin open
+        assert line.stdout.readline(), "the delay line did not start"
+        _run(f"ip -n {switch} link set {port} txqueuelen 10000")
+        _run(f"ip -n {switch} link set {far} txqueuelen 10000 name {INTERFACE} netns {host.name}")
+    else:
+        _run(f"ip -n {switch} link add name {port} type veth peer {INTERFACE} netns {host.name}")
+    _run(f"ip -n {switch} link set {port} up master br0")
+    _run(f"ip -n {host.name} address add {host.ip}/24 dev {INTERFACE}")
+    _run(f"ip -n {host.name} link set {INTERFACE} address {host.mac} up")
+    if congestion is not None:
+        _run(f"ip -n {host.name} route replace 10.77.0.0/24 dev {INTERFACE} congctl {congestion}")
+    if rate is not None:
+        limit = f"root tbf rate {rate} burst 256kb latency {max(50, rtt_ms)}ms"
+        _run(f"tc -n {host.name} qdisc add dev {INTERFACE} {limit}")
+        _run(f"tc -n {switch} qdisc add dev {port} {limit}")
 
 
 def enter(name):

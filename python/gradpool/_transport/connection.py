@@ -20,7 +20,7 @@ from ..errors import ProtocolError
 from . import frames
 from .credentials import Principal
 from .deadline import Deadline
-from .tcp_state import TcpState
+from .tcp_state import TcpState, ask_for_bbr
 
 _QUICK_SECONDS = 1e-3  # while the peer answers this fast, a wait spins before it sleeps
 _SMALL_FRAME_BYTES = 16 << 10  # a frame this small is sent in one call that keeps the GIL
@@ -71,10 +71,12 @@ class Connection:
             _tune(sock)
 
     def trust(self) -> None:
-        """Lifts the limits that hold until the peer has authenticated."""
+        """Lifts the limits that hold until the peer has authenticated, and readies for tensors."""
         self._decoder.message_limit = limits.MESSAGE_BYTES
         self._decoder.payload_limit = 8 * limits.MODEL_BYTES  # a model with its optimizer state
         self._takes_fds = self.is_local
+        if not self.is_local:
+            ask_for_bbr(self.socket)
 
     def break_when_unacknowledged(self, seconds: int) -> None:
         """Makes the kernel end the connection once sent data goes unacknowledged for that long.

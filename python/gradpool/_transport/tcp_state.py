@@ -1,5 +1,7 @@
-"""What Linux knows about the sending side of a TCP connection."""
+"""What Linux knows about the sending side of a TCP connection, and how it paces it."""
 
+import contextlib
+import ipaddress
 import socket
 import struct
 from typing import NamedTuple
@@ -32,3 +34,13 @@ class TcpState(NamedTuple):
         # A peer that is short of memory can close its window on data that is already in flight.
         blocked = not self.window if self.in_flight else bool(self.unsent)
         return blocked and self.unanswered_probes < 2
+
+
+def ask_for_bbr(sock: socket.socket) -> None:
+    """Asks for BBR on a connected socket that leaves loopback. Many machines deny it.
+
+    Cubic takes every lost packet for congestion, and so uses a twentieth of a long, lossy link.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        if not ipaddress.ip_address(sock.getpeername()[0].removeprefix("::ffff:")).is_loopback:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
