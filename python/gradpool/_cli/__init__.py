@@ -2,14 +2,24 @@
 
 import click
 
+from .._base.wording import printable
 from . import access, demo
 from .export.command import export as export_command
+from .failures import Misuse
 from .monitor.status import status
 from .run.command import run as run_command
 from .serve.command import serve as serve_command
 
 
+class _Commands(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name.endswith(".py") and not ctx.resilient_parsing:
+            raise Misuse(f"to start a script, use `gradpool run -n 2 {printable(cmd_name)}`")
+        return super().get_command(ctx, cmd_name)
+
+
 @click.group(
+    cls=_Commands,
     commands=[access.token, demo.demo, export_command, run_command, serve_command, status],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -20,20 +20,35 @@ CLIENT_WORDING = {  # for `TerseCommand`
     "insecure=True": "--insecure",
 }
 
+# For `TerseCommand` too.
+TOKEN_REMEDY = {
+    r"option\W+--token(?![\w-])": "use $GRADPOOL_TOKEN or --token-file, since ps shows flags"
+}
+CLIENT_REMEDIES = TOKEN_REMEDY | {
+    r"Missing argument '(ADDRESS|SOURCE)'|option\W+(-p|--(port|host|address|server|bind))\b": (
+        "give the address that `gradpool serve` printed, as in 127.0.0.1:5000, or a checkpoint"
+    ),
+    r"Missing argument 'FILE'": "name the file to write too, as in model.safetensors",
+}
+
 token_file = click.option(
-    "--token-file", type=FILE, help="A file that holds the token, instead of $GRADPOOL_TOKEN."
+    "--token-file", type=FILE, help="A UTF-8 file that holds the token, instead of $GRADPOOL_TOKEN."
 )
 tls_key = click.option(
-    "--tls-key", type=FILE, help="The certificate's private key, unless its file includes it."
+    "--tls-key", type=FILE, help="The certificate's unencrypted key, unless its file has it."
 )
 no_tls = click.option(
-    "--no-tls", is_flag=True, help="Keep the token, but do not encrypt. Needed on both sides."
+    "--no-tls", is_flag=True, help="Keep the token, but do not encrypt. Set it on both sides."
 )
 
 
 @click.command()
 def token() -> None:
-    """Print a new random token, for $GRADPOOL_TOKEN or --token-file."""
+    """Print a new token of 256 random bits.
+
+    Give it to every process of a job, as $GRADPOOL_TOKEN or in a --token-file. It decides who gets
+    in, and encrypts the traffic. Whitespace around it and a byte-order mark are ignored.
+    """
     click.echo(secrets.token_hex(32))
 
 

@@ -21,7 +21,7 @@ from .._server.net.endpoint import serve
 from .._server.parameter_server import ParameterServer
 from .._training.strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy, choose
 from .failures import TerseCommand
-from .run.command import launch
+from .run.launch import launch
 from .run.replacements import Replacements
 
 _MOST_WORKERS = 64  # each needs an image for every batch of an epoch

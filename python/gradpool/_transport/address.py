@@ -28,7 +28,7 @@ class Address(NamedTuple):
         if match is None or int(match["port"]) > 65535 or not _well_formed(match):
             raise ValueError(
                 f"malformed address {quoted(text)}; expected host:port, tcp://host:port or "
-                "[::1]:port, with a port up to 65535"
+                f"[::1]:port, with a port up to 65535{suggested_address(text)}"
             )
         return cls(match["v6"] or match["host"], int(match["port"]))
 
@@ -47,6 +47,13 @@ class Address(NamedTuple):
         An IP address is not, and neither is a name for loopback itself, such as localhost.
         """
         return not _NOT_A_MACHINE.search(self.host)
+
+
+def suggested_address(text: str) -> str:
+    """For a bare port or a URL, the end of a message that offers what was probably meant."""
+    if port := re.fullmatch(r":?(\d{1,5})", text, re.ASCII):
+        return f"; on this machine, that port is 127.0.0.1:{port[1]}"
+    return "; leave out the http://" if text.startswith("http://") else ""
 
 
 def _well_formed(match: re.Match[str]) -> bool:

@@ -18,6 +18,7 @@ from ..._server.parameter_server import ParameterServer, coordinator_of
 from ..._server.storage import checkpoint_file, files
 from ..._tensors.arrays import Array
 from ..._training.adapters import FILE_PREFIX
+from ..._transport.address import suggested_address
 from .. import access
 from ..failures import TerseCommand
 from ..model_files import foreign_kind, read_model
@@ -25,13 +26,24 @@ from ..saved import saved_server
 from . import adapter_file
 
 
-@click.command(cls=TerseCommand, wording=access.CLIENT_WORDING)
+@click.command(cls=TerseCommand, wording=access.CLIENT_WORDING, remedies=access.CLIENT_REMEDIES)
 @click.argument("source")
 @click.argument("file", type=click.Path())
-@click.option("--keep", is_flag=True, help="Keep the tensors that only FILE has.")
+@click.option(
+    "--keep", is_flag=True, help="Keep the tensors that only FILE has, such as a frozen embedding."
+)
 @click.option("--force", is_flag=True, help="Lose those, and accept shards of different versions.")
-@click.option("--adapter", metavar="NAME", help="Which of several adapters to write.")
-@click.option("--submodule", metavar="PATH", help="The adapted model within the trained module.")
+@click.option(
+    "--adapter",
+    metavar="NAME",
+    help="Which of several adapters to write, unless FILE's folder has its name.",
+)
+@click.option(
+    "--submodule",
+    metavar="PATH",
+    help="The adapted model within the trained module, or '' for all of it. Needed if there are "
+    "two, or if there is neither a PeftModel nor a FILE yet.",
+)
 @click.option("--timeout", default=3.0, show_default=True, help="Seconds to wait for a connection.")
 @access.client_options
 def export(
@@ -44,10 +56,15 @@ def export(
     timeout: float,
     **flags: Any,
 ) -> None:
-    """Write the model of SOURCE to FILE as safetensors, with no optimizer state or settings.
+    """Write the model of SOURCE to FILE as safetensors.
 
-    SOURCE is a checkpoint or a server's address. For shards, give all of theirs, joined by commas.
-    A FILE called adapter_model.safetensors gets the names that PEFT loads.
+    SOURCE is a checkpoint with its journal, or a server's address. For shards, give all of theirs,
+    joined by commas, and addresses in order. FILE gets only the model's tensors. It is replaced
+    atomically, and never if it is a checkpoint.
+
+    A FILE called adapter_model.safetensors gets the names that PEFT loads, for LoRA, DoRA, IA3,
+    LoHa and LoKr, and any base weights that the server has. For other methods, or under
+    ensure_weight_tying, use gradpool.torch.load_parameters and let the module save.
     """
     for_peft = os.path.basename(file) == adapter_file.NAME
     if not for_peft and (adapter, submodule) != (None, None):
@@ -55,6 +72,8 @@ def export(
     present = _shapes_in(file, force)
     parts = [source] if os.path.lexists(source) else [part.strip() for part in source.split(",")]
     paths = [part for part in parts if os.path.lexists(part) or ":" not in part]
+    if not os.path.lexists(source) and (meant := suggested_address(source)):
+        raise ValueError(f"{quoted(source)} is neither host:port nor a file{meant}")
     if not paths:
         timeout = checks.number("--timeout", timeout, above=0)
         credentials = access.client_credentials(**flags)

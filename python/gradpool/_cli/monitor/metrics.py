@@ -3,14 +3,12 @@
 The number of series is bounded: only connected DiLoCo workers have series of their own.
 """
 
+import collections
 import contextlib
 import logging
 import math
 import socket
-import socketserver
-import sys
 import threading
-import time
 import typing
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,7 +24,7 @@ with needs("metrics", "gradpool serve --metrics"):
 _log = logging.getLogger("gradpool.server")
 
 _CONNECTIONS = 16
-_CONNECTION_SECONDS = 10.0  # Prometheus' own default limit for a scrape
+_CONNECTION_SECONDS = 10.0  # of silence; Prometheus' own default limit for a scrape
 _MOST_WORKERS = 256  # with series of their own
 _STALENESS_BOUNDS = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, math.inf)
 _STATES = typing.get_args(typing.get_type_hints(WorkerStats)["state"])
@@ -40,76 +38,51 @@ def exported(stats: Callable[[], ParameterServerStats], address: Address) -> Ite
     collectors.register(_Collector(stats))
     prometheus_client.ProcessCollector(registry=collectors)
     try:
-        http = _ScrapeServer(address, collectors)
+        ip = address.resolve()[0][1][0]  # the first, as the server takes, for a name with several
+        http, _ = prometheus_client.start_http_server(address.port, ip, collectors)
     except OSError as error:
         raise OSError(error.errno, f"cannot serve metrics on {address}: {error.strerror}") from None
     with http:
-        threading.Thread(target=http.serve_forever, name="gradpool-metrics", daemon=True).start()
+        _limit_connections(http)
         try:
-            yield Address(address.host, http.server_address[1])
+            yield Address(address.host, http.server_port)
         finally:
             http.shutdown()
 
 
-class _ScrapeServer(socketserver.ThreadingTCPServer):
-    """An HTTP server whose connections are few and short.
+def _limit_connections(http: Any) -> None:
+    """Sets a `socketserver`'s hooks to cut idle connections, and the oldest of too many.
 
     Anyone who reaches the port can connect, and each connection costs a thread and a descriptor of
-    the training server. So the oldest is cut when there are too many, and any that takes too long.
+    the training server.
     """
+    lock, held = threading.Lock(), collections.deque[socket.socket]()  # oldest first
 
-    allow_reuse_address = True
-    daemon_threads = True
-    request_queue_size = 128
+    def admit(connection: socket.socket, origin: object) -> bool:
+        connection.settimeout(_CONNECTION_SECONDS)
+        with lock:
+            held.append(connection)
+            if len(held) > _CONNECTIONS:
+                with contextlib.suppress(OSError):
+                    held.popleft().shutdown(socket.SHUT_RDWR)  # its thread then closes it
+        return True
 
-    def __init__(self, address: Address, collectors: registry.CollectorRegistry) -> None:
-        # The first address, as the server takes, for names with several.
-        self.address_family, target = address.resolve()[0]
-        self._changed = threading.Condition()
-        self._deadlines: dict[socket.socket, float] = {}  # of the open connections, oldest first
-        super().__init__(target, prometheus_client.MetricsHandler.factory(collectors))
+    def close(connection: socket.socket) -> None:
+        with lock, connection, contextlib.suppress(ValueError):
+            held.remove(connection)
 
-    def get_request(self) -> tuple[socket.socket, Any]:
-        with self._changed:
-            while len(self._deadlines) >= _CONNECTIONS:
-                _cut(next(iter(self._deadlines)))
-                self._changed.wait()
-        try:
-            connection, origin = self.socket.accept()
-        except OSError:
-            time.sleep(0.05)  # out of descriptors, and the caller would try again at once
-            raise
-        with self._changed:
-            self._deadlines[connection] = time.monotonic() + _CONNECTION_SECONDS
-        return connection, origin
-
-    def service_actions(self) -> None:
-        """Cuts the overdue connections. `serve_forever` calls this twice a second or more."""
-        with self._changed:
-            for connection, deadline in self._deadlines.items():
-                if deadline < time.monotonic():
-                    _cut(connection)
-
-    def close_request(self, request: Any) -> None:
-        with self._changed:
-            del self._deadlines[request]
-            request.close()
-            self._changed.notify()
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        level = logging.DEBUG if isinstance(sys.exception(), OSError) else logging.ERROR
-        _log.log(level, "a scrape of the metrics failed", exc_info=True)
-
-
-def _cut(connection: socket.socket) -> None:
-    """Wakes the connection's thread, which then closes it."""
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+    http.verify_request, http.close_request = admit, close
+    http.handle_error = lambda *_: _log.debug("a scrape of the metrics failed", exc_info=True)
+    http.socket.listen(128)  # so that a burst of connections does not make a scrape retry
 
 
 def _reports(workers: list[WorkerStats]) -> Iterator[core.Metric]:
     """What the connected DiLoCo workers said with their last pushes."""
-    steps = core.GaugeMetricFamily("gradpool_worker_steps", "At its last push.", labels=["worker"])
+    steps = core.GaugeMetricFamily(
+        "gradpool_worker_steps",
+        "Of a connected DiLoCo worker, at its last push.",
+        labels=["worker"],
+    )
     reports = core.GaugeMetricFamily(
         "gradpool_worker_report", "As given to DiLoCo.step().", labels=["worker", "name"]
     )
@@ -138,8 +111,12 @@ class _Collector(registry.Collector):
             ("pending_updates", "Contributions in the open round.", stats.pending_updates),
             ("awaited_workers", "Workers that the open round lacks.", len(stats.waiting_for)),
             ("refused_workers", "Workers whose latest contribution was refused.", refused),
-            ("memory_bytes", "Versions, state and staging.", stats.memory_usage_mb * 2**20),
-            ("gradient_norm", "Of the last step, before clipping.", norm),
+            (
+                "memory_bytes",
+                "Versions, optimizer state and staging.",
+                stats.memory_usage_mb * 2**20,
+            ),
+            ("gradient_norm", "Of the last step, before clipping; NaN before one.", norm),
         ):
             yield core.GaugeMetricFamily(f"gradpool_{name}", text, value)
         for name, text, value in (
@@ -151,7 +128,9 @@ class _Collector(registry.Collector):
         ):
             yield core.CounterMetricFamily(f"gradpool_{name}", text, value)
 
-        workers = core.GaugeMetricFamily("gradpool_workers", "Workers seen.", labels=["state"])
+        workers = core.GaugeMetricFamily(
+            "gradpool_workers", "Among the 4,096 ids seen last.", labels=["state"]
+        )
         for state in _STATES:
             workers.add_metric([state], sum(worker.state == state for worker in stats.workers))
         yield workers

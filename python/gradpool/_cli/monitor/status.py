@@ -17,27 +17,34 @@ from ..._client.client import ParameterServerClient
 from ..._protocol.stats import ParameterServerStats, WorkerStats
 from ..._server.parameter_server import load_to_read
 from ..._server.storage.checkpoint import read_manifest
+from ..._transport.address import suggested_address
 from ...errors import ServerRestartedError, ServerUnavailableError, TimeoutError
 from .. import access
 from ..failures import TerseCommand
 
 
-@click.command(cls=TerseCommand, wording=access.CLIENT_WORDING)
+@click.command(cls=TerseCommand, wording=access.CLIENT_WORDING, remedies=access.CLIENT_REMEDIES)
 @click.argument("address")
-@click.option("--watch", is_flag=True, help="Refresh until Ctrl-C, through restarts too.")
-@click.option("--json", "as_json", is_flag=True, help="Print the stats as one line of JSON.")
+@click.option("--watch", is_flag=True, help="Refresh until Ctrl-C, through outages and restarts.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print gp.ParameterServerStats as a line of JSON."
+)
 @click.option(
     "--interval", default=1.0, show_default=True, help="Seconds between refreshes of --watch."
 )
-@click.option("--timeout", default=3.0, show_default=True, help="Seconds to wait for the server.")
+@click.option("--timeout", default=3.0, show_default=True, help="Seconds to wait for an answer.")
 @access.client_options
 def status(
     address: str, watch: bool, as_json: bool, interval: float, timeout: float, **flags: Any
 ) -> None:
-    """Show the version, the open round, the traffic and the workers of the server at ADDRESS.
+    """Show what the server at ADDRESS is doing.
 
-    For shards, give one address for that shard alone, or all of them in order, joined by commas.
-    ADDRESS may also be a checkpoint file.
+    That is its version, open round, traffic and workers, with the reason for each one's latest
+    refusal. If not all the workers fit, the lost and the awaited ones are shown.
+
+    For shards, give one address for that shard alone, or all of them in order, joined by commas,
+    for the lowest version and the sums of bytes and memory. For a checkpoint file, it shows what a
+    server would resume with, the journal included.
     """
     checks.number("--interval", interval, above=0, at_most=86400)
     if os.path.isfile(address) or ":" not in address:
@@ -73,7 +80,10 @@ def _show(
 def _saved_stats(path: str) -> ParameterServerStats:
     """The stats of a server that had just loaded this checkpoint."""
     if not os.path.lexists(path):
-        raise ValueError(f"malformed address {quoted(path)}: it is neither host:port nor a file")
+        raise ValueError(
+            f"malformed address {quoted(path)}: it is neither host:port nor a file"
+            + suggested_address(path)
+        )
     manifest = read_manifest(path, verify=True)
     if manifest.journal is not None and manifest.journal.required:  # so the manifest may be behind
         return load_to_read(path).stats()

@@ -8,8 +8,6 @@ import os
 import resource
 import secrets
 import shlex
-import signal
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -24,49 +22,37 @@ from ..._server.storage.schedule import Schedule
 from ..._transport import Address, Credentials
 from ...errors import CheckpointError
 from .. import access
-from ..failures import TerseCommand
-from . import initial, round_log, settings
+from ..stopping import StopRequest
+from . import guidance, initial, round_log, settings
 
 _log = logging.getLogger("gradpool.server")
 
 _POLL_SECONDS = 0.2
-_WORDING = {
-    "num_nodes": "--workers",
-    "expected_updates_per_round": "--quorum",
-    "min_updates_per_round": "--min-updates",
-    "round_timeout": "--round-timeout",
-    "lost_after": "--lost-after",
-    "deterministic=True": "--deterministic",
-    "repeats": "--repeats",
-    "clip_grad_norm": "--clip-grad-norm",
-    "optimizer=": "--optimizer",
-    "pass journal=False": "pass --no-journal",
-    "token=": "--token-file",
-    "insecure=True": "--insecure",
-}
 
 
-@click.command(cls=TerseCommand, wording=_WORDING)
+@click.command(cls=guidance.SectionedCommand, wording=guidance.WORDING, remedies=guidance.REMEDIES)
 @click.option(
     "--bind",
     type=Address.parse,
     default="127.0.0.1:0",
     show_default=True,
-    metavar="ADDRESS",
-    help="Where to listen. Port 0 takes a free one.",
+    metavar="HOST:PORT",
+    help="Where to listen. Port 0 takes a free one. For other machines, give 0.0.0.0:PORT and a "
+    "token.",
 )
 @click.option(
     "--checkpoint",
     type=click.Path(dir_okay=False),
-    help="Keep the job in this file, and resume from it if it exists. Without it, the model is "
-    "saved once a minute to a new file in ~/.local/state/gradpool.",
+    help="Keep the job in this file, and resume from it if it exists. Without it, a model that "
+    "has stepped is saved once a minute to a new private file in $XDG_STATE_HOME/gradpool or "
+    "~/.local/state/gradpool, which the log names.",
 )
 @click.option("--no-checkpoint", is_flag=True, help="Save nothing.")
 @click.option(
     "--checkpoint-every",
     type=click.IntRange(min=1),
     metavar="N",
-    help="Also save it every N versions.",
+    help="Also save it at each multiple of N versions.",
 )
 @click.option(
     "--journal/--no-journal",
@@ -78,8 +64,9 @@ _WORDING = {
     "--init",
     multiple=True,
     metavar="FILE",
-    help="The first model: .safetensors, .npz, or a Hugging Face folder or index. Repeatable. "
-    "Without it, a worker gives one.",
+    help="An .npz (in its own order), a .safetensors (sorted by dtype and name), a Hugging Face "
+    "folder or index, or a checkpoint's parameters. Never a pickle. Repeatable, if no name is in "
+    "two files. On resuming it is only compared. Without it, a worker gives the model.",
 )
 @click.option(
     "--skip",
@@ -93,7 +80,8 @@ _WORDING = {
     "buffers",
     multiple=True,
     metavar="PATTERN",
-    help="Float tensors in --init that no optimizer touches, such as '*.running_*'. Repeatable.",
+    help="Float tensors in --init that no optimizer touches, in place of those whose names end in "
+    "running_mean or running_var. Repeatable.",
 )
 @settings.options
 @access.token_file
@@ -109,21 +97,24 @@ _WORDING = {
 @click.option(
     "--metrics",
     type=Address.parse,
-    metavar="ADDRESS",
-    help="Serve Prometheus metrics here, without authentication.",
+    metavar="HOST:PORT",
+    help="Serve Prometheus metrics here, with neither token nor TLS, and print their URL. Each "
+    "explains itself there. Needs the metrics extra.",
 )
 @click.option(
     "--round-log",
     "round_log_path",
     type=click.Path(dir_okay=False),
-    help="Append a line of JSON to this file for each round: its contributions, refused ones too.",
+    help="Append a line of JSON to this file for each round, as watch_rounds() gives them. "
+    "It is not synced, so a kill can cost its last lines.",
 )
 @click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
     show_default=True,
-    help="For the log on stderr.",
+    help="For the log on stderr. warning adds lost workers and refused connections; info, workers' "
+    "comings and goings, refused pushes and saves; debug, stale pushes and why connections ended.",
 )
 def serve(
     bind: Address,
@@ -145,12 +136,22 @@ def serve(
     log_level: str,
     **flags: Any,
 ) -> None:
-    """Run a parameter server until SIGTERM or Ctrl-C, then save its checkpoint.
+    """Run a parameter server.
 
-    It prints "listening on HOST:PORT" when ready. On resuming, each flag overrides that one saved
-    setting, and "none" clears it.
+    This one takes an AdamW step whenever four workers have pushed. After a stop or a kill, the same
+    command resumes with nothing lost:
+
+    \b
+      gradpool serve --bind 127.0.0.1:5000 --checkpoint job.safetensors \\
+          --workers 4 --optimizer adamw --lr 3e-4
+
+    It prints "listening on HOST:PORT" when ready. SIGTERM, SIGHUP or Ctrl-C saves and exits with 0,
+    and further signals cannot cut the save short. A mistake or a failed save exits with 1 or 2.
+
+    On resuming, each flag overrides that one saved setting, and "none" clears it. The log gives the
+    settings in effect.
     """
-    stop = _Stop()
+    stop = StopRequest()
     if checkpoint_every is not None and checkpoint is None:
         raise click.UsageError("--checkpoint-every needs --checkpoint")
     if journal and checkpoint is None:
@@ -209,6 +210,8 @@ def serve(
             _log.info("will save to %r; to resume, add %s", path, flags_to_resume)
         elif saved is not None:
             _log.info("resumed from %r at version %d", saved, server.current_round())
+        if not bind.port:
+            _log.info(guidance.about_a_free_port(Address.parse(endpoint.address)))
         _log.info("settings: %s", json.dumps(coordinator_of(server).settings.summary()))
         click.echo(f"listening on {endpoint.address}")
         if metrics is not None:
@@ -217,33 +220,6 @@ def serve(
             if endpoint.wait(_POLL_SECONDS):
                 return  # its journal has failed, which closing it raises
         _log.info("stopping on %s", stop.received.name)
-
-
-class _Stop:
-    """A request to stop. It exits at once during start-up, while there is nothing to lose.
-
-    Further requests are ignored, so that an impatient second Ctrl-C cannot cost the last save.
-    """
-
-    def __init__(self) -> None:
-        self.received: signal.Signals | None = None
-        self._deferred = False
-        self._numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-            self._numbers.append(signal.SIGHUP)
-        for number in self._numbers:
-            signal.signal(number, self._handle)
-
-    def defer(self) -> None:
-        """From now on, a request only sets `received`."""
-        self._deferred = True
-
-    def _handle(self, number: int, _: object) -> None:
-        for each in self._numbers:
-            signal.signal(each, signal.SIG_IGN)
-        self.received = signal.Signals(number)
-        if not self._deferred:
-            sys.exit(0)
 
 
 def _check_round_log(path: str, checkpoint: str | None, inputs: list[str | None]) -> None:

@@ -64,7 +64,8 @@ _OPTIONS = [
         "expected_updates_per_round",
         kind=int,
         words=("all",),
-        help="The contributions that close a round: --workers by default, else 1.",
+        help="The contributions that close a round: --workers by default. Without either, "
+        "each gradient is a step, and the first DiLoCo worker makes it all.",
     ),
     _clearable(
         "--min-updates",
@@ -93,7 +94,8 @@ _OPTIONS = [
         "--optimizer",
         type=click.Choice([*CLASSES, "none"], case_sensitive=False),
         metavar="NAME",
-        help=f"{', '.join(CLASSES)} or none, in any case. The defaults are torch.optim's.",
+        help=f"{', '.join(CLASSES)} or none, in any case. Without one, pushes bring their own. "
+        "The flags below default as in torch.optim, and apply to every parameter group.",
     ),
     _number("lr", "The learning rate."),
     _number("weight-decay", "For all but SparseAdam and Yogi."),
@@ -114,8 +116,13 @@ _OPTIONS = [
         kind=int,
         help="Refuse contributions computed more versions ago than this.",
     ),
-    _number("staleness-factor", "Damp a contribution by this for each version it is late."),
-    _number("staleness-exponent", "Also divide one that is s late by (1 + s) to this power."),
+    _number(
+        "staleness-factor", "Damp a contribution by this for each version it is late; 1 by default."
+    ),
+    _number(
+        "staleness-exponent",
+        "Also divide one that is s late by (1 + s) to this power; 0 by default.",
+    ),
     _switch("repeats", "Let a worker contribute several times to a round, and never wait for it."),
     _switch("deterministic", "Sum in worker order (default), or on arrival in less memory."),
     _switch("check-finite", "Refuse NaNs and infinities (default)."),
