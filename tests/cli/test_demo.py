@@ -101,6 +101,7 @@ def test_the_networks_gradients_are_autograds_and_no_image_is_in_two_sets():
         (["--strategy", "asynchronous"], "asynchronous", 4),
     ],
 )
+@pytest.mark.slow
 def test_every_strategy_learns_the_digits(flags, strategy, workers):
     done = gradpool("demo", "--json", *flags, env={"GRADPOOL_TOKEN": "a token for the demo's test"})
     assert done.returncode == 0, done.stderr
@@ -176,6 +177,7 @@ def test_kill_ends_one_rank_by_sigkill_and_the_rest_count_every_batch_once():
     assert result["strategy"] == "all_reduce" and result["test_accuracy"] >= 0.95
 
 
+@pytest.mark.slow
 def test_kill_tells_of_the_pause_and_plots_without_torch(tmp_path):
     flags = "--kill", "--strategy", "hierarchical", "--workers", "2", "--plot", "curves.svg"
     done = without("torch", *flags, cwd=tmp_path)
@@ -185,6 +187,7 @@ def test_kill_tells_of_the_pause_and_plots_without_torch(tmp_path):
     assert "rank 0 is killed" in (tmp_path / "curves.svg").read_text()
 
 
+@pytest.mark.slow
 def test_kill_fails_if_its_check_does():
     done = under(FORGETTING, "demo", "--kill", "--workers", "2")
     assert done.returncode == 1
@@ -193,6 +196,7 @@ def test_kill_fails_if_its_check_does():
     assert "the check failed" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_audit_finds_a_repeated_share_and_a_batch_that_left_no_trace(tmp_path, monkeypatch):
     train, test = digits.load()
     workspace = Workspace(tmp_path)
