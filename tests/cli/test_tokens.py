@@ -1,6 +1,7 @@
 """A token from a file and from $GRADPOOL_TOKEN, as editors and shells leave them."""
 
 import os
+import time
 
 import pytest
 from click.testing import CliRunner
@@ -8,6 +9,7 @@ from click.testing import CliRunner
 import gradpool as gp
 from gradpool._cli import main
 from gradpool._cli.access import read_token
+from gradpool._transport.tokens import claims_of
 
 TOKEN = "sécret\nsecond line"
 WINDOWS = "sécret\r\nsecond line\r\n"
@@ -48,6 +50,39 @@ def test_the_command_prints_a_new_token_that_a_file_can_hold(tmp_path):
     assert first != second and len(bytes.fromhex(first)) == 32
     (path := tmp_path / "token").write_text(first)
     assert read_token(str(path)) + "\n" == first
+
+
+def test_the_command_derives_what_the_function_does(tmp_path, monkeypatch):
+    def derived(*flags):
+        return CliRunner().invoke(main, ["token", *flags]).output.strip()
+
+    monkeypatch.setenv("GRADPOOL_TOKEN", "root\n")
+    assert derived("--observer") == gp.derive_token("root")
+    expected = gp.derive_token("root", worker_id=0, max_weight=500)
+    assert derived("--worker", "0", "--max-weight", "500") == expected
+    (path := tmp_path / "token").write_text("another\n")
+    assert derived("--observer", "--token-file", str(path)) == gp.derive_token("another")
+    for text, seconds in {"90s": 90, "1.5m": 90, "12h": 43_200, "30d": 2_592_000}.items():
+        before = time.time()
+        end = claims_of(derived("--worker", "3", "--expires", text).encode()).expires / 1000
+        assert before - 0.001 <= end - seconds <= time.time() + 0.001
+
+
+@pytest.mark.parametrize(
+    ("root", "flags", "words"),
+    [
+        ("", "--worker 3", "give the server's token"),
+        ("root", "--expires 30d", "--worker ID or --observer"),
+        ("root", "--worker 0 --observer", "contradicts"),
+        ("root", "--observer --max-weight 1", "--max-weight needs --worker"),
+        ("root", "--worker 3 --max-weight 0", "--max-weight must be finite and above 0"),
+        ("root", "--worker 3 --expires 30", "such as 90s"),
+        (gp.derive_token("root", worker_id=3), "--worker 4", "itself derived"),
+    ],
+)
+def test_a_mistake_prints_no_token(root, flags, words):
+    result = CliRunner().invoke(main, ["token", *flags.split()], env={"GRADPOOL_TOKEN": root})
+    assert result.exit_code and not result.stdout and words in result.stderr
 
 
 def test_status_needs_no_tls_exactly_if_the_server_has_it(monkeypatch):

@@ -3,12 +3,13 @@
 import click
 
 from .._base.wording import printable
-from . import access, demo
+from . import demo
 from .export.command import export as export_command
 from .failures import Misuse
 from .monitor.status import status
 from .run.command import run as run_command
 from .serve.command import serve as serve_command
+from .token import token
 
 
 class _Commands(click.Group):
@@ -20,7 +21,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[access.token, demo.demo, export_command, run_command, serve_command, status],
+    commands=[demo.demo, export_command, run_command, serve_command, status, token],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="gradpool")

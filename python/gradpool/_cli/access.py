@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import ssl
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -40,16 +39,6 @@ tls_key = click.option(
 no_tls = click.option(
     "--no-tls", is_flag=True, help="Keep the token, but do not encrypt. Set it on both sides."
 )
-
-
-@click.command()
-def token() -> None:
-    """Print a new token of 256 random bits.
-
-    Give it to every process of a job, as $GRADPOOL_TOKEN or in a --token-file. It decides who gets
-    in, and encrypts the traffic. Whitespace around it and a byte-order mark are ignored.
-    """
-    click.echo(secrets.token_hex(32))
 
 
 def client_options(command: Callable[..., Any]) -> Callable[..., Any]:
