@@ -38,6 +38,11 @@ class DiLoCoCallback(transformers.TrainerCallback):
 
     Trainer tells no callback of an error. Train inside `with callback:` to leave the job then too.
 
+    A joiner has your callbacks called as each missed epoch begins and ends, and what they write
+    into the weights is undone. One that joins a job which has ended trains nothing, and logs that.
+    One whose scheduler follows a metric is refused if it has missed more than its `patience`.
+    Worker 0 keeps the script's seeds. It uses Trainer's private counters, as of transformers 5.27.
+
     Args:
         server, worker_id, diloco_options: As for `gradpool.torch.DiLoCo`, which needs `sync_every`.
     """

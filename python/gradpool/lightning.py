@@ -28,6 +28,17 @@ class DiLoCoCallback(pl.Callback):
     position, reports the loss, and closes when training ends. Steps are those of `global_step`.
     From then on it is the first of the callbacks, so the others see each step's sync.
 
+    A joiner has your hooks, `GradientAccumulationScheduler` and `BaseFinetuning` called as each
+    missed epoch begins and ends. What they write into the weights is undone, and an error at an
+    epoch's end is only logged. One that joins a job which has ended trains nothing, and logs that.
+    Worker 0 keeps the script's seeds. It uses Lightning's private counters, as of version 2.6.
+
+    A joiner that cannot be brought to the job's position is refused, and must resume from another
+    worker's checkpoint. That is one with a scheduler that follows a metric and has missed more than
+    its `patience`; one that has missed an epoch of `StochasticWeightAveraging` or `ModelPruning`;
+    and one with a scheduler or a callback that goes by epochs, under manual optimization or with
+    data that has no length. End such a job by `max_steps`.
+
     Args:
         server, worker_id, diloco_options: As for `gradpool.torch.DiLoCo`, which needs `sync_every`.
     """

@@ -269,6 +269,7 @@ def use_across_a_fork(rank):
     return os.waitpid(child, 0)[1], asyncio.run(client.get_server_stats()).current_version
 
 
+@pytest.mark.slow
 def test_it_crosses_neither_a_fork_nor_a_pickle():
     assert run_ranks(1, use_across_a_fork) == [(0, 0)]
     with pytest.raises(TypeError, match="pass the server's address"):

@@ -435,6 +435,7 @@ def test_closing_ends_a_wait_and_later_calls_say_so(rig):
     assert values(rig.client(1).push_pull(MODEL)) == {"w": [0, 0], "b": [0]}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_tensor_over_2_gib_makes_the_round_trip(rig):
     size = 2**29 + 1001

@@ -135,7 +135,7 @@ def _push(client, slot, generator):
 def _servers(client):
     """The client's view of each server, with its `run` and `version`."""
     core = core_of(client)
-    return core._backend._proxies if core.sharded else [core._backend]
+    return core.backend.proxies
 
 
 def _zeros(servers):

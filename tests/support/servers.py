@@ -41,7 +41,7 @@ def impatient(client, *, timeout=60, connect_timeout=60):
     options = dataclasses.replace(core.options, connect_timeout=connect_timeout)
     with (
         mock.patch.object(core.lock, "timeout", timeout),
-        mock.patch.object(core._backend, "_options", options),
+        mock.patch.object(core.backend, "_options", options),
     ):
         yield
 

@@ -647,6 +647,7 @@ def test_accelerate_prepares_the_wrapper(server):
     assert_close(model, by_hand()[0])
 
 
+@pytest.mark.slow
 def test_a_jobs_ranks_are_one_worker(tmp_path):
     def work(rank, addresses):
         os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2")
@@ -685,6 +686,7 @@ def run_example(monkeypatch, name, *arguments):
     return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
+@pytest.mark.slow
 def test_the_lora_example_learns_and_shares_only_adapters(server, tmp_path, monkeypatch):
     pytest.importorskip("peft")
     arguments = [tiny_gpt2(tmp_path), "--model", tmp_path, "--output", tmp_path / "out"]

@@ -274,6 +274,7 @@ with trained(sys.argv[5]):
 """
 
 
+@pytest.mark.slow
 def test_a_program_that_ends_well_leaves_and_one_that_fails_does_not():
     servers = [gp.ParameterServer(**EVERYONE) for _ in range(5)]
     with contextlib.ExitStack() as stack:
@@ -296,6 +297,7 @@ def test_a_worker_that_missed_rounds_takes_the_jobs_steps(limit):
             assert absent.steps == 10
 
 
+@pytest.mark.slow
 def test_ranks_under_ddp_are_one_worker_and_outlast_their_groups_timeout(tmp_path):
     def work(rank, address):
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)

@@ -194,18 +194,11 @@ class ClientCore(ProcessBound):
             for proxy in self.backend.proxies:
                 proxy.rename(self.options)
 
-    @property
-    def _backend(self) -> Backend:
-        return self.backend
-
-    def enrol(self, request: protocol.Enrol) -> None:
-        self.ask(request, protocol.Enrolled)
-
     def expect_ranks(self, count: int, scope: Deadline | None = None, *, first: bool) -> None:
         self.ask(protocol.ExpectRanks(count, first), Done, scope)
 
     def residuals(self) -> list[Residuals]:
-        """What compression owes each server, until the next push. A pull may be in progress."""
+        """Error feedback's state for each server, until the next push. A pull may be under way."""
         return [each for proxy in self.backend.proxies if (each := proxy.residuals()) is not None]
 
     def restore_residuals(self, saved: list[Residuals]) -> bool:

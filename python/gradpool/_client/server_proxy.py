@@ -29,7 +29,7 @@ _IDS_PER_TABLE = 8  # as many as would fill the room that describing a table tak
 
 
 class ServerProxy(Requester):
-    """One server as a client sees it: its model's layout, and what compression still owes it.
+    """One server as a client sees it: its model's layout, and the state of compression.
 
     It is the `Backend` of a client with one server, whose methods are described there.
     """

@@ -20,7 +20,7 @@ _NAMED = tuple(kind for kind in _KINDS if kind != "topk")  # those that a user g
 
 @dataclasses.dataclass(frozen=True)
 class TopK:
-    """Sends the `ceil(fraction * n)` largest magnitudes of each tensor, and owes the rest."""
+    """Sends the `ceil(fraction * n)` largest magnitudes of each tensor, with error feedback."""
 
     fraction: float
 

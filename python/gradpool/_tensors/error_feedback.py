@@ -15,23 +15,23 @@ _REMEMBERED_SHARES = 8
 # clipped that spike already, and repaying it would crowd out the real gradients for many steps.
 _SPIKE = 1024.0
 
-# A compressor's books for a checkpoint: its numbers, and its arrays by name.
+# A compressor's state for a checkpoint: its numbers, and its arrays by name.
 Residuals: TypeAlias = tuple[dict[str, list[float]], dict[str, Array]]
 
 
-class _Books(NamedTuple):
+class ErrorFeedbackState(NamedTuple):
     """All that a `Compressor` remembers. It is replaced whole, so Ctrl-C cannot leave it torn."""
 
     residual: dict[int, Array]  # by index, of the tensors that have been pushed whole
     # By index, the last pushed tensors' next residual, until that push is known to count.
-    spare: dict[int, Array]
+    pending: dict[int, Array]
     # By index, a factor that is yet to be applied to a residual. It waits for that tensor's next
     # push, so that a push costs only the tensors that it holds.
     scales: dict[int, float]
-    unit: float = 1.0  # the share of a round at which `residual` is owed
+    unit: float = 1.0  # the share of a round that `residual` is scaled for
     shares: tuple[float, ...] = ()  # of the latest pushes
     weight: float | None = None  # that the last push was given
-    others: float = 0.0  # the weight of the rest of its round
+    others_weight: float = 0.0  # of the rest of its round
     accepted: bool = False  # whether the push that left those has counted
 
 
@@ -39,7 +39,7 @@ class Compressor:
     """Encodes one worker's gradients, and keeps the residual: what the encoding has left out.
 
     A gradient counts with its share of a round, which is its weight over the round's total. So
-    the residual is owed at the share of the push that left it, and must be scaled for a push with
+    the residual counts with the share of the push that left it, and must be scaled for a push with
     another. That share is known only once the round has closed. The compressor therefore guesses
     it, and corrects the residual for the difference before the next push.
 
@@ -53,12 +53,12 @@ class Compressor:
             Spec(spec.name, spec.wide_dtype, (0,) if spec.buffer else spec.shape)
             for spec in layout.specs
         )
-        self._books = _Books({}, {}, {})
+        self._state = ErrorFeedbackState({}, {}, {})
 
     @property
     def unsettled(self) -> bool:
         """Whether a push has been accepted since the last `encode`."""
-        return self._books.accepted
+        return self._state.accepted
 
     def encode(
         self,
@@ -76,39 +76,39 @@ class Compressor:
             clip_norm: What the server clips to, if it does.
         """
         self._settle(weight, last_weights)
-        books, indices = self._books, gradients.indices
+        state, indices = self._state, gradients.indices
         offered = list(range(len(self._layout))) if indices is None else indices
-        if list(books.spare) != offered:  # so that pushes of fragments cost only a fragment more
-            self._books = books = books._replace(spare={})
-            spare = {index: self._zeros(index) for index in offered}
-            fresh = {index: self._zeros(index) for index in offered if index not in books.residual}
-            self._books = books = books._replace(residual=books.residual | fresh, spare=spare)
-        if due := books.scales.keys() & offered:
-            scaled = {i: _finite_sum([(books.scales[i], books.residual[i])]) for i in due}
-            scales = {i: scale for i, scale in books.scales.items() if i not in due}
-            self._books = books = books._replace(residual=books.residual | scaled, scales=scales)
+        if list(state.pending) != offered:  # so that pushes of fragments cost only a fragment more
+            self._state = state = state._replace(pending={})
+            pending = {index: self._zeros(index) for index in offered}
+            fresh = {index: self._zeros(index) for index in offered if index not in state.residual}
+            self._state = state = state._replace(residual=state.residual | fresh, pending=pending)
+        if due := state.scales.keys() & offered:
+            scaled = {i: _finite_sum([(state.scales[i], state.residual[i])]) for i in due}
+            scales = {i: scale for i, scale in state.scales.items() if i not in due}
+            self._state = state = state._replace(residual=state.residual | scaled, scales=scales)
         payload = self._encoding.payload_layout(self._layout, indices).native.empty(None)
-        before = self._wide.write([books.residual[i] for i in offered], "residual {}", indices)
-        after = self._wide.write(list(books.spare.values()), "residual {}", indices).tensors
-        spike = math.inf if clip_norm is None else _SPIKE * clip_norm / books.unit
+        before = self._wide.write([state.residual[i] for i in offered], "residual {}", indices)
+        after = self._wide.write(list(state.pending.values()), "residual {}", indices).tensors
+        spike = math.inf if clip_norm is None else _SPIKE * clip_norm / state.unit
         self._encoding.encode(gradients, payload, before.tensors, after, spike)
         return payload
 
     def accept(self) -> None:
         """The last encoded push counted."""
-        self._books = self._books._replace(accepted=True)
+        self._state = self._state._replace(accepted=True)
 
     def export(self, last_weights: tuple[float, float] | None) -> Residuals:
-        """The books, with what the next `encode` will be told. The arrays are not copied."""
-        books, names = self._books, self._layout.names
-        arrays = {f"residual/{names[index]}": array for index, array in books.residual.items()}
-        if books.accepted:
-            arrays |= {f"next/{names[index]}": array for index, array in books.spare.items()}
+        """The state, with what the next `encode` will be told. The arrays are not copied."""
+        state, names = self._state, self._layout.names
+        arrays = {f"residual/{names[index]}": array for index, array in state.residual.items()}
+        if state.accepted:
+            arrays |= {f"next/{names[index]}": array for index, array in state.pending.items()}
         numbers = {
-            "state": [books.unit, books.others, float(books.accepted)],
-            "scales": [books.scales.get(index, 1.0) for index in sorted(books.residual)],
-            "shares": list(books.shares),
-            "weight": [] if books.weight is None else [books.weight],
+            "state": [state.unit, state.others_weight, float(state.accepted)],
+            "scales": [state.scales.get(index, 1.0) for index in sorted(state.residual)],
+            "shares": list(state.shares),
+            "weight": [] if state.weight is None else [state.weight],
             "last_weights": list(last_weights or ()),
         }
         return numbers, arrays
@@ -121,18 +121,20 @@ class Compressor:
             for key, array in arrays.items():
                 part, name = key.split("/", 1)
                 parts[part][self._layout.index[name]] = array
-            residual, spare = (dict(sorted(each.items())) for each in parts.values())
+            residual, pending = (dict(sorted(each.items())) for each in parts.values())
             self._wide.write(list(residual.values()), "residual {}", list(residual))
-            self._wide.write(list(spare.values()), "residual {}", list(spare))
+            self._wide.write(list(pending.values()), "residual {}", list(pending))
             factors = zip(residual, numbers.get("scales", ()), strict=False)
             scales = {index: factor for index, factor in factors if factor != 1}
             unit, others, accepted = numbers["state"]
             shares, weight = tuple(numbers["shares"]), next(iter(numbers["weight"]), None)
         except (KeyError, ValueError):
             return False
-        if not spare.keys() <= residual.keys():
+        if not pending.keys() <= residual.keys():
             return False
-        self._books = _Books(residual, spare, scales, unit, shares, weight, others, bool(accepted))
+        self._state = ErrorFeedbackState(
+            residual, pending, scales, unit, shares, weight, others, bool(accepted)
+        )
         return True
 
     def _zeros(self, index: int) -> Array:
@@ -141,13 +143,18 @@ class Compressor:
 
     def _settle(self, weight: float | None, last_weights: tuple[float, float] | None) -> None:
         """Takes in the last accepted push's residual, and scales all for a push of `weight`."""
-        books = self._books
-        share, shares, last_weight, others = books.unit, books.shares, books.weight, books.others
-        if books.accepted and last_weights is not None:
+        state = self._state
+        share, shares, last_weight, others = (
+            state.unit,
+            state.shares,
+            state.weight,
+            state.others_weight,
+        )
+        if state.accepted and last_weights is not None:
             last_weight, total = last_weights
             share, others = last_weight / total if total else 0.0, total - last_weight
             if not shares:  # the guess so far was that all pushes have the same share
-                books = books._replace(unit=share or books.unit)
+                state = state._replace(unit=share or state.unit)
             shares = (*shares[1 - _REMEMBERED_SHARES :], share)
 
         # A guess that is too low repays too much at once, and one that is too high only repays
@@ -155,22 +162,24 @@ class Compressor:
         guesses = list(shares)
         if weight and last_weight is not None and weight != last_weight:
             guesses.append(weight / (weight + others))
-        unit = max(guesses, default=0.0) or books.unit
+        unit = max(guesses, default=0.0) or state.unit
 
-        residual, spare, scales = books.residual.copy(), books.spare.copy(), books.scales.copy()
-        counted = books.spare if books.accepted else {}
-        if share == books.unit == unit:
+        residual, pending, scales = state.residual.copy(), state.pending.copy(), state.scales.copy()
+        counted = state.pending if state.accepted else {}
+        if share == state.unit == unit:
             for index in counted:
-                residual[index], spare[index] = spare[index], residual[index]
+                residual[index], pending[index] = pending[index], residual[index]
         else:
             # The push repaid `share` of the old residual's `unit`, and left a new one at `share`.
-            for index, old in books.residual.items():
+            for index, old in state.residual.items():
                 if index in counted:
-                    terms = [((books.unit - share) / unit, old), (share / unit, spare[index])]
+                    terms = [((state.unit - share) / unit, old), (share / unit, pending[index])]
                     residual[index] = _finite_sum(terms)
-                elif books.unit != unit:
-                    scales[index] = scales.get(index, 1.0) * (books.unit / unit)
-        self._books = _Books(residual, spare, scales, unit, shares, last_weight, others)
+                elif state.unit != unit:
+                    scales[index] = scales.get(index, 1.0) * (state.unit / unit)
+        self._state = ErrorFeedbackState(
+            residual, pending, scales, unit, shares, last_weight, others
+        )
 
 
 def _finite_sum(terms: list[tuple[float, Array]]) -> Array:

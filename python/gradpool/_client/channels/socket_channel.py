@@ -33,9 +33,8 @@ class SocketChannel:
         self._planes = Planes()
         self._lease: protocol.Lease | None = None  # of the last reply
         self._large = ChannelTransfers(self.name)
-        self._pulled: tuple[Request, protocol.Parameters] | None = (
-            None  # the last pull, and its reply
-        )
+        # The last pull, and its reply.
+        self._pulled: tuple[Request, protocol.Parameters] | None = None
 
     @property
     def resumed_bytes(self) -> int:

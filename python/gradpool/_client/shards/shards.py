@@ -42,7 +42,6 @@ class Shards:
 
     def __init__(self, channels: Sequence[Channel], options: ClientOptions) -> None:
         self.proxies = [ServerProxy(channel, options, is_shard=True) for channel in channels]
-        self._proxies = self.proxies
         self._fan_out = FanOut(self.proxies)
         self._each = self._fan_out.each
         self._layout: Layout | None = None
@@ -256,7 +255,7 @@ class Shards:
         self._each(lambda _, proxy: proxy.connect(deadline), deadline)  # which settles who has it
         missed = [i for i, proxy in enumerate(self.proxies) if proxy.applied < sequence]
         if runs == self._runs() and len(missed) < len(runs):
-            self._tell(dict.fromkeys(missed, protocol.Excuse()), deadline)
+            self._tell(dict.fromkeys(missed, protocol.SkipRound()), deadline)
         self._failed = None
 
     def _check_everywhere(self, push: Push, shares: list[Push], deadline: Deadline) -> None:
@@ -275,7 +274,7 @@ class Shards:
         def check(index: int, proxy: ServerProxy) -> None:
             share = shares[index]
             optimizer = None if share.groups is None else share.groups.encoded
-            request = protocol.Vet(share.kind == "parameter", share.indices, optimizer)
+            request = protocol.CheckPush(share.kind == "parameter", share.indices, optimizer)
             proxy.ask(request, protocol.Done, deadline)
 
         try:
@@ -346,8 +345,8 @@ class Shards:
         - Another's did not, so a late shard has paired its later pushes with the wrong rounds. It
           has already used the very pushes that closed this round elsewhere, and must close short.
         """
-        asking = protocol.GetMarks()
-        last = self._each(lambda _, p: p.ask(asking, protocol.Marks, deadline).marks, deadline)
+        asking, expected = protocol.GetLastPushes(), protocol.LastPushes
+        last = self._each(lambda _, proxy: proxy.ask(asking, expected, deadline).pushes, deadline)
         node, others = self.proxies[0].node, [i for i in range(len(last)) if i not in late]
         # Without this worker's own push, so that a round which has just begun is left alone.
         ahead = {each: push for each, push in last[others[0]].items() if each != node}
@@ -355,7 +354,7 @@ class Shards:
         if node is not None and node in last[late[0]]:
             for index in others:
                 if last[index].get(node) != last[late[0]][node]:
-                    requests[index] = protocol.Excuse()
+                    requests[index] = protocol.SkipRound()
         self._tell(requests, deadline)
 
     def _tell(self, requests: dict[int, protocol.Request], deadline: Deadline) -> None:

@@ -132,7 +132,7 @@ class Flight:
         """What to push with. None leaves it to the server."""
         core = self.route.remote.core
         if core.settings.quorum == 1 and core.settings.num_nodes != 1:
-            self.unaveraged = core.stats(self.scope).active_workers
+            self.unaveraged = job_status(core, self.scope).workers
         if self.route.outer is not None or core.settings.optimizer is not None:
             return self.route.outer
         if self.unaveraged > 1:  # each push would be a whole step with momentum, which diverges
@@ -144,7 +144,5 @@ class Flight:
         remote, buffers = self.route.remote, self.arrays.keys() & self.route.first_buffers
         if not buffers:
             return buffers
-        stats = remote.core.stats(self.scope)
-        gone = {worker.worker_id for worker in stats.workers if worker.state in ("left", "lost")}
-        known = {worker.worker_id for worker in stats.workers}.union(stats.waiting_for)
-        return buffers if any(other < remote.worker_id for other in known - gone) else set()
+        lowest = job_status(remote.core, self.scope).lowest_worker
+        return buffers if lowest is not None and lowest < remote.worker_id else set()

@@ -60,7 +60,7 @@ def resume(syncer: Syncer, saved: SavedPosition) -> None:
         )
         syncer.position.steps = saved.steps
         # A server whose first round is still open, as when others resumed sooner, has no steps.
-        syncer.give_way(keep_steps=not syncer.status.version)
+        syncer.adopt_server_model(keep_steps=not syncer.status.version)
         return
     if not syncer.remote.core.restore_residuals([(r.numbers, r.arrays) for r in saved.residuals]):
         _log.warning("the checkpoint's compression residuals do not fit, and are left out")
@@ -158,7 +158,7 @@ def _offer_model(syncer: Syncer) -> bool:
     taken = _replace_model(syncer, anchors.tensors)
     syncer.refresh_anchors()
     if taken:
-        syncer.give_way()
+        syncer.adopt_server_model()
     return taken
 
 
@@ -184,7 +184,7 @@ def _hand_back(syncer: Syncer, steps: int) -> None:
             remote.worker_id,
         )
     syncer.refresh_anchors()
-    syncer.give_way()
+    syncer.adopt_server_model()
 
 
 def _replace_model(syncer: Syncer, values: Tensors) -> bool:

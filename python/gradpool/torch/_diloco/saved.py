@@ -29,7 +29,7 @@ class SavedFlight(msgspec.Struct):
 
 
 class SavedResiduals(msgspec.Struct):
-    """What compression still owes one server, as `Compressor.export` gives it."""
+    """Error feedback's state for one server, as `Compressor.export` gives it."""
 
     numbers: dict[str, list[float]]
     arrays: dict[str, Array]

@@ -13,6 +13,7 @@ from ..._client.remote_model import RemoteModel
 from ..._transport import Deadline
 from ...errors import GradpoolError
 from .._model.module import ModuleReplica
+from .enrolment import job_status
 
 _open: "weakref.WeakSet[Sibling]" = weakref.WeakSet()
 _lock = threading.Lock()
@@ -88,9 +89,8 @@ class Sibling:
             while others:
                 # In this order, so that a worker that has passed this round is not taken for stuck.
                 awaited = [other for other in others if other._is_awaited()]
-                stats = core.stats()
-                lost = {worker.worker_id for worker in stats.workers if worker.state == "lost"}
-                if stats.current_version >= version or lost.intersection(stats.waiting_for):
+                status = job_status(core)
+                if status.version >= version or status.awaits_lost:
                     return
                 for other in awaited:
                     other.remote.core.set_member(False)
@@ -99,7 +99,6 @@ class Sibling:
 
     def _is_awaited(self) -> bool:
         try:
-            stats = self.remote.core.stats()
+            return job_status(self.remote.core).awaited
         except GradpoolError:  # which is for that wrapper's own next sync to meet
             return False
-        return stats.pending_updates > 0 and self.remote.worker_id in stats.waiting_for

@@ -70,7 +70,7 @@ class Syncer:
         self.dropped = 0
         self.final_residuals: list[Residuals] = []  # compression's, once the client is closed
         self._shared = sorted(index for members in fragments.members for index in members)
-        self._marks: list[VersionVector] = []  # by fragment, when its anchors were pulled
+        self._pulled_at: list[VersionVector] = []  # by fragment, its anchors' versions
         self._version = 0  # the last round that this worker knows of
         self.synced_steps = 0  # the job's at that round, or fewer
         self._pushed_at = monotonic()
@@ -132,10 +132,10 @@ class Syncer:
         self._refresh(download, rejoin=aside)
         anchors.reset_model(local)
         self.written.update(local)
-        self.give_way()
+        self.adopt_server_model()
         self._thread.post(lambda: None)  # starts it now, which a signal handler could not do
         if remote.core.settings.quorum == 1:
-            self._unaveraged = remote.retrying(remote.core.stats).active_workers
+            self._unaveraged = self.status.workers
         self._warn_once()
 
     # The schedule
@@ -175,7 +175,7 @@ class Syncer:
                     break
         elif not last:
             self.refresh_anchors()
-            self.give_way(keep_steps=True)
+            self.adopt_server_model(keep_steps=True)
         elif self.schedule.mix:
             self._reset_model()
         self.position.into_turn, self._pushed_at = 0, monotonic()
@@ -225,7 +225,7 @@ class Syncer:
             self._host,
             {name: float(value) for name, value in position.report.items()},
         )
-        self.remote.rewind(self._marks[fragment])
+        self.remote.rewind(self._pulled_at[fragment])
         resting = sorted(set(members).difference(travelling))
         return Flight(
             self.route, fragment, note, covered, weight, drift, pushed, resting, self._version
@@ -251,7 +251,7 @@ class Syncer:
                 self.anchors.take_in(flight.arrays, mix, flight.pushed if keep_progress else {})
                 self.trained.note()
                 self.position.steps = max(self.position.steps, flight.jobs_steps)
-                self._marks[flight.fragment] = self.remote.versions
+                self._pulled_at[flight.fragment] = self.remote.versions
                 if flight.version:
                     self._version = flight.version
                     self.synced_steps = max(flight.note.steps, flight.jobs_steps)
@@ -269,7 +269,7 @@ class Syncer:
                     return False
                 self._launch()
                 return self._land(mix, keep_progress)
-            self.give_way(keep_steps=True)
+            self.adopt_server_model(keep_steps=True)
             if isinstance(error, NonFiniteError):  # which every later drift would have held too
                 raise
             self._count_drop(error)
@@ -301,7 +301,7 @@ class Syncer:
         """Gives up the unsent steps and any flight, so that nothing counts twice."""
         self.behind = True
         self.refresh_anchors()
-        self.give_way(keep_steps=True)
+        self.adopt_server_model(keep_steps=True)
 
     def _abandon_flight(self) -> bool:
         """Cancels the flight, if any. Returns whether it had met a restart of the server."""
@@ -324,9 +324,9 @@ class Syncer:
             self.behind = True
             # A worker that resumes can replace version 0, which no round would show.
             doubtful = [] if self._version else self.anchors.travelling(self._shared)
-            self._refresh(lambda: self._pull_changes(*self._marks, also=doubtful))
+            self._refresh(lambda: self._pull_changes(*self._pulled_at, also=doubtful))
 
-    def give_way(self, keep_steps: bool = False) -> None:
+    def adopt_server_model(self, keep_steps: bool = False) -> None:
         """Gives the model the values of the anchors, and takes up the server's turn and steps."""
         self._reset_model()
         position = self.position
@@ -368,25 +368,25 @@ class Syncer:
 
         remote.retrying(attempt)
         self._check_fragments(self.status)
-        self._marks = [remote.versions] * self.schedule.fragments
+        self._pulled_at = [remote.versions] * self.schedule.fragments
         self._version, self.synced_steps = self.status.version, self.status.steps
 
     def _anchors_position(self, version: int) -> JobPosition:
         plan, turn = self.fragments.plan, self.position.turn
         return JobPosition(version, self.synced_steps, plan, turn, self.enrolment.began)
 
-    def _pull_changes(self, *marks: VersionVector, also: Sequence[int] = ()) -> None:
-        """Pulls the anchors that rounds have changed since the oldest mark, and `also` others."""
-        model, oldest = self.remote, min(marks, key=lambda mark: sum(mark.values()))
+    def _pull_changes(self, *pulls: VersionVector, also: Sequence[int] = ()) -> None:
+        """Pulls the anchors that rounds have changed since the oldest pull, and `also` others."""
+        remote, oldest = self.remote, min(pulls, key=lambda each: sum(each.values()))
 
         def changed() -> list[int]:
-            indices = model.changed_since(oldest)
+            indices = remote.changed_since(oldest)
             return self._shared if indices is None else sorted({*indices, *also} & {*self._shared})
 
         if indices := changed():
-            model.pull(self.anchors.bound(self.anchors.of(indices)), self._lifetime)
+            remote.pull(self.anchors.bound(self.anchors.of(indices)), self._lifetime)
             if changed() != indices:  # a round came in between, so some anchors are still old
-                model.rewind(oldest)
+                remote.rewind(oldest)
 
     def _check_fragments(self, found: JobStatus) -> None:
         if found.plan_in_use and found.plan != self.fragments.plan:

@@ -36,10 +36,7 @@ class Trained:
         self._picks: list[torch.Tensor] = []
         self._small = False
         self._sample = Sample.of([])
-        self._last_gap = (
-            self._sample,
-            self._sample,
-        )  # at the two ends of the last pause between steps
+        self._last_gap = self._sample, self._sample  # at the ends of the last pause between steps
         self._copy: list[torch.Tensor] | None = None
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
 

@@ -48,20 +48,36 @@ class DiLoCo(OptimizerWrapper):
     A clean close syncs the trailing steps and leaves. A program that ends well without one calls
     `leave()`. Weights that are swapped into the module, such as a moving average, are not pushed.
 
+    A worker whose push is too stale, or whose fragment has missed a round, drops its unsynced steps
+    and takes the job's model. So does one whose drift is not finite, which then raises
+    `NonFiniteError`; its inner optimizer's state may need replacing too. A server that comes back
+    empty or older is given the anchors. A parameter that is added or replaced is refused.
+
+    Give each of several wrappers in a program, such as a GAN's, its own submodule and server. A
+    server with `repeats` is refused, as is one on which other clients take steps one by one.
+
     Args:
         model: The module that `inner_optimizer` trains.
         inner_optimizer: Any torch optimizer, or a list of them. The state stays on this worker.
         server: Anything that the client takes, or a ready client.
         worker_id: The node id. Without one, the server gives a free one.
-        sync_every: The local steps between syncs of a tensor. With a timedelta, no step waits.
-        fragments: How many parts of the model take turns to sync, or those parts as modules.
-        delay: The steps that a fragment's sync may take before the worker waits for it.
-        mix: How much of its own values a fragment keeps when the server's arrive.
+        sync_every: The local steps between syncs of a tensor. With a timedelta, no step waits:
+            a fragment becomes the server's values plus what it has moved since its push.
+        fragments: How many parts of the model take turns to sync, or those parts as modules that
+            hold each trained parameter once. All workers must cut the model alike, and with a
+            count that means the same frozen parameters. It needs a quorum of every member.
+        delay: The steps that a fragment's sync may take before the worker waits for it. Choose the
+            least that covers a fragment's trip both ways.
+        mix: How much of its own values a fragment keeps when the server's arrive. With 0 it loses
+            the steps of the delay. Buffers always take the server's values.
         process_group: A torch.distributed group whose ranks are one worker. By default that of
-            the DistributedDataParallel around the model, if there is one.
+            the DistributedDataParallel around the model, if there is one. All ranks make the same
+            calls, but `state_dict()` and `leave()` are no collectives: save the first rank's state,
+            and either leave at the same step on all ranks or exit afterwards. NCCL is untested.
         outer_optimizer: By default the server's, else `SGD(0.7, momentum=0.9, nesterov=True)`.
         share_frozen: False leaves out the parameters that are frozen now. They are never sent or
-            stored, so each worker loads its own. With True, they travel only when they change.
+            stored, so each worker loads its own, and unfreezing one is refused. With True, they
+            travel only when they change.
         buffer_sync: What a sync gives the buffers: the workers' "mean", the values of the "first"
             worker by id, or nothing if they are "local". "auto" is the mean for normalisation
             layers' statistics, and the first worker's values for the rest.
@@ -169,13 +185,14 @@ class DiLoCo(OptimizerWrapper):
         weight: float | None = None,
         report: Mapping[str, float | torch.Tensor] | None = None,
     ) -> Any:
-        """One inner step, and what is due of the syncs.
+        """One inner step, and what is due of the syncs. One that GradScaler skips counts too.
 
         After a sync that raised, the next step begins by pulling, so that nothing counts twice.
 
         Args:
             weight: This step's share of the next push, such as its tokens. Give it at every step on
                 every worker, or at none. The ranks of a `process_group` each give their own.
+                Without it, a push of fewer steps than `sync_every` has that fraction of a share.
             report: Up to 16 named numbers for `gradpool status`. The last travel with each push.
         """
         try:
@@ -226,7 +243,8 @@ class DiLoCo(OptimizerWrapper):
         """With that entry, takes the model as it is for the checkpoint's, so load the model first.
 
         If the server still holds the checkpoint's anchors, the resume is exact. A server that has
-        not come as far takes the model. Otherwise the model gives way to the server's.
+        not come as far takes the model. Otherwise the model gives way to the server's. Under
+        "int8" or "int4" pulls the anchors are a quantised copy, which only a journal keeps.
         """
         if KEY not in state_dict:
             return super().load_state_dict(state_dict)
