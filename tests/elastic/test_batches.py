@@ -8,7 +8,8 @@ import torch
 
 import gradpool as gp
 import gradpool.torch
-from gradpool._training.elastic.carry import checked_carry, encode_states, load_states
+from gradpool._tensors.trees import dumps, loads
+from gradpool._training.elastic.carry import checked_carry, states_of, take_states
 from support.elastic_jobs import COUNT, FEATURES, SIZE, global_batches, gradient, momentum_sgd
 from support.ranks import run_threads
 from support.samples import bits
@@ -139,7 +140,8 @@ def test_carried_states_keep_their_types_and_nothing_is_pickled():
     }
     tensors = [torch.tensor(3), torch.ones(2, 3).T, torch.ones(0, 2), torch.ones(2).bfloat16()]
     taken = [Box(), Box(), Box()]
-    load_states(taken, encode_states([Box(plain), Box(tensors), Box(np.arange(6).reshape(2, 3).T)]))
+    given = [Box(plain), Box(tensors), Box(np.arange(6).reshape(2, 3).T)]
+    take_states(taken, loads(dumps(states_of(given))))
     assert repr(taken[0].state) == repr(plain)
     torch.testing.assert_close(taken[1].state, tensors)
     assert taken[2].state.tolist() == [[0, 3], [1, 4], [2, 5]]

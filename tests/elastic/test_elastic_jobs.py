@@ -16,7 +16,7 @@ import gradpool as gp
 import gradpool.torch
 from gradpool._collective import Communicator
 from gradpool._server.net.arbiter import Arbiter
-from gradpool.torch._wrapping import sharing as _sharing
+from gradpool.torch._optimizer import hyperparameters
 from support import namespaces
 from support.elastic_jobs import (
     COUNT,
@@ -73,7 +73,7 @@ def survivors(outcomes, count):
 
 
 def await_newcomer(opt):
-    eventually(lambda: opt._progress.job.team.summons)
+    eventually(lambda: opt._loop.job.team.newcomer_seen_here)
 
 
 def fail_collective(number, act, *, after):
@@ -211,7 +211,7 @@ def test_a_torch_optimizer_is_compared_as_it_was_constructed():
         for _ in range(steps):
             sgd.step()
             scheduler.step()
-        return _sharing.construction(sgd)
+        return hyperparameters.construction(sgd)
 
     assert construction(1) == construction(1.0, steps=2, foreach=True)
     assert construction(1)[0] != construction(2)[0]
@@ -339,6 +339,7 @@ def test_a_rank_that_misses_the_end_of_a_load_is_not_taken_to_have_it():
     assert first == second
 
 
+@pytest.mark.slow
 def test_training_goes_on_without_the_server_and_membership_after_its_restart():
     def work(rank, begun, down, stepped_without, restarted):
         def each_batch(opt):
@@ -567,6 +568,7 @@ def test_what_a_newcomer_could_not_be_given_is_refused():
 
 
 @pytest.mark.parametrize("synchronized", [False, True])
+@pytest.mark.slow
 def test_without_batches_the_survivors_step_on_the_gradients_that_they_have(event, synchronized):
     def work(rank, begun):
         if rank == 3:
@@ -614,6 +616,7 @@ print(round(weights[0], 6))
 
 
 @pytest.mark.parametrize(("min_size", "step", "printed"), [(3, 4, [3]), (1, 9, [2, 3])])
+@pytest.mark.slow
 def test_gradpool_run_replaces_a_dead_rank_but_never_restarts_a_job(
     tmp_path, min_size, step, printed
 ):
@@ -639,6 +642,7 @@ sys.exit(int(sys.argv[2]))
 
 
 @pytest.mark.parametrize("status", [0, 7])
+@pytest.mark.slow
 def test_gradpool_run_ends_as_the_ranks_that_finished_the_job_do(tmp_path, status):
     (script := tmp_path / "train.py").write_text(LATE_SCRIPT)
     done = command("run", "--elastic", "-n", 2, script, tmp_path / "pid", status)

@@ -146,6 +146,7 @@ def launch(tmp_path):
 
 
 @pytest.mark.parametrize("by", ["flag", "variable"])
+@pytest.mark.slow
 def test_gradpool_run_joins_the_server_that_is_named(launch, monkeypatch, by):
     with arbiter() as (server, address):
         train(address, None)  # an earlier job

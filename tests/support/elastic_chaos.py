@@ -80,7 +80,7 @@ def rank_main(address, founder, transport, last_step, downloading, results):
             time.sleep(0.05)  # between the model and the optimizer's state
 
     def cut(*_):
-        if peers := list(opt._progress.job.team.communicator._network._peers.values()):
+        if peers := list(opt._loop.job.team.communicator._network._peers.values()):
             random.choice(peers).control.interrupt()
 
     Communicator.reduce, Communicator.broadcast = reduce_or_die, announced_broadcast

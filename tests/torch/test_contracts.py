@@ -59,7 +59,7 @@ def test_a_step_through_a_server_makes_few_python_calls():
             opt.step()
         finally:
             sys.setprofile(None)
-    assert "commit" in calls and len(calls) <= 220, calls
+    assert "commit" in calls and len(calls) <= 120, calls
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -236,6 +236,7 @@ def compiled(model):
     return torch.compile(model, backend="eager")
 
 
+@pytest.mark.slow
 def test_a_compiled_training_step_leaves_the_wrapper_untraced():
     def work(rank):
         model = linear()
@@ -354,6 +355,7 @@ def test_under_mp_spawn_the_wrapper_spans_torchs_group_and_the_hook_refuses_a_gr
     run_ranks(2, work, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
+@pytest.mark.slow
 def test_the_wrappers_import_where_torch_has_no_distributed():
     script = """
 import torch, torch.distributed as dist

@@ -55,7 +55,11 @@ def wrapped_outcome(loop, strategy, group):
     return outcome
 
 
-@pytest.mark.parametrize("first", range(0, COUNT, CHUNK))
+def _slow_but_the_first(seeds):
+    return [seeds[0], *(pytest.param(seed, marks=pytest.mark.slow) for seed in seeds[1:])]
+
+
+@pytest.mark.parametrize("first", _slow_but_the_first(range(0, COUNT, CHUNK)))
 @pytest.mark.parametrize("strategy", SYNCHRONOUS)
 def test_a_loop_gives_one_processs_weights_or_is_refused(strategy, first):
     loops = [draw(f"{strategy} {seed}") for seed in range(first, first + CHUNK)]
@@ -80,6 +84,7 @@ def test_a_loop_gives_one_processs_weights_or_is_refused(strategy, first):
     assert trained >= CHUNK // 4
 
 
+@pytest.mark.slow
 def test_the_loops_that_ddp_takes_give_its_weights(tmp_path):
     # DDP needs even shares and passes, and cannot find unused parameters in a reentrant pass.
     even = {"weights": "equal", "recompute": None, "evaluates": False, "resumes": False}
@@ -122,7 +127,7 @@ def cut_off(communicator):
     raise error
 
 
-@pytest.mark.parametrize("seed", range(COUNT // 6))
+@pytest.mark.parametrize("seed", _slow_but_the_first(range(COUNT // 6)))
 def test_a_loop_gives_one_processs_weights_across_a_killed_rank(seed):
     """One rank is killed, another misses the end of a step, and at times a newcomer comes."""
     fixed = {"weights": "batches", "resumes": False, "no_sync": True, "empty_backward": True}
@@ -155,7 +160,7 @@ def test_a_loop_gives_one_processs_weights_across_a_killed_rank(seed):
             done.add(opt.steps)
             if opt.steps == newcomer_at:
                 invited.set()
-                eventually(lambda: opt._progress.job.team.summons or arrived.is_set())
+                eventually(lambda: opt._loop.job.team.newcomer_seen_here or arrived.is_set())
             if (rank, opt.steps) == (victim, kill_at):
                 after_collective(lambda _: next(calls) == collective, lambda _: die())
             if (rank, opt.steps) == ((victim + 1) % 3, split_at):

@@ -111,7 +111,7 @@ def hundred_steps(worker_id, server):
         return worker.dropped_steps
 
 
-@pytest.mark.parametrize("where", ["threads", "processes"])
+@pytest.mark.parametrize("where", ["threads", pytest.param("processes", marks=pytest.mark.slow)])
 def test_every_step_is_applied_or_counted(where):
     server = gp.ParameterServer()
     server.initialize([np.zeros(50_000, np.float32)])

@@ -295,7 +295,7 @@ def test_the_hosted_server_has_the_groups_token_and_tls(strategy):
             gp.DistributedOptimizer(parameters, gp.optim.SGD(1), strategy, group=group) as opt,
         ):
             if rank == 0:
-                hosted = opt._job.strategy._endpoint.address
+                hosted = opt._loop.job.strategy._endpoint.address
                 for partial in ({"token": "secret"}, {"tls": contexts[1]}):
                     with pytest.raises(gp.AuthenticationError):
                         gp.ParameterServerClient(hosted, **partial)

@@ -280,6 +280,7 @@ def test_training_goes_on_after_the_server_restarts(strategy, checkpointed, tmp_
 
 
 @pytest.mark.parametrize("strategy", SERVED)
+@pytest.mark.slow
 def test_the_hosted_server_outlives_the_others_in_a_script_that_never_closes(strategy, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"""
@@ -342,6 +343,7 @@ def test_a_survivor_can_read_the_state_however_long_that_takes(strategy, monkeyp
         assert run_threads(2, work)[0] == 1 + (strategy == "asynchronous")
 
 
+@pytest.mark.slow
 def test_a_host_that_exits_without_closing_is_named_to_asynchronous_ranks(tmp_path):
     script = tmp_path / "train.py"
     script.write_text("""

@@ -216,9 +216,10 @@ def test_assigning_to_a_setting_warns(kind, names):
                 setattr(wrapper, name, 1)
 
 
+@pytest.mark.filterwarnings("ignore:this server averages nothing")
 @pytest.mark.parametrize("kind", ["numpy", "torch", "AsyncSGD", "DiLoCo"])
 def test_a_snapshot_through_the_ready_client_does_not_make_a_wrapper_fresh(kind):
-    server = gp.ParameterServer(staleness=gp.Staleness(limit=2))
+    server = gp.ParameterServer(expected_updates_per_round=1, staleness=gp.Staleness(limit=2))
     server.initialize({"0": f32(0)})
     with contextlib.ExitStack() as stack:
         client, other = (stack.enter_context(gp.ParameterServerClient(server, i)) for i in range(2))

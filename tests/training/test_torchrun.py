@@ -25,6 +25,7 @@ sys.stdout.write(json.dumps([optimizer.strategy.name, model["w"].tolist()]) + "\
 """
 
 
+@pytest.mark.slow
 def test_auto_chooses_hierarchical_and_trains_as_one_process_would(tmp_path):
     pytest.importorskip("torch")
     x = np.random.default_rng(0).standard_normal((256, 8))

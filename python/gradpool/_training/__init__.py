@@ -1,6 +1,9 @@
-"""The optimizer wrappers for NumPy arrays, and the machinery that the PyTorch ones share with them.
+"""`DistributedOptimizer` for NumPy arrays, and all that the PyTorch one shares with it.
 
-A wrapper owns a `Job`, which joins the ranks into a `Team` and runs a strategy on the rank's
-`Replica` of the model. A collective strategy exchanges gradients through a `GradientAverager`, and
-a server strategy through a `ServerAccess`.
+BaseOptimizer    the public members of both
+  TrainingLoop   counts steps and cuts batches; an `ElasticLoop` also replaces its job
+    Job          one fixed set of ranks, from construction to close
+      Team       keeps them in step, by roll calls
+      Replica    this rank's model and optimizer: arrays, or a torch module
+      Strategy   how a step reaches the other replicas: through a reducer, or a server
 """

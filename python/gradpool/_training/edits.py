@@ -4,11 +4,9 @@ Arrays do not record their edits, and torch misses those made through `.data` or
 So a tensor's fingerprint includes a sample of its elements, which is all of a small one.
 """
 
-import abc
 from typing import Any, TypeVar, cast
 
 from .._tensors.arrays import Array
-from .._tensors.layout import Indices, Layout
 
 WHOLE = 2048  # elements; a tensor of up to this many is its own sample
 _RUNS, _RUN = 31, 16  # a larger one's is this many runs, each of about a cache line
@@ -34,28 +32,6 @@ def sample(array: Array, turn: int = 0) -> bytes:
 
 def changed(before: dict[int, object], now: dict[int, object]) -> list[int]:
     """The tensors whose fingerprints are new, or not what they were."""
-    if now.items() <= before.items():
+    if now.items() <= before.items():  # the usual case, and far quicker
         return []
     return [index for index, fingerprint in now.items() if before.get(index) != fingerprint]
-
-
-class WatchesEdits(abc.ABC):
-    """The part of a `Replica` that remembers its parameters as gradpool last left them."""
-
-    layout: Layout
-    _unedited: dict[int, object]
-
-    @abc.abstractmethod
-    def fingerprints(self, indices: Indices) -> dict[int, object]: ...
-
-    def mark_unedited(self, indices: Indices) -> None:
-        self._unedited.update(self._of_parameters(indices))
-
-    def edited(self, indices: Indices) -> list[int]:
-        return changed(self._unedited, self._of_parameters(indices))
-
-    def _of_parameters(self, indices: Indices) -> dict[int, object]:
-        if buffers := self.layout.buffers:
-            chosen = range(len(self.layout)) if indices is None else indices
-            indices = [index for index in chosen if index not in buffers]
-        return self.fingerprints(indices)

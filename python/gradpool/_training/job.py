@@ -1,111 +1,100 @@
-"""A rank's part in a training job from start to close, for the NumPy and PyTorch wrappers alike."""
+"""A rank's part in a job with fixed ranks, from its start to its close."""
 
-import dataclasses
+import os
+import sys
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .._base import checks
 from .._base.forks import ProcessBound
-from .._base.wording import quoted
-from .._client.user_warnings import warn
-from .._collective import Group, communicator_of
-from .._protocol.settings import check_clip, check_staleness
-from .._tensors.compression import push_encoding
-from .default_group import default_group
-from .options import StrategyOptions, check_buffer_sync
+from .._collective import Communicator, Group, communicator_of, meet
+from .options import Options
 from .replica import Replica
-from .strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy, choose
-from .team import RollCall, Team
+from .roll_call import RollCall, Team
+from .strategies.asynchronous import Asynchronous
+from .strategies.choice import GradientSyncStrategy
+from .strategies.strategy import Strategy
+from .strategies.synchronous import Synchronous
 
-
-class Lifecycle(Protocol):
-    """What a job needs of whatever takes its steps. Constructing that does no I/O."""
-
-    def start(self) -> None:
-        """Gives every replica the same values."""
-
-    def finish(self) -> None:
-        """Follows the last join, while every rank is still there."""
-
-    def release(self, failed: bool) -> None:
-        """Frees what it holds, without waiting. `start` may have failed, or never run."""
-
+_TIMEOUT = 1800.0  # seconds, as for a Group
 
 _Replica = TypeVar("_Replica", bound=Replica)
-_Strategy = TypeVar("_Strategy", bound=Lifecycle)
+
+_SERVER_STRATEGIES: dict[object, type[Strategy[Any]]] = {
+    GradientSyncStrategy.PARAMETER_SERVER: Synchronous,
+    GradientSyncStrategy.ASYNCHRONOUS: Asynchronous,
+}
 
 
-class Job(ProcessBound, Generic[_Replica, _Strategy]):
+class Job(ProcessBound, Generic[_Replica]):
     """Checks that the ranks agree, starts the strategy, and closes both it and a group of its own.
 
     Args:
-        strategy, group, options: The wrapper's arguments, not yet checked.
-        describe: Returns the rank's replica. It is told whether the strategy uses a server.
-        build: Returns the strategy, given this job with its `kind`, `team`, `replica`, `options`.
+        options, group: The wrapper's arguments, not yet checked.
+        make_replica: Is given the checked options.
+        collective: The strategy for that kind of replica, unless the options call for a server.
+        before_start: Called once the ranks agree, and before the model is overwritten.
     """
 
     _remedy = "train in the process that created the optimizer"
 
+    replica: _Replica
+    strategy: Strategy[_Replica]
+
     def __init__(
         self,
-        strategy: object,
+        options: Options,
+        make_replica: Callable[[Options], _Replica],
+        collective: type[Strategy[_Replica]],
         group: Group | None,
-        options: StrategyOptions,
-        describe: Callable[[bool], _Replica],
-        build: Callable[["Job[_Replica, _Strategy]"], _Strategy],
+        before_start: Callable[["Job[_Replica]"], None] = lambda job: None,
     ) -> None:
         super().__init__()
         if not isinstance(group, Group | None):
             raise TypeError(f"group must be a gp.Group, not {type(group).__name__}")
         self._closed = False
         self._owns_group = group is None
-        communicator = default_group() if group is None else communicator_of(group)
+        communicator = _default_group() if group is None else communicator_of(group)
         self.team = team = Team(communicator, elastic=options.elastic)
-        self._strategy: _Strategy | None = None
         try:
             with RollCall(team, "DistributedOptimizer()", everyone=True) as roll:
-                self.kind = choose(strategy, team.communicator.hosts, options.server is not None)
-                self.options = _checked(options, self.kind)
-                self.replica = describe(self.kind in SERVER_STRATEGIES)
-                roll.note = _summary(self.kind, self.options).encode()
+                self.options = options = options.checked(communicator.hosts)
+                self.replica = make_replica(options)
+                roll.note = options.summary().encode()
             roll.check_unanimous()
-            team.enrol()
+            team.register()
             self.replica.agree(team)
-            self._strategy = build(self)
-            self._strategy.start()
+            before_start(self)
+            kind = _SERVER_STRATEGIES.get(options.strategy, collective)
+            self.strategy = kind(team, self.replica, options)
+            self.strategy.start()
         except BaseException:
             self._release(failed=False)  # every rank has raised, so none needs telling
             raise
 
     @property
-    def strategy(self) -> _Strategy:
-        """The strategy, for calls that still work after the close."""
-        self._check_process()
-        assert self._strategy is not None
-        return self._strategy
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, which must not be used."""
+        return self._inherited
 
-    @property
-    def running(self) -> _Strategy:
-        """The strategy, for calls that need the job open."""
-        self._check_process()
-        if self._closed:
-            raise checks.ClosedError("this optimizer is closed")
-        assert self._strategy is not None
-        return self._strategy
-
-    def close(self, error: BaseException | None, join: Callable[[], object]) -> bool:
-        """Ends with `join`, unless there is an `error` or the group has already reported one.
-
-        Returns whether it joined.
-        """
+    def check_open(self) -> None:
         if self._closed or self._inherited:
-            return False
+            self._check_process()
+            raise checks.ClosedError("this optimizer is closed")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Still works after the close."""
+        self._check_process()
+        return self.strategy.state_dict()
+
+    def close(self, error: BaseException | None) -> None:
+        """Ends with a join, unless there is an `error` or the group has already reported one."""
+        if self._closed or self._inherited:
+            return
         communicator = self.team.communicator
-        joins = error is None and communicator.usable
         try:
-            if joins:
-                join()
-                self.strategy.finish()
+            if error is None and communicator.usable:
+                self.strategy.join(closing=True)
         except BaseException as raised:
             error = raised
             raise
@@ -113,59 +102,37 @@ class Job(ProcessBound, Generic[_Replica, _Strategy]):
             if error is not None and communicator.world_size > 1:
                 communicator.abort(error)
             self._release(failed=error is not None)
-        return joins
-
-    @property
-    def inherited(self) -> bool:
-        """Whether this is a forked child's copy, which must not be used."""
-        return self._inherited
 
     def discard(self) -> None:
-        """Closes without a word to the other ranks. `strategy` still gives the state."""
+        """Closes without a word to the other ranks."""
         if not self._closed:
             self._release(failed=True)
 
     def _release(self, failed: bool) -> None:
         self._closed = True
-        self.team.disband()
+        self.team.unregister()
         try:
-            if self._strategy is not None:
-                self._strategy.release(failed)
+            if hasattr(self, "strategy"):  # which construction may not have reached
+                self.strategy.release(failed)
+            if hasattr(self, "replica"):
+                self.replica.release()
         finally:
             if self._owns_group:
                 self.team.communicator.close()
 
 
-def _checked(options: StrategyOptions, kind: GradientSyncStrategy) -> StrategyOptions:
-    if options.staleness is not None:
-        check_staleness(options.staleness)
-    push_encoding(options.compression)
-    check_buffer_sync(options.buffer_sync)
-    if not isinstance(options.average, str) or options.average not in ("backward", "step"):
-        raise ValueError(f"average must be 'backward' or 'step', not {quoted(options.average)}")
-    if kind not in SERVER_STRATEGIES:
-        for name in ("server", "staleness", "compression"):
-            if getattr(options, name) is not None:
-                raise ValueError(
-                    f"{name}= does not apply to the {kind.value} strategy, only to "
-                    "parameter_server and asynchronous"
-                )
-    if kind is GradientSyncStrategy.PARAMETER_SERVER and options.staleness is not None:
-        warn(
-            "staleness= has no effect under the parameter_server strategy, where no gradient is "
-            "ever late; leave it out, or use the asynchronous strategy"
-        )
-    return dataclasses.replace(
-        options,
-        clip_grad_norm=check_clip(options.clip_grad_norm),
-        hierarchical=kind is GradientSyncStrategy.HIERARCHICAL,
-    )
-
-
-def _summary(kind: GradientSyncStrategy, options: StrategyOptions) -> str:
-    """What the ranks must have in common."""
-    server = "no server" if options.server is None else "a server"
-    return (
-        f"strategy {kind.value}, buffer_sync={options.buffer_sync!r}, "
-        f"average={options.average!r}, clip_grad_norm={options.clip_grad_norm} and {server}"
-    )
+def _default_group() -> Communicator:
+    """The ranks of torch.distributed's default group if there is one, or else the launcher's."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not (dist.is_available() and dist.is_initialized()):
+        return communicator_of(Group())
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if size == 1:  # which a library may have made for itself on each rank
+        return communicator_of(Group())
+    if os.environ.get("GRADPOOL_ADDRESS"):
+        return communicator_of(Group(rank, size))
+    store = root = dist.distributed_c10d._get_default_store()
+    while isinstance(root, dist.PrefixStore):
+        root = root.underlying_store
+    host = root.host if isinstance(root, dist.TCPStore) else None
+    return meet(dist.PrefixStore("DistributedOptimizer", store), rank, size, _TIMEOUT, host)

@@ -22,7 +22,8 @@ from ..errors import AlreadyInitializedError, TensorMismatchError
 class LocalParameterServer(ProcessBound, Closing):
     """Reduces replicas' gradients, steps once and writes every replica, in one pass over memory.
 
-    Different ids may be updated from different threads at once. There is no finite check.
+    It takes NumPy arrays and CPU torch tensors, and contiguous ones need no temporary. Different
+    ids may be updated from different threads at once. NaNs are not looked for.
 
     Args:
         optimizer: A `gp.optim` optimizer, or one for each parameter id.

@@ -6,25 +6,25 @@ had, and puts that back unless the whole handover succeeds.
 """
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeAlias, TypeVar
 
 import msgspec
-import numpy as np
 
 from ..._base.wording import printable
 from ..._collective import Group
 from ..._protocol.elastic import Standing
-from ..._tensors.layout import Layout
 from ...errors import TensorMismatchError
 from ..job import Job
-from ..replica import keep_tensors
-from ..team import RollCall, Team
-from .carry import Stateful, encode_states, load_states
+from ..replica import Replica, broadcast_tree, snapshot
+from ..roll_call import RollCall
+from .carry import Stateful, states_of, take_states
 from .rewind import Rewind
-from .trainee import Trainee
 
-_Job = TypeVar("_Job", bound=Job[Any, Any])
+_Replica = TypeVar("_Replica", bound=Replica)
+
+# Makes a job from its group and its `before_start`.
+StartJob: TypeAlias = Callable[[Group, Callable[[Job[_Replica]], None]], Job[_Replica]]
 
 # The count, size, epochs and seed given to `batches`, or nothing in a loop that does not call it.
 Plan = tuple[int, ...]
@@ -39,7 +39,7 @@ class RankPosition(msgspec.Struct, array_like=True):
     prepared: bool  # whether it could take the next one by itself
     edited: bool  # whether it has loaded a state since the last
     carried: int  # how many objects its `carry` has
-    construction: tuple[str, str]  # see `Trainee`
+    construction: tuple[str, str]  # see `Replica`
     resumed: bool  # whether it began from a checkpoint
     plan: Plan | None  # of its coming step, if it knows
 
@@ -63,8 +63,8 @@ class RankPosition(msgspec.Struct, array_like=True):
         return members and related and first.steps - self.steps in (0, self.prepared)
 
 
-class Handover(Generic[_Job]):
-    """One attempt, on one rank.
+class Handover(Generic[_Replica]):
+    """One attempt, on one rank. `last` is its job of the last generation, if it had one.
 
     Attributes:
         first: Rank 0's position, which is this rank's once `run` has returned.
@@ -72,31 +72,37 @@ class Handover(Generic[_Job]):
     """
 
     def __init__(
-        self, trainee: Trainee[_Job], carried: Sequence[Stateful], rewind: Rewind, own: RankPosition
+        self,
+        last: Job[_Replica] | None,
+        carried: Sequence[Stateful],
+        rewind: Rewind,
+        own: RankPosition,
     ) -> None:
         self.first = self._own = own
         self.jumped = False
-        self._trainee = trainee
+        self._last = last
         self._carried = carried
         self._rewind = rewind
         self._any_jumps = False
         self._on_failure = contextlib.ExitStack()
 
-    def run(self, group: Group, last: _Job | None) -> _Job:
+    def run(self, start_job: StartJob[_Replica], group: Group) -> Job[_Replica]:
         with self._on_failure:
-            job = self._trainee.start_job(group, self._prepare, last)
+            job = start_job(group, self._compare_positions)
             self._on_failure.callback(job.discard)
-            job.team.already_equal = job.team.keeps_own = False
+            job.team.already_equal = job.team.keeps_own_state = False
             if self._any_jumps:
-                states, hyperparameters = self._from_first(job.team)
+                states, hyperparameters = broadcast_tree(
+                    job.team, 0, lambda: (states_of(self._carried), job.replica.hyperparameters())
+                )
                 if self.jumped:
-                    self._trainee.take_hyperparameters(hyperparameters)
-                    load_states(self._carried, states)
+                    job.replica.take_hyperparameters(hyperparameters)
+                    take_states(self._carried, states)
             self._on_failure.pop_all()
         return job
 
-    def _prepare(self, job: _Job) -> None:
-        """Compares positions, before the job's start copies the model and the optimizer's state."""
+    def _compare_positions(self, job: Job[_Replica]) -> None:
+        """Decides who is overwritten, before the job's start copies the model and its state."""
         team, own = job.team, self._own
         with RollCall(team, "the comparison of steps", everyone=True) as roll:
             roll.note = msgspec.msgpack.encode(own)
@@ -105,24 +111,13 @@ class Handover(Generic[_Job]):
         self.first = first
         self.jumped = team.rank != 0 and not own.follows(first)
         self._any_jumps = not all(other.follows(first) for other in others)
-        team.already_equal, team.regrouped = not self._any_jumps, self._any_jumps
-        team.keeps_own = team.rank != 0 and not self.jumped
+        team.already_equal, team.has_newcomer = not self._any_jumps, self._any_jumps
+        team.keeps_own_state = team.rank != 0 and not self.jumped
         if own.steps == first.steps:  # so the batch that it has begun, if any, is lost
-            self._rewind.undo_early()
+            self._rewind.undo_before_step()
         # A newcomer without steps has nothing to lose, unless it might yet begin the job.
         if self.jumped and (own.standing != "new" or own.steps or first.standing == "new"):
-            self._on_failure.callback(keep_tensors(job.replica, None))
-            self._on_failure.callback(self._trainee.keep_state())
-
-    def _from_first(self, team: Team) -> tuple[bytes, bytes]:
-        """Rank 0's carried states and hyperparameters. They may be too long for a roll call."""
-        with RollCall(team, "the description of the carry", everyone=True) as roll:
-            if team.rank == 0:
-                parts = encode_states(self._carried), self._trainee.hyperparameters()
-                data = np.frombuffer(bytearray(msgspec.msgpack.encode(parts)), np.uint8)
-                roll.note = len(data).to_bytes(8)
-        if team.rank != 0:
-            data = np.empty(int.from_bytes(roll.notes[0]), np.uint8)
-        layout, _ = Layout.of([data])
-        team.communicator.broadcast(layout, layout.write([data], "carry {}").tensors)
-        return msgspec.msgpack.decode(data.data, type=tuple[bytes, bytes])
+            self._on_failure.callback(snapshot(job.replica, None))
+            self._on_failure.callback(job.replica.snapshot_state())
+        if self._last is not None and not self.jumped:
+            job.replica.inherit(self._last.replica)

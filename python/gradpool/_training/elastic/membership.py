@@ -17,7 +17,7 @@ from ..._base.wording import printable
 from ..._collective import Group, communicator_of, keyed_group
 from ..._protocol.elastic import Application, Generation, JobView, RankReport, Standing
 from ..._transport import Address, Credentials, Deadline, Expired
-from ..team import Team
+from ..roll_call import Team
 from .reporter import Reporter
 from .settings import Elastic
 
@@ -72,9 +72,8 @@ class RankMembership(ProcessBound):
         """
         self.abandon()
         port = self._port = forks.close_in_children(socket.socket())
-        port.setsockopt(
-            socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
-        )  # so that rank 0 can listen there
+        # The socket only reserves the port. If this becomes rank 0, its group listens there.
+        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         port.bind(("", 0))
         with self._changed:
             self._application = Application("", port.getsockname()[1], edited, closing)
@@ -84,7 +83,7 @@ class RankMembership(ProcessBound):
             while self._application is not None:
                 if closing and self._view.excluded:
                     return None
-                self._check_hope()
+                self._raise_if_refused()
                 if long_wait.is_due(waited := monotonic() - began):
                     _log.warning(
                         "the elastic job has waited %.0f s for %s", waited, self._awaited()
@@ -133,13 +132,8 @@ class RankMembership(ProcessBound):
     def abandon(self) -> None:
         """Leaves the present generation's group, so that the others give it up too."""
         with self._changed:
-            group, port, self._group, self._port, self.team = (
-                self._group,
-                self._port,
-                None,
-                None,
-                None,
-            )
+            group, port = self._group, self._port
+            self._group = self._port = self.team = None
         if group is not None:
             group.close()
         if port is not None:
@@ -154,7 +148,7 @@ class RankMembership(ProcessBound):
             self._farewell, self._closed, self._application = farewell, True, None
         self._reporter.close(farewell=farewell is not None)
 
-    def _check_hope(self) -> None:
+    def _raise_if_refused(self) -> None:
         """Raises if waiting cannot help."""
         if self._view.misfit:
             raise ValueError(printable(self._view.refusal))
@@ -203,7 +197,7 @@ class RankMembership(ProcessBound):
             if report.generation != self.generation:
                 return  # the answer is about a generation that is over
             if self.team is not None:
-                self.team.summons = view.newcomers
+                self.team.newcomer_seen_here = view.newcomers
             # A member that has only lost the server may be training well. So a broken generation
             # is ended here only while it forms, or once a call has been held up.
             since = self.busy_since

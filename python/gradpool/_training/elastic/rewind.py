@@ -1,13 +1,12 @@
 """Undoes what the program's loop did for a batch that was lost, since it will do it again."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ..._tensors.layout import Indices
+from ..._tensors.trees import dumps, loads
 from ..edits import changed
-from ..replica import Replica, keep_tensors
-from .carry import Stateful, encode_states, load_states
-from .trainee import Trainee
+from ..replica import Replica, snapshot
+from .carry import Stateful, states_of, take_states
 
 
 class Rewind:
@@ -19,61 +18,63 @@ class Rewind:
     running statistics.
     """
 
-    def __init__(self, trainee: Trainee[Any], carried: Sequence[Stateful]) -> None:
-        self._trainee = trainee
+    def __init__(self, carried: Sequence[Stateful]) -> None:
         self._carried = carried
-        self._early: set[str] | None = None  # the tensors that change before a step, by name
-        self._carry_is_early = True
+        self._changing: set[str] | None = None  # the tensors that change before a step, by name
+        self._carry_changes = True
         self._before: dict[int, object] = {}  # the model's fingerprints as the batch began
         self._states: bytes | None = None  # likewise the carry's, if it may change
-        self._undo_early: Callable[[], None] | None = None
-        self._undo_late: Callable[[], None] | None = None
+        self._undo_before_step: Callable[[], None] | None = None
+        self._undo_after_step: Callable[[], None] | None = None
 
     def begin_batch(self, replica: Replica) -> None:
         index = replica.layout.index
-        early = None if self._early is None else sorted(index[name] for name in self._early)
+        changing = (
+            None if self._changing is None else sorted(index[name] for name in self._changing)
+        )
         self._before = replica.fingerprints(None)
-        self._states = encode_states(self._carried) if self._carry_is_early else None
-        self._undo_early = self._keep(replica, early, self._states)
+        self._states = dumps(states_of(self._carried)) if self._carry_changes else None
+        self._undo_before_step = self._keep(replica, changing, self._states)
 
     def before_step(self, replica: Replica) -> None:
         """Learns what the program has changed since `begin_batch`."""
         edited = changed(self._before, replica.fingerprints(None))
-        if self._early is None:
-            self._early, self._carry_is_early = set(), encode_states(self._carried) != self._states
-        self._early.update(replica.layout.names[index] for index in edited)
+        if self._changing is None:
+            self._changing = set()
+            self._carry_changes = dumps(states_of(self._carried)) != self._states
+        self._changing.update(replica.layout.names[index] for index in edited)
         # A second optimizer that steps first changes its state along with its parameters.
-        self._carry_is_early |= not replica.layout.buffers.issuperset(edited)
+        self._carry_changes |= not replica.layout.buffers.issuperset(edited)
 
-    def undo_early(self) -> None:
+    def undo_before_step(self) -> None:
         """For a batch that is lost: goes back to its beginning."""
-        if self._undo_early is not None:
-            self._undo_early()
+        if self._undo_before_step is not None:
+            self._undo_before_step()
 
     def end_step(self) -> None:
-        self._undo_early = self._states = None
+        self._undo_before_step = self._states = None
 
-    def hold(self, replica: Replica) -> None:
-        """For the same batch, after the regrouping: has `undo_late` come back to this."""
-        self._undo_late = self._keep(replica, None, encode_states(self._carried))
+    def mark_lost_step(self, replica: Replica) -> None:
+        """Follows the regrouping in a lost batch's step. `undo_after_step` comes back here."""
+        self._undo_after_step = self._keep(replica, None, dumps(states_of(self._carried)))
 
-    def undo_late(self) -> None:
-        undo, self._undo_late = self._undo_late, None
+    def undo_after_step(self) -> None:
+        undo, self._undo_after_step = self._undo_after_step, None
         if undo is not None:
             undo()
 
     def forget(self) -> None:
         """For a state that the program has loaded, and so means to keep."""
-        self._undo_late = None
+        self._undo_after_step = None
 
     def _keep(self, replica: Replica, indices: Indices, states: bytes | None) -> Callable[[], None]:
-        tensors, trainee, carried = keep_tensors(replica, indices), self._trainee, self._carried
-        hyperparameters = trainee.hyperparameters()
+        tensors, carried = snapshot(replica, indices), self._carried
+        hyperparameters = replica.hyperparameters()
 
         def put_back() -> None:
             tensors()
             if states is not None:
-                load_states(carried, states)
-            trainee.take_hyperparameters(hyperparameters)
+                take_states(carried, loads(states))
+            replica.take_hyperparameters(hyperparameters)
 
         return put_back

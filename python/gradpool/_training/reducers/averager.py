@@ -3,16 +3,16 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
+from ..._collective import Communicator
 from ..._native import Reduced, Tensors
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Layout
 from ..._update.optimizers import OptimizerMap
 from ...errors import NonFiniteError
-from ..gradients import RankGradients, non_finite, sparse_of, travelling_of
-from ..options import StrategyOptions
+from ..gradients import RankGradients, Subset, by_index, non_finite, sparse_in, synced_in
+from ..options import Options
 from ..replica import Replica
-from ..subset import Subset
-from ..team import Notes, RollCall, Team
+from ..roll_call import Notes, RollCall, Team
 from .sparse import SparseGradient, average_sparse
 
 
@@ -23,7 +23,7 @@ class Mean:
     Attributes:
         indices: The tensors that have a mean. The others had no weight behind them.
         weights: Each rank's weight, which is 0 for a rank in `join()`.
-        refusal: The error to raise if some rank's tensors were not finite. The mean is then spoilt.
+        non_finite: What to raise if some rank's tensors were not finite. The mean is then useless.
         optimizers: The ones that the ranks agreed on.
         targets: Where this rank had some means written. The others are in `means`.
         sparse: The means of sparse gradients, which are not among `indices`.
@@ -31,13 +31,13 @@ class Mean:
 
     indices: list[int]
     weights: list[float]
-    refusal: NonFiniteError | None
+    non_finite: NonFiniteError | None
     optimizers: OptimizerMap | None
     targets: Mapping[int, Array]
     sparse: dict[int, SparseGradient] = dataclasses.field(default_factory=dict)
 
 
-class GradientAverager:
+class Averager:
     """Takes the weighted mean of the stepping ranks' gradients and buffers.
 
     It knows nothing of who steps on the mean, or of the model's values. A rank in `join()` takes
@@ -51,12 +51,12 @@ class GradientAverager:
         self,
         team: Team,
         replica: Replica,
-        options: StrategyOptions,
+        options: Options,
         topic: str = "the averaging of gradients",
     ) -> None:
         self._team = team
         self._layout, self._unaveraged = replica.layout, replica.unaveraged
-        self._options = options
+        self._hierarchical = options.hierarchical
         self._topic = topic
         self.means = self._layout.native.empty(None)  # costs nothing until it is written
         self.mean_arrays = self.means.arrays()
@@ -69,8 +69,8 @@ class GradientAverager:
             roll.note = self.offer(own)
         return self.exchange(own, roll.notes)
 
-    def attend(self, topic: str, notes: Notes) -> None:
-        """The part in `average` of a rank in `join()`. See `Team.attend`."""
+    def shadow(self, topic: str, notes: Notes) -> None:
+        """The part in `average` of a rank in `join()`. See `Team.shadow`."""
         if topic == self._topic:
             self.exchange(None, notes)
 
@@ -84,19 +84,19 @@ class GradientAverager:
     def exchange(self, own: RankGradients | None, notes: Notes) -> Mean:
         """Follows a roll call with the ranks' offers. `own` is None on a rank in `join()`."""
         if own is None:
-            travelling = travelling_of(notes, self._layout)
+            synced = synced_in(notes, self._layout)
         else:
-            unaveraged = self._unaveraged and self._unaveraged & own.travelling.members
+            unaveraged = self._unaveraged and self._unaveraged & own.synced.members
             own.agree(notes, self._team.rank, self._layout, unaveraged)
-            travelling = own.travelling
-        mean = self._mean_of(own, [self._reduce_now(own, travelling)])
+            synced = own.synced
+        mean = self._mean_of(own, [self._reduce_now(own, synced)])
         if own is None or own.sparse or len(set(notes.values())) > 1:
             self._add_sparse(mean, own, notes)
         return mean
 
     def _add_sparse(self, mean: Mean, own: RankGradients | None, proposals: Notes) -> None:
         """Averages the sparse gradients, if any rank has some."""
-        if not (tables := sparse_of(proposals)):
+        if not (tables := sparse_in(proposals)):
             return
         held = [] if own is None else own.tensors.indices
         mean.sparse, refused = average_sparse(
@@ -106,8 +106,8 @@ class GradientAverager:
             tables if held is None else tables.intersection(held),
             mean.weights,
         )
-        if refused is not None and mean.refusal is None:
-            mean.refusal = non_finite(self._layout, *refused)
+        if refused is not None and mean.non_finite is None:
+            mean.non_finite = non_finite(self._layout, *refused)
 
     def _reduce_now(self, own: RankGradients | None, tensors: Subset) -> tuple["Bucket", Reduced]:
         """Reduces some tensors in one call, on the team's communicator."""
@@ -117,12 +117,25 @@ class GradientAverager:
             source, target = bucket.layout.native.empty([]), bucket.means
         else:
             source, target = bucket.bind(own.tensors, own.targets)
-        return bucket, self._team.communicator.reduce(
+        weight = 0.0 if own is None else own.weight
+        return bucket, self._reduce(self._team.communicator, bucket, source, target, weight)
+
+    def _reduce(
+        self,
+        communicator: Communicator,
+        bucket: "Bucket",
+        source: Tensors,
+        target: Tensors,
+        weight: float,
+    ) -> Reduced:
+        """The one place where dense gradients cross the group, with overlap or without."""
+        hierarchical = self._hierarchical
+        return communicator.reduce(
             bucket.layout,
             source,
             target,
-            weight=0.0 if own is None else own.weight,
-            hierarchical=self._options.hierarchical,
+            weight=weight,
+            hierarchical=hierarchical,
             check=True,
             call="step",
         )
@@ -180,9 +193,3 @@ class Bucket:
             return self.means
         arrays = list(map(targets.get, self.indices, self._mean_arrays))
         return self.layout.write(arrays, "gradient {}").tensors
-
-
-def by_index(tensors: Tensors) -> dict[int, Array]:
-    arrays = tensors.arrays()
-    indices = range(len(arrays)) if tensors.indices is None else tensors.indices
-    return dict(zip(indices, arrays, strict=True))

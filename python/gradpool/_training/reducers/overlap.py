@@ -10,7 +10,7 @@ element by element in rank order, so the result has the same bits however the te
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from time import perf_counter
 
@@ -19,13 +19,19 @@ import msgspec
 from ..._collective import Background
 from ..._native import Reduced
 from ..._tensors.arrays import Array
-from ..gradients import RankGradients, travelling_of
-from ..options import StrategyOptions
+from ..._tensors.layout import Layout
+from ..gradients import RankGradients, Subset, by_index, synced_in
+from ..options import Options
 from ..replica import Replica
-from ..subset import Subset
-from ..team import Notes, RollCall, Team
-from .averager import Bucket, GradientAverager, Mean, by_index
-from .bucket_plan import LEAST_BUCKET_BYTES, cut_into_buckets
+from ..roll_call import Notes, RollCall, Team
+from .averager import Averager, Bucket, Mean
+
+# The step ends a bucket's time after the link has gone idle or the last gradient has come, so
+# buckets should be many. But each costs a few round trips, and some Python.
+_BUCKETS = 32
+_LEAST_BUCKET_BYTES = 256 << 10
+_MOST_BUCKET_BYTES = 16 << 20
+_BYTES_A_SECOND = 100e6  # assumed, to judge how much a bucket must hold to be worth its latency
 
 # Gives a tensor's gradient, if it has one, and the target of its mean, if that has one.
 _Read = Callable[[int], tuple[Array, Array | None] | None]
@@ -43,8 +49,8 @@ class _Note(msgspec.Struct, array_like=True):
 _decoder = msgspec.msgpack.Decoder(_Note)
 
 
-class OverlappingAverager(GradientAverager):
-    """A `GradientAverager` that `gradient_grew` can set to work ahead of `average`.
+class OverlappingAverager(Averager):
+    """An `Averager` that `gradient_ready` can set to work ahead of `average`.
 
     Constructing it is a collective.
     """
@@ -53,7 +59,7 @@ class OverlappingAverager(GradientAverager):
         self,
         team: Team,
         replica: Replica,
-        options: StrategyOptions,
+        options: Options,
         background: Background,
         trained: Subset,
     ) -> None:
@@ -61,18 +67,18 @@ class OverlappingAverager(GradientAverager):
         self._background = background
         self._latency = _latency(team)
         self._lock = threading.Lock()  # autograd has a thread for each device
-        self._grown: dict[int, None] = {}  # since the last mean, in order
+        self._accumulated: dict[int, None] = {}  # since the last mean, in order
         self._sent: list[Future[Reduced]] = []  # the first buckets
         self._outdated: set[int] = set()  # some of those
         self._buckets: list[Bucket] = []
         self._plan(trained.members, [])
 
-    def gradient_grew(self, index: int, read: _Read, weight: float) -> None:
+    def gradient_ready(self, index: int, read: _Read, weight: float) -> None:
         """Notes a backward pass's addition to a gradient, and sends the buckets that are ready."""
         with self._lock:
-            if index in self._grown:
+            if index in self._accumulated:
                 return self.outdate([index])
-            self._grown[index] = None
+            self._accumulated[index] = None
             if index in self._bucket_of:
                 self._lacking[self._bucket_of[index]] -= 1
             while weight and (position := len(self._sent)) < len(self._buckets):
@@ -94,7 +100,7 @@ class OverlappingAverager(GradientAverager):
         super().release()
 
     def offer(self, own: RankGradients) -> bytes:
-        order = [] if self._follows_backward else list(self._grown)
+        order = [] if self._follows_backward else list(self._accumulated)
         note = _Note(own.proposal(), own.weight, sorted(self._outdated), order)
         return msgspec.msgpack.encode(note)
 
@@ -102,7 +108,7 @@ class OverlappingAverager(GradientAverager):
         team, layout = self._team, self._layout
         heard = {rank: _decoder.decode(note) for rank, note in notes.items()}
         proposals = {rank: note.proposal for rank, note in heard.items()}
-        travelling = travelling_of(proposals, layout)
+        synced = synced_in(proposals, layout)
         if own is not None:
             own.agree(proposals, team.rank, layout, ())
 
@@ -114,14 +120,14 @@ class OverlappingAverager(GradientAverager):
             for position, reduced in enumerate(results)
             if position not in outdated and reduced.weights == weights
         ]
-        rest = travelling.members.difference(*(bucket.indices for bucket, _ in parts))
+        rest = synced.members.difference(*(bucket.indices for bucket, _ in parts))
         if rest or not parts:
             parts.append(self._reduce_now(own, Subset.of(len(layout.specs), rest)))
         mean = self._mean_of(own, parts)
 
         order = next((note.order for note in heard.values() if note.order), [])
-        if travelling.members != self._planned or order:
-            self._plan(travelling.members, order)
+        if synced.members != self._planned or order:
+            self._plan(synced.members, order)
         self._begin()
         self._add_sparse(mean, own, proposals)
         return mean
@@ -142,15 +148,9 @@ class OverlappingAverager(GradientAverager):
     ) -> Future[Reduced]:
         bucket = self._buckets[position]
         source, target = [bucket.source(gradients)], bucket.target(targets)
-        reduce = functools.partial(
-            self._background.communicator.reduce,
-            weight=weight,
-            hierarchical=self._options.hierarchical,
-            check=True,
-            call="step",
-        )
+        reduce = functools.partial(self._reduce, self._background.communicator, bucket)
         # Popped, so that nothing refers to the gradients' memory once the result is there.
-        return self._background.submit(lambda: reduce(bucket.layout, source.pop(), target))
+        return self._background.submit(lambda: reduce(source.pop(), target, weight))
 
     def _plan(self, trained: frozenset[int], order: list[int]) -> None:
         """Cuts the buckets anew. Until a backward pass shows its `order`, that is last to first.
@@ -159,25 +159,25 @@ class OverlappingAverager(GradientAverager):
         """
         known = [index for index in order if index in trained]
         known += sorted(trained.difference(known), reverse=True)
-        count, groups = len(self._layout), cut_into_buckets(self._layout, known, self._latency)
+        count, groups = len(self._layout), _cut_into_buckets(self._layout, known, self._latency)
         self._planned, self._follows_backward = trained, bool(order)
         self._buckets = [Bucket(self._layout, Subset.of(count, g), self.means) for g in groups]
         self._bucket_of = {index: n for n, group in enumerate(groups) for index in group}
         self._begin()
 
     def _begin(self) -> None:
-        self._grown, self._outdated = {}, set()
+        self._accumulated, self._outdated = {}, set()
         self._lacking = [len(bucket.indices) for bucket in self._buckets]
 
 
 def overlapping_averager(
-    team: Team, replica: Replica, options: StrategyOptions, trained: list[int], wanted: bool | None
+    team: Team, replica: Replica, options: Options, trained: list[int]
 ) -> OverlappingAverager | None:
     """An averager for the `trained` tensors, or None for no overlap. It is a collective.
 
-    `wanted` None means where it helps. On one host there is no idle link to use.
+    `overlap=None` means where it helps. On one host there is no idle link to use.
     """
-    layout, count = replica.layout, len(replica.layout)
+    layout, count, wanted = replica.layout, len(replica.layout), options.overlap
     with RollCall(team, "the choice of overlap", everyone=True) as roll:
         roll.note = f"overlap={wanted if wanted is None else bool(wanted)}".encode()
     roll.check_unanimous()
@@ -187,12 +187,30 @@ def overlapping_averager(
     with RollCall(team, "the choice of tensors", everyone=True) as roll:
         roll.note = Subset.of(count, trained).mask
     everyones = Subset.union(count, roll.notes.values())
-    if wanted is None and layout.native.packed_bytes(everyones.indices) < 2 * LEAST_BUCKET_BYTES:
+    if wanted is None and layout.native.packed_bytes(everyones.indices) < 2 * _LEAST_BUCKET_BYTES:
         return None
     background = Background.open(team.communicator, required=wanted is not None)
     if background is None:
         return None
     return OverlappingAverager(team, replica, options, background, everyones)
+
+
+def _cut_into_buckets(layout: Layout, order: Sequence[int], latency: float) -> list[list[int]]:
+    """Groups tensors that become ready in `order`, on links with a `latency` in seconds.
+
+    It fills the last bucket first, so that only small tensors share the one that nothing can hide.
+    """
+    sizes = {index: layout.native.packed_bytes([index]) for index in order}
+    wanted = max(sum(sizes.values()) / _BUCKETS, _LEAST_BUCKET_BYTES, latency * _BYTES_A_SECOND)
+    buckets: list[list[int]] = []
+    room = 0.0
+    for index in reversed(order):
+        if room <= 0:
+            buckets.append([])
+            room = min(wanted, _MOST_BUCKET_BYTES)
+        buckets[-1].append(index)
+        room -= sizes[index]
+    return buckets[::-1]
 
 
 def _latency(team: Team) -> float:

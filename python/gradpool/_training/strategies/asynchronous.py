@@ -3,12 +3,12 @@
 import atexit
 import contextlib
 import sys
-from collections.abc import Callable
+from typing import Any
 
+from ..._client.remote_model import takes_lone_steps
 from ..._client.user_warnings import warn
 from ..._protocol.settings import Settings, Staleness
-from ...errors import GradpoolError, ServerRestartedError, StaleUpdateError
-from ..gradients import RankGradients
+from ...errors import GradpoolError
 from .server_strategy import ServerStrategy, check_ranks
 
 # Among n equal ranks this is 1/n, so their n steps add up to one synchronous step.
@@ -23,8 +23,7 @@ class Asynchronous(ServerStrategy):
 
     def check_rounds(self, settings: Settings) -> None:
         size = self.team.size
-        waits = settings.quorum != 1 and not settings.repeats
-        if waits or (settings.num_nodes or size) < size:
+        if not takes_lone_steps(settings) or (settings.num_nodes or size) < size:
             raise ValueError(
                 f"the asynchronous strategy needs a quorum of 1 and room for {size} ranks, but the "
                 f"server has num_nodes={settings.num_nodes} and a quorum of "
@@ -36,40 +35,24 @@ class Asynchronous(ServerStrategy):
         if self.options.server is None and self.team.size > 1:
             atexit.register(self._join_at_exit)
 
-    def step(self, contribute: Callable[[], RankGradients]) -> None:
+    def _step(self, call: Any, weight: float | None) -> None:
         check_ranks(self.team.communicator)
-        own, replica = contribute(), self.replica
-        alone = not self._access.core.settings.repeats  # in its round
-        if alone and own.weight not in (0, 1) and not self._warned_of_weight:
-            self._warned_of_weight = True
-            warn(
-                "weight= has no effect under the asynchronous strategy unless it is 0, since each "
-                "gradient is a step of its own; scale the gradients instead"
-            )
-        if replica.unaveraged and self.team.rank != 0:
-            own.withhold_buffers(replica.layout, replica.unaveraged)
-        indices = own.travelling.indices
-        with self._watching() as scope:
-            self._check_edits(own.travelling, scope)
-            self._begin_step(own.travelling)
-            if own.weight == 0:  # an empty share, which a median would count as a vote for zero
-                return self._pull(indices, scope)
-            out = replica.bind_target(indices, while_pushing=True)
-            try:
-                self._access.model.push_pull(
-                    own.tensors,
-                    out,
-                    scope,
-                    weight=own.weight,
-                    groups=own.optimizers,
-                    staleness=self._staleness(),
+        with self._watching as scope:
+            # The server checks for NaNs, and no other rank is waiting on the answer.
+            own = self._contribute(call, weight, scope, check_finite=False)
+            alone = not self._remote.core.settings.repeats  # in its round
+            if alone and own.weight not in (0, 1) and not self._warned_of_weight:
+                self._warned_of_weight = True
+                warn(
+                    "weight= has no effect under the asynchronous strategy unless it is 0, since "
+                    "each gradient is a step of its own; scale the gradients instead"
                 )
-                replica.mark_unedited(indices)
-            except StaleUpdateError:
-                self.dropped_steps += 1
-                self._pull(indices, scope)
-            except ServerRestartedError:
-                self._recover(indices, scope)
+            if self.replica.unaveraged and self.team.rank != 0:
+                own.withhold_buffers(self.replica.layout, self.replica.unaveraged)
+            self._begin_step(own.synced)
+            if own.weight == 0:  # an empty share, which a median would count as a vote for zero
+                return self._pull(own.synced.indices, scope)
+            self._push_pull(own, self._staleness(), scope, checked=False)
 
     def release(self, failed: bool) -> None:
         atexit.unregister(self._join_at_exit)
@@ -77,7 +60,7 @@ class Asynchronous(ServerStrategy):
 
     def _staleness(self) -> Staleness | None:
         """What to push with. None leaves it to the server. Undamped, momentum diverges."""
-        servers = self._access.core.settings.staleness
+        servers = self._remote.core.settings.staleness
         if self.options.staleness is None and servers.factor == 1 and not servers.exponent:
             return _DEFAULT_STALENESS
         return self.options.staleness

@@ -6,15 +6,26 @@ import re
 from collections.abc import Sequence
 
 from ..._base.wording import quoted
-from .asynchronous import Asynchronous
-from .server_strategy import ServerStrategy
-from .synchronous import Synchronous
 
 _log = logging.getLogger("gradpool.training")
 
 
 class GradientSyncStrategy(enum.Enum):
-    """How the ranks of a `DistributedOptimizer` exchange gradients."""
+    """How the ranks of a `DistributedOptimizer` exchange gradients.
+
+    The first three are synchronous: they give the result of one process on the joined batch, up to
+    rounding, and the same bits on every rank.
+
+    A wrapper also takes a member's name, ignoring case, "-" and "_", or "auto". That is
+    `PARAMETER_SERVER` if a server is given, `HIERARCHICAL` if there are several hosts and one has
+    several ranks, and otherwise `ALL_REDUCE`. The reason is logged to "gradpool.training" at INFO.
+
+    Attributes:
+        ALL_REDUCE: The ranks average their gradients, and each takes the same step.
+        PARAMETER_SERVER: Every rank pushes, a server steps once, and every rank pulls.
+        HIERARCHICAL: All-reduce inside each host first, so one copy a host crosses the network.
+        ASYNCHRONOUS: The server steps on each push as it comes, and no rank waits for another.
+    """
 
     ALL_REDUCE = "all_reduce"
     PARAMETER_SERVER = "parameter_server"
@@ -23,10 +34,7 @@ class GradientSyncStrategy(enum.Enum):
 
 
 # The others are the collective strategies, which average over the group.
-SERVER_STRATEGIES: dict[GradientSyncStrategy, type[ServerStrategy]] = {
-    GradientSyncStrategy.PARAMETER_SERVER: Synchronous,
-    GradientSyncStrategy.ASYNCHRONOUS: Asynchronous,
-}
+SERVER_STRATEGIES = (GradientSyncStrategy.PARAMETER_SERVER, GradientSyncStrategy.ASYNCHRONOUS)
 
 
 def choose(strategy: object, hosts: Sequence[str], has_server: bool) -> GradientSyncStrategy:

@@ -5,8 +5,8 @@ from itertools import chain
 
 import torch
 
+from ..._tensors.names import plain_name
 from ..._training.adapters import FILE_PREFIX, name_in_file
-from ..._training.names import plain_name
 
 # Buffers that older releases of transformers saved, as patterns. It ignores them for every model.
 _ONCE_SAVED = (r"(^|\.)position_ids$", r"rotary_emb\.inv_freq$")

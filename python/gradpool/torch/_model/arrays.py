@@ -1,15 +1,20 @@
 """Converts between torch tensors and the host arrays that gradpool's kernels read and write."""
 
+import math
 from typing import TypeAlias
 
 import numpy as np
 import torch
 
-from ..._tensors.arrays import Array, as_array, dtype_name
+from ... import _native
+from ..._tensors.arrays import Array, as_array, dtype_name, numpy_dtype
+from ..._training.reducers.sparse import SparseGradient
 
 # A tensor's dimensions in the order of its memory, as (0, 2, 3, 1) for channels_last. None is the
 # plain order.
 Order: TypeAlias = tuple[int, ...] | None
+
+_FLOATS = {getattr(torch, n): numpy_dtype(n) for n in ("float16", "bfloat16", "float32", "float64")}
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,8 +44,11 @@ def to_array(tensor: torch.Tensor, order: Order, label: str) -> tuple[Array, boo
     view = tensor.resolve_conj().resolve_neg() if flagged else tensor
     if order is not None or view.is_complex():
         view = real_view(view, order)
-    host = on_host(view)
-    return as_array(host, label), host is view and not flagged
+    host = view if view.is_cpu and view.is_contiguous() else on_host(view)
+    in_place = host is view and not flagged
+    if host.dtype in _FLOATS and type(host) is torch.Tensor:  # which needs none of the checks
+        return _native.array_over(torch._C._to_dlpack(host), _FLOATS[host.dtype]), in_place
+    return as_array(host, label), in_place
 
 
 def store(tensor: torch.Tensor, order: Order, array: Array) -> None:
@@ -67,3 +75,34 @@ def memory_order(tensor: torch.Tensor) -> Order:
         return None
     order = tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     return order if tensor.permute(order).is_contiguous() else None
+
+
+def to_sparse_gradient(gradient: torch.Tensor) -> SparseGradient:
+    """A COO tensor's rows, with repeated ones summed."""
+    gradient = gradient.detach().coalesce()
+    dimensions = gradient.sparse_dim()
+    ids = torch.zeros(gradient._nnz(), dtype=torch.int64, device="cpu")
+    for extent, positions in zip(gradient.shape, gradient.indices().cpu(), strict=False):
+        ids = ids * extent + positions
+    values, _ = to_array(gradient.values(), None, "a sparse gradient")
+    return SparseGradient(
+        dimensions, ids.numpy(), values.reshape(len(ids), math.prod(values.shape[1:]))
+    )
+
+
+def to_sparse_tensor(mean: SparseGradient, parameter: torch.Tensor) -> torch.Tensor:
+    """A coalesced gradient for the parameter."""
+    dimensions, shape = mean.dimensions, parameter.shape
+    dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+    values = torch.empty(len(mean.ids), *shape[dimensions:], dtype=dtype, device=parameter.device)
+    store(values, None, mean.values.reshape(values.shape + (2,) * values.is_complex()))
+    positions = np.array(np.unravel_index(mean.ids, shape[:dimensions]), np.int64)
+    indices = torch.from_numpy(positions).to(parameter.device)
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device=parameter.device, is_coalesced=True, check_invariants=False
+    )
+
+
+def stored_elements(gradient: torch.Tensor) -> torch.Tensor:
+    """A dense gradient itself, or the values of a sparse one."""
+    return gradient.detach().coalesce().values() if gradient.is_sparse else gradient

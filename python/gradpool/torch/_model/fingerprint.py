@@ -2,8 +2,8 @@
 
 import ctypes
 import math
-from typing import NamedTuple
 
+import msgspec
 import torch
 
 from ..._tensors.arrays import as_array
@@ -12,7 +12,13 @@ from ..._training.edits import WHOLE, sample, sample_of
 Moments = tuple[float, float] | None
 
 
-class Fingerprint(NamedTuple):
+# `ctypes.string_at`, without its Python frame.
+_bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
+
+class Fingerprint(msgspec.Struct, frozen=True, gc=False):
     address: int  # which `.data =` changes
     version: int  # autograd's count of edits
     values: bytes  # a sample
@@ -26,7 +32,7 @@ def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     address = tensor.data_ptr()
     if address and tensor.is_cpu and tensor.is_contiguous():
         if tensor.numel() <= WHOLE:  # as most are, and an array would cost ten times as much
-            return Fingerprint(address, version, ctypes.string_at(address, tensor.nbytes))
+            return Fingerprint(address, version, _bytes_at(address, tensor.nbytes))
         return Fingerprint(address, version, sample(as_array(tensor, "a tensor")))
     # In the order of its memory, so that a channels_last tensor is not copied.
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
@@ -41,7 +47,7 @@ def gradient_fingerprint(parameter: torch.Tensor, *, whole: bool = False) -> Fin
     taken = fingerprint(gradient)
     if gradient.numel() <= WHOLE or (not whole and taken.values.lstrip(b"\0")):
         return taken
-    return taken._replace(whole=checksum(gradient))
+    return msgspec.structs.replace(taken, whole=checksum(gradient))
 
 
 @torch.no_grad()

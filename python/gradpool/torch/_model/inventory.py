@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..._base.wording import quoted
-from ..._training.names import plain_name
+from ..._tensors.names import plain_name
 from .._tables.table import handles_in
 
 _values = operator.methodcaller("values")

@@ -3,7 +3,6 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _NormBase
@@ -13,32 +12,28 @@ from ..._base.wording import quoted
 from ..._native import Tensors
 from ..._tensors.arrays import Array, ModelLike, as_array, mark_written
 from ..._tensors.layout import Indices, Layout, Output, Spec
-from ..._training.edits import WatchesEdits
-from ..._training.names import AliasedLayout, plain_name, spelling_of
+from ..._tensors.names import AliasedLayout, plain_name, spelling_of
 from ..._training.options import BufferSync, check_buffer_sync
-from ..._training.replica import agreed_layout
-from ..._training.team import RollCall, Team
 from . import cuda as _cuda
 from .aliases import aliases_of, obsolete_in
-from .arrays import Order, memory_order, real_view, store, to_array
+from .arrays import Order, real_view, store, to_array
 from .fingerprint import fingerprint
 from .inventory import ModuleInventory, OptimizerInventory
 from .mirror import Mirror
 
 
-class ModuleReplica(WatchesEdits):
-    """A `Replica` over a module. Its tensors are addressed by their index in `layout`.
-
-    With `any_order`, a tensor such as a channels_last one is presented with its dimensions in
-    memory order, which saves copying it. That is only for a model that nobody else pulls by shape.
+class ModuleTensors:
+    """A module's parameters and buffers, which are addressed by their index in `layout`.
 
     Attributes:
         parameters: The shared parameters, by index.
         buffers: The indices of the buffers that travel after construction.
         unaveraged: Those of them that take the first rank's values, and not the ranks' mean.
+        shared: The parameters, and those buffers.
         mirror: What CUDA tensors travel through. None if the module had none at construction.
     """
 
+    shared: Indices
     _bound: tuple[Indices, list[Any], Output] | None  # what `bind` last saw, and returned
 
     def __init__(
@@ -47,11 +42,9 @@ class ModuleReplica(WatchesEdits):
         *,
         share_frozen: bool = True,
         buffer_sync: BufferSync = "mean",
-        any_order: bool = False,
     ) -> None:
         check_buffer_sync(buffer_sync)
         self._buffer_sync = buffer_sync
-        self._any_order = any_order
         self.inventory = ModuleInventory(model, checks.flag("share_frozen", share_frozen))
         specs = [self._spec(name) for name in (*self.inventory.parameters, *self.inventory.buffers)]
         if not specs and self.inventory.left_out:
@@ -63,16 +56,9 @@ class ModuleReplica(WatchesEdits):
         self._aliases, self._obsolete = aliases_of(model), obsolete_in(model)
         self._arrange(specs, [None] * len(specs))
 
-    def agree(self, team: Team) -> None:
-        """Takes rank 0's order of tensors, and each tensor's memory order if all ranks share it."""
-        layout = agreed_layout(team, self.layout)
-        with RollCall(team, "the comparison of strides", everyone=True) as roll:
-            own = [memory_order(self._named(n)) if self._any_order else None for n in layout.names]
-            roll.note = msgspec.msgpack.encode(own)
-        everyone = [msgspec.msgpack.decode(n, type=list[Order]) for n in roll.notes.values()]
-        orders = [each[0] if len(set(each)) == 1 else None for each in zip(*everyone, strict=True)]
-        specs = [self._spec(name, order) for name, order in zip(layout.names, orders, strict=True)]
-        self._arrange(specs, orders)
+    def rearrange(self, names: list[str], orders: list[Order]) -> None:
+        """Numbers the tensors anew, and presents each with its dimensions in the given order."""
+        self._arrange([self._spec(*each) for each in zip(names, orders, strict=True)], orders)
 
     def inventory_of(self, optimizer: torch.optim.Optimizer) -> OptimizerInventory:
         return OptimizerInventory(optimizer, self.inventory, self.layout.index)
@@ -104,14 +90,12 @@ class ModuleReplica(WatchesEdits):
 
     def bind(self, indices: Indices = None) -> Output:
         """Stages in new memory, since the mirror may hold gradients that are yet to be pushed."""
-        chosen = range(len(self._labels)) if indices is None else indices
-        parameters = self.parameters
-        tensors = [parameters[i] if i in parameters else self.tensor(i) for i in chosen]
+        tensors = self._tensors(indices)
         # Binding costs far more than seeing that no tensor has moved since the last time.
-        places = [(id(t), t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
+        places = [(id(t), t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors.values()]
         if self._bound is not None and self._bound[:2] == (indices, places):
             return self._bound[2]
-        output = self._output(indices, dict(zip(chosen, tensors, strict=True)), {})
+        output = self._output(indices, tensors, {})
         self._bound = None if output.is_staged else (indices, places, output)
         return output
 
@@ -140,17 +124,16 @@ class ModuleReplica(WatchesEdits):
             self.mirror.release()
 
     def fingerprints(self, indices: Indices) -> dict[int, object]:
-        chosen, parameters = (
-            range(len(self._labels)) if indices is None else indices,
-            self.parameters,
-        )
-        return {
-            i: fingerprint(parameters[i] if i in parameters else self.tensor(i)) for i in chosen
-        }
+        taken: dict[int, object] = {}
+        for i in range(len(self._labels)) if indices is None else indices:
+            taken[i] = fingerprint(self.parameters[i] if i in self.parameters else self.tensor(i))
+        return taken
 
     def _tensors(self, indices: Indices) -> dict[int, torch.Tensor]:
-        chosen = range(len(self._labels)) if indices is None else indices
-        return {index: self.tensor(index) for index in chosen}
+        tensors, parameters = {}, self.parameters
+        for index in range(len(self._labels)) if indices is None else indices:
+            tensors[index] = parameters[index] if index in parameters else self.tensor(index)
+        return tensors
 
     def _output(
         self, indices: Indices, tensors: dict[int, torch.Tensor], mirrored: dict[int, Array]
@@ -200,11 +183,13 @@ class ModuleReplica(WatchesEdits):
         self.unaveraged = frozenset(
             i for i in self.buffers if not self._is_averaged(layout.names[i])
         )
-        self.shared: Indices = None if buffers == self.buffers else sorted(self.parameters)
-        self._unedited = {}
+        self.shared = None if buffers == self.buffers else sorted(self.parameters)
         self._bound = None
         on_gpu = any(_cuda.holds(self._named(name)) for name in layout.names)
         self.mirror = Mirror(layout, orders) if on_gpu else None
+
+
+ModuleReplica = ModuleTensors
 
 
 class _ModuleOutput(Output):
@@ -213,7 +198,7 @@ class _ModuleOutput(Output):
     def __init__(
         self,
         bound: Tensors,
-        replica: ModuleReplica,
+        module: ModuleTensors,
         tensors: list[torch.Tensor],
         copied: dict[int, Array],
         mirrored: dict[int, Array],
@@ -223,13 +208,13 @@ class _ModuleOutput(Output):
         self._copied = copied
         self._mirrored = mirrored
         self.is_staged = bool(copied or mirrored)
-        self._replica = replica if self.is_staged else None  # it keeps the others: so no cycle
+        self._module = module if self.is_staged else None  # it keeps the others: so no cycle
 
     def finish(self) -> None:
-        if (replica := self._replica) is not None:
+        if (module := self._module) is not None:
             for index, array in self._copied.items():
-                replica.store(index, replica.tensor(index), array)
-            replica.store_all({i: replica.tensor(i) for i in self._mirrored}, self._mirrored)
+                module.store(index, module.tensor(index), array)
+            module.store_all({i: module.tensor(i) for i in self._mirrored}, self._mirrored)
         mark_written(self._torch_tensors)
 
     def abandon(self) -> None:
@@ -239,22 +224,25 @@ class _ModuleOutput(Output):
 def load_parameters(model: torch.nn.Module, pulled: ModelLike) -> None:
     """Copies pulled arrays, or a snapshot's, into a module's parameters and buffers.
 
-    A mapping may hold only some of them. Nothing is written unless every name and shape fits. The
-    prefix that `torch.compile` adds to names is ignored, in the module and in the mapping.
+    A mapping may hold only some of them. The prefix that `torch.compile` adds to names is ignored,
+    in the module and in the mapping.
+
+    Raises:
+        TensorMismatchError: A name is unknown or a shape is wrong. Nothing has been written.
     """
-    replica = ModuleReplica(model)
+    module = ModuleTensors(model)
     if isinstance(pulled, Mapping):
         plain = {plain_name(name): value for name, value in pulled.items()}
         if len(plain) != len(pulled):
             raise ValueError("a pulled tensor is there twice, with and without '_orig_mod.'")
         # A server initialised from a state_dict() also has the other names of a tied tensor.
-        theirs, spare, doubles = spelling_of(replica.layout, plain)
+        theirs, spare, doubles = spelling_of(module.layout, plain)
         own = {other: name for name, other in theirs.items()}
-        unused = set(map(plain_name, model.state_dict(keep_vars=True))) - set(replica.layout.names)
+        unused = set(map(plain_name, model.state_dict(keep_vars=True))) - set(module.layout.names)
         unused = (unused - own.keys()).union(spare, doubles)
         pulled = {own.get(name, name): value for name, value in plain.items() if name not in unused}
-    tensors = replica.layout.read(pulled, "pulled tensor {}", partial=True)
+    tensors = module.layout.read(pulled, "pulled tensor {}", partial=True)
     indices = range(len(tensors)) if tensors.indices is None else tensors.indices
     for index, array in zip(indices, tensors.arrays(), strict=True):
         # torch warns of read-only memory even as a source, so such arrays are copied first.
-        replica.store(index, replica.tensor(index), np.require(array, requirements="W"))
+        module.store(index, module.tensor(index), np.require(array, requirements="W"))

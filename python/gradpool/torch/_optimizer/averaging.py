@@ -11,8 +11,8 @@ import torch
 from ..._base.wording import listed
 from ..._tensors.arrays import Array
 from ..._training.gradients import RankGradients, checked_weight
-from ..._training.options import StrategyOptions
-from ..._training.reducers.averager import GradientAverager, Mean
+from ..._training.options import Options
+from ..._training.reducers.averager import Averager, Mean
 from ..._training.reducers.overlap import OverlappingAverager, overlapping_averager
 from ..._training.reducers.remaking import (
     Call,
@@ -21,14 +21,11 @@ from ..._training.reducers.remaking import (
     discards_edits,
     needs_mean,
 )
-from ..._training.team import Notes, RollCall, Team
+from ..._training.roll_call import Notes, RollCall, Team
 from .._model import cuda as _cuda
-from .._model import sparse as _sparse
+from .._model.arrays import to_sparse_tensor
 from .._model.fingerprint import Moments, alike, moments
-from .._model.inventory import OptimizerInventory
-from .._model.module import ModuleReplica
-from .contribution import Contributions
-from .passes import Passes
+from .replica import TorchReplica
 
 _TOPIC = "a backward pass or a step"
 _ON_ALL = "raised_on_every_rank"  # an attribute of such errors
@@ -44,12 +41,12 @@ class Settled:
     Attributes:
         notes: Theirs, by rank.
         buffers: The buffers' new values, which have yet to be written.
-        spoilt: The error to raise if those are not finite.
+        non_finite: The error to raise if those are not finite.
     """
 
     notes: dict[int, GradientNote]
     buffers: dict[int, Array]
-    spoilt: Exception | None
+    non_finite: Exception | None
 
     @property
     def editor(self) -> int:
@@ -57,52 +54,39 @@ class Settled:
         return min(self.notes, key=lambda rank: self.notes[rank].late)
 
 
-class MeanMaker:
-    """One rank's part. A rank that waits in `join()` takes part with nothing.
+class ModuleAverager:
+    """One rank's part. A rank that waits in `join()` takes part with nothing."""
 
-    With `in_backward`, the program takes `.grad` for the mean, so must not edit one that is not.
-    """
-
-    def __init__(
-        self,
-        team: Team,
-        replica: ModuleReplica,
-        trained: OptimizerInventory,
-        options: StrategyOptions,
-        contributions: Contributions,
-        passes: Passes,
-        in_backward: bool,
-    ) -> None:
+    def __init__(self, team: Team, replica: TorchReplica, options: Options) -> None:
         self._team = team
         self._replica = replica
-        self._trained = trained
         self._options = options
-        self._contributions = contributions
-        self._passes, self._held = passes, passes.held
-        self._plain = GradientAverager(team, replica, options, "the copying of gradients")
-        self._averager = GradientAverager(team, replica, options)
+        self._passes, self._averaged = replica.passes, replica.passes.averaged
+        self._plain = Averager(team, replica, options, "the copying of gradients")
+        self._averager = Averager(team, replica, options)
         self._early: dict[int, tuple[torch.Tensor, int]] = {}  # each gradient sent, and its version
         self._token = object()
-        self._in_backward = in_backward
         self._buffers: RankGradients | None = None  # as last offered
         self.overlaps = False
-        team.attend = weakref.WeakMethod(self._attend)
+        team.shadow = weakref.WeakMethod(self._shadow)
 
-    def start_overlap(self, trained: list[int], wanted: bool | None) -> None:
+    def start_overlap(self, trained: list[int]) -> None:
         """Lets gradients travel during `backward()`, if that is wanted. It is a collective."""
-        averager = overlapping_averager(self._team, self._replica, self._options, trained, wanted)
+        averager = overlapping_averager(self._team, self._replica, self._options, trained)
         self._averager, self.overlaps = averager or self._averager, averager is not None
 
-    def gradient_grew(self, index: int, weight: float | None) -> None:
+    def gradient_ready(self, index: int, weight: float | None) -> None:
         if isinstance(averager := self._averager, OverlappingAverager):
             with contextlib.suppress(TypeError, ValueError):  # which the roll call will raise
-                averager.gradient_grew(index, self._read_early, checked_weight(weight))
+                averager.gradient_ready(index, self._read_early, checked_weight(weight))
 
-    def take_part(
-        self, call: Call, parameters: _Parameters, weight: float | None, per_pass: bool
-    ) -> None:
-        """Takes part in the one mean that some rank's `backward()` has asked for."""
-        self._round(call, parameters, weight, per_pass=per_pass and call == "backward")
+    def take_part(self, call: Call, weight: float | None) -> None:
+        """Takes part in the one mean that some rank's pass calls for. `weight` is the `call`'s."""
+        replica = self._replica
+        own, parameters = replica.pass_weight(), replica.co_optimizers.scope(replica)
+        self._round(
+            call, parameters, own.value(weight), per_pass=own.per_pass and call == "backward"
+        )
 
     def wait(self, call: Call, parameters: _Parameters, weight: float | None) -> None:
         """Takes part in means until no rank is in `backward()`, and no gradient is left out."""
@@ -112,7 +96,7 @@ class MeanMaker:
             if call == "synchronize" and "backward" not in calls:
                 return
             if not averaged and "synchronize" not in calls:
-                return self._attend_buffers(notes)
+                return self._shadow_buffers(notes)
 
     def settle(
         self, parameters: _Parameters, weight: float | None, step_note: Callable[[], bytes]
@@ -127,7 +111,7 @@ class MeanMaker:
             return Settled(notes, {}, None)
         mean, self._buffers = self._plain.exchange(self._buffers, offers), None
         arrays = self._plain.mean_arrays
-        return Settled(notes, {index: arrays[index] for index in mean.indices}, mean.refusal)
+        return Settled(notes, {index: arrays[index] for index in mean.indices}, mean.non_finite)
 
     def share_edits(self, parameters: _Parameters, settled: Settled) -> None:
         """Makes sure that all ranks are to step on the same gradients, though edited."""
@@ -139,7 +123,7 @@ class MeanMaker:
         # For a late rank even if no edit shows, since one through `.data` may not.
         if differ or len(punctual) < len(notes):
             weight = float(self._team.rank == settled.editor)
-            mean = self._plain.average(lambda: self._contributions.gradients(parameters, weight))
+            mean = self._plain.average(lambda: self._replica.read_gradients(parameters, [], weight))
             if not weight:
                 self._show(parameters, mean, self._plain, {})
 
@@ -157,16 +141,18 @@ class MeanMaker:
         per_pass: bool = False,
     ) -> tuple[dict[int, GradientNote], bool]:
         """One roll call, and the mean that it calls for. Returns whether there was one."""
-        held, team, own = self._held, self._team, None
+        grads, team, own = self._averaged, self._team, None
         try:
             with RollCall(team, _TOPIC) as roll:
                 note = self._note(call, parameters, weight, per_pass)
                 note.step = step_note()
-                if call == "backward" or (held.used is None and call != "join"):
+                if call == "backward" or (grads.used is None and call != "join"):
                     own = self._offer(parameters, note, fold=note.per_pass)
                     note.gradients = self._averager.offer(own)
                 if call == "step" and self._replica.buffers:
-                    self._buffers = self._contributions.buffers(note.weight)
+                    self._buffers = self._replica.read_gradients(
+                        {}, self._replica.buffers, note.weight
+                    )
                     note.buffers = self._plain.offer(self._buffers)
                 roll.note = msgspec.msgpack.encode(note)
             notes = {rank: _decoder.decode(each) for rank, each in roll.notes.items()}
@@ -186,42 +172,45 @@ class MeanMaker:
         self._early, own = {}, None  # whose arrays would look like other users of the gradients
         self._show(parameters, mean, self._averager, mean.targets)
         self._passes.local.forget(parameters.values())
-        if any(mean.weights) or held.used is None or not adds_to_mean(everyones):
-            held.weights, held.refusal = mean.weights, mean.refusal
-        held.used, held.maker = note.weight, self._token
-        held.late = call == "step" and any(n.call in ("backward", "synchronize") for n in everyones)
+        if any(mean.weights) or grads.used is None or not adds_to_mean(everyones):
+            grads.weights, grads.non_finite = mean.weights, mean.non_finite
+        grads.used, grads.maker = note.weight, self._token
+        grads.late = call == "step" and any(
+            n.call in ("backward", "synchronize") for n in everyones
+        )
         return notes, True
 
     def _note(
         self, call: Call, parameters: _Parameters, weight: float | None, per_pass: bool
     ) -> GradientNote:
-        held = self._held
+        grads = self._averaged
         return GradientNote(
             call,
-            checked_weight(held.used if weight is None else weight),
+            checked_weight(grads.used if weight is None else weight),
             per_pass,
-            held.used,
-            late=held.late,
-            regrouped=held.maker not in (None, self._token),
-            **held.survey(parameters.values())._asdict(),
+            grads.used,
+            late=grads.late,
+            regrouped=grads.maker not in (None, self._token),
+            **grads.survey(parameters.values())._asdict(),
         )
 
     def _offer(
         self, parameters: _Parameters, note: GradientNote, *, fold: bool, discard: bool = False
     ) -> RankGradients:
         """This rank's own gradients, each with the place for its mean."""
-        held, local, names = self._held, self._passes.local, self._replica.layout.names
+        grads, local, names = self._averaged, self._passes.local, self._replica.layout.names
         local.check_one_weight()
-        if note.call in ("synchronize", "step") and note.weight and self._in_backward:
-            local.check_unedited({names[index]: p for index, p in parameters.items()}, None)
+        if note.call in ("synchronize", "step") and note.weight and self._replica.in_backward:
+            # The program takes `.grad` for the mean, so must not have edited one that is not.
+            local.check_unedited(parameters, names)
         targets = {}
         for index, parameter in parameters.items():
             if fold and not note.weight:
-                held.keep_mean(parameter)
-            held.reopen(parameter, fold=fold, discard=discard)
+                grads.keep_mean(parameter)
+            grads.reopen(parameter, fold=fold, discard=discard)
             if (target := self._target(index, parameter)) is not None:
                 targets[index] = target
-        own = self._contributions.gradients(parameters, note.weight)
+        own = self._replica.read_gradients(parameters, [], note.weight)
         if isinstance(self._averager, OverlappingAverager):
             own.targets = targets  # not the mirror's slots, which buckets in flight are reading
             self._averager.outdate(
@@ -236,7 +225,7 @@ class MeanMaker:
 
     def _target(self, index: int, parameter: torch.Tensor) -> Array | None:
         """The gradient's spare, if a reduction can write straight to it."""
-        spare = self._held.spare_for(parameter)
+        spare = self._averaged.spare_for(parameter)
         if spare is None or spare.dtype is not parameter.dtype or _cuda.holds(spare):
             return None
         return self._replica.view(index, spare)
@@ -261,26 +250,28 @@ class MeanMaker:
         self,
         parameters: _Parameters,
         mean: Mean,
-        averager: GradientAverager,
+        averager: Averager,
         targets: Mapping[int, Array],
     ) -> None:
         """Puts a mean in the `.grad`s. A gradient with no weight behind it on any rank is None."""
-        held, dense = self._held, set(mean.indices)
+        grads, dense = self._averaged, set(mean.indices)
         tensors, arrays = {}, {}
         for index, parameter in parameters.items():
             if index in dense:
                 in_spare = index in targets and not _cuda.holds(parameter)
-                gradient = held.show(parameter, in_spare=in_spare)
+                gradient = grads.show(parameter, in_spare=in_spare)
                 if not in_spare:
                     tensors[index] = gradient
                     arrays[index] = targets.get(index, averager.mean_arrays[index])
             elif index in mean.sparse:
-                held.replace(parameter, _sparse.to_torch(mean.sparse[index], parameter))
+                grads.replace(parameter, to_sparse_tensor(mean.sparse[index], parameter))
             elif parameter.grad is not None:
-                held.replace(parameter, None if any(mean.weights) else held.kept.get(id(parameter)))
+                grads.replace(
+                    parameter, None if any(mean.weights) else grads.kept.get(id(parameter))
+                )
         self._replica.store_all(tensors, arrays)
-        trained = self._trained.parameters
-        held.seal(parameters.values(), (p for i, p in parameters.items() if i not in trained))
+        trained = self._replica.optimized.parameters
+        grads.seal(parameters.values(), (p for i, p in parameters.items() if i not in trained))
 
     def _check_alike(self, parameters: _Parameters, ranks: list[int]) -> None:
         """Raises unless these ranks' gradients differ by no more than rounding might make them."""
@@ -301,10 +292,10 @@ class MeanMaker:
                 "if each rank is meant to edit its own gradient, pass average='step'"
             )
 
-    def _attend(self, topic: str, heard: Notes) -> None:
+    def _shadow(self, topic: str, heard: Notes) -> None:
         if topic != _TOPIC:
-            self._averager.attend(topic, heard)
-            self._plain.attend(topic, heard)
+            self._averager.shadow(topic, heard)
+            self._plain.shadow(topic, heard)
             return
         notes = {rank: _decoder.decode(each) for rank, each in heard.items()}
         try:
@@ -312,11 +303,11 @@ class MeanMaker:
         except ValueError:  # which the stepping ranks raise
             return
         if not averages:
-            self._attend_buffers(notes)
+            self._shadow_buffers(notes)
         elif offers := _gradient_offers(notes):
             self._averager.exchange(None, offers)
 
-    def _attend_buffers(self, notes: Mapping[int, GradientNote]) -> None:
+    def _shadow_buffers(self, notes: Mapping[int, GradientNote]) -> None:
         settled = all(note.call != "synchronize" for note in notes.values())
         if settled and (offers := _buffer_offers(notes)):
             self._plain.exchange(None, offers)

@@ -1,6 +1,8 @@
 """Follows the backward passes that add to a module's gradients."""
 
 import functools
+import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Iterable
@@ -15,8 +17,8 @@ from ..._base.forks import ProcessBound
 
 
 class PassListener(Protocol):
-    def before_growth(self, parameter: torch.Tensor) -> None: ...
-    def after_growth(self, parameter: torch.Tensor) -> None: ...
+    def before_accumulate(self, parameter: torch.Tensor) -> None: ...
+    def after_accumulate(self, parameter: torch.Tensor) -> None: ...
     def after_pass(self) -> None: ...
 
 
@@ -43,7 +45,7 @@ class BackwardHooks(ProcessBound):
         """Hooks and returns the parameters with a new node, as after `swap_tensors` or `.to()`."""
         every, renewed, hooks = self._parameters, [], weakref.ref(self)
         before, self._addresses = self._addresses, list(map(torch.Tensor.data_ptr, every))
-        moved = [p for p, a, b in zip(every, before, self._addresses, strict=True) if a != b]
+        moved = list(itertools.compress(every, map(operator.ne, before, self._addresses)))
         # A model that is converted and converted back may find its old memory again.
         first = self._hooked.get(id(every[0])) if every else None
         for parameter in every if first and first[0] is not _accumulator(every[0]) else moved:
@@ -89,6 +91,10 @@ def _accumulator(parameter: torch.Tensor) -> Node | None:
     if parameter.is_inference() or not (parameter.is_floating_point() or parameter.is_complex()):
         return None
     trained = parameter.requires_grad
+    plain = type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided
+    # A shortcut to the same node, which does not work under no_grad().
+    if trained and plain and (view := parameter.view_as(parameter).grad_fn) is not None:
+        return view.next_functions[0][0]
     with torch.inference_mode(False):
         try:
             return get_gradient_edge(parameter.requires_grad_()).node
@@ -99,14 +105,14 @@ def _accumulator(parameter: torch.Tensor) -> Node | None:
 @_disable_dynamo
 def _before(hooks: "weakref.ref[BackwardHooks]", parameter: torch.Tensor, *_: object) -> None:
     if (alive := hooks()) is not None and (listener := alive.listener()) is not None:
-        listener.before_growth(parameter)
+        listener.before_accumulate(parameter)
 
 
 @_disable_dynamo
 def _after(hooks: "weakref.ref[BackwardHooks]", parameter: torch.Tensor, *_: object) -> None:
     if (alive := hooks()) is not None and (listener := alive.listener()) is not None:
         alive.await_end()
-        listener.after_growth(parameter)
+        listener.after_accumulate(parameter)
 
 
 def _remove(hooked: dict[int, tuple[Node, RemovableHandle, RemovableHandle]]) -> None:

@@ -1,77 +1,81 @@
 """`DistributedOptimizer` for a PyTorch module."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo
 
-from ..._base import checks
 from ..._base.fixed_settings import fixed_settings
+from ..._client.remote_model import ServerOrClient
 from ..._collective import Group
 from ..._protocol.settings import Staleness
 from ..._tensors.compression import Compression
-from ..._training.elastic.carry import Stateful, checked_carry
-from ..._training.elastic.progress import ElasticProgress, check_arguments
+from ..._training.base_optimizer import BaseOptimizer, start_loop
+from ..._training.batches import TrainingLoop
+from ..._training.elastic.carry import Stateful
+from ..._training.elastic.loop import ElasticLoop
 from ..._training.elastic.settings import Elastic
-from ..._training.job import Job
-from ..._training.options import Average, BufferSync, StrategyOptions
-from ..._training.progress import ShowsProgress, TrainingProgress
-from ..._training.server_access import ServerOrClient
-from ..._training.strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy
-from ..._training.team import RollCall
+from ..._training.options import Average, BufferSync, Options
+from ..._training.strategies.choice import GradientSyncStrategy
 from ...errors import NonFiniteError
-from .._model.module import ModuleReplica
-from .._wrapping.scaling import CallingScaler, Scaling
-from .._wrapping.translation import Translator
-from .._wrapping.wrapper import (
-    Closure,
-    OptimizerWrapper,
-    check_optimizer,
-    parameters_of,
-    wrapper_step,
-)
+from .._wrapping.wrapper import Closure, OptimizerWrapper, parameters_of, wrapper_step
+from .all_reduce import TorchAllReduce
 from .backward_hooks import BackwardHooks
-from .companions import uncarried
-from .driver import Driver
-from .listener import DriverListener
-from .local_step import LocalStep
-from .passes import Passes
-from .server_step import ServerStep
-from .trainee import ModuleTrainee, TorchJob
+from .gradients import Passes
+from .implicit_carry import uncarried
+from .replica import TorchReplica, TorchStep
+from .scaling import NO_SCALING, CallingScaler
+from .served_replica import ServedReplica
 
 
 @fixed_settings(but=["model"])
-class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
+class DistributedOptimizer(BaseOptimizer[TorchReplica], OptimizerWrapper):
     """Wraps a torch optimizer, so that an unedited model and loop train on every rank of a group.
 
-    Under the collective strategies, which take any optimizer, `.grad` is the ranks' mean when
-    `backward()` returns. The server strategies take the optimizers that `gp.optim` has.
+    Construction gives every rank the model and optimizer state of rank 0, or of a server that is
+    already initialised. A step writes only the optimizer's own parameters and the buffers, and does
+    not send frozen parameters. It reads the hyperparameters afresh, and the lowest stepping rank's
+    decide. The wrapper shares the wrapped optimizer's `param_groups` and `defaults`. Its own step
+    hooks run around the whole step; global ones and the wrapped optimizer's around the update.
 
-    Construction overwrites the model with rank 0's, or with that of a server that is already
-    initialised. A step writes only the optimizer's own parameters and the buffers, and does not
-    send frozen parameters.
+    Under the collective strategies, which take any optimizer, `.grad` is the ranks' mean when
+    `backward()` returns, so clipping, GradScaler and a second optimizer work as in one process.
+    Each rank keeps its own gradients too, which takes memory for a second copy.
+
+    The server strategies take exactly SGD, Adam, AdamW, Adagrad and RMSprop, without `amsgrad`,
+    `maximize`, `differentiable`, `lr_decay` or `initial_accumulator_value`, and no sparse
+    gradients. Half types are stepped in float32. `.grad` stays this rank's own, a second optimizer
+    must be wrapped too, and `state` is current only after `join()` and `close()`. An edit of a
+    trained parameter is kept before the server's first step and at `close()`, and else refused.
 
     Args:
+        model: Its deduplicated parameters and persistent buffers are shared, under their names
+            without `torch.compile`'s prefix. A buffer must keep its shape. Move it to its GPU
+            first; its tensors then travel through one block of pinned memory, until `close()`.
+        torch_optimizer: Parameters may be unfrozen or added to it later, but not added to the
+            module or replaced there.
         strategy, group, server, clip_grad_norm, staleness, compression, elastic, carry: As for
             `gp.DistributedOptimizer`. The module's other optimizers, all their schedulers and its
-            `AveragedModel` are carried without being listed.
+            `AveragedModel` are carried without being listed, and must be created first. A
+            GradScaler must be listed. An elastic job refuses LBFGS.
         average: "step" leaves each rank's `.grad` its own until `step()`, for a program that edits
-            it on purpose. The server strategies always do, but without this they refuse such edits.
-        share_frozen: False leaves out the parameters that are frozen now. They are never sent,
-            copied or stored, so each rank loads its own.
-        buffer_sync: What a step gives the buffers: the ranks' "mean", the "first" rank's values,
-            or nothing if they are "local". "auto" is the mean for normalisation layers'
+            it on purpose. The server strategies always do, but without this they refuse any edit
+            other than `GradScaler.unscale_`.
+        share_frozen: False leaves out the parameters that are frozen now, as for LoRA. They are
+            never sent, copied, stored or compared, so each rank loads its own.
+        buffer_sync: What a step gives the buffers: the ranks' "mean", the "first" stepping rank's
+            values, or nothing if they are "local". "auto" is the mean for normalisation layers'
             statistics, and otherwise the first rank's values.
         overlap: Whether gradients travel while `backward()` runs, which never changes the result.
-            None means where the ranks are on several hosts.
+            None means where the ranks are on several hosts and train at least 512 KiB. True needs
+            a collective strategy and `average="backward"`. It takes a thread and a second set of
+            links; if those cannot be made, None logs a warning and True raises.
     """
 
     # Or GradScaler would skip step() on a rank that overflowed, and leave the others waiting.
     _step_supports_amp_scaling = True
-
-    _progress: TrainingProgress[TorchJob]
 
     def __init__(
         self,
@@ -91,118 +95,79 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
         elastic: Elastic | None = None,
         carry: Iterable[Stateful] = (),
     ) -> None:
-        def describe(uses_server: bool) -> ModuleReplica:
-            check_optimizer(torch_optimizer)
-            overlaps = overlap is not None and checks.flag("overlap", overlap)
-            if overlaps and (uses_server or average == "step"):
-                raise ValueError(
-                    "overlap=True applies only to the all_reduce and hierarchical strategies, "
-                    "with average='backward'"
-                )
-            replica = ModuleReplica(
-                model, share_frozen=share_frozen, buffer_sync=buffer_sync, any_order=server is None
-            )
-            # These raise for an optimizer that does not fit, before anything is overwritten.
-            own = replica.inventory_of(torch_optimizer)
-            if uses_server:
-                Translator(torch_optimizer, own, len(replica.layout)).current()
-            return replica
+        def make_replica(options: Options) -> TorchReplica:
+            kind = ServedReplica if options.uses_server else TorchReplica
+            return kind(model, torch_optimizer, share_frozen, passes, options)
 
-        def build(job: TorchJob) -> Driver:
-            if job.kind not in SERVER_STRATEGIES:
-                return LocalStep(
-                    job.team, job.replica, job.options, torch_optimizer, passes, overlap
-                )
-            served = SERVER_STRATEGIES[job.kind](job.team, job.replica, job.options)
-            return ServerStep(served, job.replica, torch_optimizer, passes)
-
-        def elastic_job(generation: Group, prepare: Callable[[TorchJob], None]) -> TorchJob:
-            def prepare_and_build(job: TorchJob) -> Driver:
-                prepare(job)
-                return build(job)
-
-            return Job(strategy, generation, options, describe, prepare_and_build)
-
-        options = StrategyOptions(
-            server,
-            clip_grad_norm,
-            staleness,
-            compression,
-            buffer_sync,
-            average,
-            elastic is not None,
+        options = Options(
+            strategy=strategy,
+            server=server,
+            clip_grad_norm=clip_grad_norm,
+            staleness=staleness,
+            compression=compression,
+            elastic=elastic is not None,
+            buffer_sync=buffer_sync,
+            average=average,
+            overlap=overlap,
         )
-        check_arguments(elastic, carry, strategy, group, server)
         self._passes = passes = Passes()
-        self._carried: list[Stateful] | None = None  # unless the job is elastic
-        self._unchecked_model: torch.nn.Module | None = None  # see _check_carry
-        if elastic is None:
-            job = Job(strategy, group, options, describe, build)
-            self._progress = TrainingProgress(job, passes.weight)
-        else:
-            trainee = ModuleTrainee(torch_optimizer, elastic_job, passes)
-            describe(False)  # so that a mistake is raised before the job is disturbed
-            carried = checked_carry(carry)
-            carried += uncarried(model, [torch_optimizer], carried)
-            for each in carried:
-                # Its step() fails until it has scaled something, and a first share may be empty.
-                if isinstance(each, torch.amp.GradScaler):
-                    each.scale(torch.ones((), device=parameters_of(torch_optimizer)[0].device))
-            self._carried, self._unchecked_model = carried, model
-            self._progress = ElasticProgress(elastic, carried, trainee, passes.weight)
+        self._loop = start_loop(
+            options,
+            make_replica,
+            TorchAllReduce,
+            passes.weight,
+            group=group,
+            elastic=elastic,
+            carry=carry,
+        )
         super().__init__(torch_optimizer)
-        self._listener = DriverListener(self._progress, passes)
-        self._hooks = BackwardHooks(self._driver.averageable.values(), self._listener)
-
-    @property
-    def _job(self) -> TorchJob:
-        return self._progress.job
-
-    @property
-    def _driver(self) -> Driver:
-        return self._progress.job.strategy
-
-    @property
-    def strategy(self) -> GradientSyncStrategy:
-        """The one in use."""
-        return self._job.kind
-
-    @property
-    def dropped_steps(self) -> int:
-        """This rank's asynchronous steps that the server refused as too stale."""
-        return self._job.strategy.dropped_steps
+        self._unchecked_model = None if elastic is None else model  # see _check_carry
+        self._listener = _ReplicaListener(self._loop, passes)
+        self._hooks = BackwardHooks(self._loop.job.replica.averageable.values(), self._listener)
 
     @wrapper_step
     def step(self, closure: Closure | None = None, *, weight: float | None = None) -> Any:
         """Averages the buffers and any gradients that are still local, and takes one step.
 
-        `weight` is this rank's share of the mean. It makes the ranks average again, so prefer
-        `weighted()`.
+        Args:
+            closure: The optimizer sees the ranks' mean loss, so LBFGS searches alike on all. An
+                elastic job calls it once, before the step.
+            weight: This rank's share of the mean. It makes the ranks average again, so prefer
+                `weighted()`.
+
+        Raises:
+            NonFiniteError: A NaN or an infinity in any rank's gradients, and nothing has changed.
+                Under `GradScaler.step` the step is skipped instead, and every rank lowers its
+                scale. Running statistics that were left with NaNs are replaced at the next step.
+            ValueError: On every rank, if the loop has edited a mean that must be made again; edited
+                a `.grad` while it was local; edited a `.grad` or a trained parameter differently on
+                the ranks; added up local passes of different weights; or uses GradScalers whose
+                scales differ, or one on float16 parameters. In a tensor of over 2,048 elements, a
+                small edit through `.data` may be missed.
         """
-        progress, passes, loss = self._progress, self._passes, None
-        progress.job.running  # noqa: B018 (raises once it is closed)
+        loop, passes = self._loop, self._passes
+        loop.job.check_open()
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # its scheduler looks
-        names, index_of = self._job.replica.layout.names, self._driver.index_of
-        passes.missed = [
-            names[index_of[id(p)]] for p in self._hooks.refresh() if p.grad is not None
-        ]
+        renewed = self._hooks.refresh()
+        passes.missed = [p for p in renewed if p.grad is not None] if renewed else []
         caller = CallingScaler(self) if "found_inf" in vars(self) else None
-        scaling, chosen = Scaling() if caller is None else caller.scaling, passes.weight.chosen
+        call = TorchStep(closure, NO_SCALING if caller is None else caller.scaling)
+        chosen = passes.weight.chosen
         try:
             if closure is not None and weight is not None:
                 passes.weight.chosen = weight  # for the closure's backward pass
-            if self._carried is not None:
-                self._check_carry(self._carried, caller)
+            if isinstance(loop, ElasticLoop):
+                self._check_carry(loop.carried, caller)
                 if closure is not None:  # once, since the step may be tried again
                     with torch.enable_grad():
-                        loss, closure = closure(), None
-            own = progress.step(lambda job, w: job.running.step(closure, w, scaling), weight)
+                        call.loss, call.closure = closure(), None
+            loop.step(call, weight)
         except NonFiniteError:
-            self._driver.contributions.note_refusal()
+            loop.job.replica.note_non_finite()
             if caller is None:
                 raise
             caller.conclude(overflowed=True)
-            return loss
+            return call.loss
         except Exception:
             passes.weight.chosen = chosen
             if caller is not None:
@@ -210,34 +175,38 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
             raise
         if caller is not None:
             caller.conclude(overflowed=False)
-        return own if loss is None else loss
+        return call.loss
 
     @_disable_dynamo
     def synchronize(self, *, weight: float | None = None) -> None:
         """Averages the `.grad`s now, once every rank has made its last backward pass.
 
-        For the collective strategies, in a loop that sets gradients by hand, gives its `weight`
-        late, or makes more passes on some ranks than on others.
+        For the collective strategies, in a loop that sets gradients by hand and then clips them,
+        gives its `weight` late, or makes more passes on some ranks than on others.
         """
         own = self._passes.weight
-        self._progress.average(lambda job: job.running.synchronize(own.value(weight)))
+        self._loop.average(lambda replica: replica.synchronize(own.value(weight)))
         if weight is not None:
             own.chosen = weight
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """A `with` block whose backward passes only add to this rank's own gradients."""
-        before, self._passes.muted = self._passes.muted, True
+        before, self._passes.no_sync = self._passes.no_sync, True
         try:
             yield
         finally:
-            self._passes.muted = before
+            self._passes.no_sync = before
 
     @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """For an empty share of `batches()` it leaves one gradient, which a GradScaler needs.
+
+        So call this one, and not the model's, after the share has been yielded.
+        """
         super().zero_grad(set_to_none)
         self._hooks.refresh()
-        self._passes.weight.drop_spent()
+        self._passes.weight.clear_with_gradients()
         self._passes.forget(parameters_of(self.optimizer))
         if self._passes.weight.rows == 0:  # GradScaler.update() fails unless it has seen a gradient
             trained = (p for p in parameters_of(self.optimizer) if p.requires_grad)
@@ -246,26 +215,36 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
                 dtype = getattr(smallest, "grad_dtype", None)
                 smallest.grad = torch.zeros_like(smallest, dtype=dtype)  # which has no weight
 
-    def join(self) -> None:
-        """Waits while other ranks still step. Then all have the same model and optimizer."""
-        self._progress.join(_join)
+    def state_dict(self) -> dict[str, Any]:
+        """In the wrapped optimizer's format under every strategy. It needs no other rank.
+
+        It moves freely among strategies, world sizes and plain optimizers. For half types the
+        server strategies add "master_weights", which a plain optimizer ignores and
+        torch.distributed.checkpoint drops. That package's `get_state_dict` works on any one rank,
+        and its `set_state_dict` on all.
+        """
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes up rank 0's model as it is now. Every rank must call it."""
+        """Also takes up rank 0's model as it is now. Every rank must call it.
+
+        In an elastic job any rank may call it alone, but the job then regroups, so prefer to load
+        the optimizer before wrapping it.
+
+        Raises:
+            ValueError: A given `server` has already stepped.
+        """
         self._blank = None
-        self._progress.load(
-            lambda job: job.running.load_state_dict(state_dict),
-            alone=lambda job: self.optimizer.load_state_dict(state_dict),
-        )
+        self._loop.load_state_dict(state_dict)
 
     def _state_dict(self) -> dict[str, Any]:
-        return self._driver.state_dict()
+        return self._loop.job.state_dict()
 
     def _check_carry(self, carried: list[Stateful], caller: CallingScaler | None) -> None:
         """Raises if a newcomer would start without something that the steps depend on."""
         missing = []
         if (model := self._unchecked_model) is not None:  # for what was made after the wrapper
-            missing = uncarried(model, [self.optimizer], carried)
+            missing = uncarried(model, self.optimizer, carried)
         if caller is not None and caller.scaler is not None and caller.scaler not in carried:
             missing.append(caller.scaler)
         if missing:
@@ -280,14 +259,28 @@ class DistributedOptimizer(ShowsProgress, OptimizerWrapper):
         if not self._inherited:
             self._hooks.remove()
         try:
-            joined = self._progress.close(error, self._driver.join)
+            self._loop.close(error)
         finally:
-            self._passes.held.close()
-        if joined:
-            self._driver.mirror_state()
+            self._passes.averaged.close()
 
 
-def _join(job: TorchJob) -> None:
-    job.running.join()
-    with RollCall(job.team, "the reading of the state", everyone=True):
-        job.strategy.mirror_state()
+class _ReplicaListener:
+    """A `PassListener` that hands each event to the replica that the loop has at the time."""
+
+    def __init__(self, loop: TrainingLoop[TorchReplica], passes: Passes) -> None:
+        self._loop = loop
+        self._passes = passes
+
+    def before_accumulate(self, parameter: torch.Tensor) -> None:
+        if self._passes.averaged.used is not None or self._passes.local:  # not in a first pass
+            self._loop.job.replica.before_accumulate(parameter)
+
+    def after_accumulate(self, parameter: torch.Tensor) -> None:
+        self._loop.job.replica.after_accumulate(parameter)
+
+    def after_pass(self) -> None:
+        team, replica = self._loop.job.team, self._loop.job.replica
+        reached = replica.co_optimizers.end_pass(replica)
+        # Once its group is gone, a model is the program's own again. A step would still raise.
+        if reached and (team.elastic or team.communicator.usable):
+            self._loop.average(lambda current: current.co_optimizers.average(current, reached))

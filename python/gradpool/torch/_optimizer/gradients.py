@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ..._base.wording import listed
+from ..._training.batches import RankWeight
 from ...errors import NonFiniteError
 from .._model.fingerprint import (
     Fingerprint,
@@ -41,7 +42,7 @@ class Findings(NamedTuple):
     digest: bytes
 
 
-class HeldGradients:
+class AveragedGradients:
     """Keeps this rank's own gradients while `.grad` shows the mean, so that it can be made again.
 
     A mean is written to spare memory, which then changes places with the gradient's. So nothing is
@@ -51,7 +52,7 @@ class HeldGradients:
     Attributes:
         used: This rank's weight in the last mean, or None if there has been none since the step.
         weights: Every rank's weight in it.
-        refusal: The error that it calls for, if some rank's gradients were not finite.
+        non_finite: The error that it calls for, if some rank's gradients were not finite.
         kept: See `keep_mean`.
         late: See `GradientNote`.
         maker: Stands for the ranks that made it.
@@ -164,7 +165,7 @@ class HeldGradients:
                 shown.mean = gradient_fingerprint(parameter)
 
     def keep_mean(self, parameter: torch.Tensor) -> None:
-        """Precedes a pass of no weight, which spoils the mean if no other rank's has any either."""
+        """Precedes a pass of no weight, which loses the mean if no other rank's has any."""
         if id(parameter) in self._shown and parameter.grad is not None:
             self.kept[id(parameter)] = parameter.grad.detach().clone()
 
@@ -194,7 +195,7 @@ class HeldGradients:
         self.kept = {}
         self.used: float | None = None
         self.weights: list[float] = []
-        self.refusal: NonFiniteError | None = None
+        self.non_finite: NonFiniteError | None = None
         self.late = False
         self.maker: object = None
 
@@ -247,17 +248,20 @@ class LocalGradients:
             )
 
     def check_unedited(
-        self, parameters: Mapping[str, torch.Tensor], unscaled: float | None
+        self,
+        parameters: Mapping[int, torch.Tensor],
+        names: list[str],
+        unscaled: float | None = None,
     ) -> None:
         """Raises if the program has edited one, other than by dividing it by `unscaled`."""
         edited = []
-        for name, parameter in parameters.items():
+        for index, parameter in parameters.items():
             if (left := self._left.get(id(parameter))) is None or parameter.grad is None:
                 continue
             now, gradient = gradient_fingerprint(parameter, whole=self.thorough), parameter.grad
             same = now == left[0] or (unscaled and _divided(left[0], now, unscaled, gradient.dtype))
             if (not same or id(parameter) in self._edited) and not is_cleared(gradient):
-                edited.append(name)
+                edited.append(names[index])
         if edited:
             raise ValueError(
                 f"the .grad of {listed(edited)} was edited after backward(), while it was still "
@@ -275,10 +279,7 @@ class LocalGradients:
         """Accepts an edit that gradpool has made."""
         for parameter in parameters:
             if (left := self._left.get(id(parameter))) is not None:
-                self._left[id(parameter)] = (
-                    gradient_fingerprint(parameter, whole=self.thorough),
-                    left[1],
-                )
+                self.after_pass([parameter], left[1])
 
     def forget(self, parameters: Iterable[torch.Tensor]) -> None:
         for key in map(id, parameters) if self._left else ():
@@ -315,3 +316,32 @@ def _divided(
     return old.shape == new.shape and old.div(scale).allclose(
         new, 4 * limits.eps, limits.tiny, equal_nan=True
     )
+
+
+@dataclasses.dataclass
+class Passes:
+    """What a wrapper knows of the backward passes since its last step.
+
+    It outlasts the replicas, of which an elastic job has one for each generation.
+
+    Attributes:
+        no_sync: Whether the program is inside `no_sync()`.
+        accumulated: By id, the parameters whose gradients the running pass has added to.
+        missed: The parameters whose gradients came while they had no hooks.
+    """
+
+    weight: RankWeight = dataclasses.field(default_factory=RankWeight)
+    averaged: AveragedGradients = dataclasses.field(default_factory=AveragedGradients)
+    local: LocalGradients = dataclasses.field(default_factory=LocalGradients)
+    no_sync: bool = False
+    accumulated: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
+    missed: list[torch.Tensor] = dataclasses.field(default_factory=list)
+
+    def forget(self, cleared: list[torch.Tensor]) -> None:
+        self.averaged.forget(cleared)
+        self.local.forget(cleared)
+
+    def end_step(self) -> None:
+        self.averaged.release()
+        self.local.clear()
+        self.accumulated.clear()

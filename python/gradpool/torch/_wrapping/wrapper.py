@@ -2,8 +2,10 @@
 
 import abc
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
@@ -11,11 +13,13 @@ from torch._compile import _disable_dynamo
 
 from ..._base.closing import Closing
 from ..._base.forks import ProcessBound
-from .blank_state import blank_state, called_by_checkpointing
 
 Closure: TypeAlias = Callable[[], Any]
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
+
+_CHECKPOINTING = "torch.distributed.checkpoint"
+_CALLERS = 14  # frames, which leaves room for schedulers and other wrappers in between
 
 
 class OptimizerWrapper(ProcessBound, Closing, torch.optim.Optimizer, abc.ABC):
@@ -105,8 +109,9 @@ def wrapper_step(step: _Step) -> _Step:
     def hooked(*args: Any, **kwargs: Any) -> Any:
         self: OptimizerWrapper = args[0]
         self._blank = None
-        if not self.optimizer.state and called_by_checkpointing():
-            self._blank = blank_state(self.optimizer)
+        may_be_probe = not (self.optimizer.state or self.optimizer.param_groups[0].get("lr"))
+        if may_be_probe and _is_probe():
+            self._blank = _blank_state(self.optimizer)
             return None
         if type(self).step is not hooked:  # a subclass's step, around which torch runs the hooks
             return step(*args, **kwargs)
@@ -144,3 +149,56 @@ def unscale(parameters: list[torch.Tensor], scale: float) -> None:
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def callers() -> list[FrameType]:
+    """Who has called a wrapper's `step`, for the callers in torch that do not say."""
+    frames = [sys._getframe(1)]
+    while len(frames) < _CALLERS and (caller := frames[-1].f_back) is not None:
+        frames.append(caller)
+    return frames[1:]  # without the one that holds this list, which would make a cycle
+
+
+def _is_probe() -> bool:
+    """Whether torch.distributed.checkpoint is the caller. Nothing else tells its step apart.
+
+    To save or load an optimizer whose `state` is empty, that package first steps it with gradients
+    and a rate of zero, only to learn which tensors the state will have. A wrapper must not take
+    that for a step: it may come on one rank alone, and the state looks empty if a server keeps it.
+    """
+    return any(f.f_globals.get("__name__", "").startswith(_CHECKPOINTING) for f in callers())
+
+
+def _blank_state(optimizer: torch.optim.Optimizer) -> defaultdict[torch.Tensor, Any]:
+    """The state of an optimizer that has its tensors but has taken no step.
+
+    It comes from a step on copies of the parameters, which leaves the optimizer as it was.
+    """
+    if parts := getattr(optimizer, "parts", None):  # a `CombinedOptimizer`
+        return defaultdict(dict, (item for part in parts for item in _blank_state(part).items()))
+    groups, state = optimizer.param_groups, optimizer.state
+    originals: dict[torch.Tensor, torch.Tensor] = {}
+
+    def stand_in(parameter: torch.Tensor) -> torch.Tensor:
+        copy = parameter.detach().clone().requires_grad_()
+        copy.grad, originals[copy] = parameter.grad, parameter
+        return copy
+
+    step = type(optimizer).step
+    try:
+        optimizer.state, optimizer.param_groups = defaultdict(dict), []
+        for group in groups:
+            copied = group | {
+                "params": [stand_in(p) for p in group["params"] if p.grad is not None]
+            }
+            if "weight_decay" in copied:  # which would reach the moments
+                copied["weight_decay"] = 0.0
+            optimizer.param_groups.append(copied)
+        getattr(step, "__wrapped__", step)(optimizer)  # without the user's hooks
+        blank = {originals.get(key, key): entry for key, entry in optimizer.state.items()}
+    finally:
+        optimizer.param_groups, optimizer.state = groups, state
+    for entry in blank.values():
+        if isinstance(entry, dict) and "step" in entry:
+            entry["step"] = entry["step"] * 0
+    return defaultdict(dict, blank)

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import math
 import statistics
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,27 +13,25 @@ import msgspec
 import torch
 
 from ..._base.wording import listed
-from ..._training.options import StrategyOptions
-from ..._training.reducers.remaking import Call, proportional
-from ..._training.replica import copy_from, make_equal
-from ..._training.team import RollCall, Team
-from .._model import sparse as _sparse
-from .._model.module import ModuleReplica
-from .._wrapping import sharing as _sharing
-from .._wrapping.scaling import Scaling
+from ..._training.options import Options
+from ..._training.reducers.remaking import proportional
+from ..._training.replica import copy_from
+from ..._training.roll_call import RollCall, Team
+from ..._training.strategies.all_reduce import AllReduce
+from .._model.arrays import stored_elements
 from .._wrapping.wrapper import Closure, parameters_of, unscale
-from .averaging import MeanMaker, Settled, was_raised_on_all
-from .comparison import OptimizerComparison, Probe
-from .driver import Driver, overflow
-from .passes import Passes
-from .peers import Peers
+from . import hyperparameters
+from .averaging import ModuleAverager, Settled, was_raised_on_all
+from .drift import DriftCheck, Probe
+from .replica import TorchReplica, TorchStep
+from .scaling import Scaling, overflow
 
 
 class _StepNote(msgspec.Struct, array_like=True):
     """What a rank tells the others just before its optimizer steps."""
 
     hyperparameters: bytes  # only a digest, since they seldom differ
-    suspects: list[int] | None  # see OptimizerComparison
+    suspects: list[int] | None  # see DriftCheck
     probe: Probe | None  # likewise
     scaling: Scaling
 
@@ -40,68 +39,41 @@ class _StepNote(msgspec.Struct, array_like=True):
 _decoder = msgspec.msgpack.Decoder(_StepNote)
 
 
-class LocalStep(Driver):
-    collective = True
-
-    def __init__(
-        self,
-        team: Team,
-        replica: ModuleReplica,
-        options: StrategyOptions,
-        optimizer: torch.optim.Optimizer,
-        passes: Passes,
-        overlap: bool | None,
-    ) -> None:
-        super().__init__(team, replica, optimizer, passes, Peers.of(team))
-        alone = team.size == 1 and not team.elastic  # so its own gradients are the mean
-        self.in_backward = options.average == "backward" and not alone
-        passes.held.keeps = not alone
-        self._tables = {replica.layout.index[name] for name in replica.inventory.sparse_tables()}
-        self.contributions.tables = self._tables
-        self._averaging = MeanMaker(
-            team, replica, self.trained, options, self.contributions, passes, self.in_backward
-        )
-        self._comparison = OptimizerComparison(team, replica, self.trained)
-        self._overlap = overlap
-        self._clip = options.clip_grad_norm
-        self._steps = 0  # since the last join
+class TorchAllReduce(AllReduce[TorchReplica]):
+    def __init__(self, team: Team, replica: TorchReplica, options: Options) -> None:
+        super().__init__(team, replica, options)
+        self._optimizer, self._passes = replica.optimizer, replica.passes
+        self._averager = ModuleAverager(team, replica, options)
+        replica.averager = weakref.proxy(self._averager)
+        self._drift = DriftCheck(team, replica)
 
     def start(self) -> None:
-        copy_from(self.team, self.replica, None, 0)
+        replica = self.replica
+        copy_from(self.team, replica, None, 0)
         with RollCall(self.team, "the comparison of optimizers", everyone=True) as roll:
             sizes = [len(group["params"]) for group in self._optimizer.param_groups]
             roll.note = f"{type(self._optimizer).__name__} with groups of sizes {sizes}".encode()
         roll.check_unanimous()
-        self._comparison.compare(everyone=True)
+        self._drift.compare(everyone=True)
         self._share_state(0)
-        if self.in_backward:
-            trained = {index for index, p in self.replica.parameters.items() if p.requires_grad}
-            self._averaging.start_overlap(sorted(trained - self._tables), self._overlap)
-        self.peers.add(self)
+        if replica.in_backward:
+            trained = {index for index, p in replica.parameters.items() if p.requires_grad}
+            self._averager.start_overlap(sorted(trained.difference(replica.tables or ())))
 
-    def after_growth(self, parameter: torch.Tensor) -> None:
-        super().after_growth(parameter)
-        if self._averaging.overlaps and self.averages_now(parameter):
-            self._averaging.gradient_grew(self.index_of[id(parameter)], self.pass_weight().value())
+    def step(self, call: TorchStep, weight: float | None) -> None:
+        """Any rank's overflow is a NonFiniteError."""
+        closure, scaling = call.closure, call.scaling
 
-    def take_part(self, call: Call, weight: float | None) -> None:
-        own = self.pass_weight()
-        self._averaging.take_part(call, self.peers.scope(self), own.value(weight), own.per_pass)
-
-    def synchronize(self, weight: float | None) -> None:
-        self.peers.wait(self, "synchronize", weight)
-        self._averaging.wait("synchronize", self._scope(), weight)
-
-    def step(self, closure: Closure | None, weight: float | None, scaling: Scaling) -> Any:
         def own_note() -> bytes:
-            self._check_parameters()
-            digest = hashlib.sha256(_sharing.hyperparameters(self._optimizer)).digest()[:16]
-            if (missed := self.passes.missed) and self.in_backward:
+            self.replica.check_parameters()
+            digest = hashlib.sha256(hyperparameters.encode(self._optimizer)).digest()[:16]
+            if (missed := self._passes.missed) and self.replica.in_backward:
+                names = [self.replica.layout.names[self.replica.index_of[id(p)]] for p in missed]
                 raise ValueError(
-                    f"backward() did not average {listed(missed)}, since the model has been moved "
+                    f"backward() did not average {listed(names)}, since the model has been moved "
                     "or converted; call optimizer.zero_grad() between doing so and the next pass"
                 )
-            suspects, probe = self._comparison.suspects(), self._comparison.probe(self._steps)
+            suspects, probe = self._drift.suspects(), self._drift.probe(self._steps)
             return msgspec.msgpack.encode(_StepNote(digest, suspects, probe, scaling))
 
         if closure is not None:
@@ -109,19 +81,20 @@ class LocalStep(Driver):
                 roll.note = own_note()
             notes = list(map(_decoder.decode, roll.notes.values()))
             with self._agree(notes, ()):
-                return self._step_with(closure, weight)
+                call.loss = self._step_with(closure, weight)
+            return
 
         settled = self._settle(weight, functools.cache(own_note))
         heard = {rank: _decoder.decode(note.step) for rank, note in settled.notes.items()}
         scalings = {rank: note.scaling for rank, note in heard.items()}
         _check_scales(scalings.values())
         overflowed = any(s.overflowed and settled.notes[r].weight for r, s in scalings.items())
-        if self.in_backward and self.passes.held.refusal is None:
+        if self.replica.in_backward and self._passes.averaged.non_finite is None:
             # What a scaler found was then in a mean that has been made again, unless in an edit.
             overflowed &= any(note.changed for note in settled.notes.values())
         self._check_shared_weights()
         if not overflowed:
-            self._averaging.share_edits(self._scope(), settled)
+            self._averager.share_edits(self.replica.step_scope(), settled)
         # A rank that had no mean before its step() cannot have given one to a second optimizer.
         late = any(note.late for note in settled.notes.values())
         agreed = self._agree(list(heard.values()), self._others_stepped() if late else ())
@@ -136,55 +109,27 @@ class LocalStep(Driver):
                     self._optimizer.step()
 
         self.team.commit(apply)
-        return None
 
-    def join(self) -> None:
-        passes, parameters = self.passes, self.peers.scope(self)
+    def join(self, *, closing: bool = False) -> None:
+        replica, passes = self.replica, self._passes
+        parameters = replica.co_optimizers.scope(replica)
         # Gradients of a step that this rank will not take still count in the others'.
-        if passes.held.holds_any(parameters.values()) or passes.local.holds_any(
-            parameters.values()
-        ):
+        if any(each.holds_any(parameters.values()) for each in (passes.averaged, passes.local)):
             weight = passes.weight.value()
-            if not self.peers.wait(self, "join", weight):
-                self._averaging.wait("join", parameters, weight)
+            if not replica.co_optimizers.wait(replica, "join", weight):
+                self._averager.wait("join", parameters, weight)
         passes.end_step()
-        ahead, self._steps = self.team.wait_for_all(self._steps), 0
-        # Copying at the end, unlike stepping along, also brings the edits made between steps.
-        make_equal(self.team, self.replica, self.replica.shared, ahead or 0)
-        if ahead is not None:
-            _sharing.share_hyperparameters(self.team, self._optimizer, ahead)
-            self._share_state(ahead)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._optimizer.state_dict()
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        with RollCall(self.team, "load_state_dict()", everyone=True):
-            self._optimizer.load_state_dict(saved)
-        make_equal(self.team, self.replica, self.replica.shared, 0)
-        self._share_state(0)
+        super().join(closing=closing)
 
     def release(self, failed: bool) -> None:
-        self._averaging.release()
-        super().release(failed)
-
-    def _scope(self) -> dict[int, torch.Tensor]:
-        """What a step averages. That includes a parameter which a newer wrapper trains too."""
-        scope = self.peers.scope(self)
-        if scope is self.averageable or self.trained.parameters.keys() <= scope.keys():
-            return scope
-        held, trained = self.passes.held, self.trained.parameters
-        unaveraged = {
-            i: p for i, p in trained.items() if p.numel() and (held.used is None or held.shows(p))
-        }
-        return dict(sorted((scope | unaveraged).items()))
+        self._averager.release()
 
     def _check_shared_weights(self) -> None:
         """Raises if a late weight cannot reach gradients that another wrapper has averaged."""
-        for other in self.peers.others(self):
-            held = other.passes.held
-            shared = any(map(held.shows, self.trained.parameters.values()))
-            if shared and not proportional(self.passes.held.weights, held.weights):
+        for other in self.replica.co_optimizers.others(self.replica):
+            averaged = other.passes.averaged
+            shared = any(map(averaged.shows, self.replica.optimized.parameters.values()))
+            if shared and not proportional(self._passes.averaged.weights, averaged.weights):
                 raise ValueError(
                     "a weight was given after another wrapper had averaged gradients that this one "
                     "steps on too; give it earlier, with `with optimizer.weighted(n):`"
@@ -192,45 +137,43 @@ class LocalStep(Driver):
 
     def _others_stepped(self) -> list[int]:
         """The parameters that an optimizer without a wrapper may have stepped."""
-        others = self.peers.scope(self).items()
-        return [i for i, p in others if p.grad is not None and i not in self.trained.parameters]
+        others = self.replica.co_optimizers.scope(self.replica).items()
+        return [
+            i
+            for i, p in others
+            if p.grad is not None and i not in self.replica.optimized.parameters
+        ]
 
     def _settle(self, weight: float | None, own_note: Callable[[], bytes]) -> Settled:
-        self.peers.wait(self, "step", weight)
+        self.replica.co_optimizers.wait(self.replica, "step", weight)
         with contextlib.suppress(ValueError):  # which `own_note` raises on every rank
-            self.trained.refresh()
-        return self._averaging.settle(self._scope(), weight, own_note)
+            self.replica.optimized.refresh()
+        return self._averager.settle(self.replica.step_scope(), weight, own_note)
 
     def _agree(
         self, notes: list[_StepNote], doubtful: Iterable[int]
     ) -> contextlib.AbstractContextManager[None]:
         """Compares the ranks' parameters. Returns the `with` block in which all step alike."""
         suspects = [note.suspects for note in notes if note.suspects is not None]
-        doubtful = [*doubtful, *self._comparison.unlike([note.probe for note in notes])]
+        doubtful = [*doubtful, *self._drift.unlike([note.probe for note in notes])]
         if suspects or doubtful:
-            self._comparison.compare(set(doubtful).union(*suspects))
-        self.team.regrouped = False
+            self._drift.compare(set(doubtful).union(*suspects))
+        self.team.has_newcomer = False
         decided = None
         if len({note.hyperparameters for note in notes}) > 1:
-            decided = _sharing.decided_hyperparameters(self.team, self._optimizer)
+            decided = hyperparameters.lowest_ranks(self.team, self._optimizer)
 
         @contextlib.contextmanager
         def stepping() -> Any:
             self._steps += 1
             try:
-                with _sharing.lending(decided or []):
+                with hyperparameters.overridden(decided or []):
                     yield
             finally:
-                self._comparison.remember()
-                self.passes.end_step()
+                self._drift.remember()
+                self._passes.end_step()
 
         return stepping()
-
-    def _share_state(self, root: int) -> None:
-        with contextlib.suppress(ValueError):  # no step has taken a parameter that is refused
-            self.trained.refresh()
-        parameters = list(self.trained.parameters.values())
-        _sharing.share_state(self.team, self._optimizer, parameters, root)
 
     def _step_with(self, closure: Closure, weight: float | None) -> Any:
         """Steps with a closure that returns the ranks' mean loss, so that all search alike."""
@@ -252,10 +195,10 @@ class LocalStep(Driver):
                 return msgspec.msgpack.encode(value)
 
             settled = self._settle(weight, own_note)
-            self._averaging.share_edits(self._scope(), settled)
+            self._averager.share_edits(self.replica.step_scope(), settled)
             if not self._finish_gradients(settled):
                 raise _NoWeight
-            self.passes.end_step()
+            self._passes.end_step()
             notes = settled.notes.values()
             mean_loss = statistics.fmean(
                 [msgspec.msgpack.decode(note.step) if note.weight else 0 for note in notes],
@@ -269,26 +212,27 @@ class LocalStep(Driver):
 
     def _finish_gradients(self, settled: Settled) -> bool:
         """Checks and clips the mean, and writes the buffers. Returns whether it has any weight."""
-        held, parameters = self.passes.held, list(self.trained.parameters.values())
-        if not any(held.weights):
+        averaged = self._passes.averaged
+        parameters = list(self.replica.optimized.parameters.values())
+        if not any(averaged.weights):
             for parameter in self.replica.parameters.values():
-                held.reopen(parameter, fold=False)
+                averaged.reopen(parameter, fold=False)
             return False
         gradients = [p.grad for p in parameters if p.grad is not None]
         # The program may have mended the mean since, or the fault may be another optimizer's.
-        if held.refusal and not all(_sparse.elements(g).isfinite().all() for g in gradients):
-            raise held.refusal
-        if settled.spoilt is not None:
-            raise settled.spoilt
+        if averaged.non_finite and not all(stored_elements(g).isfinite().all() for g in gradients):
+            raise averaged.non_finite
+        if settled.non_finite is not None:
+            raise settled.non_finite
         self.replica.store_all(
             {i: self.replica.tensor(i) for i in settled.buffers}, settled.buffers
         )
-        if self._clip is None:
+        if (clip := self.options.clip_grad_norm) is None:
             return True
         # torch's norm would overflow in float16, and takes no sparse tensor.
         if all(each.dtype is not torch.float16 and not each.is_sparse for each in gradients):
-            torch.nn.utils.clip_grad_norm_(parameters, self._clip)
-        elif (factor := self._clip / (_norm(gradients) + 1e-6)) < 1:
+            torch.nn.utils.clip_grad_norm_(parameters, clip)
+        elif (factor := clip / (_norm(gradients) + 1e-6)) < 1:
             with torch.no_grad():  # not detach(), whose result a sparse tensor would not follow
                 for gradient in gradients:
                     gradient.mul_(factor)
@@ -301,7 +245,7 @@ def _norm(gradients: list[torch.Tensor]) -> float:
     return math.hypot(
         *(
             float(torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)))
-            for g in map(_sparse.elements, gradients)
+            for g in map(stored_elements, gradients)
         )
     )
 

@@ -11,7 +11,7 @@ from ..._base.wording import listed
 from ..._update.optimizers import CLASSES, Optimizer, OptimizerMap, class_name
 from ..._update.state import State, TensorState
 from .._model.inventory import OptimizerInventory
-from .._model.module import ModuleReplica
+from .._model.module import ModuleTensors
 
 TorchState: TypeAlias = dict[torch.Tensor, dict[str, Any]]
 
@@ -52,7 +52,7 @@ def to_server(
     state: Mapping[torch.Tensor, Any],
     own: OptimizerInventory,
     optimizers: OptimizerMap,
-    replica: ModuleReplica,
+    replica: ModuleTensors,
 ) -> State:
     """The state of the optimizer's shared parameters, as a server keeps it."""
     result = {}
@@ -70,7 +70,7 @@ def to_server(
     return result
 
 
-def from_server(state: State, replica: ModuleReplica) -> TorchState:
+def from_server(state: State, replica: ModuleTensors) -> TorchState:
     """A server's state as torch tensors on the CPU. Half types' is float32, with a master copy."""
     result: TorchState = {}
     for name, saved in state.items():
@@ -96,9 +96,8 @@ def _translate(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Optim
             f"torch.optim's {', '.join(_TRANSLATED)}; {_ADVICE}"
         )
     defaults = optimizer.defaults
-    settings = {
-        key: value for key, value in group.items() if key in defaults
-    }  # torch reads no more
+    # torch reads no keys other than those of the defaults.
+    settings = {key: value for key, value in group.items() if key in defaults}
     if defaults.get("initial_accumulator_value"):  # which Adagrad applies to every group
         settings["initial_accumulator_value"] = defaults["initial_accumulator_value"]
     if unsupported := [option for option in _UNSUPPORTED if settings.get(option)]:

@@ -21,69 +21,53 @@ from numpy.typing import NDArray
 from ... import errors
 from ..._base.checks import ClosedError
 from ..._client.user_warnings import warn
-from ..._collective import Group
 from ..._transport import Cancelled, Deadline
+from ..batches import RankWeight, TrainingLoop
 from ..job import Job
-from ..progress import TrainingProgress
-from ..strategies.choice import SERVER_STRATEGIES, choose
-from ..team import RollCall
-from ..weight import RankWeight
+from ..replica import Replica
+from ..roll_call import RollCall
 from .carry import Stateful, checked_carry
-from .handover import Handover, Plan, RankPosition
+from .handover import Handover, Plan, RankPosition, StartJob
 from .membership import RankMembership
 from .rewind import Rewind
 from .settings import Elastic
-from .trainee import Trainee
 
 _log = logging.getLogger("gradpool.elastic")
 
-_Job = TypeVar("_Job", bound=Job[Any, Any])
-_Result = TypeVar("_Result")
+_Replica = TypeVar("_Replica", bound=Replica)
 
 _LOSSES = (errors.WorkerLostError, ClosedError)  # the latter if another thread ended the group
 _MOST_TIMEOUTS = 2  # of a newcomer that the members cannot reach; each one holds the job up
 
-# What became of the step that a rank was in when it regrouped.
-_Fate = Literal["undone", "completed", "overtaken"]
+# What became of the step that a rank was in when it regrouped: no rank has taken it; others have,
+# and this one can too; or the job is further still, and this rank has been given its state.
+_Outcome = Literal["undone", "completed", "overtaken"]
 
-_open: "weakref.WeakValueDictionary[tuple[str | None, int, int], ElasticProgress[Any]]"
+_open: "weakref.WeakValueDictionary[tuple[str | None, int, int], ElasticLoop[Any]]"
 _open = weakref.WeakValueDictionary()  # by server, process and thread
 
 
-def check_arguments(
-    elastic: object, carry: object, strategy: object, group: Group | None, server: object
-) -> None:
-    """Checks a wrapper's arguments that bear on `elastic`."""
-    if elastic is None:
-        if carry:
-            raise ValueError("carry= has no effect without elastic=, since no rank joins later")
-    elif not isinstance(elastic, Elastic):
-        raise TypeError(f"elastic must be a gp.Elastic, not {type(elastic).__name__}")
-    elif group is not None:
-        raise ValueError("elastic= replaces group=; give only one of them")
-    elif server is not None or (
-        strategy != "auto" and choose(strategy, [""], False) in SERVER_STRATEGIES
-    ):
-        raise ValueError(
-            "elastic= is for the all_reduce and hierarchical strategies, and takes no server=; "
-            "give the address to gp.Elastic"
-        )
+class ElasticLoop(TrainingLoop[_Replica]):
+    """Construction returns once this rank has the job's state. `replica` belongs to no job.
 
-
-class ElasticProgress(TrainingProgress[_Job]):
-    """Construction returns once this rank has the job's state."""
+    Attributes:
+        carried: The program's `carry`, and what the replica has added to it.
+    """
 
     def __init__(
         self,
         settings: Elastic,
         carry: Iterable[Stateful],
-        trainee: Trainee[_Job],
+        replica: _Replica,
+        start_job: StartJob[_Replica],
         weight: RankWeight,
     ) -> None:
         self._settings = settings
-        self._trainee = trainee
-        self._carried = checked_carry(carry)
-        self._rewind = Rewind(trainee, self._carried)
+        self._start_job = start_job
+        self._construction = replica.construction()
+        self.carried = checked_carry(carry)
+        self.carried += replica.implicit_carry(self.carried)
+        self._rewind = Rewind(self.carried)
         self._key = settings.server, os.getpid(), threading.get_ident()
         if _open.setdefault(self._key, self) is not self:
             raise ValueError(
@@ -99,17 +83,14 @@ class ElasticProgress(TrainingProgress[_Job]):
         self._plan: Plan | None = None  # of the coming step
         self._jobs_plan: Plan | None = None  # which a newcomer has yet to compare with its own
         self._averaged = False  # whether the coming step has a mean already
-        # A mishap that an averaging has left for the step.
+        # What happened in backward() or synchronize(), for step() to deal with.
         self._pending: Literal["lost", "overtaken"] | None = None
         found = self._next_job(None)
         assert found is not None
         super().__init__(found[0], weight)
         self.steps = self._membership.steps
 
-    def step(
-        self, work: Callable[[_Job, float | None], _Result], weight: float | None
-    ) -> _Result | None:
-        self.job.running  # noqa: B018 (raises once it is closed)
+    def step(self, call: Any, weight: float | None) -> None:
         self.stepped, self._has_stepped = False, True
         if self.weight.rows is None:
             self._follow_plan(())
@@ -117,35 +98,33 @@ class ElasticProgress(TrainingProgress[_Job]):
         if has_share := self.weight.rows is not None:
             self._rewind.before_step(self.job.replica)
         try:
-            if pending is None and self._is_summoned():
+            if pending is None and self._admits_newcomer_now():
                 pending = "overtaken" if self._regroup() == "overtaken" else None
             while pending != "overtaken":
                 if pending is None:
                     with self._unless_lost():
-                        return super().step(work, weight)
+                        return super().step(call, weight)
                 last, pending = self.job, None
-                if (fate := self._regroup()) == "completed":
-                    self._complete(last)
-                    return None
-                if fate == "overtaken" or has_share:  # whose batch will be shared out anew
+                if (outcome := self._regroup()) == "completed":
+                    return self._complete(last)
+                if outcome == "overtaken" or has_share:  # whose batch will be shared out anew
                     break
         finally:
             self._rewind.end_step()
         if has_share:
-            self._rewind.hold(self.job.replica)
-        self._trainee.drop_step()
+            self._rewind.mark_lost_step(self.job.replica)
+        self.job.replica.end_step()
         self.weight.reset()
         self._averaged = False
-        return None
 
-    def average(self, work: Callable[[_Job], object]) -> None:
+    def average(self, work: Callable[[_Replica], object]) -> None:
         """If a share of a batch is lost, there is no mean, and the step does nothing."""
-        self.job.running  # noqa: B018 (raises once it is closed)
-        if self._pending is None and self._is_summoned() and self._regroup() == "overtaken":
+        self.job.check_open()
+        if self._pending is None and self._admits_newcomer_now() and self._regroup() == "overtaken":
             self._pending = "overtaken"
         while self._pending is None:
             with self._unless_lost():
-                work(self.job)
+                super().average(work)
                 self._averaged = True
                 return
             if self.weight.rows is not None:
@@ -153,9 +132,9 @@ class ElasticProgress(TrainingProgress[_Job]):
             elif self._regroup() == "overtaken":
                 self._pending = "overtaken"
 
-    def join(self, work: Callable[[_Job], object]) -> None:
+    def join(self) -> None:
         """Only a barrier: the ranks are always equal, and one that has run out of data closes."""
-        self.job.running  # noqa: B018 (raises once it is closed)
+        self.job.check_open()
         while True:
             with self._unless_lost(), RollCall(self.job.team, "an elastic join()", everyone=True):
                 pass
@@ -163,13 +142,13 @@ class ElasticProgress(TrainingProgress[_Job]):
                 return
             self._regroup()
 
-    def load(self, work: Callable[[_Job], object], alone: Callable[[_Job], object]) -> None:
+    def load_state_dict(self, saved: Any) -> None:
         """Loads alone and then regroups, since a newcomer does this while the others train."""
-        self.job.running  # noqa: B018 (raises once it is closed)
+        self.job.check_open()
         if self.weight.rows is not None:
             raise RuntimeError("load_state_dict() must not come between a batch and its step()")
         outdated = not self._has_stepped and self.steps != self._settings.steps
-        alone(self.job)
+        self.job.replica.load_state_dict(saved)
         self._rewind.forget()
         if outdated:
             warn(
@@ -181,37 +160,37 @@ class ElasticProgress(TrainingProgress[_Job]):
             self._membership.standing, self._membership.steps = "new", self._settings.steps
         self._regroup(edited=not outdated)
 
-    def close(self, error: BaseException | None, join: Callable[[], object]) -> bool:
+    def close(self, error: BaseException | None) -> None:
         """Leaves the job, once the others have all the steps that this rank has."""
         if self._closed or self.job.inherited:
-            return False
+            return
         farewell = None
         try:
             if error is None:
-                farewell = self._take_leave()
+                farewell = self._announce_leave()
         finally:
             self._end(farewell)
-        return False
 
-    def _take_leave(self) -> Literal["left", "finished"]:
+    def _announce_leave(self) -> Literal["left", "finished"]:
         while True:
             with self._unless_lost():
-                if not self.job.team.take_leave():
+                if not self.job.team.announce_leave():
                     return "left"
-                if not self.job.team.summoned:  # or a newcomer would find no job, and begin anew
+                # A waiting newcomer is admitted first, or it would find no job and begin anew.
+                if not self.job.team.regroup_agreed:
                     return "finished"
             found = self._next_job(self.job, closing=True)
             if found is None:
                 return "left"
             self.job, self.steps = found[0], self._membership.steps
 
-    def _complete(self, last: _Job) -> None:
+    def _complete(self, last: Job[_Replica]) -> None:
         """Takes the step that the other ranks took before the last generation ended."""
-        assert last.team.prepared is not None
+        assert last.team.prepared_step is not None
         self.steps -= 1
-        apply, last.team.prepared = last.team.prepared, None
-        super().step(lambda *_: apply(), None)
-        self._trainee.follow(self.job, last)
+        apply, last.team.prepared_step = last.team.prepared_step, None
+        self._count_step(apply)
+        self.job.replica.inherit(last.replica)
 
     def _shares(self, count: int, size: int, epochs: int, seed: int) -> Iterator[NDArray[np.int64]]:
         shares, plan = super()._shares(count, size, epochs, seed), (count, size, epochs, seed)
@@ -233,17 +212,17 @@ class ElasticProgress(TrainingProgress[_Job]):
             )
 
     def _between_steps(self, *, finished: bool) -> None:
-        self._rewind.undo_late()
-        if not finished and (self.job.team.summoned or not self.job.team.communicator.usable):
+        self._rewind.undo_after_step()
+        if not finished and (self.job.team.regroup_agreed or not self.job.team.communicator.usable):
             self._pending = None
             self._regroup()
 
-    def _is_summoned(self) -> bool:
+    def _admits_newcomer_now(self) -> bool:
         """Whether to admit a newcomer now, in a loop that does not use `batches`."""
-        return self.job.team.summoned and self.weight.rows is None and not self._averaged
+        return self.job.team.regroup_agreed and self.weight.rows is None and not self._averaged
 
-    def _count(self, *, stepped: bool) -> None:
-        super()._count(stepped=stepped)
+    def _advance(self, *, stepped: bool) -> None:
+        super()._advance(stepped=stepped)
         self._membership.steps, self._averaged = self.steps, False
 
     @contextlib.contextmanager
@@ -258,7 +237,7 @@ class ElasticProgress(TrainingProgress[_Job]):
         finally:
             self._membership.busy_since = None
 
-    def _regroup(self, *, edited: bool = False) -> _Fate:
+    def _regroup(self, *, edited: bool = False) -> _Outcome:
         found = self._next_job(self.job, edited=edited)
         assert found is not None
         self.job, jumped = found
@@ -266,8 +245,8 @@ class ElasticProgress(TrainingProgress[_Job]):
         return "overtaken" if jumped else "undone" if self.steps == before else "completed"
 
     def _next_job(
-        self, last: _Job | None, *, edited: bool = False, closing: bool = False
-    ) -> tuple[_Job, bool] | None:
+        self, last: Job[_Replica] | None, *, edited: bool = False, closing: bool = False
+    ) -> tuple[Job[_Replica], bool] | None:
         """Tries generations until one starts. Returns its job, and whether this rank jumped.
 
         Any exception ends this rank's part in the job.
@@ -284,16 +263,16 @@ class ElasticProgress(TrainingProgress[_Job]):
                     membership.standing,
                     self._history,
                     membership.steps,
-                    last is not None and last.team.prepared is not None,
+                    last is not None and last.team.prepared_step is not None,
                     edited,
-                    len(self._carried),
-                    self._trainee.construction,
+                    len(self.carried),
+                    self._construction,
                     self._settings.steps > 0,
                     self._plan,
                 )
-                handover = Handover(self._trainee, self._carried, self._rewind, own)
+                handover = Handover(last, self.carried, self._rewind, own)
                 try:
-                    job = handover.run(membership.form(), last)
+                    job = handover.run(self._start_job, membership.form())
                 except Exception as error:
                     timeouts += isinstance(error, errors.TimeoutError)
                     if not self._may_retry(error, set(generation.members), timeouts, deadline):

@@ -4,15 +4,17 @@ from typing import NamedTuple
 
 import torch
 
-from .callers import callers
+from ...errors import NonFiniteError
+from .._wrapping.wrapper import callers
 
 
 class Scaling(NamedTuple):
-    """The default is a step without a scaler."""
-
     scale: float | None = None  # by which the loss was multiplied
     divisor: float | None = None  # of the gradients, unless `unscale_` has already divided them
     overflowed: bool = False  # whether this rank's scaler found a NaN or an infinity
+
+
+NO_SCALING = Scaling()
 
 
 class CallingScaler:
@@ -37,3 +39,7 @@ class CallingScaler:
         """GradScaler removes its findings only after a step that did not raise."""
         for name in ("found_inf", "grad_scale"):
             vars(self._optimizer).pop(name, None)
+
+
+def overflow() -> NonFiniteError:
+    return NonFiniteError("GradScaler found a NaN or an infinity in the gradients")

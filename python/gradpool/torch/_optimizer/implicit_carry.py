@@ -6,7 +6,7 @@ looked for among the interpreter's objects. That is done only as a rank starts.
 
 import gc
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,14 +18,14 @@ from .._wrapping.wrapper import OptimizerWrapper, parameters_of
 
 
 def uncarried(
-    model: torch.nn.Module, own: Collection[torch.optim.Optimizer], carried: Sequence[Stateful]
+    model: torch.nn.Module, own: torch.optim.Optimizer, carried: Sequence[Stateful]
 ) -> list[Any]:
     """The module's other optimizers, all their schedulers, and its averages, in a fixed order."""
     kinds = torch.optim.Optimizer, LRScheduler, AveragedModel
     found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
     positions = {id(parameter): n for n, parameter in enumerate(model.parameters())}
     # Each optimizer's place. One that wraps another, or that another wraps, has the same groups.
-    places = {id(each.param_groups): -1 for each in own}
+    places = {id(own.param_groups): -1}
     others: list[tuple[tuple[int, int, str], Any]] = []  # each after what it is sorted by
     for each in (*carried, *found):
         if not isinstance(each, torch.optim.Optimizer) or isinstance(each, OptimizerWrapper):

@@ -11,24 +11,24 @@ import msgspec
 from ..._base.wording import quoted
 from ..._training.edits import changed
 from ..._training.replica import copy_from, differing, edited_differently
-from ..._training.team import RollCall, Team
+from ..._training.roll_call import RollCall, Team
 from ...errors import TensorMismatchError
 from .._model.fingerprint import Moments, alike, moments
-from .._model.inventory import OptimizerInventory
-from .._model.module import ModuleReplica
+from .replica import TorchReplica
 
-_PROBED = 1 << 18  # elements in each step
+# Elements in each step. A table has fewer, since its step should cost only its rows.
+_PROBED, _PROBED_OF_TABLE = 1 << 18, 1 << 12
 
 Probe = tuple[int, Moments]  # a parameter, and a summary of a part of it
 
 
-class OptimizerComparison:
+class DriftCheck:
     """Remembers what the ranks last found equal, so that a step compares only what has changed."""
 
-    def __init__(self, team: Team, replica: ModuleReplica, own: OptimizerInventory) -> None:
+    def __init__(self, team: Team, replica: TorchReplica) -> None:
         self._team = team
         self._replica = replica
-        self._own = own
+        self._own = replica.optimized
         self.remember()
 
     def remember(self) -> None:
@@ -53,8 +53,9 @@ class OptimizerComparison:
             return None
         sweep, position = divmod(turn, len(indices))
         parameter = self._own.parameters[indices[position]].detach()
-        if parameter.numel() > _PROBED:
-            rows = max(_PROBED * len(parameter) // parameter.numel(), 1)
+        most = _PROBED_OF_TABLE if indices[position] in (self._replica.tables or ()) else _PROBED
+        if parameter.numel() > most:
+            rows = max(most * len(parameter) // parameter.numel(), 1)
             parameter = parameter[sweep % -(-len(parameter) // rows) * rows :][:rows]
         return indices[position], moments(parameter) if parameter.is_floating_point() else None
 
@@ -80,7 +81,7 @@ class OptimizerComparison:
                         f"optimizer, but in {_group(ours)} of rank {lowest}'s"
                     )
         unequal = differing(self._team, self._replica, sorted(suspects), everyone=everyone)
-        if unequal and not self._team.regrouped:
+        if unequal and not self._team.has_newcomer:
             raise edited_differently(self._replica.layout, unequal)
         copy_from(self._team, self._replica, unequal, 0)
         self.remember()

@@ -46,7 +46,7 @@ class _Answer(msgspec.Struct, array_like=True):
     note: bytes = b""
     failure: Failure | None = None
     batch: Batch | None = None
-    summons: bool = False
+    newcomer_seen: bool = False
 
 
 _decoder = msgspec.msgpack.Decoder(_Answer)
@@ -60,7 +60,7 @@ class _GroupJobs:
     started: int = 0
     open: dict[int, "weakref.ref[Team]"] = dataclasses.field(default_factory=dict)
     thread: int | None = None  # that last took a roll call of one of them
-    attended: int = 0  # the roll calls of steps that this rank took part in, since its last join
+    step_roll_calls: int = 0  # that this rank has taken part in since its last join
 
 
 _jobs: "weakref.WeakKeyDictionary[Communicator, _GroupJobs]" = weakref.WeakKeyDictionary()
@@ -71,34 +71,35 @@ class Team:
     """One job's view of its group.
 
     Attributes:
-        attend: Called on a rank in `join()` with the topic and notes of each roll call of this job
+        shadow: Called on a rank in `join()` with the topic and notes of each roll call of this job
             that the others pass, so that it can take part in the collective that follows. It is
             weak, so that a dropped optimizer frees its memory and its group at once.
-        behind: Whether this rank has sat out some of this job's steps, and not joined it since.
+        missed_steps: Whether this rank has sat out some of this job's steps, and not joined since.
         batch: The batch that this rank has a share of, which must be the others' too.
-        summons: Whether this rank knows that a newcomer waits to join. Any thread may set it.
-        summoned: Whether some rank has said so in a roll call, which all ranks learn at once.
-        elastic: Whether this is one generation of an elastic job. The others are for those alone.
+        elastic: Whether this is one generation of an elastic job. The rest are for those alone.
+        newcomer_seen_here: Whether the server has told this rank that a newcomer waits to join.
+            Any thread may set it.
+        regroup_agreed: Whether some rank has said so in a roll call, which all learn at once.
         already_equal: Whether the job's start may skip copying the model and the optimizer's state.
-        keeps_own: Whether this rank lets that copying pass it by.
-        regrouped: Whether a newcomer has yet to take its first step. It may then repeat an edit of
-            the parameters that it was given already made, so rank 0's values decide.
-        prepared: The rest of a step that other ranks may have taken. See `commit`.
+        keeps_own_state: Whether this rank receives those copies only to discard them.
+        has_newcomer: Whether a newcomer has yet to take its first step. It may then repeat an edit
+            of the parameters that it was given already made, so rank 0's values decide.
+        prepared_step: The rest of a step that other ranks may have taken. See `commit`.
     """
 
     def __init__(self, communicator: Communicator, *, elastic: bool = False) -> None:
         self.communicator, self.elastic = communicator, elastic
         self.rank, self.size = communicator.rank, communicator.world_size
-        self.number = 0  # until `enrol`
-        self.attend: weakref.WeakMethod[Callable[[str, Notes], None]] | None = None
-        self.behind = False
+        self.number = 0  # until `register`
+        self.shadow: weakref.WeakMethod[Callable[[str, Notes], None]] | None = None
+        self.missed_steps = False
         self.batch: Batch | None = None
-        self.summons = self.summoned = False
-        self.already_equal = self.keeps_own = self.regrouped = False
-        self.prepared: Callable[[], None] | None = None
+        self.newcomer_seen_here = self.regroup_agreed = False
+        self.already_equal = self.keeps_own_state = self.has_newcomer = False
+        self.prepared_step: Callable[[], None] | None = None
         self.jobs = _GroupJobs(frozenset())
 
-    def enrol(self) -> None:
+    def register(self) -> None:
         """Gives the job its number, and lets the `join()` of other jobs answer for it."""
         with RollCall(self, "the numbering of optimizers", everyone=True) as roll:
             host = self.communicator.hosts[self.rank]
@@ -109,11 +110,11 @@ class Team:
             self.number = jobs.started = jobs.started + 1
             jobs.open[self.number] = weakref.ref(self)
 
-    def disband(self) -> None:
-        self.attend = None
+    def unregister(self) -> None:
+        self.shadow = None
         self.jobs.open.pop(self.number, None)
 
-    def wait_for_all(self, steps: int) -> int | None:
+    def join(self, steps: int) -> int | None:
         """Returns once every rank has called it: the rank with the most `steps`, or None in a tie.
 
         Among ranks with equal `steps`, one that went on stepping other jobs is ahead: those may
@@ -122,10 +123,10 @@ class Team:
         Collectives block, so each other group of the same ranks is answered by a thread.
         """
         others = self._other_groups()
-        attended = 0
+        calls = 0
         for jobs in (self.jobs, *(jobs for _, jobs in others)):
-            attended, jobs.attended = attended + jobs.attended, 0
-        own = _Answer(self.number, _JOIN, False, steps.to_bytes(8) + attended.to_bytes(8))
+            calls, jobs.step_roll_calls = calls + jobs.step_roll_calls, 0
+        own = _Answer(self.number, _JOIN, False, steps.to_bytes(8) + calls.to_bytes(8))
         with ThreadPoolExecutor(len(others) or 1, "gradpool-join") as threads:
             try:
                 standing_by = [threads.submit(_stand_by, *other) for other in others]
@@ -136,32 +137,34 @@ class Team:
                 for communicator, _ in others:  # nothing else ends a collective that has begun
                     communicator.abort(error)
                 raise
-        self.behind = False
+        self.missed_steps = False
         return None if min(counts) == max(counts) else counts.index(max(counts))
 
     def commit(self, apply: Callable[[], None]) -> None:
         """Takes a step for which this rank now has all that it needs from the others.
 
         If a rank of an elastic job is lost, a collective may finish on some ranks only. So there,
-        no rank steps before all have said that they could, and one that misses the answer can
-        still take the step itself once it learns that another has.
+        this is a two-phase commit: no rank steps before all have said that they could, and one that
+        misses the answer can still take the step itself once it learns that another has.
         """
         if self.elastic:
-            self.prepared = apply
+            self.prepared_step = apply
             with RollCall(self, "step()"):
                 pass
-            self.prepared = None
+            self.prepared_step = None
         apply()
 
-    def take_leave(self) -> bool:
+    def announce_leave(self) -> bool:
         """Tells the ranks of an elastic job that this one is leaving. Returns whether all are.
 
         Once it has returned, every other rank has finished the steps that this one has. Those that
         stay raise WorkerLostError from the roll call that they are in.
         """
-        own = msgspec.msgpack.encode(_Answer(self.number, _LEAVING, False, summons=self.summons))
+        own = msgspec.msgpack.encode(
+            _Answer(self.number, _LEAVING, False, newcomer_seen=self.newcomer_seen_here)
+        )
         answers = list(map(_decoder.decode, self.communicator.all_gather(own, call=_CALL)))
-        self.summoned = any(answer.summons for answer in answers)
+        self.regroup_agreed = any(answer.newcomer_seen for answer in answers)
         return all(answer.topic == _LEAVING for answer in answers)
 
     def _other_groups(self) -> list[tuple[Communicator, _GroupJobs]]:
@@ -211,25 +214,25 @@ class RollCall:
             communicator.abort(error)
             return
         team.jobs.thread = threading.get_ident()
-        team.jobs.attended += not self._everyone
+        team.jobs.step_roll_calls += not self._everyone
         failure = None if error is None else Failure.of(error)
-        if error is None and team.behind and not self._everyone and self._topic != POLL:
-            failure = Failure.of(ValueError(_BEHIND))
-        summons = team.summons
+        if error is None and team.missed_steps and not self._everyone and self._topic != POLL:
+            failure = Failure.of(ValueError(_MISSED_STEPS))
+        newcomer = team.newcomer_seen_here
         own = msgspec.msgpack.encode(
             _Answer(
-                team.number, self._topic, self._everyone, self.note, failure, team.batch, summons
+                team.number, self._topic, self._everyone, self.note, failure, team.batch, newcomer
             )
         )
         messages = communicator.all_gather(own, call=_CALL)
         if failure is None and messages.count(own) == team.size:  # the usual case
-            team.summoned |= summons
+            team.regroup_agreed |= newcomer
             self.notes = dict.fromkeys(range(team.size), self.note)
             return
         answers = list(map(_decoder.decode, messages))
         if leaving := [rank for rank, answer in enumerate(answers) if answer.topic == _LEAVING]:
             raise WorkerLostError(f"rank {leaving[0]} has left the job", leaving)
-        team.summoned |= any(answer.summons for answer in answers)
+        team.regroup_agreed |= any(answer.newcomer_seen for answer in answers)
         self.notes = _notes(answers, team.number, self._topic)
         if error is not None:
             return
@@ -250,7 +253,7 @@ class RollCall:
 
 
 _CALL = "DistributedOptimizer"  # names a roll call in the group's errors
-_BEHIND = (
+_MISSED_STEPS = (
     "this optimizer missed steps while its rank waited in another optimizer's join(); call join() "
     "on every optimizer before stepping again"
 )
@@ -271,9 +274,9 @@ def _wait(communicator: Communicator, jobs: _GroupJobs, own: _Answer) -> list[_A
             communicator.abort(error)
             raise error
         if busy[0].topic != POLL and all(answer.failure is None for answer in busy):
-            team.behind = True
-            if team.attend is not None and (attend := team.attend()):
-                attend(busy[0].topic, _notes(answers, team.number, busy[0].topic))
+            team.missed_steps = True
+            if team.shadow is not None and (shadow := team.shadow()):
+                shadow(busy[0].topic, _notes(answers, team.number, busy[0].topic))
 
 
 def _stand_by(communicator: Communicator, jobs: _GroupJobs) -> None:
