@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import safetensors
 
+from .._base.progress_bar import progress_bar
 from .._base.wording import listed, quoted
 from .._server.parameter_server import coordinator_of
 from .._server.storage import checkpoint_file
@@ -95,13 +96,18 @@ def _read_indexed(path: str, wanted: Wanted) -> list[ModelFile]:
     """The shards that an index lists, each of which must hold the tensors that it is listed for."""
     with _reading(path, "an index of safetensors shards"):
         index = msgspec.convert(json.loads(Path(path).read_bytes()), _Index).weight_map
-    files = {}
+    locations = {}
     for shard in sorted(set(index.values())):
         if os.path.isabs(shard) or ".." in PurePosixPath(shard).parts:
             raise ValueError(f"{path!r} lists the shard {quoted(shard)}, outside its own folder")
-        location = os.path.join(os.path.dirname(path), shard)
-        with _reading(location, f"a shard that {path!r} lists"):
-            files[shard] = _read_safetensors(location, wanted)
+        locations[shard] = os.path.join(os.path.dirname(path), shard)
+    files, done = {}, 0
+    total = sum(map(os.path.getsize, filter(os.path.isfile, locations.values())))
+    with progress_bar(f"Reading {len(locations)} files", total, lambda: done):
+        for shard, location in locations.items():
+            with _reading(location, f"a shard that {path!r} lists"):
+                files[shard] = _read_safetensors(location, wanted)
+                done += os.path.getsize(location)
     for name, shard in index.items():
         if name not in files[shard].tensors and wanted(name):
             raise ValueError(
@@ -113,7 +119,7 @@ def _read_indexed(path: str, wanted: Wanted) -> list[ModelFile]:
 
 def _read_npz(path: str, wanted: Wanted) -> ModelFile:
     with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        tensors = {name: archive[name] for name in archive if wanted(name)}
+        tensors = _read_each(path, filter(wanted, archive), archive.__getitem__)
     for name, member in tensors.items():
         if not isinstance(member, np.ndarray):
             raise ValueError(f"its member {name!r} is not an array")
@@ -129,8 +135,17 @@ def _read_safetensors(path: str, wanted: Wanted) -> ModelFile:
             names = list(filter(wanted, file.offset_keys()))
             for name in names:
                 _check_dtype(name, file.get_slice(name).get_dtype())
-            return ModelFile(path, {name: file.get_tensor(name) for name in names})
+            return ModelFile(path, _read_each(path, names, file.get_tensor))
     return _read_checkpoint(path, wanted)
+
+
+def _read_each(path: str, names: Iterable[str], read: Callable[[str], Array]) -> dict[str, Array]:
+    tensors, done = {}, 0
+    with progress_bar(f"Reading {os.path.basename(path)}", os.path.getsize(path), lambda: done):
+        for name in names:
+            tensors[name] = read(name)
+            done += getattr(tensors[name], "nbytes", 0)  # an archive's member may be no array
+    return tensors
 
 
 def _check_dtype(name: str, dtype: str) -> None:

@@ -12,6 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from ..._base import checks
+from ..._base.progress_bar import progress_bar
 from ..._base.wording import listed, printable, quoted
 from ..._client.client import ParameterServerClient
 from ..._server.parameter_server import ParameterServer, coordinator_of
@@ -189,10 +190,22 @@ def _write(model: Mapping[str, Array], path: str) -> None:
     """Replaces the file atomically. The metadata is what transformers expects of its own files."""
     if "__metadata__" in model:
         raise ValueError("safetensors cannot hold a tensor named '__metadata__'")
+    task, total = f"Writing {os.path.basename(path)}", sum(each.nbytes for each in model.values())
     try:
-        with files.drafted(os.path.abspath(path)) as (draft, publish):
+        with (
+            files.drafted(os.path.abspath(path)) as (draft, publish),
+            progress_bar(task, total, lambda: _bytes_in(os.path.dirname(draft))),
+        ):
             safetensors.numpy.save_file(dict(model), draft, {"format": "pt"})
             publish()
     except (OSError, safetensors.SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ValueError(f"cannot write {path!r}: {reason}") from None
+
+
+def _bytes_in(folder: str) -> int:
+    """What has been written there so far, under whatever name safetensors gives it meanwhile."""
+    try:
+        return sum(512 * entry.stat().st_blocks for entry in os.scandir(folder))
+    except FileNotFoundError:  # it was renamed just now
+        return 0

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
+from ..._base.progress_bar import progress_bar
 from ..._base.wording import listed, quoted
 from ..._server.fingerprint import fingerprint
 from ..._server.parameter_server import ParameterServer, coordinator_of
@@ -27,7 +28,8 @@ def initialize(
         if not matches:
             raise ValueError(f"--buffer {pattern!r} matches no tensor in {listed(paths)}")
         buffers += matches
-    server.initialize(model, buffers=buffers or None)
+    with progress_bar("Setting up the model"):
+        server.initialize(model, buffers=buffers or None)
 
 
 def check_same(
