@@ -9,7 +9,7 @@ import torch
 import gradpool as gp
 from gradpool._client.client import core_of
 from gradpool._client.remote_model import RemoteModel
-from gradpool._server import write_history
+from gradpool._server.machine import write_history
 from gradpool._server.parameter_server import coordinator_of
 from gradpool._tensors.layout import Layout
 from gradpool._update.optimizers import OptimizerMap

@@ -45,12 +45,12 @@ def test_a_running_sum_decodes_one_compressed_push_at_a_time(rig):
     for client in clients:
         client.pull_parameters()
 
-    def push_all(_):  # with the server held up, as during a long commit
+    def push_all():  # with the server held up, as during a long commit
         pushes = [rig.background(client.push_gradients, ones) for client in clients]
         wait(pushes, 0.5)
         return pushes
 
-    for each in server._coordinator.paused(push_all):
+    for each in server._coordinator.read(push_all):
         each.result()
     # The model, the sum, one decoded push and the payloads; not a decoded push for each worker.
     assert server.stats().memory_usage_mb < 2 + 2 + 2 + workers * 0.51 + 1

@@ -138,7 +138,7 @@ def test_a_frozen_server_gives_errors_by_the_deadline_and_never_reads_later_edit
 
 @pytest.mark.parametrize("end", ["cut", "close"])
 def test_a_snapshot_outlives_its_connection_while_the_server_steps_on(wired, end, monkeypatch):
-    monkeypatch.setattr("gradpool._server.round_closer._IDLE_SECONDS", 0)  # trims at every step
+    monkeypatch.setattr("gradpool._server.runner._IDLE_SECONDS", 0)  # trims at every step
     server = wired.start(full(5), optimizer=SGD)
     proxy = wired.proxy()
     reader, writer = wired.client_at(proxy.address, 1), wired.client(0)

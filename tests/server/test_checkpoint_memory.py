@@ -18,45 +18,16 @@ from support.servers import assert_same_bits, eventually
 ONES = {"w": np.ones(1_000_000, np.float32)}
 STATE_BYTES = 2 * ONES["w"].nbytes  # Adam's
 
-MEMINFO = {"proc/meminfo": "MemTotal:  9000 kB\nMemFree:  1 kB\nMemAvailable:   8000 kB\n"}
 
-
-@pytest.mark.parametrize(
-    ("files", "spare"),
-    [
-        ({}, math.inf),
-        (MEMINFO, 8000 * 1024),
-        (
-            MEMINFO
-            | {
-                "proc/self/cgroup": "0::/job/step\n",
-                "cgroup/job/step/memory.max": "max\n",
-                "cgroup/job/memory.max": "5000\n",
-                "cgroup/job/memory.current": "4500\n",
-                "cgroup/job/memory.stat": "anon 4000\nactive_file 200\ninactive_file 300\n",
-            },
-            800,
-        ),
-        (
-            MEMINFO
-            | {  # a container that sees its own cgroup as the root
-                "proc/self/cgroup": "5:cpu,cpuacct:/other\n4:memory:/docker/abc\n",
-                "cgroup/memory/memory.limit_in_bytes": "7000\n",
-                "cgroup/memory/memory.usage_in_bytes": "6000\n",
-                "cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 50\n",
-            },
-            1050,
-        ),
-    ],
-    ids=["nothing known", "the host", "cgroup v2", "cgroup v1"],
-)
-def test_spare_memory_is_the_least_that_any_limit_leaves(files, spare, tmp_path, monkeypatch):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path / "cgroup")
-    assert memory.spare_bytes() == spare
+def test_spare_memory_is_the_least_that_any_limit_leaves(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_PROC", tmp_path)
+    assert memory.spare_bytes() == math.inf
+    (tmp_path / "meminfo").write_text(
+        "MemTotal:  9000 kB\nMemFree:  1 kB\nMemAvailable:   8000 kB\n"
+    )
+    assert memory.spare_bytes() == 8000 * 1024
+    monkeypatch.setattr(memory.cgroups, "spare_memory", lambda _: [2**40, 800])
+    assert memory.spare_bytes() == 800
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import gradpool as gp
-from gradpool._server import state
-from gradpool._server.model import ServedModel
+from gradpool._server.machine import decide
+from gradpool._server.machine.model import ServedModel
 from gradpool._server.storage.schedule import Schedule
 from gradpool._update.state import TensorState
 from support.disk import contents, restore
@@ -164,7 +164,7 @@ def test_a_push_that_fails_after_its_entry_is_written_does_not_come_back(start, 
     run = start()
 
     def fail(*_):
-        run.server._core.sync()  # as another thread might
+        run.server._core.runner.sync()  # as another thread might
         raise error
 
     with mock.patch.object(ServedModel, "commit", fail), pytest.raises(error):
@@ -202,9 +202,9 @@ def test_a_member_that_never_returns_is_lost_in_the_end_and_a_slow_one_gets_long
 ):
     run = start(num_nodes=2, min_updates_per_round=1, lost_after=0)
     run.client(0), run.client(1)
-    run.server._core.state.workers.by_id[1].interval = 3600
+    run.server._core.state.members.by_id[1].interval = 3600
     run.server.save(run.path)
-    monkeypatch.setattr(state, "_RECONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(decide, "_RECONNECT_SECONDS", 0.05)
     run.restart()
     eventually(lambda: run.states() == ["lost", "disconnected"])
 

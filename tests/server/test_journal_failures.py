@@ -14,11 +14,11 @@ import pytest
 import gradpool as gp
 from gradpool._client.client import core_of
 from gradpool._client.remote_model import RemoteModel
-from gradpool._protocol.messages import Enrol, JobPosition
-from gradpool._server.model import ServedModel
+from gradpool._protocol.messages import Enrol, Enrolled, JobPosition
+from gradpool._server.machine.capture import capture
+from gradpool._server.machine.model import ServedModel
 from gradpool._server.parameter_server import checkpointer_of, coordinator_of
 from gradpool._server.storage import loading
-from gradpool._server.storage.head import Head
 from gradpool._server.storage.schedule import Schedule
 from gradpool._tensors.layout import Layout
 from gradpool._update.stepper import Stepper
@@ -61,7 +61,7 @@ FAILURES = [
     lambda _: mock.patch.object(Stepper, "commit", side_effect=MemoryError),
     lambda _: mock.patch.object(ServedModel, "commit", side_effect=KeyboardInterrupt),
     lambda _: mock.patch.object(ServedModel, "overwrite", side_effect=MemoryError),
-    lambda _: mock.patch.object(ServedModel, "add", side_effect=MemoryError),
+    lambda _: mock.patch.object(ServedModel, "add_to_sum", side_effect=MemoryError),
     lambda _: mock.patch("safetensors.numpy.save_file", failing(errno.ENOSPC)),
 ]
 
@@ -70,7 +70,7 @@ def enrol(generator, client):
     """As a DiLoCo worker does, which may be refused."""
     request = Enrol(generator.choice(["", "ours", "theirs"]), {f"{generator.random():.1}": 7})
     with contextlib.suppress(ValueError):
-        core_of(client).enrol(request)
+        core_of(client).ask(request, Enrolled)
 
 
 def hand_back(generator, client, version):
@@ -105,19 +105,18 @@ def call_at_random(generator, server, clients, path):
 
 def results(state):
     """What no failure may take from the journal even for a moment."""
-    image = state.image()
-    arrays = image.parameters + [a for s in image.state.values() for a in s.arrays.values()]
+    saved, arrays = capture(state)
     bits = [array.tobytes() for array in arrays]
-    return image.version, list(state.rounds.pending), bits, image.progress, image.settings.plain()
+    return saved.version, list(state.rounds.pending), bits, saved.job, saved.settings
 
 
 def tables(state):
-    """All else that a restart brings back, less clocks and traffic."""
-    head = Head.of(state, b"", None, b"")
-    untimed = dict.fromkeys(["last_update", "last_seen", "dropped_at", "interval"])
+    """All else that a restart brings back, less traffic."""
+    saved, _ = capture(state)
     return (
-        {node: msgspec.structs.replace(each, **untimed) for node, each in head.workers.items()},
-        msgspec.structs.replace(head.counters, pulls=0, bytes_received=0, bytes_sent=0),
+        saved.workers,
+        saved.clients,
+        msgspec.structs.replace(saved.counters, pulls=0, bytes_received=0, bytes_sent=0),
         state.rounds.waiting_for(),
         [state.model.writes.rounds_since(0, [index]) for index in range(2)],
     )

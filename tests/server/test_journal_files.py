@@ -12,8 +12,8 @@ import safetensors.numpy
 
 import gradpool as gp
 from gradpool._server.fingerprint import fingerprint
+from gradpool._server.machine.records import JobState
 from gradpool._server.parameter_server import coordinator_of
-from gradpool._server.progress import JobProgress
 from gradpool._server.storage import entries, journal, segment
 from gradpool._server.storage.segment import SegmentReader, SegmentWriter
 from support.disk import contents, features_of, restore
@@ -247,7 +247,7 @@ def test_a_format_2_journal_keeps_its_job_a_rules_result_and_a_join_on_a_full_di
         server = gp.ParameterServer.load(path, strategy=rule)
         state = coordinator_of(server).state
         assert state.origin == fingerprint({"b": f32(2), "a": f32(1)})
-        assert state.progress == JobProgress(50, name="frozen", began={"base": 7}, replaced_at=5)
+        assert state.job == JobState(50, name="frozen", began={"base": 7}, replaced_at=5)
         assert (server.current_round(), server.snapshot()["a"]) == (6, 8 - 3)
     assert server.stats().waiting_for == [1, 2]
     for node in 1, 2:

@@ -1,4 +1,4 @@
-"""Random histories of a job, played to the round logic and to a plain model of the rules."""
+"""Random histories of a job, played to the state machine, a whole server and a plain model."""
 
 import contextlib
 import math
@@ -11,8 +11,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import gradpool as gp
-from gradpool._server import coordinator, members, report, round_closer
-from gradpool._server.rounds import Rounds
+from gradpool._protocol.messages import Hello
+from gradpool._server import runner
+from gradpool._server.machine import decide, records
+from gradpool._server.machine.capture import capture, carried_records, restore
+from gradpool._server.machine.model import ServedModel
+from gradpool._server.machine.payloads import PushedTensors
+from gradpool._server.machine.state import DeadlinesMoved, ServerState, apply
+from gradpool._server.storage import entries
+from gradpool._tensors.layout import Layout
 
 LOST_AFTER = 3
 NODES = st.integers(0, 3)
@@ -170,49 +177,87 @@ class History(RuleBasedStateMachine):
             assert rules.missed <= set(waiting_for)
 
 
-class OnRounds(History):
-    """`Rounds` alone. Its owner looks at it only after an event or at the deadline it names."""
+class OnMachine(History):
+    """The machine alone, looked at only after an event or at the deadline that it names.
+
+    A replica is given each record as the bytes of a journal, and must stay its equal.
+    """
 
     def start(self, server):
-        self.rounds, self.deadline = Rounds(server._core.settings), math.inf
+        self.state, self.replica = (ServerState(server._core.settings) for _ in range(2))
+        self.deadline, self.clients, self.sent = math.inf, {}, 0
+        layout, values = Layout.of([np.zeros(1)])
+        record = decide.initialize(self.state, list(layout.specs), None, None, may_replace=False)
+        record.origin = 0
+        self.apply(record, ServedModel(layout, values, self.state.settings))
+
+    def apply(self, record, payload=None):
+        message, pieces = entries.encode(self.state, record, payload)
+        stored = np.frombuffer(bytearray(b"".join(pieces)), np.uint8)
+        copy = entries.decode_record(message)
+        apply(self.replica, copy, entries.decode_payload(self.replica, copy, stored))
+        if any(isinstance(each, DeadlinesMoved) for each in apply(self.state, record, payload)):
+            self.deadline = 0
 
     def look(self):
-        now = self.rules.now
-        for node in self.rounds.overdue(now):
-            self.rounds.lose(node)
-        if closes := self.rounds.complete(now):
-            self.rounds.close(self.rounds.version + 1)
-        self.deadline = self.rounds.next_deadline(now)
-        assert self.deadline > now
-        return closes
+        state, now = self.state, self.rules.now
+        if now >= self.deadline:
+            for record in decide.overdue(state, now):
+                self.apply(record)
+            if record := decide.close_if_complete(state, now):
+                self.apply(record)
+            self.deadline = state.rounds.next_deadline(now)
+            assert self.deadline > now
 
     def on_join(self, node):
-        self.rounds.join(node)
+        self.look()
+        self.sent += 1
+        self.clients[node] = Hello(b"%d" % self.sent, node)
+        self.apply(decide.connect(self.state, self.rules.now, self.clients[node]))
 
     def on_leave(self, node):
-        self.rounds.leave(node)
+        self.apply(decide.set_member(self.state, self.rules.now, self.clients[node], False))
         self.look()
 
     def on_drop(self, node):
-        self.rounds.drop(node, self.rules.now)
+        self.apply(decide.disconnect(self.state, self.rules.now, self.clients.pop(node), "dropped"))
         self.look()
 
     def on_contribute(self, node, value, weight):
-        predicted = self.rounds.complete(self.rules.now, node)
-        self.rounds.add(node, value, self.rules.now)
-        assert self.look() == predicted
-        return predicted
+        self.look()
+        self.sent += 1
+        push = (self.clients[node].instance, self.sent) if node in self.clients else None
+        new = records.Contribution(node, kind="parameter", weight=float(weight), push=push)
+        record = decide.push(self.state, self.rules.now, new)
+        tensors = self.state.model.layout.read([np.full(1, float(value))], "{}")
+        self.apply(record, PushedTensors(tensors))
+        closed = isinstance(record, records.RoundClosed)
+        assert push is None or decide.earlier_outcome(self.replica, push, tuple)[1] == closed
+        return closed
 
     def on_duplicate(self, node):
-        assert node in self.rounds.contributors
+        with pytest.raises(gp.DuplicateUpdateError):
+            self.on_contribute(node, 100, 1)
+
+    @rule()
+    def rebuild_the_replica_from_a_capture(self):
+        self.replica = restore(*capture(self.state), self.state.settings)
+        for record, payload in carried_records(self.state):
+            tensors = self.replica.model.layout.read(payload.tensors.arrays(), "{}")
+            apply(self.replica, record, PushedTensors(tensors))
 
     @invariant()
     def agrees(self):
-        rules, rounds = self.rules, self.rounds
-        if rules.now >= self.deadline:
-            self.look()
-        self.check_round(rounds.version, len(rounds.pending), rounds.waiting_for())
-        assert {node for node in range(self.count) if rounds.is_member(node)} == rules.members
+        self.look()
+        rules, rounds = self.rules, self.state.rounds
+        for state in self.state, self.replica:
+            self.check_round(
+                state.rounds.version, len(state.rounds.pending), state.rounds.waiting_for()
+            )
+            assert set(state.members.ids()) == rules.members
+            assert state.model.store.pin(None).arrays()[0] == pytest.approx(rules.value)
+        ours, theirs = capture(self.state)[0], capture(self.replica)[0]
+        assert (ours.workers, ours.clients) == (theirs.workers, theirs.clients)
         if rules.pending:
             obstacle = rounds.obstacle(rules.now, waiting_since=rules.opened_at)
             if rules.blocked_by_loss:
@@ -229,8 +274,8 @@ class OnServer(History):
         self.stack, self.clients = contextlib.ExitStack(), {}
 
     def start(self, server):
-        for module in coordinator, members, report, round_closer:
-            self.stack.enter_context(mock.patch.object(module, "monotonic", lambda: self.rules.now))
+        self.stack.enter_context(mock.patch.object(runner, "monotonic", lambda: self.rules.now))
+        server._core.runner._epoch = 1e9  # a whole number, so that deadlines are exact
         self.server = server
         server.initialize([np.zeros(1)])
 
@@ -295,5 +340,5 @@ def quick(machine, examples):
     return machine.TestCase
 
 
-TestRoundsFollowTheRules = quick(OnRounds, 150)
+TestTheMachineFollowsTheRules = quick(OnMachine, 150)
 TestTheServerFollowsTheRules = quick(OnServer, 80)

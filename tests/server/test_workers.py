@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
+from gradpool._server.machine import members
 from support.servers import eventually, f32
 
 MODES = [{}, {"expected_updates_per_round": "all"}, {"num_nodes": 2, "min_updates_per_round": 1}]
@@ -44,7 +45,8 @@ def test_refusals_are_counted_for_each_worker_with_the_latest_reason(rig):
 
 
 def test_ids_that_are_long_gone_are_forgotten_but_not_the_totals(monkeypatch, tmp_path):
-    monkeypatch.setattr("gradpool._server.workers._KEPT", {False: 5, True: 20})
+    monkeypatch.setitem(members.KEPT, False, 5)
+    monkeypatch.setitem(members.KEPT, True, 20)
     server = gp.ParameterServer(expected_updates_per_round=1)
     server.initialize([f32(0)])
     server.set_node_weight(1, 3)

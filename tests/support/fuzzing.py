@@ -184,7 +184,7 @@ def journal_entries(variant, pieces):
         return data + struct.pack("<I", zlib.crc32(data))
 
     checkpoint, number, _ = _journalled(variant % len(SETTINGS))
-    segment = sealed(b"GPOLJRNL" + struct.pack("<I", 1) + b"a marker")
+    segment = sealed(b"GPOLJRNL" + struct.pack("<I", 2) + b"a marker")
     for message, payload in zip(pieces[::2], pieces[1::2], strict=False):
         sizes = struct.pack("<QQQ", len(message), len(payload), len(segment))
         segment += sealed(b"a marker" + sizes) + sealed(message + payload)
@@ -223,7 +223,7 @@ def _serve(server, data):
                 answers.append(protocol.decode_reply(replies.receive(None)))
                 replies.skip_payload(None)
     stats = server.stats()
-    rounds = stats.current_version - coordinator_of(server).state.progress.replaced_at
+    rounds = stats.current_version - coordinator_of(server).state.job.replaced_at
     assert rounds + stats.pending_updates <= stats.total_pushes
     server.force_aggregation()
     assert server.current_round() == stats.current_version + (stats.pending_updates > 0)
@@ -448,7 +448,7 @@ _VALUES = [
         "topk",
         "fp16",
     ),
-    *("gradient", "parameter", "joined", "left", "closed", "dropped", "lost", "excused"),
+    *("gradient", "parameter", "joined", "left", "goodbye", "dropped", "lost", "excused"),
 ]
 
 

@@ -5,7 +5,7 @@ import pytest
 import gradpool as gp
 from gradpool._client.client import core_of
 from gradpool._protocol.messages import Claimed, ClaimId
-from gradpool._server import state
+from gradpool._server.machine import decide
 from support.diloco import EVERYONE, counters, run, served, together, values
 from support.journalled import Journalled
 from support.proxy import DOWN, Proxy
@@ -20,7 +20,7 @@ def test_the_first_worker_back_does_not_step_as_if_it_were_alone(tmp_path, monke
         run(opts[0], 1)
         assert served(job.server) == pytest.approx([-0.7 / 2])
 
-        monkeypatch.setattr(state, "_RECONNECT_SECONDS", 0)
+        monkeypatch.setattr(decide, "_RECONNECT_SECONDS", 0)
         job.restart()
         eventually(lambda: not job.server.stats().active_workers)
         for opt in opts:

@@ -51,7 +51,7 @@ class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
     pass
 
 
-class Shard(msgspec.Struct, frozen=True):
+class Shard(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Which part of which model a server holds."""
 
     index: Count
@@ -412,13 +412,6 @@ class LastPushes(Message):
     """Each node's last accepted contribution."""
 
     pushes: dict[Count, PushId]
-
-    @property
-    def marks(self) -> dict[int, PushId]:
-        return self.pushes
-
-
-Vet, Excuse, GetMarks, Marks = CheckPush, SkipRound, GetLastPushes, LastPushes
 
 
 class SavedState(Message):

@@ -34,8 +34,8 @@ class Staleness:
         object.__setattr__(self, "exponent", checks.number("the staleness exponent", self.exponent))
 
 
-class PlainSettings(msgspec.Struct, omit_defaults=True):
-    """`Settings` in a message."""
+class PlainSettings(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """`Settings` in a message or a file."""
 
     strategy: tuple[str, float]
     num_nodes: int | None

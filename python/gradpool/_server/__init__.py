@@ -1,7 +1,5 @@
-"""The parameter server.
+"""The parameter server. Begin with machine/, which is all its logic and none of its I/O.
 
-Every client, whatever its transport, sends its requests to a `Session`, which hands them to the
-`Coordinator`. The coordinator decides what happens, and writes each decision as a record
-(records.py). `ServerState.apply(record)` is the only code that changes the state: the model, the
-open round and the table of workers.
+A request, whatever its transport, reaches a `Session` (net/session.py), which hands it to the
+`Coordinator`. That has the `Runner` decide it, log it (storage/) and apply it.
 """

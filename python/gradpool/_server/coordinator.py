@@ -1,89 +1,98 @@
-"""Decides what happens to a server: which model it takes, and which contributions count.
+"""The way in to one server: a method for each change, which has the runner decide and apply it.
 
-Each public method takes the lock around a function that decides, and applies a record.
+What it adds to the machine is what only a live server has: connections, memory and a log of events.
 """
 
 import functools
 import logging
 import secrets
+import threading
 from collections.abc import Callable
-from time import monotonic
-from typing import TypeVar
 
 from .._native import Tensors
-from .._protocol.messages import (
-    Accepted,
-    Done,
-    Enrol,
-    Enrolled,
-    HandBack,
-    Kind,
-    PushId,
-    Shard,
-    tensor_label,
-)
+from .._protocol.messages import Accepted, Enrol, Enrolled, HandBack, Hello, Kind, PushId, Shard
 from .._protocol.settings import Settings
+from .._tensors.arrays import Array
 from .._tensors.compression import Encoding
 from .._tensors.layout import Indices, Layout
 from .._tensors.rounded_pulls import CatchUp, Progress
-from .._update.state import State
-from ..errors import DuplicateUpdateError, GradpoolError, StaleUpdateError
-from . import job, progress, records
-from .clients import Numbered
-from .contribution import Contribution
-from .image import ServerImage
-from .members import Members
-from .model import ServedModel
+from .._update import state as optimizer_state
+from ..errors import StaleUpdateError
+from .connections import ClientConnection, Connections
+from .fingerprint import fingerprint
+from .machine import decide, job, records
+from .machine.capture import Capture, capture
+from .machine.model import ServedModel
+from .machine.payloads import PushedTensors, Replacement
+from .machine.records import Contribution
+from .machine.state import ServerState
 from .net.arbiter import Arbiter
 from .net.preview import Previews
 from .net.transfers import Transfers
-from .records import Receipt, receipt_for
-from .round_closer import RoundCloser
 from .round_watch import ContributionRecord
+from .runner import Runner
 from .shard_setup import ShardSetup
-from .staging import Staging
-from .state import ServerState
-from .state_lock import StateLock
+from .tables import Tables
 
 _log = logging.getLogger("gradpool.server")
 
-_Result = TypeVar("_Result")
+Numbered = tuple[ClientConnection, int]  # a request's connection and sequence number
 
 
 class Coordinator:
-    """The way in to one server's state. Thread-safe.
+    """Thread-safe.
 
     Attributes:
-        state: Only its `model` and `rounds.version` may be looked at outside `read`.
-        read: Calls a function while the state is held still.
-        is_interrupted: Whether the caller is a signal handler whose thread holds the lock.
         resumed: Whether the model came from a file.
         run: A random id, by which clients tell that the server has restarted.
+        decoding: Under a running sum, held from a compressed push's decoding until it is in the
+            sum, or each of the workers that push at once would have a decoded copy.
     """
 
     def __init__(self, state: ServerState) -> None:
         self.state = state
-        self.initialized = state.initialized
+        self.runner = runner = Runner(state)
+        self.initialized, self.read, self.staging = state.initialized, runner.read, runner.staging
         self.resumed = state.model is not None
         self.run = secrets.token_bytes(16)
-        self.staging = Staging()
-        self._lock = StateLock(state)
-        self.read = self._lock.read
-        self.is_interrupted = self._lock.is_held_here
-        self.closer = RoundCloser(state, self._lock, self.staging)
-        self.members = Members(state, self._lock, self.closer)
+        self.connections = Connections()
         self.setup = ShardSetup(state)
         self.arbiter = Arbiter()  # apart from `state`: it is relearnt after a restart, not saved
         self.transfers = Transfers()
         self.previews = Previews(state, self.read, self.transfers)
-        self._rule = self.closer.rule
-        self._quorum = state.settings.quorum or 0
+        self.decoding = threading.RLock()
+        self._tables: Tables | None = None
         self._kinds_seen: set[Kind] = set()
         self._shared = False
+        self._stopping = False  # the server itself is ending the connections
 
     @property
     def settings(self) -> Settings:
         return self.state.settings
+
+    @property
+    def tables(self) -> Tables:
+        if self._tables is None:
+            self._tables = Tables(self.initialized().layout, self.initialized().shard)
+        return self._tables
+
+    def capture(self, *, closed_rounds_only: bool = False) -> tuple[Capture, list[Array]]:
+        """The machine's capture, with this run's traffic. Call it with the lock."""
+        saved, arrays = capture(self.state, closed_rounds_only=closed_rounds_only)
+        counters, traffic = saved.counters, self.connections.traffic(saved.counters)
+        counters.bytes_received, counters.bytes_sent = traffic.received, traffic.sent
+        counters.pulls = traffic.pulls
+        return saved, arrays
+
+    def share(self) -> None:
+        """Keeps the model in memory that clients on this host can map."""
+
+        def share() -> None:
+            if self.state.model is not None:
+                self.state.model.store.share()
+            self._shared = True
+
+        self.read(share)
 
     # The model
 
@@ -97,116 +106,95 @@ class Coordinator:
     ) -> bool:
         """Returns whether this call set the model, or replaced the unfinished shard so named."""
 
-        def record() -> records.Initialized | records.Restored | None:
+        def step(push: PushId | None) -> bool:
             held = self.state.model
-            if held is not None and not (
-                self.setup.may_replace(replaces, shard) and held.layout.specs == layout.specs
-            ):
-                return None
-            self.setup.initializer = None if request is None else request[0]
-            if held is not None:
-                _log.warning("replacing the model of an initialisation that was never finished")
-                stepper = held.stepper.restored({})
-                own = held.layout.adopt(values, layout)
-                return records.Restored(own, stepper, receipt_for(request, Done()), shard)
-            model = ServedModel(layout, values, self.settings, shard=shard, shared=self._shared)
-            _log.info("initialised with %d tensors, %d bytes", len(layout), layout.nbytes)
-            return records.Initialized(model, receipt_for(request, Done()), [secrets.randbits(63)])
+            may_replace = held is not None and self.setup.may_replace(replaces, shard)
+            record = decide.initialize(self.state, list(layout.specs), shard, push, may_replace)
+            if record is None:
+                return False
+            self.setup.initializer = request and request[0]
+            if isinstance(record, records.Initialized):
+                model = ServedModel(layout, values, self.settings, shard=shard, shared=self._shared)
+                record.lineages = [secrets.randbits(63)]
+                record.origin = fingerprint(layout.by_name(model.store.pin(None).arrays()))
+                _log.info("initialised with %d tensors, %d bytes", len(layout), layout.nbytes)
+                return self.runner.apply(record, model)
+            assert held is not None
+            _log.warning("replacing the model of an initialisation that was never finished")
+            own = Replacement(held.layout.adopt(values, layout), held.stepper.restored({}))
+            return self.runner.apply(record, own)
 
-        return self._set_model(record, request)
+        return self.runner.change(self._once, request, step)
 
-    def restore(self, values: Tensors, state: State, request: Numbered) -> bool:
+    def restore(self, values: Tensors, state: optimizer_state.State, request: Numbered) -> bool:
         """Replaces the parameters and the optimizer state, unless a round has begun."""
 
-        def record() -> records.Restored | None:
-            if self._rule is not None:
-                self._rule.wait()
-            stepper, rounds = self.initialized().stepper, self.state.rounds
-            if rounds.version or rounds.pending:
-                return None
-            return records.Restored(values, stepper.restored(state), receipt_for(request, Done()))
+        def step(push: PushId | None) -> bool:
+            if (record := decide.restore(self.state, push)) is None:
+                return False
+            stepper = self.initialized().stepper.restored(state)
+            record.state = optimizer_state.split_state(stepper.export(copy=False))[0]
+            return self.runner.apply(record, Replacement(values, stepper))
 
-        return self._set_model(record, request)
+        return self.runner.change(self._once, request, step, of_round=True)
 
     def hand_back(self, offer: HandBack, values: Tensors, request: Numbered) -> bool:
         """Takes a worker's model if that has come further. Returns whether it did."""
 
-        def record() -> records.HandedBack | None:
-            if self._rule is not None:
-                self._rule.wait()
-            return job.handing_back(offer, values, receipt_for(request, Done()), self.state)
+        def step(push: PushId | None) -> bool:
+            if record := job.hand_back(self.state, offer, values, push):
+                _log.warning(
+                    "a worker has a newer model than this server's, of version %d against %d, and "
+                    "it replaces the server's",
+                    offer.position.version,
+                    self.state.rounds.version,
+                )
+            return self.runner.apply(record, values)
 
-        return self._set_model(record, request)
+        return self.runner.change(self._once, request, step, of_round=True)
 
     def enrol(self, request: Enrol) -> Enrolled:
         """Raises if a DiLoCo worker belongs to another job."""
 
-        def decide() -> Enrolled:
-            if (record := job.enrolment(request, self.state)) is not None:
-                self.state.apply(record)
-            return Enrolled(self.settings.plain(), self.state.progress.began)
+        def step() -> Enrolled:
+            if (record := job.enrol(self.state, request)) and record.sets_quorum:
+                _log.info("a DiLoCo worker has come, so each round now waits for every worker")
+            self.runner.apply(record)
+            return Enrolled(self.settings.plain(), self.state.job.began)
 
-        return self._lock.change(decide)
-
-    def _set_model(
-        self, make_record: Callable[[], records.Record | None], request: Numbered | None
-    ) -> bool:
-        def decide() -> bool:
-            if request and (outcome := request[0].replay(request[1], Done)):
-                return outcome.effective
-            if (record := make_record()) is None:
-                return False
-            self.state.apply(record)
-            self.closer.announce_version()
-            return True
-
-        effective = self._lock.change(decide)
-        self.closer.flush()
-        return effective
+        return self.runner.change(step)
 
     def pull_changes(
         self, encoding: Encoding, held: Progress | None, indices: Indices
     ) -> tuple[int, CatchUp, Tensors]:
         """See `RoundedCopies.pull`. Under a journal, a restart would give the same bits."""
-        model, kind = self.initialized(), encoding.kind
+        model, runner = self.initialized(), self.runner
         pin = functools.partial(model.store.pin, indices)
-
-        def follow() -> None:
-            if new := model.rounded.unfollowed(kind, indices):
-                self.state.apply(records.Followed(kind, new, None))
-
-        if self.state.journal is None and not model.rounded.followed:
+        if runner.log is None and not model.rounded.followed:
             return model.rounded.pull(encoding, held, pin)
         pin()  # which refuses bad indices before they are recorded
-        self._lock.change_soon(follow)
+        runner.change_soon(
+            lambda: runner.apply(decide.start_delta_pulls(self.state, encoding.kind, indices))
+        )
         # Under the lock, since a round's moves come just after its commit.
         return model.rounded.pull(encoding, held, functools.partial(self.read, pin))
 
-    def sync(self) -> None:
-        """Returns once the journal, if there is one, holds all that the caller can have seen."""
-        if (journal := self.state.journal) is not None:
-            journal.sync()
+    def _once(self, request: Numbered | None, step: Callable[[PushId | None], bool]) -> bool:
+        """Takes a step, unless the request has taken effect already."""
+        if request is None:
+            return step(None)
+        request[0].check_current()
+        push = request[0].hello.instance, request[1]
+        outcome = decide.earlier_outcome(self.state, push, bool)
+        return step(push) if outcome is None else outcome
 
-    def share(self) -> None:
-        """Keeps the model in memory that clients on this host can map."""
-
-        def share() -> None:
-            if self.state.model is not None:
-                self.state.model.store.share()
-            self._shared = True
-
-        self.read(share)
-
-    def paused(self, use: Callable[[ServerImage], _Result]) -> _Result:
-        """Calls `use` with every change held off. The optimizer state is valid only meanwhile."""
-        return self.read(lambda: use(self.state.image()))
-
-    # Contributions
+    # Rounds
 
     def contribute(
         self,
         new: Contribution,
-        request: Numbered | None = None,
+        pushed: PushedTensors,
+        sender: ClientConnection | None = None,
         *,
         checked: bool = False,
         lent: bool = False,
@@ -215,104 +203,63 @@ class Coordinator:
 
         `checked` tensors are known to be finite. `lent` ones stay valid until `end_loan`.
         """
-        model = self.initialized()
-        assert new.tensors is not None
-        new.indices = new.tensors.indices
-        check = self.settings.check_finite and not checked
+        state, runner = self.state, self.runner
+        model, rounds, settings = state.model or state.initialized(), state.rounds, state.settings
+        assert pushed.tensors is not None
+        check = settings.check_finite and not checked
         # Copy a push that will probably wait before taking the lock, so that other pushes are not
         # held up. The copy also does the finite check. With a journal, every push is copied, or
         # its sender could change it between its entry and its round.
-        will_wait = len(self.state.rounds.pending) + 1 < self._quorum
-        copies = will_wait and self.settings.deterministic and not lent
-        if new.borrowed and (copies or self.state.journal is not None):
-            new.staged = self.staging.take(model.layout, new.indices)
-            non_finite = new.keep(check)
+        will_wait = len(rounds.pending) + 1 < (rounds.quorum or 0)
+        copies = will_wait and settings.deterministic and not lent
+        if pushed.borrowed and (copies or runner.log is not None):
+            pushed.staged = self.staging.take(model.layout, new.indices)
+            non_finite = pushed.keep(check)
         else:
-            non_finite = new.tensors.first_refused() if check else None
-        self.closer.tick()
-        accepted = self._lock.change(self._accept, model, new, request, non_finite, lent)
-        if self.closer.recorders:
-            self.closer.flush()
-        return accepted
+            non_finite = pushed.tensors.first_refused() if check else None
+        return runner.change(self._accept, new, pushed, sender, non_finite, lent, of_round=True)
 
     def _accept(
         self,
-        model: ServedModel,
         new: Contribution,
-        request: Numbered | None,
+        pushed: PushedTensors,
+        sender: ClientConnection | None,
         non_finite: int | None,
         lent: bool,
     ) -> Accepted:
-        if self.state.journal is not None:
-            self._make_room_for(new)
-        if self._rule is not None:
-            self._rule.wait()
-        state, rounds, node, now = self.state, self.state.rounds, new.node, monotonic()
-        if request is not None:
-            if outcome := request[0].replay(request[1], Accepted):
-                return outcome
-            if not state.clients.owns_node(request[0]):
-                raise GradpoolError(
-                    f"a newer client has taken over worker id {node}; give each worker its own id"
-                )
-        if non_finite is not None:
-            raise model.layout.non_finite(non_finite, tensor_label(new.kind, node))
-        if node in rounds.contributors and not self.settings.repeats:
-            raise DuplicateUpdateError(
-                f"worker {node} has already contributed: {rounds.describe()}; pull first"
-            )
-        worker = state.workers.by_id.get(node)
-        if worker is None:
-            self.members.make_room()
-        if new.weight is None:
-            new.weight = 1.0 if worker is None else worker.weight
-        if new.kind == "parameter":
-            job.check_publisher(new, state)
-        if new.base is not None and new.base < state.progress.replaced_at:
-            raise StaleUpdateError(
-                f"worker {node} computed on version {new.base}, which another worker's newer model "
-                "has since replaced; pull, then go on"
-            )
-        if new.sync is not None or state.workers.any_synced:
-            progress.admit(new, state.progress, rounds, state.workers, state.clients)
-        model.judge_staleness(new)
-        model.check(new, rounds.pending.values())
+        state, runner = self.state, self.runner
+        if runner.log is not None:
+            runner.make_room(pushed.nbytes)
+        if sender is not None and new.push is not None:
+            if not sender.current:
+                sender.check_current()
+            if outcome := decide.earlier_outcome(state, new.push, tuple):
+                return Accepted(*outcome)
+        if new.node not in state.members.by_id:
+            runner.apply(decide.forget_nodes(state, runner.now()))
+        record = decide.push(state, runner.now(), new, non_finite)
         if new.kind not in self._kinds_seen:
             self._kinds_seen.add(new.kind)
-            if unused := self.settings.unused_by(new.kind):
+            if unused := state.settings.unused_by(new.kind):
                 _log.warning("%s", unused)
+        version, closes = state.rounds.version, type(record) is records.RoundClosed
+        if pushed.borrowed and not closes and state.settings.deterministic:
+            # Memory is taken even for a loan that may never need it: nothing may fail afterwards.
+            pushed.staged = self.staging.take(state.initialized().layout, new.indices)
+            if not lent:
+                pushed.keep()
+        runner.apply(record, pushed, sender)
+        return Accepted(version + 1, closes, version + closes)
 
-        target, closes = rounds.version + 1, rounds.complete(now, node)
-        accepted = Accepted(target, closes, target if closes else rounds.version)
-        number = 1 if worker is None else worker.updates + 1
-        receipt = receipt_for(request, accepted)
-        record = records.Contributed(new, number, target, len(rounds.pending), now, receipt)
-        if closes:
-            self.closer.close(now, record, request)
-        else:
-            model.pending.reserve(new, self.staging, lent)
-            self.closer.next_deadline = min(self.closer.next_deadline, now + rounds.timeout)
-            state.apply(record)
-        return accepted
-
-    def _make_room_for(self, new: Contribution) -> None:
-        """On a small disk, waits for a checkpoint to shorten the journal, as long as that helps."""
-        assert new.tensors is not None
-        size = new.tensors.nbytes + sum(rows.values.nbytes for rows in new.rows)
-        while (journal := self.state.journal) is not None and journal.lacks_room(size):
-            self._lock.released(functools.partial(journal.make_room, size))
-
-    def end_loan(self, contribution: Contribution) -> None:
+    def end_loan(self, pushed: PushedTensors) -> None:
         """The sender of `lent` tensors wants them back, so they are copied if still needed."""
 
         def keep() -> None:
-            if self._rule is not None:
-                self._rule.wait()
-            if contribution in self.state.rounds.pending.values():
-                contribution.keep()
+            if any(each is pushed for _, each in self.state.rounds.pending.values()):
+                pushed.keep()
 
-        if contribution.borrowed and contribution.node in self.state.rounds.contributors:
-            self._lock.change_soon(keep)
+        if pushed.borrowed:
+            self.runner.change_soon(keep, of_round=True)
 
     def count_refusal(
         self,
@@ -324,64 +271,120 @@ class Coordinator:
     ) -> None:
         """Counts a push once: not its resend, nor what a replaced connection still brings."""
 
-        def decide() -> None:
-            push = None
-            if request is not None:
-                push = client, sequence = request[0].client, request[1]
-                is_new = sequence not in (client.refused, client.applied)
-                if client.connection is not request[0] or not is_new:
-                    return
-            state, text = self.state, str(reason)[:500]
-            self.members.make_room()
-            state.apply(records.Refused(node, state.workers.rejected + 1, text, monotonic(), push))
+        def step() -> None:
+            state, runner = self.state, self.runner
+            push = request and (request[0].hello.instance, request[1])
+            record = decide.count_refusal(state, runner.now(), node, str(reason), push)
+            if record is None or (request and not request[0].current):
+                return
+            runner.apply(decide.forget_nodes(state, runner.now()))
+            runner.apply(record)
             # Stale contributions are a normal part of asynchronous training.
             level = logging.DEBUG if isinstance(reason, StaleUpdateError) else logging.INFO
             _log.log(level, "refused a contribution from worker %s: %s", node, reason)
             staleness = None if base is None else state.rounds.version - base
-            for feed in self.closer.feeds:
-                feed.note_refusal(ContributionRecord(node, weight, staleness, text))
+            for feed in runner.feeds:
+                feed.note_refusal(ContributionRecord(node, weight, staleness, record.reason))
 
-        self._lock.change_soon(decide)
-
-    def set_weight(self, node: int, weight: float) -> None:
-        self._lock.change_soon(lambda: self.state.apply(records.WeightSet(node, weight)))
-
-    # Closing a round early
+        self.runner.change_soon(step)
 
     def force(self, request: Numbered | None = None) -> None:
         """Closes the round with what it has."""
 
-        def decide() -> None:
-            if self._rule is not None:
-                self._rule.wait()
-            if request and request[0].replay(request[1], Done):
-                return
-            if self.state.rounds.pending:
-                self.closer.close(monotonic(), None, request)
-            elif request:
-                self.state.apply(records.Answered(Receipt(request[0].client, request[1], Done())))
+        def step(push: PushId | None) -> bool:
+            record = decide.force(self.state, self.runner.now(), push)
+            return self.runner.apply(record, None, request and request[0])
 
-        self._change_soon(decide)
+        self.runner.change_soon(lambda: self._once(request, step), of_round=True)
 
     def realign(self, pushes: dict[int, PushId]) -> None:
-        """Closes the round short if every node that it lacks last sent its push in `pushes`.
+        def step() -> None:
+            if record := decide.realign(self.state, self.runner.now(), pushes):
+                described = self.state.rounds.describe()
+                _log.warning("closing short to catch up with other shards: %s", described)
+                self.runner.apply(record)
 
-        Those pushes closed this round on another shard, but fell into an earlier one here.
-        """
+        self.runner.change_soon(step)
 
-        def decide() -> None:
-            rounds, workers = self.state.rounds, self.state.workers.by_id
-            missing = rounds.waiting_for()
-            delivered = all(
-                n in pushes and n in workers and workers[n].last_push == pushes[n] for n in missing
-            )
-            if missing and delivered and rounds.pending and self._rule is None:
-                _log.warning("closing short to catch up with other shards: %s", rounds.describe())
-                self.closer.close(monotonic())
+    def skip_round(self, connection: ClientConnection) -> None:
+        def step() -> None:
+            if connection.current and (record := decide.skip_round(self.state, connection.hello)):
+                _log.warning(
+                    "worker %d's push reached only other shards; going on without", record.node
+                )
+                self.runner.apply(record)
 
-        self._change_soon(decide)
+        self.runner.change_soon(step)
 
-    def _change_soon(self, decide: Callable[[], object]) -> None:
-        self.closer.tick()
-        self._lock.change_soon(decide)
-        self.closer.flush()
+    # Nodes and their clients
+
+    def connect(self, hello: Hello) -> ClientConnection:
+        state, runner = self.state, self.runner
+
+        def step() -> None:
+            if record := decide.connect(state, runner.now(), hello):
+                _log.info("worker %d %s", record.node, "reconnected" if hello.run else "connected")
+                runner.apply(decide.forget_nodes(state, runner.now()))
+                runner.apply(record)
+
+        if hello.node is not None:
+            state.settings.check_node(hello.node, "worker_id")
+        known = state.clients.get(hello.instance)
+        connection = self.read(self.connections.open, hello, known.attempt if known else 0)
+        try:
+            runner.change_soon(step)
+        except Exception:
+            self.read(self.connections.close, connection)
+            raise
+        return connection
+
+    def disconnect(self, connection: ClientConnection, dropped: bool) -> None:
+        self.runner.change_soon(lambda: self._disconnect(connection, dropped))
+
+    def abandon(self, connection: ClientConnection) -> None:
+        """Disconnects as dropped, at the next `tick`. Takes no lock, so a finalizer may call it."""
+        self.runner.postponed.append(lambda: self._disconnect(connection, dropped=True))
+
+    def _disconnect(self, connection: ClientConnection, dropped: bool) -> None:
+        state, runner = self.state, self.runner
+        how: records.Parting = "goodbye" if not dropped else "cut" if self._stopping else "dropped"
+        if self.connections.close(connection):
+            record = decide.disconnect(state, runner.now(), connection.hello, how)
+            if record and record.node is not None:
+                _log.info("worker %d %s", record.node, "dropped" if dropped else "disconnected")
+            runner.apply(record)
+            runner.apply(decide.forget_clients(state, self.connections.newest))
+
+    def set_member(self, connection: ClientConnection, member: bool) -> None:
+        def step() -> None:
+            record = decide.set_member(self.state, self.runner.now(), connection.hello, member)
+            if record and connection.current:
+                _log.info("worker %d %s", record.node, "joined again" if member else "left")
+                self.runner.apply(record)
+
+        self.runner.tick()
+        self.runner.change_soon(step)
+
+    def claim_id(self, client: bytes, preferred: int | None) -> int:
+        def step() -> int:
+            record = decide.claim_id(self.state, self.runner.now(), client, preferred)
+            self.runner.apply(record)
+            return record.node
+
+        return self.runner.change(step)
+
+    def set_weight(self, node: int, weight: float) -> None:
+        self.runner.change_soon(lambda: self.runner.apply(records.WeightSet(node, weight)))
+
+    def begin_outage(self) -> None:
+        """Connections that break from now on were cut by the server, so nobody is lost by it."""
+        self._stopping = True
+
+    def end_outage(self, *, restarted: bool = False) -> None:
+        """Gives the workers that the server has cut off, or a restart has, time to come back."""
+
+        def step() -> None:
+            self._stopping = False
+            self.runner.apply(decide.resume(self.state, self.runner.now(), restarted))
+
+        self.runner.change_soon(step)

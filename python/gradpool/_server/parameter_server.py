@@ -21,11 +21,12 @@ from .._tensors.layout import Layout
 from .._tensors.snapshot import Snapshot
 from .._update.optimizers import Optimizers
 from ..errors import AlreadyInitializedError
-from .contribution import Contribution
 from .coordinator import Coordinator
+from .machine.payloads import PushedTensors
+from .machine.records import Contribution
+from .machine.state import ServerState
 from .report import report
 from .round_watch import RoundRecord, RoundWatch
-from .state import ServerState
 from .storage import checkpoint
 
 _WEIGHTED = AveragingStrategy.weighted()
@@ -44,16 +45,27 @@ class ParameterServer(ProcessBound):
     Args:
         strategy: How a round's contributions are combined.
         num_nodes: Node ids are 0 to `num_nodes - 1`, or anything up to 2**63 - 1 if None.
-        expected_updates_per_round: The contributions that close a round: `num_nodes` by default,
-            or 1 without it. "all" is every current member.
-        optimizer: A `gp.optim` optimizer, or one for each tensor by name.
+        expected_updates_per_round: The quorum: the contributions that close a round, by default
+            `num_nodes`. "all" is every current member. With neither, each gradient is a step, the
+            first DiLoCo worker makes it "all", and parameters from a second node are refused if
+            they would simply replace the first's; an explicit 1 allows that.
+        optimizer: A `gp.optim` optimizer, or one for each tensor by name. Pushes may bring their
+            own, and the lowest node's then steps the round. A tensor that has stepped keeps its
+            optimizer's class, since it has that one's state.
         clip_grad_norm: The most that the combined gradient's global norm may be.
-        staleness: How late contributions are damped and refused.
-        min_updates_per_round: The fewest contributions with which a round may close short.
+        staleness: How late contributions are damped and refused. Only the rounds that wrote a
+            contribution's tensors count.
+        min_updates_per_round: The fewest contributions with which a round may close short, after a
+            loss or the timeout. Without it, those who wait get `WorkerLostError` or
+            `TimeoutError`, and the round stays open.
         round_timeout: Seconds from a round's first contribution until it closes short.
-        lost_after: Seconds from a dropped connection until its node counts as lost.
-        deterministic: Sum in node-id order, holding each contribution until its round closes.
-        check_finite: Refuse contributions that hold NaNs or infinities.
+        lost_after: Seconds from a dropped connection until its node counts as lost. Rounds go on
+            waiting for a client that has closed; `leave()` releases them.
+        deterministic: Sum in node-id order, so that arrival order changes no bit. That holds each
+            contribution until its round closes. False keeps one running sum, in memory that does
+            not grow with the nodes.
+        check_finite: Refuse contributions that hold NaNs or infinities. Compressed ones are always
+            checked, since such a value would stay in their residual for good.
         repeats: A node may contribute several times to a round, and its pulls do not wait for
             that round, as in FedBuff.
     """
@@ -100,13 +112,13 @@ class ParameterServer(ProcessBound):
     def _coordinator(self) -> Coordinator:
         """The server's state, brought up to the present."""
         self._check_process()
-        self._core.closer.tick()
+        self._core.runner.tick()
         return self._core
 
     def _durable(self, result: _Result) -> _Result:
         """Hands a result back once no power cut could undo what it shows."""
-        if (journal := self._core.state.journal) is not None:
-            journal.sync()
+        if (log := self._core.runner.log) is not None:
+            log.sync()
         return result
 
     def initialize(self, parameters: ModelLike, *, buffers: Iterable[str] | None = None) -> None:
@@ -119,7 +131,7 @@ class ParameterServer(ProcessBound):
             *Layout.of(parameters, buffers)
         ):
             raise AlreadyInitializedError("the server already has a model")
-        coordinator.sync()
+        coordinator.runner.sync()
 
     def submit_update(
         self,
@@ -138,14 +150,9 @@ class ParameterServer(ProcessBound):
             share = None if weight is None else checks.number("weight", weight)
             base = None if base_version is None else checks.integer("base_version", base_version)
             layout = coordinator.initialized().layout
-            contribution = Contribution(
-                node,
-                "parameter",
-                layout.read(layout.match_list(parameters), tensor_label("parameter", node)),
-                share,
-                base,
-            )
-            closed = coordinator.contribute(contribution).closed
+            tensors = layout.read(layout.match_list(parameters), tensor_label("parameter", node))
+            new = Contribution(node, kind="parameter", weight=share, base=base)
+            closed = coordinator.contribute(new, PushedTensors(tensors, borrowed=True)).closed
         except Exception as error:
             coordinator.count_refusal(node, error, share, base)
             raise
@@ -154,7 +161,7 @@ class ParameterServer(ProcessBound):
     def force_aggregation(self) -> None:
         """Closes the round with what it has. With nothing pending, nothing happens."""
         self._coordinator.force()
-        self._core.sync()
+        self._core.runner.sync()
 
     def snapshot(self) -> Snapshot:
         """The current version, without copying it or waiting for a commit."""
@@ -181,7 +188,7 @@ class ParameterServer(ProcessBound):
     def get_update_count(self, node_id: int) -> int:
         """A node's accepted contributions."""
         coordinator, node = self._coordinator, checks.integer("node_id", node_id)
-        worker = coordinator.read(coordinator.state.workers.by_id.get, node)
+        worker = coordinator.read(coordinator.state.members.by_id.get, node)
         return self._durable(0 if worker is None else worker.updates)
 
     def pending_updates_count(self) -> int:
@@ -194,10 +201,14 @@ class ParameterServer(ProcessBound):
         coordinator = self._coordinator
         node = coordinator.settings.check_node(node_id)
         coordinator.set_weight(node, checks.number("weight", weight))
-        coordinator.sync()
+        coordinator.runner.sync()
 
     def stats(self) -> ParameterServerStats:
-        """The counters, the workers and the settings, as they are now."""
+        """The counters, the workers and the settings, as they are now.
+
+        The server forgets ids that have gone, beyond the latest 65,536 that contributed and 1,024
+        that never did, unless they were given a weight. The totals keep what they did.
+        """
         return self._durable(report(self._coordinator))
 
     def watch_rounds(self, callback: Callable[[RoundRecord], object]) -> RoundWatch:
@@ -205,16 +216,24 @@ class ParameterServer(ProcessBound):
 
         A record has `time`, `version` and `contributions`, each with `node_id`, `weight`,
         `staleness` and, if it was refused, the reason in `refused`. The callback runs on a thread
-        of its own, so a slow one delays no round.
+        of its own, so a slow one delays no round; `missed` counts the contributions that were
+        left out because it fell behind. A journal's replay calls no callback.
         """
         if not callable(callback):
             raise TypeError(f"callback must be a function, not {type(callback).__name__}")
         return RoundWatch(
-            lambda record: callback(self._durable(record)), self._coordinator.closer.set_feed
+            lambda record: callback(self._durable(record)), self._coordinator.runner.set_feed
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a checkpoint of the closed rounds, atomically. Training goes on meanwhile."""
+        """Writes a checkpoint of the closed rounds, atomically.
+
+        Pushes pause while the optimizer state is copied, and pulls never. The copy goes to memory
+        if there is room for it and two models, and otherwise straight to the file.
+
+        Raises `CheckpointError`, and keeps the file, if another server is using it, or if the save
+        would replace finite values with NaNs or infinities. Buffers may hold infinities.
+        """
         self._coordinator.initialized()
         self._checkpointer.save(self._core, path)
 
@@ -222,7 +241,12 @@ class ParameterServer(ProcessBound):
     def load(cls, path: str | os.PathLike[str], *, journal: bool = True, **settings: Any) -> Self:
         """A server that resumes from a checkpoint. The given settings override the saved ones.
 
-        If the checkpoint has a journal, that is replayed, unless `journal` is False.
+        A journal is replayed under the settings that it was written with, and the given ones apply
+        from the open round on. A custom rule is not saved, so give it again as `strategy=`. On
+        another processor or C library a replay's last bit may differ, which is logged.
+
+        `load(path, journal=False).save(path)` gives up a journal for good, and goes back to its
+        checkpoint, as after an overflow.
         """
         known = [field.name for field in dataclasses.fields(Settings)]
         if unknown := [name for name in settings if name not in known]:
@@ -265,8 +289,8 @@ def load_to_read(path: str) -> ParameterServer:
 
     with warnings.catch_warnings(action="ignore"):  # about settings, none of which will be used
         server = resume(ParameterServer(), path, adjust)
-    if (closer := coordinator_of(server).closer).rule is not None:
-        closer.next_deadline = math.inf  # so a round that is due stays open
+    if (runner := coordinator_of(server).runner).rule is not None:
+        runner.next_deadline = math.inf  # so a round that is due stays open
     return server
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from .._base.closing import Closing
 from .._base.forks import ProcessBound
-from .contribution import Contribution
+from .machine.records import Contribution
 
 _log = logging.getLogger("gradpool.server")
 

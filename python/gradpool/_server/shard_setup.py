@@ -1,8 +1,8 @@
 """How far the first initialisation of a set of shards has come, as one of them sees it."""
 
 from .._protocol.messages import Setup, Shard
-from .clients import ClientConnection
-from .state import ServerState
+from .connections import ClientConnection
+from .machine.state import ServerState
 
 
 class ShardSetup:
@@ -21,8 +21,7 @@ class ShardSetup:
         rounds, connection = self._state.rounds, self.initializer
         if self.complete or rounds.version or rounds.pending:
             return "complete"
-        connected = connection is not None and connection.client.connection is connection
-        return "underway" if connected else "abandoned"
+        return "underway" if connection is not None and connection.current else "abandoned"
 
     def may_replace(self, model: str | None, new: Shard | None) -> bool:
         """Whether this shard holds its part of `model`, unused, and `new` can take its place."""

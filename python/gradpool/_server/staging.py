@@ -3,25 +3,12 @@
 import threading
 from time import monotonic
 
-from .._base.drop_watch import DropWatch, Token
-from .._native import Region, Tensors
+from .._base.drop_watch import DropWatch
+from .._native import Region
 from .._tensors.layout import Indices, Layout
+from .machine.payloads import Staged
 
 _POOLED_BYTES = 64 << 10  # anything smaller is cheaper to allocate afresh
-
-
-class Staged:
-    """Writable tensors, whose memory goes back to the pool when this object is dropped."""
-
-    __slots__ = ("_loan", "tensors")
-
-    def __init__(self, tensors: Tensors, loan: Token | None = None) -> None:
-        self.tensors = tensors
-        self._loan = loan
-
-    def release(self) -> None:
-        """Gives the memory back now. The tensors must not be used again."""
-        self._loan = None
 
 
 class Staging:

@@ -4,7 +4,7 @@ Row ids come from the network, so nothing here trusts a client's own checks.
 """
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -67,14 +67,6 @@ class Tables:
             check_range(rows.ids, self._height(RowSet.of(rows)), label)
             if (rows.ids[1:] <= rows.ids[:-1]).any():
                 raise TensorMismatchError(f"{label} has indices that do not increase")
-
-    def check_cuts(self, new: Iterable[TableRows], skips: Mapping[int, int]) -> None:
-        """Raises unless a round's contributions agree on where each table's rows begin."""
-        for rows in new:
-            if skips.get(rows.tensor, rows.skip) != rows.skip:
-                raise TensorMismatchError(
-                    f"{self._label(rows.tensor)} cuts the rows otherwise than the rest of its round"
-                )
 
     def take(
         self, store: _native.Store, wanted: Sequence[tuple[RowSet, bytes]]

@@ -25,7 +25,7 @@ Optimizers: TypeAlias = Optimizer | Mapping[str, Optimizer]  # one for all, or o
 CLASSES: dict[str, type[Optimizer]] = {name: getattr(optim, name) for name in _native.OPTIMIZERS}
 
 
-class PlainOptimizer(msgspec.Struct, array_like=True):
+class PlainOptimizer(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     """An optimizer as plain data, for a message or a checkpoint."""
 
     name: str

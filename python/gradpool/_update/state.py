@@ -47,7 +47,7 @@ class TensorState:
 State: TypeAlias = dict[str, TensorState]  # by tensor name; tensors without state are left out
 
 
-class StateRecord(msgspec.Struct, array_like=True):
+class StateRecord(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     """A `TensorState` without its arrays' contents, which travel and are stored apart."""
 
     tensor: str

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -14,8 +13,9 @@ import click
 from ..._base import checks
 from ..._base.wording import printable, quoted
 from ..._client.client import ParameterServerClient
-from ..._protocol.stats import ParameterServerStats, WorkerStats
+from ..._protocol.stats import ParameterServerStats
 from ..._server.parameter_server import load_to_read
+from ..._server.report import stats_of
 from ..._server.storage.checkpoint import read_manifest
 from ..._transport.address import suggested_address
 from ...errors import ServerRestartedError, ServerUnavailableError, TimeoutError
@@ -87,36 +87,7 @@ def _saved_stats(path: str) -> ParameterServerStats:
     manifest = read_manifest(path, verify=True)
     if manifest.journal is not None and manifest.journal.required:  # so the manifest may be behind
         return load_to_read(path).stats()
-    counters = manifest.build_counters()
-    return ParameterServerStats(
-        num_parameters=len(manifest.tensors),
-        total_pushes=counters.accepted,
-        total_pulls=counters.pulls,
-        current_version=manifest.version,
-        active_workers=0,
-        memory_usage_mb=0.0,
-        pending_updates=0,
-        waiting_for=[],
-        rejected_updates=counters.rejected,
-        bytes_received=counters.bytes_received,
-        bytes_sent=counters.bytes_sent,
-        staleness_histogram=counters.staleness,
-        staleness_sum=counters.staleness_sum
-        or sum(map(math.prod, counters.staleness.items()), 0.0),
-        last_gradient_norm=counters.gradient_norm,
-        workers=[
-            WorkerStats(
-                worker_id=each.id,
-                state="disconnected",
-                updates=each.updates,
-                seconds_since_update=None,
-                last_staleness=None,
-                refused=each.refused,
-            )
-            for each in sorted(manifest.build_workers(), key=lambda each: each.id)
-        ],
-        settings=manifest.settings.build().summary(),
-    )
+    return stats_of(manifest.capture())
 
 
 def _watch(

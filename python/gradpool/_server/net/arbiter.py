@@ -24,7 +24,7 @@ from ..._protocol.elastic import Generation, JobView, RankReport
 from ..._protocol.messages import decode_report
 from ..._protocol.stats import ElasticEvent, ElasticMember, ElasticStats
 from ..._transport import Connection
-from ..job import other_job
+from ..machine.job import other_job
 
 _log = logging.getLogger("gradpool.elastic")
 

@@ -113,23 +113,22 @@ class Endpoint(ProcessBound, Closing):
         return f"<Endpoint at {self.address}{', closed' if self._closing.is_set() else ''}>"
 
     def _stop(self) -> None:
-        members = self._coordinator.members
         if self._schedule is not None:
-            members.begin_outage()  # the workers stay members, for the run that resumes
+            self._coordinator.begin_outage()  # the workers stay members, for the run that resumes
         self._cut_connections()
         # Nothing is accepted once the handlers have returned, so the last save misses no round.
         self._listener.join(_JOIN_SECONDS)
         self._keeper.join()
         self._coordinator.transfers.sweep(everything=True)
         if self._schedule is not None:
-            members.end_outage()
+            self._coordinator.end_outage()
 
     def _cut_connections(self) -> None:
         self._listener.close()
         with self._lock:
             for connection in self._connections:
                 connection.interrupt()
-        self._coordinator.closer.wake()
+        self._coordinator.runner.wake()
 
     def _serve(self, connection: Connection) -> None:
         with self._lock:
@@ -145,9 +144,10 @@ class Endpoint(ProcessBound, Closing):
     def _keep_house(self) -> None:
         while not self._closing.wait(_TICK_SECONDS):
             try:
-                self._coordinator.closer.tick()
-                self._coordinator.closer.flush()
-                self._coordinator.closer.trim()
+                self._coordinator.runner.tick()
+                if self._schedule is not None:
+                    self._schedule.flush()
+                self._coordinator.runner.trim()
                 self._coordinator.transfers.sweep()
             except MemoryError:
                 _log.error("out of memory")
@@ -182,8 +182,27 @@ def serve(
             or written it. No other server may use it meanwhile.
         checkpoint_every: Also save it at each multiple of this many versions.
         journal: With a checkpoint, each change is synced to a journal beside it before any client
-            sees it, so that a killed server resumes with nothing lost. False saves once a minute
-            and on close instead.
+            sees it, so that a killed server resumes with nothing lost. That costs a write of each
+            push, uncompressed; pushes that overlap share the sync. False saves on close, and in
+            each minute with a change, or less often if that would take over 5% of the time.
+
+    The journal's files are `CHECKPOINT.journal.N`; move them with the checkpoint, while the server
+    is stopped. A checkpoint is taken in the background each time the journal gains four times its
+    size. With room for ten checkpoints and three rounds of pushes that never holds a push up, and
+    it needs room for two of each. On a full disk, a call that would change the model or the round
+    raises `CheckpointError`, while connecting and pulling go on. If a sync fails, the server stops
+    without answering: `wait()` returns, and `close()` raises.
+
+    After a restart each member has 15 s, and twice its usual time between contributions, to
+    reconnect before its `lost_after` begins. `round_timeout` starts again.
+
+    A journal keeps an overflow like any other step, but no checkpoint with new NaNs or infinities
+    replaces a good one. Once the journal is long, the good one is copied to
+    `CHECKPOINT.good.VERSION`, and saves go on.
+
+    Raises:
+        CheckpointError: If a first save fails or leaves no room for a second, if a journal lies
+            beside a missing checkpoint, or if another server has the file or has written it since.
     """
     if not isinstance(server, ParameterServer):
         raise TypeError(f"server must be a gp.ParameterServer, not {type(server).__name__}")

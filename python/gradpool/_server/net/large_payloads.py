@@ -7,9 +7,8 @@ from collections.abc import Callable
 from ..._native import Pinned, Tensors
 from ..._protocol import messages as protocol
 from ..._transport import Broken, Connection, segments
-from ..contribution import Contribution
 from ..coordinator import Coordinator
-from ..staging import Staged
+from ..machine.payloads import Push, Staged
 from .preview import Preview
 from .session import Answer
 from .transfers import Transfer
@@ -71,7 +70,7 @@ class SessionTransfers:
         request: protocol.Request,
         size: int,
         stage: Callable[[], Staged],
-        draft: Callable[[Tensors], Contribution | None],
+        draft: Callable[[Tensors], Push | None],
     ) -> Staged:
         """A payload of `size` bytes, or the rest of it. `stage` finds memory for it."""
         connection, (transfer, self._kept) = self._connection, (self._kept, None)

@@ -13,7 +13,7 @@ reply, so it need not wait for a journal's sync.
 """
 
 import bisect
-import copy
+import contextlib
 import itertools
 import logging
 import threading
@@ -31,9 +31,11 @@ from ..._update.optimizers import OptimizerMap
 from ..._update.state import TensorState
 from ..._update.stepper import Stepper
 from ...errors import GradpoolError
-from ..contribution import Contribution
-from ..model import ServedModel
-from ..state import ServerState
+from ..machine import decide
+from ..machine.model import ServedModel
+from ..machine.payloads import PushedTensors
+from ..machine.records import Contribution
+from ..machine.state import ServerState
 from .transfers import Transfer, Transfers
 
 _log = logging.getLogger("gradpool.server")
@@ -46,7 +48,9 @@ _LOOK_SECONDS = 0.01  # between two attempts to start a preview
 # link the second pass would cost more than it saves, and loopback is slow only for want of a CPU.
 _SLOW, _SLOW_ON_LOOPBACK = (0.01, 300e6), (0.1, 60e6)
 
-_Source = tuple[Contribution, Transfer | None]  # with its upload, unless it is all there
+_Source = tuple[
+    Contribution, PushedTensors, Transfer | None
+]  # with its upload, unless it is all there
 
 
 class Preview:
@@ -109,20 +113,21 @@ class _Inputs:
     """Flat views of all that a round's step reads."""
 
     def __init__(self, model: ServedModel, sources: list[_Source], optimizers: OptimizerMap):
-        self._sources = [(each, each.tensors, upload) for each, upload in sources]
+        self._sources = sources
+        self._tensors = [pushed.tensors for _, pushed, _ in sources]
         self._optimizers = optimizers
         indices = sources[0][0].indices
         self._indices = list(range(len(model.layout))) if indices is None else indices
         self._specs = [model.layout.specs[index] for index in self._indices]
         self._current = _flat(model.store.pin(indices))
         self._state = model.stepper.export(copy=False)
-        self._gradients = [_flat(tensors) for _, tensors, _ in self._sources if tensors is not None]
+        self._gradients = [_flat(tensors) for tensors in self._tensors if tensors is not None]
         sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in self._current)
         self.starts = [0, *itertools.accumulate(sizes)]  # each tensor's first byte, then the end
 
     def delivered(self) -> int:
         """How many bytes have come from every contributor."""
-        if any(each.tensors is not tensors for each, tensors, _ in self._sources):
+        if any(s[1].tensors is not t for s, t in zip(self._sources, self._tensors, strict=True)):
             return 0  # lent memory has gone back to its owner
         return min(self.starts[-1] if up is None else up.done for _, _, up in self._sources)
 
@@ -198,26 +203,17 @@ class Previews:
         state, rounds, settings = self._state, self._state.rounds, self._state.settings
         if (preview := self._latest()) is not None and preview.version == rounds.version:
             return preview
-        sources: dict[int, _Source] = {each.node: (each, None) for each in rounds.pending.values()}
+        sources: dict[int, _Source] = {c.node: (c, p, None) for c, p in rounds.pending.values()}
         for upload in uploads:
             assert upload.draft is not None
-            if upload.draft.node not in sources:
-                draft, worker = (
-                    copy.copy(upload.draft),
-                    state.workers.by_id.get(upload.draft.node),
-                )
-                if draft.weight is None:
-                    draft.weight = 1.0 if worker is None else worker.weight
-                if draft.sync is not None:
-                    draft.weight *= draft.sync.share
-                try:
-                    state.initialized().judge_staleness(draft)
-                except GradpoolError:
-                    continue
-                sources[draft.node] = draft, upload
+            draft, pushed = upload.draft
+            if draft.node not in sources:
+                with contextlib.suppress(GradpoolError, ValueError):
+                    draft = decide.weighed(state, draft, state.members.by_id.get(draft.node))
+                    sources[draft.node] = draft, pushed, upload
 
         if settings.quorum == 1:  # only a lone worker's version stands still during its upload
-            complete = len(sources) == 1 == state.clients.active()
+            complete = len(sources) == 1 == state.members.connected()
         elif settings.quorum in (None, settings.num_nodes):
             complete = sources.keys() >= set(rounds.waiting_for())
         else:
@@ -225,15 +221,15 @@ class Previews:
         if not sources or not complete:
             return None
         ordered = [sources[node] for node in sorted(sources)]
-        contributions, model = [each for each, _ in ordered], state.initialized()
+        contributions, model = [each for each, _, _ in ordered], state.initialized()
         alike = all(
             each.kind == "gradient"
-            and isinstance(each.tensors, Tensors)
+            and isinstance(pushed.tensors, Tensors)
             and not each.rows
             and each.indices == contributions[0].indices
-            for each in contributions
+            for each, pushed, _ in ordered
         )
-        optimizers = model.optimizers_for("gradient", contributions)
+        optimizers = model.optimizers_for(contributions)
         if not alike or optimizers is None or len(ordered) * len(model.layout) > _MOST_ARRAYS:
             return None
         try:

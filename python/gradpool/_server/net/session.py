@@ -1,7 +1,13 @@
-"""The one request handler, which local, shared-memory and TCP clients all reach."""
+"""The one request handler, which local, shared-memory and TCP clients all reach.
 
+`HANDLERS`, at the end, lists every request with its handler.
+"""
+
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, NamedTuple
 
 from ..._base import checks
 from ..._base.wording import quoted
@@ -9,21 +15,23 @@ from ..._native import Tensors
 from ..._protocol import messages as protocol
 from ..._protocol.messages import Reply, Request
 from ..._protocol.settings import Staleness
-from ..._tensors.layout import Indices, Layout, Spec
+from ..._tensors.layout import Indices, Layout
 from ..._tensors.rows import TableRows
 from ..._transport import Broken, Cancelled
 from ..._update.optimizers import OptimizerMap
 from ..._update.state import join_state, split_state, state_layout
 from ...errors import GradpoolError, NonFiniteError, ProtocolError, TensorMismatchError
-from ..contribution import Contribution
 from ..coordinator import Coordinator
-from ..progress import last_sync_of_others, plan_of
-from ..report import _stats, report
-from ..staging import Staged
+from ..machine.payloads import Push, PushedTensors, Staged
+from ..machine.records import Contribution
+from ..report import job_status, report
 
 _log = logging.getLogger("gradpool.server")
 
 Answer = tuple[Reply, Tensors | None]  # with the reply's payload
+Expected = tuple[Layout, Indices]  # the tensors that come with a request
+
+_DONE: Answer = protocol.Done(), None
 
 
 class Session:
@@ -40,76 +48,71 @@ class Session:
         check_caller: Callable[[], float],
         tell_caller: Callable[[str], None] = lambda news: None,
     ) -> None:
-        self._coordinator = coordinator
+        self._coordinator, self._runner = coordinator, coordinator.runner
+        self._state = state = coordinator.state
+        self._node, self._instance = hello.node, hello.instance
         self._caller = check_caller, tell_caller
-        self._was_optional = coordinator.members.is_optional(hello.node)
-        self._connection = coordinator.members.connect(hello)
+        self._was_optional = state.rounds.can_spare(hello.node)
+        self._connection = coordinator.connect(hello)
         self._encoded: Staged | None = None  # the payload of the last compressed pull
         self.traffic = self._connection.traffic
-        worker = None if hello.node is None else coordinator.state.workers.by_id.get(hello.node)
+        worker = None if hello.node is None else state.members.by_id.get(hello.node)
         succeeds = worker and worker.last_push and worker.last_push[0] != hello.instance
         self.welcome = protocol.Welcome(
             coordinator.run,
-            coordinator.settings.plain(),
-            self._connection.client.applied,
-            coordinator.state.rounds.version,
+            state.settings.plain(),
+            state.applied(hello.instance),
+            state.rounds.version,
             worker.compressed_pushes if worker and succeeds else 0,
         )
-        coordinator.sync()
+        self._runner.sync()
 
     def close(self, dropped: bool) -> None:
         self._coordinator.arbiter.stop_expecting(self._connection)
-        self._coordinator.members.disconnect(self._connection, dropped)
+        self._coordinator.disconnect(self._connection, dropped)
 
     def abandon(self) -> None:
         """Closes as dropped, a little later. Takes no lock, so a finalizer may call it."""
-        self._coordinator.members.abandon(self._connection)
+        self._coordinator.abandon(self._connection)
 
-    def payload_layout(self, request: Request) -> tuple[Layout, Indices] | None:
+    def payload_layout(self, request: Request) -> Expected | None:
         """Which tensors come with a request."""
-        if isinstance(request, protocol.Contribute):
-            layout = self._coordinator.initialized().layout
-            if request.rows:
-                return self._coordinator.initialized().tables.push_layout(request), None
-            if request.encoding is None:
-                return layout, request.indices
-            return request.encoding.payload_layout(layout, request.indices), None
-        if isinstance(request, protocol.Initialize):
-            return Layout(request.specs), None
-        if isinstance(request, protocol.HandBack):
-            return self._coordinator.initialized().layout, None
-        if isinstance(request, protocol.SetState):
-            layout = self._coordinator.initialized().layout
-            return state_layout(layout, request.records, after_model=True), None
-        return None
+        handler = HANDLERS.get(type(request))
+        return (
+            None if handler is None or handler.payload is None else handler.payload(self, request)
+        )
 
     def handle(self, request: Request, payload: Tensors | Staged | None) -> Answer:
         """Answers a request. A staged payload is handed over; any other is only lent.
 
         If a journal has failed, no answer would be true, and this raises `JournalFailedError`.
         """
-        tensors = payload.tensors if isinstance(payload, Staged) else payload
-        if tensors is not None:
-            self.traffic.received += tensors.nbytes
+        came = 0.0 if self._runner.log is None else monotonic()
         try:
-            if isinstance(request, protocol.Contribute):
-                assert tensors is not None
-                staged = payload if isinstance(payload, Staged) else None
-                answer = self._contribute(request, tensors, staged)
-            elif isinstance(request, protocol.Pull):
-                answer = self._pull(request)
+            if (handler := HANDLERS.get(type(request))) is None:
+                raise ProtocolError(f"unexpected {type(request).__name__}")
+            if handler.payload is None:
+                answer = handler.answer(self, request)
             else:
-                answer = self._administer(request, tensors)
+                staged = payload if isinstance(payload, Staged) else None
+                tensors = payload.tensors if isinstance(payload, Staged) else payload
+                assert tensors is not None
+                self.traffic.received += tensors.nbytes
+                answer = handler.answer(self, request, tensors, staged)
         except (Broken, Cancelled):
             raise
         except Exception as error:
             return self._failure(error), None
         # After the answer is made, so that it shows nothing that a power cut could take back.
-        if (journal := self._coordinator.state.journal) is not None:
-            journal.sync()
+        if (log := self._runner.log) is not None:
+            log.sync(came)
         if answer[1] is not None:
             self.traffic.sent += answer[1].nbytes
         return answer
+
+    def finish(self) -> None:
+        """The last answer's payload has been delivered."""
+        self._encoded = None
 
     def refuse(self, request: Request, error: Exception) -> Reply:
         """The reply to a request whose payload could not be taken."""
@@ -118,40 +121,41 @@ class Session:
             self._count_refusal(request, error)
         return self._failure(error)
 
-    def _count_refusal(self, request: protocol.Contribute, error: Exception) -> None:
-        connection = self._connection
-        self._coordinator.count_refusal(
-            connection.node, error, request.weight, request.base, (connection, request.sequence)
-        )
-
     def _failure(self, error: Exception) -> Reply:
         if not isinstance(error, GradpoolError | ValueError | TypeError | MemoryError | OSError):
             _log.error("a request failed unexpectedly", exc_info=error)
-        failure = protocol.Failure.of(error, self._connection.client.applied)
-        self._coordinator.sync()
+        failure = protocol.Failure.of(error, self._state.applied(self._instance))
+        self._runner.sync()
         return failure
+
+    # Pushes
+
+    def _push_layout(self, request: protocol.Contribute) -> Expected:
+        layout = self._state.initialized().layout
+        if request.rows:
+            return self._coordinator.tables.push_layout(request), None
+        if request.encoding is None:
+            return layout, request.indices
+        return request.encoding.payload_layout(layout, request.indices), None
 
     def _contribute(
         self, request: protocol.Contribute, tensors: Tensors, staged: Staged | None
     ) -> Answer:
-        coordinator, pull = self._coordinator, request.pull
-        contribution = None
+        coordinator, sender, settings = self._coordinator, self._connection, self._state.settings
+        push, pull = None, request.pull
         # A sender that stays for the round's result lends its tensors, which saves copying them.
-        waits = pull is not None and not coordinator.settings.repeats
-        numbered = self._connection, request.sequence
+        waits = pull is not None and not settings.repeats
         try:
             try:
                 if request.encoding is None:
-                    contribution = self.contribution_of(request, tensors, staged)
-                    accepted = coordinator.contribute(
-                        contribution, numbered, checked=request.checked, lent=waits
-                    )
+                    push = self.push_of(request, tensors, staged)
+                    checked = request.checked
+                    accepted = coordinator.contribute(*push, sender, checked=checked, lent=waits)
                 else:
-                    with coordinator.initialized().pending.decoding:
-                        contribution = self.contribution_of(request, tensors, staged)
-                        accepted = coordinator.contribute(
-                            contribution, numbered, checked=True, lent=waits
-                        )
+                    summed = not settings.deterministic
+                    with coordinator.decoding if summed else contextlib.nullcontext():
+                        push = self.push_of(request, tensors, staged)
+                        accepted = coordinator.contribute(*push, sender, checked=True, lent=waits)
             except Exception as error:
                 self._count_refusal(request, error)
                 raise
@@ -160,25 +164,25 @@ class Session:
             pull.min_version = accepted.holding if waits else accepted.version
             return self._pull(pull)
         finally:
-            if contribution is not None and waits:
-                coordinator.end_loan(contribution)
+            if waits and push is not None and push[0].node in self._state.rounds.contributors:
+                coordinator.end_loan(push[1])
 
-    def contribution_of(
+    def push_of(
         self, request: protocol.Contribute, tensors: Tensors, staged: Staged | None
-    ) -> Contribution:
+    ) -> Push:
         """What a request contributes. Its payload is read only to decode it or check its rows."""
-        node = self._connection.node
-        if node is None:
+        if (node := self._node) is None:
             raise ValueError("a client without a worker_id cannot contribute")
-        resent = request.sequence == self._connection.client.applied  # and so without its tensors
-        if request.parameters and request.indices is not None and not resent:
+        partial = request.parameters and request.indices is not None
+        # A resend of what has been applied comes without its tensors.
+        if partial and request.sequence != self._state.applied(self._instance):
             raise TensorMismatchError(f"the parameters from worker {node} lack some tensors")
         rows: Sequence[TableRows] = ()
         if request.rows:
-            tables = self._coordinator.initialized().tables
-            tensors, rows = tables.split(request, tensors, node, self._coordinator.settings)
+            tables = self._coordinator.tables
+            tensors, rows = tables.split(request, tensors, node, self._state.settings)
         if request.encoding is not None:
-            layout = self._coordinator.initialized().layout
+            layout = self._state.initialized().layout
             decoded = self._coordinator.staging.take(layout, request.indices)
             request.encoding.decode(tensors, decoded.tensors)
             if staged is not None:
@@ -188,40 +192,68 @@ class Session:
             if (index := tensors.first_refused()) is not None:
                 name = quoted(layout.names[index])
                 raise NonFiniteError(f"compressed gradient {name} from worker {node} is not finite")
-        return Contribution(
+        policy = None
+        if request.staleness is not None:
+            policy = Staleness(*request.staleness, exponent=request.staleness_exponent)
+        contribution = Contribution(
             node,
-            "parameter" if request.parameters else "gradient",
-            tensors,
-            None if request.weight is None else checks.number("weight", request.weight),
-            request.base,
-            None if request.optimizer is None else OptimizerMap.decode(request.optimizer),
-            None
-            if request.staleness is None
-            else Staleness(*request.staleness, exponent=request.staleness_exponent),
-            (self._connection.client.instance, request.sequence),
-            request.encoding is not None,
-            borrowed=staged is None and not rows,  # a client makes a payload with rows afresh
-            rows=rows,
-            staged=staged,
+            kind="parameter" if request.parameters else "gradient",
+            indices=tensors.indices,
+            weight=None if request.weight is None else checks.number("weight", request.weight),
+            optimizers=None
+            if request.optimizer is None
+            else OptimizerMap.decode(request.optimizer),
+            push=(self._instance, request.sequence),
+            compressed=request.encoding is not None,
             sync=request.sync,
+            rows=request.rows or None,
+            base=request.base,
+            policy=policy,
         )
+        # A client makes a payload with rows afresh, so that is never borrowed.
+        return contribution, PushedTensors(tensors, rows, staged is None and not rows, staged)
+
+    def _count_refusal(self, request: protocol.Contribute, error: Exception) -> None:
+        numbered = self._connection, request.sequence
+        self._coordinator.count_refusal(self._node, error, request.weight, request.base, numbered)
+
+    def _check_push(self, request: protocol.CheckPush) -> Answer:
+        trial = Contribution(
+            self._node or 0,
+            kind="parameter" if request.parameters else "gradient",
+            indices=request.indices,
+            optimizers=None
+            if request.optimizer is None
+            else OptimizerMap.decode(request.optimizer),
+        )
+        self._runner.read(self._state.initialized().check, trial)
+        return _DONE
+
+    def _note_refusal(self, request: protocol.NoteRefusal) -> Answer:
+        self._coordinator.count_refusal(self._node, "its client found it malformed")
+        return _DONE
+
+    def _weights(self, request: protocol.GetWeights) -> Answer:
+        self._runner.tick(may_run_rule=False)
+        worker = None if self._node is None else self._state.members.by_id.get(self._node)
+        return protocol.Weighed(worker.last_weights if worker else None), None
+
+    # Pulls
 
     def _pull(self, request: protocol.Pull) -> Answer:
-        coordinator, version, node = self._coordinator, request.min_version, self._connection.node
-        worker = None if node is None else coordinator.state.workers.by_id.get(node)
+        coordinator, state, version = self._coordinator, self._state, request.min_version
+        worker = None if self._node is None else state.members.by_id.get(self._node)
         if version is None:
-            coordinator.initialized()
-            version = 0 if worker is None or coordinator.settings.repeats else worker.target_version
-        if lacking := coordinator.closer.wait_for(
-            version, request.wait, *self._caller, request.waited
-        ):
+            state.initialized()
+            version = 0 if worker is None or state.settings.repeats else worker.target_version
+        if lacking := self._runner.wait_for(version, request.wait, *self._caller, request.waited):
             return protocol.NotYet(lacking), None
         coordinator.setup.complete = True  # even if the initialiser died before it said so
-        model = coordinator.initialized()
+        model = state.model or state.initialized()
         self.traffic.pulls += 1
         weights = worker.last_weights if worker else None
         if request.rows is not None:
-            version, rows = model.tables.take(model.store, request.rows)
+            version, rows = coordinator.tables.take(model.store, request.rows)
             return protocol.Parameters(version, None, weights), rows
         if request.encoding is not None and request.encoding.pulls_changes:
             version, catch_up, payload = coordinator.pull_changes(
@@ -238,137 +270,142 @@ class Session:
         request.encoding.encode(pinned, encoded.tensors)
         return reply, encoded.tensors
 
-    def finish(self) -> None:
-        """The last answer's payload has been delivered."""
-        self._encoded = None
+    def _changes(self, request: protocol.GetChanges) -> Answer:
+        writes = self._state.initialized().writes
+        return protocol.Changes(self._runner.read(writes.written_since, request.since)), None
 
-    def _job_status(self) -> protocol.JobStatus:
-        state, node = self._coordinator.state, self._connection.node
-        pending = state.rounds.pending.values()
-        other = last_sync_of_others(node, pending, state.workers, state.clients)
-        plan = state.progress.plan if other is None else plan_of(other[1])
-        stats = _stats(self._coordinator)
-        states = {each.worker_id: each.state for each in stats.workers}
-        gone = {each for each in states if states[each] in ("left", "lost")}
-        return protocol.JobStatus(
-            state.rounds.version,
-            state.progress.steps,
-            plan,
-            other is not None,
-            state.progress.due if plan == state.progress.plan else 0,
-            self._was_optional,
-            node is not None and not state.clients.owns_node(self._connection),
-            stats.active_workers,
-            min((states.keys() | stats.waiting_for) - gone, default=None),
-            bool(pending) and node in stats.waiting_for,
-            any(states.get(each) == "lost" for each in stats.waiting_for),
-        )
+    def _describe(self, request: protocol.Describe) -> Answer:
+        wait = request.wait
+        if wait is not None and (lacking := self._runner.wait_for(0, wait, *self._caller)):
+            return protocol.NotYet(lacking), None
+        self._runner.tick(may_run_rule=False)
+        if (model := self._state.model) is None:
+            return protocol.Description(None), None
+        return protocol.Description(
+            list(model.layout.specs),
+            model.store.version,
+            model.first_version,
+            model.shard,
+            self._coordinator.setup.progress(),
+            self._state.job.lineages,
+            self._coordinator.resumed,
+        ), None
 
-    def _administer(self, request: Request, tensors: Tensors | None) -> Answer:
-        coordinator, connection = self._coordinator, self._connection
-        match request:
-            case protocol.Describe(wait):
-                if wait is not None and (
-                    lacking := coordinator.closer.wait_for(0, wait, *self._caller)
-                ):
-                    return protocol.NotYet(lacking), None
-                coordinator.closer.tick(may_run_rule=False)
-                if (model := coordinator.state.model) is None:
-                    return protocol.Description(None), None
-                return protocol.Description(
-                    list(model.layout.specs),
-                    model.store.version,
-                    model.first_version,
-                    model.shard,
-                    coordinator.setup.progress(),
-                    coordinator.state.progress.lineages,
-                    coordinator.resumed,
-                ), None
-            case protocol.CompleteSetup():
-                coordinator.setup.complete = coordinator.state.model is not None
-            case protocol.Initialize(sequence, specs, shard, replaces):
-                layout, values = _rebound(specs, tensors)
-                _check_place(layout, shard)
-                numbered = connection, sequence
-                created = coordinator.initialize(layout, values, shard, numbered, replaces)
-                return protocol.Done(created), None
-            case protocol.CheckPush(parameters, indices, optimizer):
-                kind: protocol.Kind = "parameter" if parameters else "gradient"
-                optimizers = None if optimizer is None else OptimizerMap.decode(optimizer)
-                trial = Contribution(
-                    connection.node or 0, kind, None, optimizers=optimizers, indices=indices
-                )
-                check, rounds = coordinator.initialized().check, coordinator.state.rounds
-                coordinator.read(lambda: check(trial, rounds.pending.values()))
-            case protocol.NoteRefusal():
-                coordinator.count_refusal(connection.node, "its client found it malformed")
-            case protocol.Force(sequence):
-                coordinator.force((connection, sequence))
-            case protocol.Membership(member):
-                coordinator.members.set_member(connection, member)
-            case protocol.Realign(marks):
-                coordinator.realign(marks)
-            case protocol.GetStats():
-                return protocol.Stats(report(coordinator)), None
-            case protocol.GetChanges(since):
-                written = coordinator.read(coordinator.initialized().writes.written_since, since)
-                return protocol.Changes(written), None
-            case protocol.GetJobStatus():
-                coordinator.closer.tick(may_run_rule=False)
-                return coordinator.read(self._job_status), None
-            case protocol.ClaimId():
-                return protocol.Claimed(
-                    coordinator.members.claim_id(connection.client.instance, request.preferred)
-                ), None
-            case protocol.SkipRound():
-                coordinator.members.excuse(connection)
-            case protocol.GetWeights():
-                coordinator.closer.tick(may_run_rule=False)
-                node = connection.node
-                worker = None if node is None else coordinator.state.workers.by_id.get(node)
-                return protocol.Weighed(worker.last_weights if worker else None), None
-            case protocol.GetLastPushes():
-                return protocol.LastPushes(
-                    coordinator.read(coordinator.state.workers.last_pushes)
-                ), None
-            case protocol.GetState():
-                model = coordinator.initialized()
-                records, arrays = split_state(coordinator.read(lambda: model.stepper.export()))
-                return protocol.SavedState(records), state_layout(model.layout, records).read(
-                    arrays, "{}"
-                )
-            case protocol.SetState(sequence, records):
-                assert tensors is not None
-                layout, arrays = coordinator.initialized().layout, tensors.arrays()
-                values = layout.read(arrays[: len(layout)], "parameter {}")
-                state = join_state(records, arrays[len(layout) :])
-                return protocol.Done(
-                    coordinator.restore(values, state, (connection, sequence))
-                ), None
-            case protocol.HandBack(sequence):
-                assert tensors is not None
-                values = coordinator.initialized().layout.read(tensors.arrays(), "parameter {}")
-                taken = coordinator.hand_back(request, values, (connection, sequence))
-                return protocol.Done(taken), None
-            case protocol.Enrol():
-                return coordinator.enrol(request), None
-            case protocol.ExpectRanks(count, first):
-                coordinator.arbiter.expect(count, first, connection)
-            case protocol.Goodbye():
-                self.close(dropped=False)
-            case _:
-                raise ProtocolError(f"unexpected {type(request).__name__}")
-        return protocol.Done(), None
+    # The model and its optimizer state
+
+    def _initialize(self, request: protocol.Initialize, tensors: Tensors, _: object) -> Answer:
+        layout, shard = Layout(request.specs), request.shard
+        values = layout.read(tensors.arrays(), "tensor {}")
+        # Every later client is given these, so ones that it could not use must not be kept.
+        if not (layout if shard is None else Layout(shard.specs)):
+            raise ValueError("a model needs at least one tensor")
+        numbered = self._connection, request.sequence
+        created = self._coordinator.initialize(layout, values, shard, numbered, request.replaces)
+        return protocol.Done(created), None
+
+    def _complete_setup(self, request: protocol.CompleteSetup) -> Answer:
+        self._coordinator.setup.complete = self._state.model is not None
+        return _DONE
+
+    def _get_state(self, request: protocol.GetState) -> Answer:
+        model = self._state.initialized()
+        records, arrays = split_state(self._runner.read(lambda: model.stepper.export()))
+        return protocol.SavedState(records), state_layout(model.layout, records).read(arrays, "{}")
+
+    def _state_layout(self, request: protocol.SetState) -> Expected:
+        layout = self._state.initialized().layout
+        return state_layout(layout, request.records, after_model=True), None
+
+    def _set_state(self, request: protocol.SetState, tensors: Tensors, _: object) -> Answer:
+        layout, arrays = self._state.initialized().layout, tensors.arrays()
+        values = layout.read(arrays[: len(layout)], "parameter {}")
+        state = join_state(request.records, arrays[len(layout) :])
+        numbered = self._connection, request.sequence
+        return protocol.Done(self._coordinator.restore(values, state, numbered)), None
+
+    def _model_layout(self, request: protocol.HandBack) -> Expected:
+        return self._state.initialized().layout, None
+
+    def _hand_back(self, request: protocol.HandBack, tensors: Tensors, _: object) -> Answer:
+        values = self._state.initialized().layout.read(tensors.arrays(), "parameter {}")
+        numbered = self._connection, request.sequence
+        return protocol.Done(self._coordinator.hand_back(request, values, numbered)), None
+
+    # Rounds and their members
+
+    def _force(self, request: protocol.Force) -> Answer:
+        self._coordinator.force((self._connection, request.sequence))
+        return _DONE
+
+    def _realign(self, request: protocol.Realign) -> Answer:
+        self._coordinator.realign(request.pushes)
+        return _DONE
+
+    def _skip_round(self, request: protocol.SkipRound) -> Answer:
+        self._coordinator.skip_round(self._connection)
+        return _DONE
+
+    def _last_pushes(self, request: protocol.GetLastPushes) -> Answer:
+        return protocol.LastPushes(self._runner.read(self._state.members.last_pushes)), None
+
+    def _set_member(self, request: protocol.Membership) -> Answer:
+        self._coordinator.set_member(self._connection, request.member)
+        return _DONE
+
+    def _claim_id(self, request: protocol.ClaimId) -> Answer:
+        return protocol.Claimed(self._coordinator.claim_id(self._instance, request.preferred)), None
+
+    def _goodbye(self, request: protocol.Goodbye) -> Answer:
+        self.close(dropped=False)
+        return _DONE
+
+    # Jobs
+
+    def _enrol(self, request: protocol.Enrol) -> Answer:
+        return self._coordinator.enrol(request), None
+
+    def _job_status(self, request: protocol.GetJobStatus) -> Answer:
+        self._runner.tick(may_run_rule=False)
+        hello = self._connection.hello
+        return self._runner.read(job_status, self._coordinator, hello, self._was_optional), None
+
+    def _expect_ranks(self, request: protocol.ExpectRanks) -> Answer:
+        self._coordinator.arbiter.expect(request.count, request.first, self._connection)
+        return _DONE
+
+    def _stats(self, request: protocol.GetStats) -> Answer:
+        return protocol.Stats(report(self._coordinator)), None
 
 
-def _check_place(layout: Layout, shard: protocol.Shard | None) -> None:
-    """Every later client is given these, so ones that it could not use must not be kept."""
-    if not (layout if shard is None else Layout(shard.specs)):
-        raise ValueError("a model needs at least one tensor")
+class Handler(NamedTuple):
+    """How one type of request is answered. If tensors come with it, `answer` gets them too."""
+
+    answer: Callable[..., Answer]
+    payload: Callable[[Session, Any], Expected] | None = None
 
 
-def _rebound(specs: list[Spec], tensors: Tensors | None) -> tuple[Layout, Tensors]:
-    """A layout of the server's own, and a request's tensors as tensors of it."""
-    assert tensors is not None
-    layout = Layout(specs)
-    return layout, layout.read(tensors.arrays(), "tensor {}")
+HANDLERS: dict[type[Request], Handler] = {
+    protocol.Contribute: Handler(Session._contribute, Session._push_layout),
+    protocol.CheckPush: Handler(Session._check_push),
+    protocol.NoteRefusal: Handler(Session._note_refusal),
+    protocol.GetWeights: Handler(Session._weights),
+    protocol.Pull: Handler(Session._pull),
+    protocol.GetChanges: Handler(Session._changes),
+    protocol.Describe: Handler(Session._describe),
+    protocol.Initialize: Handler(Session._initialize, lambda _, new: (Layout(new.specs), None)),
+    protocol.CompleteSetup: Handler(Session._complete_setup),
+    protocol.GetState: Handler(Session._get_state),
+    protocol.SetState: Handler(Session._set_state, Session._state_layout),
+    protocol.HandBack: Handler(Session._hand_back, Session._model_layout),
+    protocol.Force: Handler(Session._force),
+    protocol.Realign: Handler(Session._realign),
+    protocol.SkipRound: Handler(Session._skip_round),
+    protocol.GetLastPushes: Handler(Session._last_pushes),
+    protocol.Membership: Handler(Session._set_member),
+    protocol.ClaimId: Handler(Session._claim_id),
+    protocol.Goodbye: Handler(Session._goodbye),
+    protocol.Enrol: Handler(Session._enrol),
+    protocol.GetJobStatus: Handler(Session._job_status),
+    protocol.ExpectRanks: Handler(Session._expect_ranks),
+    protocol.GetStats: Handler(Session._stats),
+}

@@ -12,10 +12,9 @@ from ..._tensors.layout import Indices, Layout
 from ..._transport import Broken, Connection, Deadline, Expired, Stalled
 from ..._transport.segments import LARGE_BYTES
 from ...errors import GradpoolError, ProtocolError
-from ..contribution import Contribution
 from ..coordinator import Coordinator
-from ..staging import Staged
-from ..state import JournalFailedError
+from ..machine.payloads import Push, Staged
+from ..runner import JournalFailedError
 from . import uploads
 from .large_payloads import SessionTransfers
 from .session import Answer, Session
@@ -158,15 +157,13 @@ class SocketSession:
             self._connection.receive_into(staged.tensors.segments(), None)
             return staged
 
-        def draft(tensors: Tensors) -> Contribution | None:
+        def draft(tensors: Tensors) -> Push | None:
             if not isinstance(request, protocol.Contribute) or not previewable:
                 return None
             try:
-                contribution = session.contribution_of(request, tensors, None)
+                return session.push_of(request, tensors, None)
             except (GradpoolError, ValueError, TypeError):
                 return None  # it will be refused in the same words once it has come
-            contribution.indices = tensors.indices
-            return contribution
 
         # Of the model's own layout, and so not compressed.
         model = self._coordinator.state.model

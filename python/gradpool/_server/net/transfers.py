@@ -10,8 +10,7 @@ from ..._native import Pinned, Tensors
 from ..._protocol.messages import Parameters
 from ..._protocol.stats import TransferStats
 from ..._transport import Connection
-from ..contribution import Contribution
-from ..staging import Staged
+from ..machine.payloads import Push, Staged
 from . import uploads
 
 _log = logging.getLogger("gradpool.server")
@@ -43,7 +42,7 @@ class Transfer:
     sequence: int = 0
     staged: Staged | None = None
     held_anyway: bool = False  # by the open round, so it is outside the budget
-    draft: Contribution | None = None  # what it will be, if it holds plain gradients
+    draft: Push | None = None  # what it will be, if it holds plain gradients
 
     # Of a download
     reply: Parameters | None = None

@@ -17,7 +17,6 @@ from ..._protocol.settings import Settings
 from ..._tensors.arrays import Array
 from ...errors import CheckpointError
 from ..coordinator import Coordinator
-from ..image import ServerImage
 from . import checkpoint_file, loading, memory
 from .destination import Destination, OverflowedError
 from .journal import Journal, JournalEnd, delete_segments, segments_of
@@ -29,7 +28,7 @@ _SMALL_STATE_BYTES = 1 << 20  # copied without asking how much memory there is
 
 
 @dataclasses.dataclass
-class Capture:
+class PendingSave:
     """What one save will write: a pinned version, and the optimizer state as views or a copy."""
 
     order: int  # counts a server's captures
@@ -94,7 +93,7 @@ class Checkpointer:
         source = "" if loaded.journal_end is None else " and its journal"
         _log.info("loaded version %d from %r%s", loaded.state.rounds.version, path, source)
         coordinator = Coordinator(loaded.state)
-        coordinator.members.end_outage()
+        coordinator.end_outage(restarted=True)
         return coordinator
 
     def save(
@@ -113,8 +112,8 @@ class Checkpointer:
         A `trial` goes through every step, but leaves no file.
         """
 
-        def begin(image: ServerImage) -> Callable[[], None]:
-            capture = self.capture(image, resolved, end_journal)
+        def begin() -> Callable[[], None]:
+            capture = self.capture(coordinator, resolved, end_journal)
             if detach and not trial and capture.detach():
                 return lambda: self.write(capture, resolved)
             return unfinished.enter_context(self._drafted(capture, resolved, trial))
@@ -122,30 +121,32 @@ class Checkpointer:
         resolved = resolve(path)
         with contextlib.ExitStack() as unfinished:
             # The save whose turn it is may be waiting for the very call that a signal interrupted.
-            if not coordinator.is_interrupted():
+            if not coordinator.runner.is_interrupted():
                 unfinished.enter_context(self.turn)
             elif journal := self._journal_of(resolved):
                 return journal.sync()  # it may be in the middle of an entry, and has all the rest
-            finish = coordinator.paused(begin)
+            finish = coordinator.read(begin)
             finish()
 
-    def capture(self, image: ServerImage, path: str, end_journal: bool = False) -> Capture:
+    def capture(
+        self, coordinator: Coordinator, path: str, end_journal: bool = False
+    ) -> PendingSave:
         """Call with the coordinator's lock, and keep that until the capture is detached."""
         journal = self._journal_of(path)
         link = None if journal is None else journal.begin_segment(last=end_journal)
         if end_journal:
             self._journal = None
         self._captures += 1
-        state = [array for each in image.state.values() for array in each.arrays.values()]
-        return Capture(self._captures, Manifest.of(image, link), image.parameters + state, journal)
+        saved, arrays = coordinator.capture(closed_rounds_only=True)
+        return PendingSave(self._captures, Manifest.of(saved, link), arrays, journal)
 
-    def write(self, capture: Capture, path: str) -> None:
+    def write(self, capture: PendingSave, path: str) -> None:
         with self._drafted(capture, path) as finish:
             finish()
 
     @contextlib.contextmanager
     def _drafted(
-        self, capture: Capture, path: str, trial: bool = False
+        self, capture: PendingSave, path: str, trial: bool = False
     ) -> Iterator[Callable[[], None]]:
         """Copies a capture to a draft, and gives the function that puts the draft in place."""
 
@@ -188,7 +189,7 @@ class Checkpointer:
     def end_unjournalled(self, coordinator: Coordinator, path: str) -> None:
         """Saves for the last time. An open round goes into a journal of one segment."""
         if (pending := coordinator.state.rounds.pending) and self._journal is None:
-            if coordinator.settings.deterministic and not coordinator.is_interrupted():
+            if coordinator.settings.deterministic and not coordinator.runner.is_interrupted():
                 with self.turn:
                     return self._save_open_round(coordinator, path)
             _log.warning("not saving the open round's %d contributions", len(pending))
@@ -224,7 +225,7 @@ class Checkpointer:
             ):
                 self.save(coordinator, path, detach=False)
         coordinator.run = run
-        coordinator.members.end_outage()
+        coordinator.end_outage()
         return journal
 
     def end_journalled(self, coordinator: Coordinator, path: str) -> None:
@@ -239,7 +240,7 @@ class Checkpointer:
         if not os.path.lexists(path):
             delete_segments(path, None)  # of a first start that was killed before its save
         save = functools.partial(self.save, coordinator, path)
-        journal = Journal(path, coordinator.state, run, end, self.turn, save)
+        journal = Journal(path, coordinator, run, end, self.turn, save)
         self._journal, self._journal_users = journal, 1
         try:
             yield journal
@@ -287,5 +288,5 @@ def read_manifest(path: str | os.PathLike[str], *, verify: bool = False) -> Mani
     path = resolve(path)
     manifest = loading.decoded(path, checkpoint_file.peek(path, verify=verify).manifest)
     with loading.damage_refused(path):
-        manifest.settings.build()
+        Settings.from_plain(manifest.settings)
     return manifest

@@ -1,405 +1,181 @@
-"""The server's records as a journal stores them, and the way back.
+"""A record and its payload as the bytes of a journal's entry, and the way back.
 
 An entry holds what was decided, such as a contribution's weight and damping or that a round closed,
-so a replay judges nothing again and reads no clock. Like the manifest's, these structs are frozen.
+so a replay judges nothing again and reads no clock. Files and buckets store the same entries.
 """
 
-import time
 import zlib
-from collections.abc import Sequence
-from itertools import starmap
-from typing import Annotated, Literal, Self, TypeAlias, assert_never
+from collections.abc import Iterator, Sequence
 
 import msgspec
-import numpy as np
+from msgspec.structs import replace
 
 from ..._native import Tensors
-from ..._protocol.messages import Accepted, Done, SyncNote
+from ..._protocol.messages import Count, Identity
 from ..._tensors import row_payload
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Layout
-from ..._tensors.row_payload import RowSet
 from ..._update.optimizers import OptimizerMap
 from ..._update.state import join_state, split_state, state_layout
-from .. import records
-from ..clients import KnownClient
-from ..contribution import Contribution
-from ..model import ServedModel
-from ..state import ServerState
-from .manifest import Count, Saved, SavedProgress, SavedShard, SavedTensor, SavedTensorState
-
-Weight = Annotated[float, msgspec.Meta(ge=0, le=np.finfo(float).max.item())]
-Index = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]  # of a tensor
-Instance = Annotated[bytes, msgspec.Meta(max_length=64)]  # a client's random id
-# A client that has a node id, and for one that came from an earlier run, when it was created.
-SavedOwner: TypeAlias = tuple[Instance, int | None]
+from ..fingerprint import fingerprint
+from ..machine import records
+from ..machine.capture import Capture, carried_records
+from ..machine.model import ServedModel
+from ..machine.payloads import PushedTensors, Replacement
+from ..machine.records import Contribution, Record, Stored
+from ..machine.state import Payload, ServerState
+from ..tables import Tables
 
 _SAMPLE_ELEMENTS = 1024
-_OLDEST_SECONDS = 1e9
 
 
-class SavedReceipt(Saved, array_like=True):
-    """A client's request that took effect, and the reply that a resend of it gets."""
+class Head(Stored):
+    """A segment's first entry. With the model that it follows, it is enough to go on from."""
 
-    client: Instance
-    sequence: Count
-    outcome: tuple[Count, bool, Count] | bool  # the fields of `Accepted`, or of `Done`
+    token: bytes  # random; how the checkpoint and the next segment name this one
+    # The token and the length of the segment that this one continues. Without it, the segment is
+    # of use only with a checkpoint that names it.
+    previous: tuple[bytes, Count] | None
+    run: Identity  # the id by which clients know the server
+    capture: Capture  # without its tensors, optimizer state and shard, which go with the model
+    carried: Count  # how many of the entries after this one complete the capture
 
-    @classmethod
-    def of(cls, client: KnownClient, sequence: int, outcome: Accepted | Done) -> Self:
-        if isinstance(outcome, Done):
-            return cls(client.instance, sequence, outcome.effective)
-        return cls(client.instance, sequence, (outcome.holding, outcome.closed, outcome.version))
-
-    def build(self, state: ServerState) -> records.Receipt:
-        outcome = Done(self.outcome) if isinstance(self.outcome, bool) else Accepted(*self.outcome)
-        return records.Receipt(state.clients.remember(self.client), self.sequence, outcome)
+    def __post_init__(self) -> None:
+        self.capture = replace(self.capture, tensors=[], state=[], shard=None)
 
 
-class SavedSync(Saved, array_like=True):
-    """What came with a DiLoCo push."""
-
-    steps: Count
-    share: Weight
-    weighted: bool
-    turn: tuple[Count, Count, Count, Count] | None  # plan, fragments, fragment, version
-    host: str
-    report: dict[str, float]
-
-    @classmethod
-    def of(cls, note: SyncNote | None) -> Self | None:
-        return None if note is None else msgspec.convert(msgspec.to_builtins(note), cls)
-
-    def build(self) -> SyncNote:
-        return msgspec.convert(msgspec.to_builtins(self), SyncNote)
+def decode_optimizers(kind: type, encoded: object) -> OptimizerMap:
+    if not isinstance(encoded, bytes):
+        raise TypeError("an optimizer is not bytes")
+    return OptimizerMap.decode(encoded)
 
 
-class SavedContribution(Saved, array_like=True):
-    """A contribution without its tensors, which are the entry's payload, uncompressed."""
-
-    node: Count
-    number: Count  # among its node's contributions, from 1
-    kind: Literal["gradient", "parameter"]
-    indices: list[Index] | None
-    weight: Weight
-    staleness: Count
-    damping: Annotated[float, msgspec.Meta(ge=0, le=1)]
-    optimizers: bytes | None  # as the push brought them
-    push: tuple[Instance, Count] | None
-    compressed: bool
-    sync: SavedSync | None = None
-    # Its rows, as the fields of `RowSet`. The payload is then as in _tensors/row_payload.py.
-    rows: list[tuple[Count, Count, Count, Count]] | None = None
-
-    @classmethod
-    def of(cls, new: Contribution, number: int) -> Self:
-        assert new.weight is not None
-        tables = {each.tensor for each in new.rows}
-        return cls(
-            new.node,
-            number,
-            new.kind,
-            [i for i in new.indices or () if i not in tables] if tables else new.indices,
-            new.weight,
-            new.staleness,
-            new.damping,
-            None if new.optimizers is None else new.optimizers.encoded,
-            new.push_id,
-            new.compressed,
-            SavedSync.of(new.sync),
-            rows=[msgspec.structs.astuple(RowSet.of(each)) for each in new.rows] or None,
-        )
-
-    def payload_in(self, stored: Array, model: Layout) -> Tensors:
-        """An entry's bytes in the form that `payload_of` gave them, and that `build` takes."""
-        if not self.rows:
-            return tensors_in(stored, model, self.indices)
-        sets, dense_bytes = (
-            list(starmap(RowSet, self.rows)),
-            model.native.packed_bytes(self.indices),
-        )
-        return tensors_in(stored, row_payload.payload_layout(model, dense_bytes, sets))
-
-    def build(
-        self,
-        state: ServerState,
-        tensors: Tensors | None,
-        at: float,
-        receipt: records.Receipt | None,
-    ) -> records.Contributed:
-        """The record that adds it to the open round. Raises if that round could not close then."""
-        new = Contribution(
-            state.settings.check_node(self.node, "a pending contribution's node id"),
-            self.kind,
-            tensors,
-            self.weight,
-            optimizers=None if self.optimizers is None else OptimizerMap.decode(self.optimizers),
-            push_id=self.push,
-            compressed=self.compressed,
-            borrowed=False,
-            sync=None if self.sync is None else self.sync.build(),
-            staleness=self.staleness,
-            damping=self.damping,
-            indices=self.indices if tensors is None else tensors.indices,
-        )
-        if self.rows and tensors is not None:
-            model, sets = state.initialized(), list(starmap(RowSet, self.rows))
-            model.tables.check_sets(sets, self.indices)
-            new.tensors, new.rows = row_payload.unpack(tensors, sets, model.layout, self.indices)
-            model.tables.check_ids(new.rows)
-            new.indices = self.indices
-        rounds = state.rounds
-        state.initialized().check(new, rounds.pending.values())
-        partial = self.kind == "parameter" and new.indices is not None
-        if partial or (self.node, self.number) in rounds.pending:
-            raise ValueError("a contribution is repeated, or lacks some parameters")
-        position = len(rounds.pending)
-        return records.Contributed(new, self.number, rounds.version + 1, position, at, receipt)
+encode_message = msgspec.msgpack.Encoder(enc_hook=lambda optimizers: optimizers.encoded).encode
+decode_record = msgspec.msgpack.Decoder[Record](Record, dec_hook=decode_optimizers).decode
+decode_head = msgspec.msgpack.Decoder(Head).decode
 
 
-class _Entry(Saved, array_like=True):
-    pass
-
-
-class InitializedEntry(_Entry, tag="initialized"):
-    """The payload is the model."""
-
-    tensors: list[SavedTensor]
-    shard: SavedShard | None
-    receipt: SavedReceipt | None
-    lineages: list[Count] = msgspec.field(default_factory=list)
-
-
-class RestoredEntry(_Entry, tag="restored"):
-    """The payload is the model, then the arrays of the optimizer state."""
-
-    state: list[SavedTensorState]
-    shard: SavedShard | None
-    receipt: SavedReceipt | None
-
-
-class HandedBackEntry(_Entry, tag="handed back"):
-    """The payload is the model."""
-
-    version: Count
-    keeps_state: bool
-    progress: SavedProgress
-    receipt: SavedReceipt | None
-
-
-class JobEntry(_Entry, tag="job"):
-    progress: SavedProgress
-    sets_quorum: bool
-
-
-class ContributedEntry(_Entry, tag="contributed"):
-    contribution: SavedContribution
-    time: float
-    receipt: SavedReceipt | None
-
-
-class ClosedEntry(_Entry, tag="closed"):
-    version: Count
-    last: SavedContribution | None  # the contribution that closed the round, if one did
-    sample: Count  # `sample_of` the version before
-    time: float
-    receipt: SavedReceipt | None
-
-
-class CombinedEntry(ClosedEntry, tag="combined"):
-    """A round that a custom rule closed. The payload is the rule's result, not `last`'s tensors."""
-
-    indices: list[Index] | None  # the tensors in that result
-
-
-class AnsweredEntry(_Entry, tag="answered"):
-    receipt: SavedReceipt
-
-
-class RefusedEntry(_Entry, tag="refused"):
-    node: Count | None
-    total: Count
-    reason: str
-    time: float
-    push: tuple[Instance, Count] | None
-
-
-class MemberEntry(_Entry, tag="member"):
-    node: Count
-    change: Literal["joined", "left", "closed", "dropped", "lost", "excused"]
-    owner: SavedOwner | None
-    time: float
-
-
-class WeightEntry(_Entry, tag="weight"):
-    node: Count
-    weight: Weight
-
-
-class ForgottenEntry(_Entry, tag="forgotten"):
-    nodes: list[Count]
-
-
-class FollowedEntry(_Entry, tag="followed"):
-    """The payload is the tensors' rounded values, or nothing if they begin as the exact ones."""
-
-    kind: Annotated[str, msgspec.Meta(pattern=r"^int[48]\Z")]
-    indices: Annotated[list[Index], msgspec.Meta(min_length=1)]
-
-
-ChangeEntry: TypeAlias = (
-    InitializedEntry
-    | RestoredEntry
-    | HandedBackEntry
-    | JobEntry
-    | ContributedEntry
-    | ClosedEntry
-    | CombinedEntry
-    | AnsweredEntry
-    | RefusedEntry
-    | MemberEntry
-    | WeightEntry
-    | ForgottenEntry
-    | FollowedEntry
-)
-
-decode = msgspec.msgpack.Decoder[ChangeEntry](ChangeEntry).decode
-
-
-def entry_of(record: records.Record, state: ServerState) -> tuple[ChangeEntry, Tensors | None]:
-    """The entry and the payload for a record that is about to be applied."""
-    match record:
-        case records.RoundClosed(version, last, combined, at, receipt):
-            saved = None if last is None else SavedContribution.of(last.contribution, last.number)
-            fields = version, saved, sample_of(state.initialized()), wall_time(at), _saved(receipt)
-            if combined is not None:
-                return CombinedEntry(*fields, combined.indices), combined
-            tensors = None if last is None else payload_of(last.contribution, state)
-            return ClosedEntry(*fields), tensors
-        case records.Contributed(new, number, _, _, at, receipt):
-            saved = SavedContribution.of(new, number)
-            return ContributedEntry(saved, wall_time(at), _saved(receipt)), payload_of(new, state)
-        case records.Initialized(model, receipt, lineages):
-            specs = list(map(SavedTensor.of, model.layout.specs))
-            shard = None if model.shard is None else SavedShard.of(model.shard)
-            return InitializedEntry(specs, shard, _saved(receipt), lineages), model.store.pin(None)
-        case records.Restored(values, stepper, receipt, new_shard):
+def encode(
+    state: ServerState, record: Record, payload: Payload
+) -> tuple[bytes, Sequence[memoryview]]:
+    """The entry for a record that is about to be applied. Its bytes are views, not a copy."""
+    if isinstance(record, records.RoundClosed):
+        record.sample = sample_of(state.initialized())
+    match payload:
+        case PushedTensors(tensors, rows):
+            if rows and tensors is not None:
+                tensors = row_payload.pack(state.initialized().layout, tensors, rows)
+        case ServedModel():
+            tensors = payload.store.pin(None)
+        case Replacement(values, stepper):
             kept, arrays = split_state(stepper.export(copy=False))
-            layout = state_layout(state.initialized().layout, kept, after_model=True)
-            entry = RestoredEntry(
-                [SavedTensorState(r.tensor, r.optimizer, r.steps, r.arrays) for r in kept],
-                None if new_shard is None else SavedShard.of(new_shard),
-                _saved(receipt),
-            )
-            return entry, layout.read(values.arrays() + arrays, "array {}")
-        case records.HandedBack(values, version, keeps_state, progress, receipt):
-            job = SavedProgress.of(progress)
-            return HandedBackEntry(version, keeps_state, job, _saved(receipt)), values
-        case records.JobChanged(progress, sets_quorum):
-            return JobEntry(SavedProgress.of(progress), sets_quorum), None
-        case records.Answered(receipt):
-            answer = SavedReceipt.of(receipt.client, receipt.sequence, receipt.outcome)
-            return AnsweredEntry(answer), None
-        case records.Refused(node, total, reason, at, push):
-            sender = None if push is None else (push[0].instance, push[1])
-            return RefusedEntry(node, total, plain_text(reason), wall_time(at), sender), None
-        case records.MemberChanged(node, change, at):
-            return MemberEntry(node, change, state.clients.owner_of(node), wall_time(at)), None
-        case records.WeightSet(node, weight):
-            return WeightEntry(node, weight), None
-        case records.Forgotten(nodes):
-            return ForgottenEntry(nodes), None
-        case records.Followed(kind, indices, rounded):
-            return FollowedEntry(kind, indices), rounded
+            layout = state_layout(stepper.layout, kept, after_model=True)
+            tensors = layout.read(values.arrays() + arrays, "array {}")
         case _:
-            assert_never(record)
+            tensors = payload
+    return encode_message(record), () if tensors is None else tensors.segments()
 
 
-def record_of(entry: ChangeEntry, payload: Array, state: ServerState) -> records.Record:
-    """The inverse of `entry_of`. Raises if the entry cannot follow those that made `state`."""
+def carried(state: ServerState) -> Iterator[tuple[Record, Payload, PushedTensors | None]]:
+    """The records that follow a head, with their payloads, and the open round's own if any.
+
+    Tensors that have gone into a running sum are read back from the journal, one push at a time.
+    """
+    for record, payload in carried_records(state):
+        if not (isinstance(record, records.Contributed) and isinstance(payload, PushedTensors)):
+            yield record, payload, None
+        elif payload.tensors is not None:
+            yield record, payload, payload
+        elif payload.read_back is not None:
+            yield record, _pushed(state, record.contribution, payload.read_back()), payload
+        else:
+            raise ValueError(
+                "a journal cannot begin in the middle of a round under deterministic=False; serve "
+                "before the first contribution, call force_aggregation(), or pass journal=False"
+            )
+
+
+def decode_payload(state: ServerState, record: Record, stored: Array) -> Payload:
+    """The payload in an entry's bytes. Raises if the record cannot follow those before it."""
     rounds = state.rounds
-    saved_receipt = getattr(entry, "receipt", None)
-    receipt = None if saved_receipt is None else saved_receipt.build(state)
-    match entry:
-        case ClosedEntry(version, saved, _, wall):
-            at, layout = local_time(wall), state.initialized().layout
-            combined, tensors = None, None
-            if isinstance(entry, CombinedEntry):
-                combined = tensors_in(payload, layout, entry.indices)
-            elif state.settings.averaging.kind == "custom":
-                raise ValueError("a round lacks the result of the custom rule")
-            elif saved is not None:
-                tensors = saved.payload_in(payload, layout)
-            last = None if saved is None else saved.build(state, tensors, at, receipt)
+    if (node := getattr(record, "node", None)) is not None:
+        state.settings.check_node(node)
+    match record:
+        case records.RoundClosed(version, last):
             if version != rounds.version + 1 or not (last or rounds.pending):
                 raise ValueError(f"version {version} cannot follow: {rounds.describe()}")
-            return records.RoundClosed(version, last, combined, at, receipt)
-        case ContributedEntry(saved, wall):
-            tensors = saved.payload_in(payload, state.initialized().layout)
-            return saved.build(state, tensors, local_time(wall), receipt)
-        case InitializedEntry(specs, shard, _, lineages):
+            payload: Payload = None
+            if isinstance(record, records.RoundCombined):
+                payload = _tensors_in(stored, state.initialized().layout, record.indices)
+            elif state.settings.averaging.kind == "custom":
+                raise ValueError("a round lacks the result of the custom rule")
+            elif last is not None:
+                payload = _pushed(state, last, stored)
+            if last is not None:
+                check_fits(state, last)
+            return payload
+        case records.Contributed(new):
+            payload = _pushed(state, new, stored)
+            check_fits(state, new)
+            return payload
+        case records.Initialized(specs, shard):
             if state.model is not None or not specs:
                 raise ValueError("the model is initialised twice, or with nothing")
-            layout = Layout(spec.build() for spec in specs)
-            values, place = tensors_in(payload, layout), None if shard is None else shard.build()
-            model = ServedModel(layout, values, state.settings, shard=place)
-            return records.Initialized(model, receipt, lineages)
-        case RestoredEntry(saved_state, shard):
+            values = _tensors_in(stored, layout := Layout(specs))
+            if record.origin is None:  # as in format 1
+                record.origin = fingerprint(layout.by_name(values.arrays()))
+            return ServedModel(layout, values, state.settings, shard=shard)
+        case records.Restored(kept):
             if rounds.version or rounds.pending:
                 raise ValueError("the model is replaced after a round has begun")
-            model, kept = state.initialized(), [each.build() for each in saved_state]
-            arrays = tensors_in(
-                payload, state_layout(model.layout, kept, after_model=True)
-            ).arrays()
-            return records.Restored(
-                model.layout.read(arrays[: len(model.layout)], "parameter {}"),
-                model.stepper.restored(join_state(kept, arrays[len(model.layout) :])),
-                receipt,
-                None if shard is None else shard.build(),
-            )
-        case HandedBackEntry(version, keeps_state, job):
+            model, layout = state.initialized(), state.initialized().layout
+            arrays = _tensors_in(stored, state_layout(layout, kept, after_model=True)).arrays()
+            stepper = model.stepper.restored(join_state(kept, arrays[len(layout) :]))
+            return Replacement(layout.read(arrays[: len(layout)], "parameter {}"), stepper)
+        case records.HandedBack(version):
             if version <= rounds.version:
                 raise ValueError(f"version {version} cannot follow: {rounds.describe()}")
-            values = tensors_in(payload, state.initialized().layout)
-            return records.HandedBack(values, version, keeps_state, job.build(), receipt)
-        case JobEntry(job, sets_quorum):
-            if sets_quorum and not state.settings.has_no_quorum:
-                raise ValueError("the quorum is set twice")
-            return records.JobChanged(job.build(), sets_quorum)
-        case AnsweredEntry(answer):
-            return records.Answered(answer.build(state))
-        case RefusedEntry(node, total, reason, wall, push):
-            sender = None if push is None else (state.clients.remember(push[0]), push[1])
-            return records.Refused(node, total, reason, local_time(wall), sender)
-        case MemberEntry(node, change, owner, wall):
-            if change == "excused" and not rounds.pending:
-                raise ValueError("a worker is excused from a round that has not begun")
-            if owner is not None:
-                state.clients.restore_owner(node, *owner, said_goodbye=change == "closed")
-            return records.MemberChanged(state.settings.check_node(node), change, local_time(wall))
-        case WeightEntry(node, weight):
-            return records.WeightSet(node, weight)
-        case ForgottenEntry(nodes):
-            return records.Forgotten(nodes)
-        case FollowedEntry(kind, indices):
-            layout = state.initialized().layout
-            rounded = tensors_in(payload, layout, indices) if payload.size else None
-            return records.Followed(kind, indices, rounded)
-        case _:
-            assert_never(entry)
+            return _tensors_in(stored, state.initialized().layout)
+        case records.DeltaPullsStarted(_, indices) if stored.size:
+            return _tensors_in(stored, state.initialized().layout, indices)
+        case records.JobChanged(_, sets_quorum) if sets_quorum and not state.settings.has_no_quorum:
+            raise ValueError("the quorum is set twice")
+        case records.Excused() if not rounds.pending:
+            raise ValueError("a worker is excused from a round that has not begun")
+        case records.Resumed(grace) if not grace.keys() <= state.members.by_id.keys():
+            raise ValueError("it waits for a worker that it does not know")
+    return None
 
 
-def payload_of(new: Contribution, state: ServerState) -> Tensors | None:
-    """A contribution's tensors and rows, or None once its tensors are in a running sum."""
-    if new.rows and new.tensors is not None:
-        return row_payload.pack(state.initialized().layout, new.tensors, new.rows)
-    return new.tensors
+def check_fits(state: ServerState, new: Contribution) -> None:
+    """Raises if the open round could not close with a contribution that was accepted earlier."""
+    state.settings.check_node(new.node, "a pending contribution's node id")
+    state.initialized().check(new)
+    partial = new.kind == "parameter" and (new.indices is not None or new.rows)
+    if partial or new.weight is None or (new.node, new.number) in state.rounds.pending:
+        raise ValueError("a contribution is repeated, or lacks its weight or some parameters")
 
 
-def tensors_in(payload: Array, layout: Layout, indices: Sequence[int] | None = None) -> Tensors:
-    if layout.native.packed_bytes(indices) != payload.size:
+def _pushed(state: ServerState, new: Contribution, stored: Array) -> PushedTensors:
+    model = state.initialized()
+    if not new.rows:
+        pushed = PushedTensors(_tensors_in(stored, model.layout, new.indices))
+    else:
+        tables, dense_bytes = Tables(model.layout, model.shard), model.layout.native.packed_bytes
+        tables.check_sets(new.rows, new.indices)
+        layout = row_payload.payload_layout(model.layout, dense_bytes(new.indices), new.rows)
+        whole = _tensors_in(stored, layout)
+        pushed = PushedTensors(*row_payload.unpack(whole, new.rows, model.layout, new.indices))
+        tables.check_ids(pushed.rows)
+    assert pushed.tensors is not None
+    new.indices = pushed.tensors.indices
+    return pushed
+
+
+def _tensors_in(stored: Array, layout: Layout, indices: Sequence[int] | None = None) -> Tensors:
+    if layout.native.packed_bytes(indices) != stored.size:
         raise ValueError("an entry's payload is not the size of its tensors")
-    return layout.native.packed(payload.data, indices)
+    return layout.native.packed(stored.data, indices)
 
 
 def sample_of(model: ServedModel) -> int:
@@ -410,24 +186,3 @@ def sample_of(model: ServedModel) -> int:
     """
     [array] = model.store.pin([model.store.version % len(model.layout)]).arrays()
     return zlib.crc32(array.reshape(-1)[:_SAMPLE_ELEMENTS].tobytes())
-
-
-def wall_time(at: float) -> float:
-    """A time of the monotonic clock, which a reboot resets, in seconds since the epoch."""
-    return at + time.time() - time.monotonic()
-
-
-def local_time(wall: float) -> float:
-    """The inverse of `wall_time`. It is never in the future, whatever the clock has done."""
-    return time.monotonic() - min(_OLDEST_SECONDS, max(0.0, time.time() - wall))
-
-
-def plain_text(text: str) -> str:
-    """Text without the lone surrogates that a file name can bring, and MessagePack cannot hold."""
-    return text.encode(errors="replace").decode()
-
-
-def _saved(receipt: records.Receipt | None) -> SavedReceipt | None:
-    if receipt is None:
-        return None
-    return SavedReceipt.of(receipt.client, receipt.sequence, receipt.outcome)

@@ -5,23 +5,26 @@ and names it, and once the checkpoint is in place the earlier segments are delet
 """
 
 import contextlib
+import functools
 import logging
+import math
 import os
 import re
 import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
-import msgspec
-
 from ...errors import CheckpointError
-from .. import records
-from ..state import JournalFailedError, ServerState
-from .entries import ContributedEntry, entry_of
+from ..coordinator import Coordinator
+from ..machine import records
+from ..machine.capture import count_carried
+from ..machine.payloads import PushedTensors
+from ..machine.state import Payload, ServerState
+from ..runner import JournalFailedError
+from . import entries
 from .files import free_bytes, sync_file
-from .head import Head, open_round, rounded_copies
 from .manifest import JournalLink
-from .segment import DRAFT, SegmentWriter
+from .segment import DRAFT, SegmentWriter, read_payload
 
 _log = logging.getLogger("gradpool.checkpoint")
 
@@ -32,8 +35,6 @@ _LEAST_BYTES = 1 << 20  # or a tiny model would spend its time on checkpoints
 _ENTRY_BYTES = 32 << 10
 _LEAST_ENTRIES = 4096
 _HEADER_BYTES = 64 << 10  # room for a checkpoint's manifest and a segment's head
-
-_encode = msgspec.msgpack.encode
 
 
 class JournalEnd(NamedTuple):
@@ -48,7 +49,7 @@ class JournalEnd(NamedTuple):
 
 
 class Journal:
-    """One server's journal. Any thread may `sync`; the rest needs the coordinator's lock.
+    """A `Log` in files. Any thread may `sync`; the rest needs the runner's lock.
 
     Attributes:
         settled_bytes: What its entries count as, except the open round's. It only grows.
@@ -59,7 +60,7 @@ class Journal:
     def __init__(
         self,
         path: str,
-        state: ServerState,
+        coordinator: Coordinator,
         run: bytes,
         end: JournalEnd | None,
         turn: contextlib.AbstractContextManager[object],
@@ -75,7 +76,9 @@ class Journal:
         self.path = path
         self.run = run
         self.settled_bytes = self.checkpoint_due = self.checkpoint_bytes = 0
-        self._state = state
+        self._coordinator, self._runner = coordinator, coordinator.runner
+        self._state = state = coordinator.state
+        self._proposed_at: int | None = None  # the start of an entry whose change may yet fail
         self._segment: SegmentWriter | None = None
         self._round_bytes = 0
         self._entry_bytes = 0  # the least that an entry counts as
@@ -110,7 +113,7 @@ class Journal:
     def make_room(self, size: int) -> None:
         """Takes a checkpoint, if that is still needed and fits. Call it without the lock."""
         with self._turn:
-            if self._state.journal is self and self.lacks_room(size):
+            if self._runner.log is self and self.lacks_room(size):
                 settled = self.settled_bytes
                 # The entry may fit all the same, and its refusal says why if it does not.
                 with contextlib.suppress(CheckpointError, MemoryError):
@@ -118,33 +121,26 @@ class Journal:
                         self._save()
                 self._freed = settled
 
-    def prepare(self) -> int:
-        """Where the next entry will start. All that came before is out of `take_back`'s reach."""
+    def propose(self, record: records.Record, payload: Payload) -> None:
+        """Writes a record ahead of its change, so that a full disk can still refuse that."""
         if self._behind is not None:
             try:
                 self._next_segment()  # whose head has every change, written or not
             except OSError as error:
-                self._behind = error.with_traceback(None)
+                return self._not_written(record, error.with_traceback(None))
         assert self._segment is not None
-        return self._segment.end
-
-    def write(self, record: records.Record) -> None:
-        """Appends a record that is about to be applied, or raises to prevent that."""
-        assert self._segment is not None
-        if self._behind is not None:
-            return self._not_written(record, self._behind)
-        entry, payload = entry_of(record, self._state)
-        segment, start = self._segment, self._segment.end
+        segment = self._segment
+        self._proposed_at = start = segment.end
         try:
-            segment.append(_encode(entry), () if payload is None else payload.segments())
+            segment.append(*entries.encode(self._state, record, payload))
         except OSError as error:
             return self._not_written(record, error.with_traceback(None))
         size = max(segment.end - start, self._entry_bytes)
         self._slack -= 2 * size
-        if type(record) is records.Contributed:
-            record.contribution.journalled_at = segment.path, start
+        if type(record) is records.Contributed and isinstance(payload, PushedTensors):
+            payload.read_back = functools.partial(read_payload, segment.path, start)
             self._round_bytes += size
-        elif type(record) is records.RoundClosed:
+        elif isinstance(record, records.RoundClosed):
             self.settled_bytes += self._round_bytes + size
             self._round_bytes, self._full = 0, False
         else:
@@ -157,32 +153,27 @@ class Journal:
 
         So clients can still connect and pull. Nothing else changes until the journal has caught up.
         """
-        match record:
-            case (
-                records.Refused()
-                | records.Forgotten()
-                | records.Followed()
-                | records.MemberChanged(change="joined" | "closed" | "dropped" | "lost")
-            ):
-                self._behind = error
-            case _:
-                refusal = self._unwritable(error, "; this call changed nothing")
-                if not self._full:
-                    _log.error("%s", refusal)
-                self._full = True
-                raise refusal from error
+        if isinstance(record, records.Observation):
+            self._behind = error
+            return
+        refusal = self._unwritable(error, "; this call changed nothing")
+        if not self._full:
+            _log.error("%s", refusal)
+        self._full = True
+        raise refusal from error
 
     def _unwritable(self, error: OSError, outcome: str = "") -> CheckpointError:
         return self.failure or CheckpointError(
             f"cannot write the journal of checkpoint {self.path!r}: {error.strerror}{outcome}"
         )
 
-    def take_back(self, position: int) -> None:
-        """Removes the entries after `position`, whose change has failed."""
-        if self._segment is not None and self._segment.end > position:
-            self._segment.take_back(position)
+    def resolve(self, applied: bool) -> None:
+        start, segment = self._proposed_at, self._segment
+        if not applied and start is not None and segment is not None and segment.end > start:
+            segment.take_back(start)
+        self._proposed_at = None
 
-    def sync(self) -> None:
+    def sync(self, since: float = math.inf) -> None:
         """Returns once every change so far would survive a power cut."""
         try:
             if self._segment is not None:
@@ -215,24 +206,27 @@ class Journal:
         new = SegmentWriter(segment_path(self.path, self._number + 1), like=self.path)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(new.discard)
-            new.append(_encode(Head.of(state, token, previous, self.run)))
-            head_bytes, places = new.end, []
-            for pending, saved, tensors in open_round(state):
-                places.append((pending, new.end))
-                new.append(_encode(ContributedEntry(saved, 0.0, None)), tensors.segments())
-            round_bytes = new.end - head_bytes
-            for entry, tensors in rounded_copies(state):
-                new.append(_encode(entry), tensors.segments())
+            saved = self._coordinator.capture()[0]
+            head = entries.Head(token, previous, self.run, saved, count_carried(state))
+            new.append(entries.encode_message(head))
+            head_bytes, round_bytes, places = new.end, 0, []
+            for record, payload, pending in entries.carried(state):
+                start = new.end
+                new.append(*entries.encode(state, record, payload))
+                if pending is not None:
+                    places.append((pending, start))
+                    round_bytes += new.end - start
             new.sync_alone()
             on_failure.pop_all()
 
         # From the rename on, a restart ignores whatever is added to the old segment.
         self._segment, self._token, self._number = new, token, self._number + 1
         self._round_bytes, self._behind, self._slack = round_bytes, None, 0.0
-        state.journal = self
+        self._proposed_at = None
+        self._runner.log = self
         new.publish()  # whose failure the sync reports
         for pending, start in places:
-            pending.journalled_at = new.path, start
+            pending.read_back = functools.partial(read_payload, new.path, start)
         new.sync_alone()
         return head_bytes
 
@@ -250,7 +244,7 @@ class Journal:
 
     def close(self) -> JournalEnd | None:
         """Stops journalling, and returns the end. One that has failed goes on refusing calls."""
-        if self._state.journal is self and self._segment is not None:
+        if self._runner.log is self and self._segment is not None:
             try:
                 self._segment.sync_alone()
             except OSError:
@@ -261,7 +255,7 @@ class Journal:
 
     def _stop(self, required: bool) -> None:
         assert self._segment is not None
-        self._state.journal = None
+        self._runner.log = None
         identity = model_identity(self._state)
         self._end = JournalEnd(
             self._number, self._token, self._segment.end, self.run, identity, required

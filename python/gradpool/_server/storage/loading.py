@@ -1,7 +1,6 @@
 """Turns a checkpoint, and its journal if it has one, into a server's state. It changes no file."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -9,7 +8,8 @@ import msgspec
 
 from ..._protocol.settings import Settings
 from ...errors import CheckpointError
-from ..state import ServerState
+from ..machine.capture import restore
+from ..machine.state import ServerState
 from . import checkpoint_file, replay
 from .journal import JournalEnd, model_identity, segments_of
 from .manifest import Manifest
@@ -51,22 +51,23 @@ def _loaded(
 ) -> Loaded:
     manifest, segments = decoded(path, contents.manifest), segments_of(path)
     with damage_refused(path):
-        image = manifest.build(contents.arrays)
+        saved, arrays = manifest.capture(), manifest.in_order(contents.arrays)
+        saved_settings = Settings.from_plain(saved.settings)
     link, end = manifest.journal, None
     if use_journal and link is not None and (link.required or link.segment in segments):
-        state, end = replay.replayed(path, image, link, segments)
-        if (settings := _adjusted(path, state.settings, adjust)) != state.settings:
+        state, end = replay.replayed(path, saved, arrays, link, segments)
+        if (settings := adjusted(path, state.settings, adjust)) != state.settings:
             state = replay.with_settings(state, settings)
             end = end._replace(model=model_identity(state))
     else:
-        settings = _adjusted(path, image.settings, adjust)
+        settings = adjusted(path, saved_settings, adjust)
         # If the caller has changed the settings, they are the likelier cause of a misfit.
-        with damage_refused(path) if settings == image.settings else contextlib.nullcontext():
-            state = ServerState.from_image(dataclasses.replace(image, settings=settings))
+        with damage_refused(path) if settings == saved_settings else contextlib.nullcontext():
+            state = restore(saved, arrays, settings)
     return Loaded(state, contents, manifest, segments, end)
 
 
-def _adjusted(path: str, saved: Settings, adjust: Callable[[Settings], Settings]) -> Settings:
+def adjusted(path: str, saved: Settings, adjust: Callable[[Settings], Settings]) -> Settings:
     settings = adjust(saved)
     if settings.averaging.kind == "custom" and settings.averaging.rule is None:
         raise MissingRuleError(

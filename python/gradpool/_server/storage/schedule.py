@@ -10,9 +10,8 @@ from time import monotonic
 
 from ...errors import CheckpointError
 from ..coordinator import Coordinator
-from ..image import ServerImage
-from ..state import JournalFailedError
-from .checkpoint import Capture, Checkpointer, overflow_logged
+from ..runner import JournalFailedError
+from .checkpoint import Checkpointer, PendingSave, overflow_logged
 from .files import free_bytes
 from .journal import Journal, segments_of, tensor_bytes
 
@@ -65,7 +64,7 @@ class Schedule:
         self._held = contextlib.ExitStack()
         self._thread = threading.local()  # has `due` if it owes a save
         # The next save. None stands for one that was not captured in advance.
-        self._waiting: collections.deque[Capture | None] = collections.deque(maxlen=1)
+        self._waiting: collections.deque[PendingSave | None] = collections.deque(maxlen=1)
 
     @property
     def failure(self) -> CheckpointError | None:
@@ -93,8 +92,8 @@ class Schedule:
             checkpointer.start_unjournalled(coordinator, path)
             self._timer.start()
         self._held.callback(self._stop_threads)
-        self._coordinator.closer.set_recorder(self, True)
-        self._held.callback(self._coordinator.closer.set_recorder, self, False)
+        self._coordinator.runner.set_recorder(self, True)
+        self._held.callback(self._coordinator.runner.set_recorder, self, False)
 
     def _check_room(self, journalled: bool) -> None:
         """The first save proves too little: later ones need room beside its file, and a journal."""
@@ -152,15 +151,15 @@ class Schedule:
             self._thread.due = True
             if not self._checkpointer.is_saving():
                 with contextlib.suppress(MemoryError, CheckpointError):  # `flush` tries again
-                    self._coordinator.paused(self._keep)
+                    self._keep()
 
-    def _keep(self, image: ServerImage) -> None:
-        capture = self._checkpointer.capture(image, self._path)
+    def _keep(self) -> None:
+        capture = self._checkpointer.capture(self._coordinator, self._path)
         if capture.detach():
             self._waiting.append(capture)
 
     def flush(self) -> None:
-        if hasattr(self._thread, "due") and not self._coordinator.is_interrupted():
+        if hasattr(self._thread, "due") and not self._coordinator.runner.is_interrupted():
             del self._thread.due
             with _failure_logged(), self._checkpointer.turn:
                 if not self._waiting:
@@ -192,7 +191,7 @@ class Schedule:
                 self._shortener = thread, journal.settled_bytes
             thread, began_at = self._shortener
         behind = journal.settled_bytes - began_at > journal.checkpoint_bytes // 2
-        if behind and not self._coordinator.is_interrupted():
+        if behind and not self._coordinator.runner.is_interrupted():
             thread.join()
 
     def _shorten(self) -> None:
@@ -204,7 +203,7 @@ class Schedule:
         with self._starting:
             self._journal = None
             thread = self._timer if self._shortener is None else self._shortener[0]
-            if thread.is_alive() and not self._coordinator.is_interrupted():
+            if thread.is_alive() and not self._coordinator.runner.is_interrupted():
                 thread.join()
 
 

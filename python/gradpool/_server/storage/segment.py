@@ -18,7 +18,7 @@ import numpy as np
 from ..._tensors.arrays import Array
 from .files import sync_directory, sync_file
 
-FORMAT = 2  # which has more kinds of entry than 1, and is otherwise the same
+FORMAT = 2  # format1.py has the difference
 DRAFT = ".partial"  # ends the name of a segment until it is published
 
 _MAGIC = b"GPOLJRNL"
@@ -198,10 +198,10 @@ class SegmentReader:
         preamble = os.pread(self._fd, _PREAMBLE.size + _CRC_BYTES, 0)
         if not preamble.startswith(_MAGIC) or not _holds(preamble, _PREAMBLE.size):
             raise ValueError("it is not a gradpool journal, or its first bytes are damaged")
-        _, declared, self._marker = _PREAMBLE.unpack_from(preamble)
-        if not 1 <= declared <= FORMAT:
+        _, self.format, self._marker = _PREAMBLE.unpack_from(preamble)
+        if not 1 <= self.format <= FORMAT:
             raise ValueError(
-                f"its format version is {declared}, and this gradpool reads up to {FORMAT}; "
+                f"its format version is {self.format}, and this gradpool reads up to {FORMAT}; "
                 "upgrade gradpool to open a newer format"
             )
 
@@ -267,6 +267,12 @@ class SegmentReader:
             while (found := chunk.find(self._marker, found + 1)) >= 0:
                 if position + found < self.size and (header := self._header(position + found)):
                     yield position + found, header[2]
+
+
+def read_payload(path: str, start: int) -> Array:
+    """The payload of the entry that starts there."""
+    with open(path, "rb") as file:
+        return next(SegmentReader(file).entries(start, start + 1)).payload
 
 
 def _sealed(data: bytes) -> bytes:

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._native import Store
-from .._tensors.arrays import Array
-from .._tensors.layout import Indices, Layout
+from ..._native import Store
+from ..._tensors.arrays import Array
+from ..._tensors.layout import Indices, Layout
 
 # Rounds that wrote only some tensors: a bit for each tensor, and the versions made with just those.
 PartialRounds: TypeAlias = list[tuple[bytes, list[int]]]
@@ -19,10 +19,9 @@ _MOST_BITS = 1 << 27  # of their masks, which is the tighter bound above 4,096 t
 
 
 class WriteHistory:
-    """Needs the lock of the server's state.
+    """Knows each tensor's last write, and what the latest partial rounds wrote.
 
-    It knows each tensor's last write, and what the latest partial rounds wrote. A round that it has
-    forgotten counts as a write of every tensor that was written then or later.
+    A round that it has forgotten counts as a write of every tensor that was written then or later.
     """
 
     def __init__(self, layout: Layout, store: Store) -> None:
@@ -44,7 +43,8 @@ class WriteHistory:
         It comes before the commit, so that a Ctrl-C just after that loses nothing, and counts only
         if the commit succeeds. Returns a flag for each tensor that is written, or None for all.
         """
-        self._settle()
+        if self._expected is not None:
+            self._settle()
         flags = None if None in held else self._flags(held)
         self._expected = version, None if flags is None or flags.all() else flags
         return self._expected[1]
