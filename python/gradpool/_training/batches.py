@@ -122,7 +122,7 @@ class TrainingLoop(Generic[_Replica]):
 
     def _advance(self, *, stepped: bool) -> None:
         self.steps += 1
-        self.stepped, self.job.team.batch = stepped, None
+        self.stepped, self.job.team.batch = stepped, ""
         self.weight.reset()
 
     def _shares(self, count: int, size: int, epochs: int, seed: int) -> Iterator[NDArray[np.int64]]:
@@ -144,7 +144,7 @@ class TrainingLoop(Generic[_Replica]):
             # Rounding up gives the lowest ranks the rows of a batch that is too short to go round.
             begin, end = (-(-len(batch) * rank // team.size) for rank in (team.rank, team.rank + 1))
             self.weight.rows = end - begin
-            team.batch = self.steps, count, size, seed
+            team.batch = f"batch {self.steps} of batches({count}, {size}, seed={seed})"
             yield batch[begin:end].copy()
 
 

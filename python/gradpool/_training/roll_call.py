@@ -34,8 +34,6 @@ _WAITING = (_JOIN, _STANDING_BY)
 _LEAVING = "close() of an elastic optimizer"
 POLL = "a backward pass or a step of several optimizers"  # which is no step of the job that asks
 
-Batch: TypeAlias = tuple[int, int, int, int]  # its number; and the count, size and seed of all
-
 
 class _Answer(msgspec.Struct, array_like=True):
     """One rank's message in a roll call."""
@@ -45,8 +43,9 @@ class _Answer(msgspec.Struct, array_like=True):
     everyone: bool
     note: bytes = b""
     failure: Failure | None = None
-    batch: Batch | None = None
+    batch: str = ""
     newcomer_seen: bool = False
+    stop_asked: bool = False
 
 
 _decoder = msgspec.msgpack.Decoder(_Answer)
@@ -75,7 +74,9 @@ class Team:
             that the others pass, so that it can take part in the collective that follows. It is
             weak, so that a dropped optimizer frees its memory and its group at once.
         missed_steps: Whether this rank has sat out some of this job's steps, and not joined since.
-        batch: The batch that this rank has a share of, which must be the others' too.
+        batch: The batch that this rank has a share of, in words. It must be the others' too.
+        stop_asked: Whether the program has called `stop()` on this rank. Any thread may set it.
+        stop_agreed: Whether some rank has said so in a roll call, which all learn at once.
         elastic: Whether this is one generation of an elastic job. The rest are for those alone.
         newcomer_seen_here: Whether the server has told this rank that a newcomer waits to join.
             Any thread may set it.
@@ -93,7 +94,8 @@ class Team:
         self.number = 0  # until `register`
         self.shadow: weakref.WeakMethod[Callable[[str, Notes], None]] | None = None
         self.missed_steps = False
-        self.batch: Batch | None = None
+        self.batch = ""
+        self.stop_asked = self.stop_agreed = False
         self.newcomer_seen_here = self.regroup_agreed = False
         self.already_equal = self.keeps_own_state = self.has_newcomer = False
         self.prepared_step: Callable[[], None] | None = None
@@ -218,21 +220,23 @@ class RollCall:
         failure = None if error is None else Failure.of(error)
         if error is None and team.missed_steps and not self._everyone and self._topic != POLL:
             failure = Failure.of(ValueError(_MISSED_STEPS))
-        newcomer = team.newcomer_seen_here
+        flags = team.newcomer_seen_here, team.stop_asked  # read once, since other threads set them
         own = msgspec.msgpack.encode(
             _Answer(
-                team.number, self._topic, self._everyone, self.note, failure, team.batch, newcomer
+                team.number, self._topic, self._everyone, self.note, failure, team.batch, *flags
             )
         )
         messages = communicator.all_gather(own, call=_CALL)
         if failure is None and messages.count(own) == team.size:  # the usual case
-            team.regroup_agreed |= newcomer
+            team.regroup_agreed |= flags[0]
+            team.stop_agreed |= flags[1]
             self.notes = dict.fromkeys(range(team.size), self.note)
             return
         answers = list(map(_decoder.decode, messages))
         if leaving := [rank for rank, answer in enumerate(answers) if answer.topic == _LEAVING]:
             raise WorkerLostError(f"rank {leaving[0]} has left the job", leaving)
         team.regroup_agreed |= any(answer.newcomer_seen for answer in answers)
+        team.stop_agreed |= any(answer.stop_asked for answer in answers)
         self.notes = _notes(answers, team.number, self._topic)
         if error is not None:
             return
@@ -307,13 +311,9 @@ def _check_topics(answers: list[_Answer]) -> None:
             )
         elif answer.batch != lead.batch and not lead.everyone and busy:
             problem = (
-                f"rank {first} has {_described(lead.batch)}, but rank {rank} has "
-                f"{_described(answer.batch)}; every rank must call batches() alike"
+                f"rank {first} has {lead.batch or 'no batch'}, but rank {rank} has "
+                f"{answer.batch or 'no batch'}; every rank must call batches() or loader() alike"
             )
         else:
             continue
         raise TensorMismatchError(printable(problem))
-
-
-def _described(batch: Batch | None) -> str:
-    return "batch {} of batches({}, {}, seed={})".format(*batch) if batch else "no batch"
