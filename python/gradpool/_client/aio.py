@@ -22,6 +22,7 @@ from ..errors import ServerRestartedError
 from .base_versions import BaseVersions, ProvisionalVersions
 from .call_lock import QueuedCall
 from .calls import ClientCalls
+from .client import id_in_token
 from .core import ClientCore, Server
 
 _Result = TypeVar("_Result")
@@ -56,7 +57,7 @@ class AsyncParameterServerClient(ProcessBound):
         super().__init__()
         self._core = ClientCore(
             server,
-            worker_id,
+            id_in_token(server, token) if worker_id is None else worker_id,
             token=token,
             tls=tls,
             insecure=insecure,

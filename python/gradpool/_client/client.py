@@ -3,12 +3,21 @@
 from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
 from .._tensors.compression import Compression, PullCompression
-from .._transport import Tls
+from .._transport import Credentials, Tls
 from .base_versions import BaseVersions
 from .calls import ClientCalls, core_of
 from .core import ClientCore, Server
 
-__all__ = ["ParameterServerClient", "core_of"]
+__all__ = ["ParameterServerClient", "Visitor", "core_of", "id_in_token"]
+
+
+def id_in_token(server: Server, token: str | None) -> int | None:
+    """The worker whose token a client has. A server in this process asks for none."""
+    servers = server if isinstance(server, list | tuple) else [server]
+    if not any(isinstance(each, str) for each in servers):
+        return None
+    claims = Credentials.of(token, None).claims
+    return None if claims is None else claims.worker_id
 
 
 @fixed_settings()
@@ -32,14 +41,15 @@ class ParameterServerClient(ClientCalls, Closing):
         server: A `ParameterServer`, an address, or a list of shards, always in the same order.
             Shards need equal settings and a quorum of 1 or every node. They cannot have clipping,
             a staleness limit, `min_updates_per_round`, a custom rule or `repeats`.
-        worker_id: The node id. Without one, a client can do everything but contribute.
-        token: The secret shared with the server; $GRADPOOL_TOKEN by default. It encrypts the
+        worker_id: The node id, by default that of a worker's token. Without one, a client can do
+            everything but contribute.
+        token: The server's, or one from `derive_token`; $GRADPOOL_TOKEN by default. It encrypts the
             connection, unless that stays on loopback.
         tls: False for no encryption, as on the server, or a client-side context if the server has
             a certificate of its own.
         insecure: Without a token, accept a server on loopback that another user runs.
         transport: "shm", "tcp", or "auto" for shared memory when the server is on this host and
-            Unix sockets are allowed.
+            Unix sockets are allowed. A derived token always uses TCP.
         timeout: The most seconds that a whole call may take.
         connect_timeout: The most seconds to spend connecting or reconnecting.
         compression: For dense gradients: "fp16", "bf16", "int8", "int4" or `TopK`. What a push
@@ -57,9 +67,12 @@ class ParameterServerClient(ClientCalls, Closing):
         ServerUnavailableError: No server answered within `connect_timeout`, here or in any call.
         ServerRestartedError: Once, from the call that meets a server which has restarted without
             a journal. That call was not applied, unless by other shards; pull, then go on.
-        AuthenticationError: The tokens or the TLS settings differ, or the server is another user's.
+        AuthenticationError: The tokens or the TLS settings differ, the server is another user's,
+            or a call is beyond the token's role.
         ValueError: The list of shards is incomplete, out of order or of several models.
     """
+
+    _default_id = staticmethod(id_in_token)
 
     def __init__(
         self,
@@ -77,7 +90,7 @@ class ParameterServerClient(ClientCalls, Closing):
     ) -> None:
         core = ClientCore(
             server,
-            worker_id,
+            self._default_id(server, token) if worker_id is None else worker_id,
             token=token,
             tls=tls,
             insecure=insecure,
@@ -101,3 +114,9 @@ class ParameterServerClient(ClientCalls, Closing):
 
     def _close_after(self, error: BaseException) -> None:
         self._core.close(dropped=True)
+
+
+class Visitor(ParameterServerClient):
+    """A client that only looks. With a worker's token, it leaves that worker its id."""
+
+    _default_id = staticmethod(lambda server, token: None)

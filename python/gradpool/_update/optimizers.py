@@ -95,6 +95,14 @@ class OptimizerMap:
             return self._optimizers[0]
         return {name: self[index] for index, name in enumerate(layout.names)}
 
+    def steps_like(self, other: "OptimizerMap", layout: Layout) -> bool:
+        """Whether another map, perhaps a malformed one, gives each tensor the same optimizer."""
+        if len(other._assignment) not in (0, len(layout)):
+            return False
+        if not (self._assignment or other._assignment):
+            return self[0] == other[0]
+        return all(self[i] == other[i] for i in range(len(layout)) if i not in layout.buffers)
+
     def select(self, indices: Sequence[int]) -> "OptimizerMap":
         """The map for a layout made of just these tensors, such as a shard's."""
         if not self._assignment:

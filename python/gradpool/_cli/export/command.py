@@ -14,7 +14,7 @@ import safetensors.numpy
 from ..._base import checks
 from ..._base.progress_bar import progress_bar
 from ..._base.wording import listed, printable, quoted
-from ..._client.client import ParameterServerClient
+from ..._client.client import Visitor
 from ..._server.parameter_server import ParameterServer, coordinator_of
 from ..._server.storage import checkpoint_file, files
 from ..._tensors.arrays import Array
@@ -78,9 +78,9 @@ def export(
     if not paths:
         timeout = checks.number("--timeout", timeout, above=0)
         credentials = access.client_credentials(**flags)
-        client = ParameterServerClient(parts, connect_timeout=timeout, **credentials)
+        client = Visitor(parts, connect_timeout=timeout, **credentials)
     elif paths == parts:
-        client = ParameterServerClient(_saved_servers(paths, force))
+        client = Visitor(_saved_servers(paths, force))
     else:
         raise ValueError(f"{quoted(source)} mixes checkpoints and addresses; give one kind")
     with client:

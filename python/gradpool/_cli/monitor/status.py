@@ -12,7 +12,7 @@ import click
 
 from ..._base import checks
 from ..._base.wording import printable, quoted
-from ..._client.client import ParameterServerClient
+from ..._client.client import Visitor
 from ..._protocol.stats import ParameterServerStats
 from ..._server.parameter_server import load_to_read
 from ..._server.report import stats_of
@@ -50,7 +50,7 @@ def status(
     if os.path.isfile(address) or ":" not in address:
         _show(address, lambda: _saved_stats(address), watch, interval, as_json)
         return
-    with ParameterServerClient(
+    with Visitor(
         [each.strip() for each in address.split(",")],
         transport="tcp",
         timeout=checks.number("--timeout", timeout, above=0),

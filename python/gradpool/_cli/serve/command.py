@@ -85,6 +85,14 @@ _POLL_SECONDS = 0.2
 )
 @settings.options
 @access.token_file
+@click.option(
+    "--deny-worker",
+    "denied",
+    type=click.IntRange(min=0),
+    multiple=True,
+    metavar="ID",
+    help="Refuse this worker's tokens, and let rounds go on without it. Repeatable.",
+)
 @click.option("--insecure", is_flag=True, help="Without a token, admit any user and any host.")
 @click.option("--tls-cert", type=access.FILE, help="Serve TLS with this PEM certificate chain.")
 @access.tls_key
@@ -126,6 +134,7 @@ def serve(
     skipped: tuple[str, ...],
     buffers: tuple[str, ...],
     token_file: str | None,
+    denied: tuple[int, ...],
     insecure: bool,
     tls_cert: str | None,
     tls_key: str | None,
@@ -202,7 +211,8 @@ def serve(
                     journal=False if unasked else journal,
                     unasked=unasked,
                 )
-            endpoint = Endpoint(server, bind, Credentials.of(token, tls), insecure, schedule)
+            credentials = Credentials.of(token, tls)
+            endpoint = Endpoint(server, bind, credentials, insecure, schedule, denied)
         stack.enter_context(endpoint)
         if unasked:
             bound = str(Address(bind.host, Address.parse(endpoint.address).port))

@@ -37,6 +37,7 @@ WORDING = {
     "optimizer=": "--optimizer",
     "pass journal=False": "pass --no-journal",
     "token=": "--token-file",
+    "deny_workers": "--deny-worker",
     "insecure=True": "--insecure",
     "Address already in use": "Address already in use; stop what holds it, or choose another port",
 }

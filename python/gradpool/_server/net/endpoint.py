@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Collection
 
 from ..._base import checks
 from ..._base.closing import Closing
@@ -16,6 +17,7 @@ from ...errors import CheckpointError
 from ..parameter_server import ParameterServer, checkpointer_of, coordinator_of
 from ..storage.checkpoint import resolve
 from ..storage.schedule import Schedule
+from .roles import Gate
 from .socket_session import SocketSession
 from .uploads import Uploads
 
@@ -37,6 +39,7 @@ class Endpoint(ProcessBound, Closing):
         credentials: Credentials,
         insecure: bool,
         schedule: Schedule | None,
+        denied: Collection[int] = (),
     ) -> None:
         super().__init__()
         self._coordinator = coordinator = coordinator_of(server)
@@ -52,8 +55,15 @@ class Endpoint(ProcessBound, Closing):
             if schedule is not None:
                 on_failure.callback(schedule.abort)
                 schedule.claim()
+            if denied and not credentials.token:
+                raise ValueError("deny_workers needs a token, since ids are otherwise not proved")
+            self._gate = gate = Gate(coordinator, denied)
             self._listener = Listener(
-                address, messages.SERVICE, credentials, self._serve, insecure=insecure
+                address,
+                messages.SERVICE,
+                credentials,
+                self._serve,
+                insecure=insecure,
             )
             on_failure.callback(self._listener.close)
             on_failure.callback(self._closing.set)
@@ -61,6 +71,7 @@ class Endpoint(ProcessBound, Closing):
                 coordinator.share()
             if schedule is not None:
                 schedule.start()
+            gate.dismiss_denied()
             self._keeper.start()
             self._listener.start()
             on_failure.pop_all()
@@ -136,7 +147,10 @@ class Endpoint(ProcessBound, Closing):
                 return connection.close()
             self._connections.add(connection)
         try:
-            SocketSession(connection, self._coordinator, self._uploads).serve()
+            with self._gate.place_for(connection.principal.claims) as has_room:
+                if not has_room:
+                    return connection.close()
+                SocketSession(connection, self._coordinator, self._uploads).serve()
         finally:
             with self._lock:
                 self._connections.remove(connection)
@@ -167,6 +181,7 @@ def serve(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     journal: bool | None = None,
+    deny_workers: Collection[int] = (),
 ) -> Endpoint:
     """Puts a server on the network, and returns at once.
 
@@ -185,6 +200,7 @@ def serve(
             sees it, so that a killed server resumes with nothing lost. That costs a write of each
             push, uncompressed; pushes that overlap share the sync. False saves on close, and in
             each minute with a change, or less often if that would take over 5% of the time.
+        deny_workers: Ids whose tokens from `derive_token` are refused. No round waits for them.
 
     The journal's files are `CHECKPOINT.journal.N`; move them with the checkpoint, while the server
     is stopped. A checkpoint is taken in the background each time the journal gains four times its
@@ -219,4 +235,5 @@ def serve(
         schedule = Schedule(
             coordinator_of(server), checkpointer_of(server), path, checkpoint_every, journal=journal
         )
-    return Endpoint(server, parsed, credentials, checks.flag("insecure", insecure), schedule)
+    insecure = checks.flag("insecure", insecure)
+    return Endpoint(server, parsed, credentials, insecure, schedule, deny_workers)

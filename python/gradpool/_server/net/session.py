@@ -1,6 +1,6 @@
 """The one request handler, which local, shared-memory and TCP clients all reach.
 
-`HANDLERS`, at the end, lists every request with its handler.
+`HANDLERS`, at the end, lists every request with the role that it needs, and its handler.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from ..._protocol.messages import Reply, Request
 from ..._protocol.settings import Staleness
 from ..._tensors.layout import Indices, Layout
 from ..._tensors.rows import TableRows
-from ..._transport import Broken, Cancelled
+from ..._transport import Broken, Cancelled, Claims
 from ..._update.optimizers import OptimizerMap
 from ..._update.state import join_state, split_state, state_layout
 from ...errors import GradpoolError, NonFiniteError, ProtocolError, TensorMismatchError
@@ -25,6 +25,8 @@ from ..coordinator import Coordinator
 from ..machine.payloads import Push, PushedTensors, Staged
 from ..machine.records import Contribution
 from ..report import job_status, report
+from . import roles
+from .roles import Role
 
 _log = logging.getLogger("gradpool.server")
 
@@ -74,6 +76,18 @@ class Session:
     def abandon(self) -> None:
         """Closes as dropped, a little later. Takes no lock, so a finalizer may call it."""
         self._coordinator.abandon(self._connection)
+
+    def screen(self, request: Request, claims: Claims) -> Reply | None:
+        """Raises if a derived token may not make a request. A reply stands in for handling it."""
+        if (handler := HANDLERS.get(type(request))) is None:
+            raise ProtocolError(f"unexpected {type(request).__name__}")
+        roles.check_role(claims, request, handler.role)
+        if handler.guard is None or (
+            isinstance(request, protocol.Contribute)  # a resend, which can change nothing
+            and request.sequence <= self._state.applied(self._instance)
+        ):
+            return None
+        return self._runner.read(handler.guard, self._state, claims, request)
 
     def payload_layout(self, request: Request) -> Expected | None:
         """Which tensors come with a request."""
@@ -380,32 +394,40 @@ class Session:
 class Handler(NamedTuple):
     """How one type of request is answered. If tensors come with it, `answer` gets them too."""
 
+    role: Role  # the least that may make it
     answer: Callable[..., Answer]
     payload: Callable[[Session, Any], Expected] | None = None
+    guard: roles.Guard | None = None  # for a role below the root
 
 
 HANDLERS: dict[type[Request], Handler] = {
-    protocol.Contribute: Handler(Session._contribute, Session._push_layout),
-    protocol.CheckPush: Handler(Session._check_push),
-    protocol.NoteRefusal: Handler(Session._note_refusal),
-    protocol.GetWeights: Handler(Session._weights),
-    protocol.Pull: Handler(Session._pull),
-    protocol.GetChanges: Handler(Session._changes),
-    protocol.Describe: Handler(Session._describe),
-    protocol.Initialize: Handler(Session._initialize, lambda _, new: (Layout(new.specs), None)),
-    protocol.CompleteSetup: Handler(Session._complete_setup),
-    protocol.GetState: Handler(Session._get_state),
-    protocol.SetState: Handler(Session._set_state, Session._state_layout),
-    protocol.HandBack: Handler(Session._hand_back, Session._model_layout),
-    protocol.Force: Handler(Session._force),
-    protocol.Realign: Handler(Session._realign),
-    protocol.SkipRound: Handler(Session._skip_round),
-    protocol.GetLastPushes: Handler(Session._last_pushes),
-    protocol.Membership: Handler(Session._set_member),
-    protocol.ClaimId: Handler(Session._claim_id),
-    protocol.Goodbye: Handler(Session._goodbye),
-    protocol.Enrol: Handler(Session._enrol),
-    protocol.GetJobStatus: Handler(Session._job_status),
-    protocol.ExpectRanks: Handler(Session._expect_ranks),
-    protocol.GetStats: Handler(Session._stats),
+    protocol.Contribute: Handler(
+        Role.WORKER, Session._contribute, Session._push_layout, guard=roles.guard_push
+    ),
+    protocol.CheckPush: Handler(Role.WORKER, Session._check_push, guard=roles.guard_trial),
+    protocol.NoteRefusal: Handler(Role.WORKER, Session._note_refusal),
+    protocol.GetWeights: Handler(Role.WORKER, Session._weights),
+    protocol.Pull: Handler(Role.WORKER, Session._pull),
+    protocol.GetChanges: Handler(Role.WORKER, Session._changes),
+    protocol.Describe: Handler(Role.OBSERVER, Session._describe),
+    protocol.Initialize: Handler(
+        Role.ROOT, Session._initialize, lambda _, new: (Layout(new.specs), None)
+    ),
+    protocol.CompleteSetup: Handler(Role.ROOT, Session._complete_setup),
+    protocol.GetState: Handler(Role.ROOT, Session._get_state),
+    protocol.SetState: Handler(Role.ROOT, Session._set_state, Session._state_layout),
+    protocol.HandBack: Handler(
+        Role.WORKER, Session._hand_back, Session._model_layout, guard=roles.guard_hand_back
+    ),
+    protocol.Force: Handler(Role.ROOT, Session._force),
+    protocol.Realign: Handler(Role.WORKER, Session._realign, guard=roles.guard_realign),
+    protocol.SkipRound: Handler(Role.WORKER, Session._skip_round),
+    protocol.GetLastPushes: Handler(Role.WORKER, Session._last_pushes),
+    protocol.Membership: Handler(Role.WORKER, Session._set_member),
+    protocol.ClaimId: Handler(Role.WORKER, Session._claim_id, guard=roles.guard_claim_id),
+    protocol.Goodbye: Handler(Role.OBSERVER, Session._goodbye),
+    protocol.Enrol: Handler(Role.WORKER, Session._enrol, guard=roles.guard_enrol),
+    protocol.GetJobStatus: Handler(Role.OBSERVER, Session._job_status),
+    protocol.ExpectRanks: Handler(Role.ROOT, Session._expect_ranks),
+    protocol.GetStats: Handler(Role.OBSERVER, Session._stats),
 }

@@ -9,13 +9,13 @@ from ..._base import limits
 from ..._native import Pinned, Region, Tensors
 from ..._protocol import messages as protocol
 from ..._tensors.layout import Indices, Layout
-from ..._transport import Broken, Connection, Deadline, Expired, Stalled
+from ..._transport import Broken, Claims, Connection, Deadline, Expired, Stalled
 from ..._transport.segments import LARGE_BYTES
-from ...errors import GradpoolError, ProtocolError
+from ...errors import AuthenticationError, GradpoolError, ProtocolError
 from ..coordinator import Coordinator
 from ..machine.payloads import Push, Staged
 from ..runner import JournalFailedError
-from . import uploads
+from . import roles, uploads
 from .large_payloads import SessionTransfers
 from .session import Answer, Session
 
@@ -37,6 +37,7 @@ class SocketSession:
         self._connection = connection
         self._coordinator = coordinator
         self._turns = turns
+        self._claims = connection.principal.claims  # None for the root
         self._arenas: dict[int, tuple[Region, Tensors]] = {}  # the client's memory, mapped here
         self._leases: dict[int, Pinned] = {}
         self._last_lease = 0
@@ -49,6 +50,9 @@ class SocketSession:
         try:
             connection.break_when_unacknowledged(protocol.UNACKNOWLEDGED_SECONDS)
             hello = protocol.decode_opening(connection.receive(Deadline(limits.STALL_SECONDS)))
+            if self._claims is not None:
+                with roles.counted(self._coordinator, self._claims):
+                    hello = roles.check_opening(self._claims, hello)
             if not isinstance(hello, protocol.Hello):
                 return self._coordinator.arbiter.serve(connection, hello)
             session = Session(self._coordinator, hello, self._check_client, self._tell_client)
@@ -86,6 +90,10 @@ class SocketSession:
         if isinstance(request, protocol.Release):
             self._release(request)
             return True
+        if self._claims is not None and (verdict := self._screen(session, request, self._claims)):
+            connection.skip_payload(None)
+            connection.send(protocol.encode(verdict), None)
+            return True
         large = self._large
         resumed = large.resumed_download(request) if large.may_resume else None
         reply, tensors = resumed or self._answer(session, request)
@@ -118,6 +126,19 @@ class SocketSession:
         if large.may_resume:
             large.drop_kept()
         return not isinstance(request, protocol.Goodbye)
+
+    def _screen(
+        self, session: Session, request: protocol.Request, claims: Claims
+    ) -> protocol.Reply | None:
+        """The reply to a derived token's request, unless that is to be handled."""
+        is_push = isinstance(request, protocol.Contribute)  # whose refusal the session counts
+        try:
+            with contextlib.nullcontext() if is_push else roles.counted(self._coordinator, claims):
+                return session.screen(request, claims)
+        except (GradpoolError, ValueError, TypeError) as error:
+            if isinstance(error, AuthenticationError):
+                _log.warning("refused %s: %s", self._connection.peer, error)
+            return session.refuse(request, error)
 
     def _answer(self, session: Session, request: protocol.Request) -> Answer:
         try:
