@@ -1,0 +1,56 @@
+"""Reads and writes one file, at a path or at an s3://, gs://, az:// or file:// URL."""
+
+import contextlib
+import os
+import tempfile
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import files
+from .bucket.store import Prefix, checked_url, is_url
+
+
+@contextlib.contextmanager
+def reading(location: str | os.PathLike[str]) -> Iterator[str | None]:
+    """A local path with the file's contents, or None if there is no such file.
+
+    A store that fails raises CheckpointError, after half a minute of trying if that might help.
+    """
+    if (path := _local(location)) is not None:
+        yield path if os.path.exists(path) else None
+        return
+    bucket, name = _object(str(location))
+    with tempfile.TemporaryDirectory(prefix="gradpool-") as folder:
+        copy = os.path.join(folder, "file")
+        yield copy if bucket.download(name, copy) else None
+
+
+@contextlib.contextmanager
+def replacing(location: str | os.PathLike[str]) -> Iterator[str]:
+    """A local path to write. Unless the block raises, it then replaces the file, atomically."""
+    if (path := _local(location)) is not None:
+        with files.drafted(path) as (draft, publish):
+            yield draft
+            publish()
+        return
+    bucket, name = _object(str(location))
+    with tempfile.TemporaryDirectory(prefix="gradpool-") as folder:
+        yield (draft := os.path.join(folder, "file"))
+        bucket.put(name, Path(draft))
+
+
+def _local(location: str | os.PathLike[str]) -> str | None:
+    if not is_url(location):
+        return os.path.realpath(os.fsdecode(location))
+    scheme, _, rest = checked_url(str(location)).partition("://")
+    return os.path.realpath(urllib.parse.unquote(rest)) if scheme == "file" else None
+
+
+def _object(url: str) -> tuple[Prefix, str]:
+    prefix, _, name = checked_url(url).rpartition("/")
+    if prefix.endswith("/"):
+        raise ValueError(
+            f"{url!r} names a bucket; add the file's name, as in {url}/run.safetensors"
+        )
+    return Prefix(prefix), name
