@@ -20,7 +20,7 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 endif
 
-.PHONY: chaos fuzz test-slow test-torch test-torch-here
+.PHONY: chaos fuzz test-slow test-flower test-torch test-torch-here
 .PHONY: demo test lint format test-native test-emulated wheel bench bench-python bench-native clean
 
 demo: $(VENV)/has-gradpool
@@ -31,6 +31,11 @@ WHICH_test-slow := slow
 
 test test-slow: $(VENV)/has-gradpool $(VENV)/group-test
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --durations=20 -m '$(WHICH_$@)' $(ARGS)
+
+# Flower pins older versions of packages that the other tests use, so it goes into a folder that
+# only these have on their path.
+test-flower: $(VENV)/has-gradpool $(VENV)/group-test $(VENV)/has-flower
+	PYTHONPATH=$(abspath $(VENV)/flower) $(BIN)/python -m pytest tests/flower $(ARGS)
 
 # VERSION is a release of torch, or "newest", or "oldest" for the lower end of every extra's
 # ranges. Each gets an environment of its own.
@@ -118,7 +123,8 @@ BUILD_REQUIRES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 
 LOWER_ENDS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-	ranges = sum(project["optional-dependencies"].values(), []); \
+	extras = project["optional-dependencies"]; del extras["flower"]; \
+	ranges = sum(extras.values(), []); \
 	print(*(each.replace(">=", "==") for each in ranges))
 
 $(BIN)/python:
@@ -131,6 +137,10 @@ $(VENV)/has-tools: pyproject.toml | $(BIN)/python
 
 $(VENV)/has-gradpool: $(VENV)/has-tools $(SOURCES)
 	$(PIP) --no-build-isolation --config-settings build-dir=$(VENV)/build --editable '.[demo]'
+	touch $@
+
+$(VENV)/has-flower: $(VENV)/has-tools
+	$(PIP) --upgrade --no-warn-conflicts --target $(VENV)/flower flwr
 	touch $@
 
 $(VENV)/group-%: $(VENV)/has-tools

@@ -19,7 +19,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SDIST_ENTRIES = {"CMakeLists.txt", "PKG-INFO", "README.md", "cpp", "pyproject.toml", "python"}
 # The modules that need an extra of the same name, and the package that it must bring.
-EXTRAS = {"huggingface": "transformers", "lightning": "lightning", "ray": "ray", "torch": "torch"}
+EXTRAS = {
+    "flower": "flwr",
+    "huggingface": "transformers",
+    "lightning": "lightning",
+    "ray": "ray",
+    "torch": "torch",
+}
 WITHOUT_EXTRA = """
 import importlib, importlib.metadata, sys
 print(*importlib.metadata.requires("gradpool"), sep="\\n")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from .compute import kernels, rules, staging, wire
+from .compute import flower, kernels, rules, staging, wire
 from .groups import all_reduce, elastic, training
 from .harness import report, tables
 from .harness.measuring import run_rows
@@ -20,6 +20,7 @@ from .serving import growth, journal, load, memory, server, sparse
 _GROUPS = (
     kernels,
     rules,
+    flower,
     server,
     sparse,
     all_reduce,

@@ -91,8 +91,8 @@ def test_a_pages_code_runs(name, tmp_path, monkeypatch):
         names = {"np": np, "gp": gp, "stack": stack, "served": served} if name in PRELUDES else {}
         exec(textwrap.dedent(PRELUDES.get(name, "")), names)
         for block in blocks(name):
-            if "gradpool.ray" in block:
-                continue  # needs the sandbox: see below
+            if "gradpool.ray" in block or "gradpool.flower" in block:
+                continue  # see below, and tests/flower
             source = re.sub(r'"[\w.]+:5000"', lambda _: repr(served(gp.ParameterServer())), block)
             code = compile(source, str(PAGES[name]), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             if (coroutine := eval(code, names)) is not None:

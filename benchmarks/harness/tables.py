@@ -14,6 +14,8 @@ SELECTION = (
     "kernels/average",
     "kernels/adam-4",
     "rules/median",
+    "flower/mean",
+    "flower/median",
     "server/4kb",
     "server/1000-tensors",
     "server/100mb-tcp",

@@ -83,7 +83,7 @@ __all__ = [
 if not _typing.TYPE_CHECKING:  # where it would make every misspelt name pass
 
     def __getattr__(name: str) -> _typing.NoReturn:
-        extras = ("huggingface", "lightning", "ray", "torch")
+        extras = ("flower", "huggingface", "lightning", "ray", "torch")
         hint = f"; add `import gradpool.{name}`" if name in extras else ""
         raise AttributeError(f"module 'gradpool' has no attribute {name!r}{hint}")
 

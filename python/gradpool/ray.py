@@ -152,7 +152,7 @@ def serve(
             for index, place in enumerate(places)
         ]
     )
-    shard = ray.remote(**_RESOURCES, max_restarts=-1, max_task_retries=-1)(_Shard)
+    shard = ray.remote(**_RESOURCES, max_restarts=-1, max_task_retries=-1)(_ShardActor)
     actors = [
         shard.options(scheduling_strategy=place).remote(
             _Plan(index, shards, public, port, credentials, directory, every, journal, settings)
@@ -204,7 +204,7 @@ class _Plan:
     settings: dict[str, Any]
 
 
-class _Shard:
+class _ShardActor:
     """The actor. It serves from its constructor, the only call that Ray repeats on a restart."""
 
     def __init__(self, plan: _Plan) -> None:

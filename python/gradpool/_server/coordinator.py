@@ -17,7 +17,7 @@ from .._tensors.compression import Encoding
 from .._tensors.layout import Indices, Layout
 from .._tensors.rounded_pulls import CatchUp, Progress
 from .._update import state as optimizer_state
-from ..errors import StaleUpdateError
+from ..errors import AuthenticationError, StaleUpdateError
 from .connections import ClientConnection, Connections
 from .fingerprint import fingerprint
 from .machine import decide, job, records
@@ -281,7 +281,8 @@ class Coordinator:
             runner.apply(record)
             # Stale contributions are a normal part of asynchronous training.
             level = logging.DEBUG if isinstance(reason, StaleUpdateError) else logging.INFO
-            _log.log(level, "refused a contribution from worker %s: %s", node, reason)
+            if not isinstance(reason, AuthenticationError):  # which is logged with the address
+                _log.log(level, "refused a contribution from worker %s: %s", node, reason)
             staleness = None if base is None else state.rounds.version - base
             for feed in runner.feeds:
                 feed.note_refusal(ContributionRecord(node, weight, staleness, record.reason))

@@ -157,7 +157,8 @@ class ServedModel:
         held: list[Indices] = []
         for each, pushed in pushes:
             assert each.weight is not None
-            brought = brought or each.optimizers
+            if kind == "gradient" or each.push is None:  # no client chooses a step of parameters
+                brought = brought or each.optimizers
             has_rows = has_rows or bool(each.rows)
             held.append(each.held() if each.rows else each.indices)
             if pushed.tensors is not None:
@@ -169,7 +170,7 @@ class ServedModel:
         if combined is not None:
             terms, held = [(combined, 1.0, 1.0)], [combined.indices]
         optimizers = self._own[kind]
-        if brought is not None and kind == "gradient":
+        if brought is not None:
             optimizers, self._own_fit = brought, False
 
         written = self.writes.expect(version, held)
