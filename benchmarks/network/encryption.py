@@ -1,9 +1,10 @@
-"""Encrypted transfers between two hosts whose link has no limit, beside one bare `ssl` socket."""
+"""Encrypted transfers between two hosts, near and far apart, beside one bare `ssl` socket."""
 
 import socket
+import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,15 +15,29 @@ from ..harness.links import PORT, network, start
 from ..harness.processes import pause
 from ..harness.rows import GRADPOOL, Contestant, Row
 from ..harness.timing import time_steps
-from ..harness.work import MB, Work, verify
+from ..harness.work import KB, MB, Work, verify
 
 
-def _times(work: Work, serve: Callable[..., None], client: Callable[..., Any], push: bool) -> Any:
-    with network(2, [None, None]) as (far, near), start(far, serve, work, far.ip, push) as server:
-        with start(near, client, work, server.receive(), push) as job:
-            seconds = job.result()
-        server.resume()
-        server.result()
+class _Link(NamedTuple):
+    rate: str | None = None
+    rtt_ms: float = 0
+    loss: float = 0
+    congestion: str = "cubic"  # as most machines have
+    buffers: int | None = None  # the most that a socket's may hold, if not Linux's default
+
+
+def _times(
+    work: Work, link: _Link, serve: Callable[..., None], client: Callable[..., Any], push: bool
+) -> Any:
+    delays = {"rtt_ms": [0, link.rtt_ms], "loss": [0, link.loss], "congestion": link.congestion}
+    with network(2, [None, link.rate], **delays) as (far, near):
+        for host in (far, near) if link.buffers else ():
+            host.allow_socket_buffers(link.buffers)
+        with start(far, serve, work, far.ip, push) as server:
+            with start(near, client, work, server.receive(), push) as job:
+                seconds = job.result()
+            server.resume()
+            server.result()
     return seconds
 
 
@@ -43,6 +58,21 @@ def _client(work: Work, ip: str, push: bool) -> list[float]:
         seconds = time_steps(lambda: client.pull_parameters(out=arrays), work)
     verify(arrays, (1, work.parameters()))
     return seconds
+
+
+def _connections(work: Work, ip: str, push: bool) -> list[float]:
+    """Round trips until a new client has pulled a small model, less the pull's own."""
+    clients, arrays = [], work.gradients()
+
+    def connect() -> None:
+        clients.append(gp.ParameterServerClient(f"{ip}:{PORT}"))
+        clients[-1].pull_parameters(out=arrays)
+
+    seconds = time_steps(connect, work)
+    for client in clients:
+        client.close()
+    verify(arrays, (1, work.parameters()))
+    return [each * 1000 / _FAR.rtt_ms - 1 for each in seconds]
 
 
 def _serve_bare(work: Work, ip: str, push: bool) -> None:
@@ -83,19 +113,58 @@ def _transfer(sock: socket.socket, array: Any, *, sends: bool) -> None:
     sock.sendall(b"!")
 
 
-_WORK = Work.of(100 * MB, steps=7)
+def _ours(work: Work, link: _Link, push: bool, name: str = GRADPOOL) -> Contestant:
+    return Contestant(name, _times, work, (link, _serve, _client, push))
+
+
+def _bare(work: Work, link: _Link, push: bool, name: str = "a bare ssl socket") -> Contestant:
+    return Contestant(name, _times, work, (link, _serve_bare, _client_bare, push), is_bound=True)
+
+
+_WORK, _SYNC = Work.of(100 * MB, steps=7), Work.of(12 * MB, steps=7)
+_LOSSY, _FAR = _Link("200mbit", 100, 0.001), _Link(rtt_ms=200)
+_BBR = "a bare ssl socket with BBR"
+_WAYS = ("download", False), ("upload", True)
 
 ROWS = [
+    *(
+        Row(
+            f"links/encrypted-{way}",
+            f"Encrypted {way} of 100 MB",
+            _ours(_WORK, _Link(), push),
+            (_bare(_WORK, _Link(), push),),
+            target=0.85,
+        )
+        for way, push in _WAYS
+    ),
+    *(
+        Row(
+            f"links/lossy-{way}{suffix}",
+            f"{way.title()} of 12 MB at 200 Mbit/s, 100 ms and 0.1% loss, BBR {bbr}",
+            _ours(_SYNC, _LOSSY._replace(congestion=congestion), push),
+            (_bare(_SYNC, _LOSSY._replace(congestion="bbr"), push, _BBR),),
+            target=target,
+        )
+        for way, push in _WAYS
+        for suffix, bbr, congestion, target in (
+            ("", "allowed", "cubic", 0.8),
+            ("-cubic", "denied", "lock cubic", 0.5),
+        )
+    ),
     Row(
-        f"links/encrypted-{name}",
-        f"Encrypted {name} of 100 MB",
-        Contestant(GRADPOOL, _times, _WORK, (_serve, _client, push)),
-        (
-            Contestant(
-                "a bare ssl socket", _times, _WORK, (_serve_bare, _client_bare, push), is_bound=True
-            ),
-        ),
-        target=0.85,
-    )
-    for name, push in (("download", False), ("upload", True))
+        "links/far-upload",
+        "Upload of 100 MB at 200 ms, with no rate limit",
+        _ours(_WORK, _FAR, True),
+        (_ours(_WORK, _FAR._replace(buffers=32 << 20), True, f"{GRADPOOL}, 32 MiB buffers"),),
+        target=0.7,
+    ),
+    Row(
+        "links/connect",
+        "Round trips to connect with TLS and learn the model",
+        Contestant(GRADPOOL, _times, Work.of(KB, steps=2), (_FAR, _serve, _connections, False)),
+        target=4,
+        kind="limit",
+        unit="",
+        figure=lambda counts: round(statistics.median(counts)),
+    ),
 ]

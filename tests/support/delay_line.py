@@ -9,6 +9,7 @@ up to 64 KB. Loss is still by packet: it cuts one packet's worth out of such a s
 """
 
 import collections
+import contextlib
 import fcntl
 import itertools
 import math
@@ -25,6 +26,7 @@ _TUNSETOFFLOAD, _CHECKSUMS_AND_TSO = 0x400454D0, 0x01 | 0x02
 # Offsets in a frame: struct virtio_net_hdr, Ethernet, IPv4 without options, then TCP.
 _GSO_TYPE, _GSO_SIZE, _IP, _TCP = 1, 4, 24, 44
 _FIN = 0x01
+_BATCH, _TICK_SECONDS = 2000, 0.0002  # waking for each frame would take most of the time
 
 
 def open_tap(name):
@@ -88,14 +90,17 @@ def carry(first, second, seconds, loss):
         for tap in select.select([sys.stdin, first, second], [], [], pause)[0]:
             if tap is sys.stdin:
                 return
-            for frame in loss.survivors(os.read(tap, 1 << 17)):
-                in_flight.append((time.monotonic() + seconds, across[tap], frame))
+            with contextlib.suppress(BlockingIOError):
+                for _ in range(_BATCH):
+                    for frame in loss.survivors(os.read(tap, 1 << 17)):
+                        in_flight.append((time.monotonic() + seconds, across[tap], frame))
         while in_flight and in_flight[0][0] <= time.monotonic():
             _, tap, frame = in_flight.popleft()
             try:
                 os.write(tap, frame)
             except OSError:  # the device is down
                 continue
+        time.sleep(_TICK_SECONDS)
 
 
 if __name__ == "__main__":

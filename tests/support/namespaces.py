@@ -60,6 +60,15 @@ class Host:
         """Whether any TCP socket of this host is."""
         return bool(_run(f"ip netns exec {self.name} ss --no-header --listening --tcp"))
 
+    def connections(self):
+        """How many of this host's TCP sockets are connected."""
+        return _run(f"ip netns exec {self.name} ss --no-header --tcp").count(b"ESTAB")
+
+    def allow_socket_buffers(self, size):
+        """Lets TCP's buffers grow to `size` bytes each way, as an administrator could."""
+        for name in "tcp_wmem", "tcp_rmem":
+            self.call(Path(f"/proc/sys/net/ipv4/{name}").write_text, f"4096 131072 {size}")
+
     def add_address(self, ip):
         _run(f"ip -n {self.name} address add {ip}/24 dev {INTERFACE}")
 

@@ -38,6 +38,10 @@ class Proxy:
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
+    @property
+    def connections(self):
+        return len(self._pairs)
+
     def cut(self, direction, after):
         """Ends the connection that carries the byte `after` bytes from now, just before it."""
         self._arm([direction, after, False])

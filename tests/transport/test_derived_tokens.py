@@ -33,9 +33,12 @@ def shake_hands(listeners, clients, *, tls=None, transport="tcp", check_claims=l
     listener.start()
     with contextlib.closing(listener):
         credentials = Credentials.of(clients, tls)
-        dial(listener.address, "server", credentials, transport, Deadline(30)).close()
-        found = dict(admitted.get(timeout=30) for _ in range(2 if transport == "shm" else 1))
-    return found[transport == "shm"].claims
+        connection = dial(listener.address, "server", credentials, transport, Deadline(30))
+        connection.close()
+        found = dict(admitted.get(timeout=30) for _ in range(1 + connection.is_local))
+    claims = found[connection.is_local].claims
+    assert connection.is_local == (transport == "shm" and claims is None)
+    return claims
 
 
 def test_a_token_is_its_claims_and_their_hmac():

@@ -186,12 +186,6 @@ def test_collectives_of_every_size_pass_through_tls(hierarchical):
     assert run_threads(3, work, hosts="aab", token=TOKEN, tls=True) == [{"TLSv1.3"}] * 3
 
 
-def test_connecting_takes_three_round_trips_after_tcps_own(stack):
-    proxy = stack.enter_context(Proxy(served(stack)))
-    stack.enter_context(gp.ParameterServerClient(proxy.address, token=TOKEN, transport="tcp"))
-    assert proxy.round_trips == 3  # TLS, the proofs, and Hello
-
-
 @pytest.mark.parametrize("direction", [UP, DOWN])
 def test_a_cut_anywhere_in_the_handshake_is_retried(stack, direction):
     proxy = stack.enter_context(Proxy(served(stack), record=True))

@@ -50,7 +50,7 @@ def test_a_server_cannot_prove_the_token_by_echoing_the_clients_proof():
     def impostor(connection):
         connection.receive(None)
         connection.send(msgspec.msgpack.encode(Challenge(bytes(32))), None)
-        _, digest = msgspec.msgpack.decode(connection.receive(None))
+        _, digest, _ = msgspec.msgpack.decode(connection.receive(None))
         connection.send(msgspec.msgpack.encode(Admitted(digest, None)), None)
 
     with answered_by(impostor) as connection, pytest.raises(AuthenticationError, match="prove"):

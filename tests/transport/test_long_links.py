@@ -8,8 +8,11 @@ import threading
 import numpy as np
 import pytest
 
+import gradpool as gp
 from gradpool._transport import Address, Credentials, Deadline, Listener, dial
 from support import namespaces
+from support.proxy import Proxy
+from support.servers import eventually
 
 CREDENTIALS = Credentials(b"secret", None)
 
@@ -56,3 +59,34 @@ def test_a_lossy_link_loses_packets_and_the_bytes_still_arrive():
     assert received == sent
     assert retransmitted >= 5  # of about 1,450 packets, 29 are lost
     assert least_rtt_us >= 10_000
+
+
+@pytest.mark.parametrize(("rtt_ms", "many"), [(0, False), (20, True)], ids=["LAN", "far"])
+def test_lanes_are_opened_for_a_long_lossy_link_and_never_on_a_lan(rtt_ms, many):
+    model = {"w": np.arange(500_000, dtype="f")}
+    server = gp.ParameterServer(optimizer=gp.optim.SGD(0.5))
+    server.initialize(model)
+    links = {"rtt_ms": [0, rtt_ms], "loss": [0, 0.01 * many], "congestion": "lock cubic"}
+    with (
+        namespaces.cluster(2, **links) as (a, b),
+        a.call(gp.serve, server, f"{a.ip}:0", token="secret") as endpoint,
+        b.call(gp.ParameterServerClient, endpoint.address, 0, token="secret") as client,
+    ):
+
+        def step():
+            pulled = b.call(client.push_pull, model)["w"]
+            assert (pulled == model["w"] * (1 - server.current_round() / 2)).all()
+            return b.connections() > 1
+
+        assert eventually(step) if many else not any(step() for _ in range(5))
+
+
+@pytest.mark.parametrize("tls", [None, False])
+def test_hello_goes_with_the_proof(tls):
+    """TCP's own round trip is not counted. The first is TLS's, or else the challenge's."""
+    with (
+        gp.serve(gp.ParameterServer(), token="secret", tls=tls) as endpoint,
+        Proxy(endpoint.address) as proxy,
+        gp.ParameterServerClient(proxy.address, token="secret", tls=tls, transport="tcp"),
+    ):
+        assert proxy.round_trips == 2

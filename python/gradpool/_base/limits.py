@@ -5,6 +5,8 @@ HANDSHAKE_BYTES = 2048  # the same, before authentication
 HANDSHAKE_SECONDS = 5.0
 UNAUTHENTICATED = 256  # connections in their handshake; one more evicts the oldest
 CONNECTIONS = 4096
+LANES = 32  # TCP connections that carry one stream over a long link
+ALL_LANES = 1024  # that a process adds to all its streams
 RANKS = 1024  # in a group, where every pair is linked
 
 TENSORS = 1 << 18

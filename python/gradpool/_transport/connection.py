@@ -1,6 +1,7 @@
 """Sends and receives frames on one socket: TCP, with or without TLS, or Unix.
 
-A frame is a short message followed by an optional payload of tensor bytes; see frames.pyx.
+A frame is a short message followed by an optional payload of tensor bytes; see frames.pyx. Between
+distant hosts the frames pass through lanes.py, which may add more sockets.
 """
 
 import array
@@ -20,7 +21,8 @@ from ..errors import ProtocolError
 from . import frames
 from .credentials import Principal
 from .deadline import Deadline
-from .tcp_state import TcpState, ask_for_bbr
+from .lanes import Lanes
+from .tcp_state import WOULD_BLOCK, TcpState, ask_for_bbr
 
 _QUICK_SECONDS = 1e-3  # while the peer answers this fast, a wait spins before it sleeps
 _SMALL_FRAME_BYTES = 16 << 10  # a frame this small is sent in one call that keeps the GIL
@@ -30,7 +32,6 @@ _TLS_BATCH_BYTES = 256 << 10  # the most that is handed to TLS, or taken from it
 _MOST_FDS = 128  # received descriptors that may wait for `take_fds`
 _LOOK_SECONDS = 5.0  # how often a long wait asks the kernel why sent data has not arrived
 _QUICK_DELIVERY_SECONDS = 0.05
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Broken(Exception):
@@ -59,6 +60,7 @@ class Connection:
         self.bytes_sent = 0
         self.bytes_received = 0
         self.socket = forks.close_in_children(sock)
+        self.lanes: Lanes | None = None  # the handshake sets it, and all then passes through them
         self._encrypted = False
         self._decoder = frames.Decoder(limits.HANDSHAKE_BYTES, 0)
         self._takes_fds = False
@@ -103,9 +105,9 @@ class Connection:
                 self._tolerating = state.peer_is_not_reading
                 limit = 0 if self._tolerating else self._unacknowledged_ms
                 self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
+            return state.outstanding if self.lanes is None else self.lanes.outstanding
         except OSError:
             return False  # the wait will find out what is wrong
-        return state.outstanding
 
     def await_delivery(self, began: float) -> None:
         """After a slow send, waits until the kernel's buffer has reached the peer too.
@@ -119,7 +121,7 @@ class Connection:
             if self._poll(select.POLLIN, pause):
                 break
             pause = min(1.5 * pause, 1.0)
-        if not TcpState.of(self.socket).established:
+        if not TcpState.of(self.socket).established or (self.lanes and self.lanes.failure):
             raise Broken("the connection was closed")
 
     def outlast_stall(self) -> None:
@@ -187,14 +189,16 @@ class Connection:
         first = 0
         while True:
             try:
-                if self._encrypted:
+                if self.lanes is not None:
+                    sent = self.lanes.send(memoryview(buffers[first])[:_TLS_BATCH_BYTES], left)
+                elif self._encrypted:
                     sent = self.socket.send(memoryview(buffers[first])[:_TLS_BATCH_BYTES])
                 elif not rights and len(buffers) == 1 and isinstance(buffers[0], bytes):
                     sent = _native.send_now(self.socket.fileno(), buffers[0])
                 else:
                     sent = self.socket.sendmsg(buffers[first : first + _IOV_MAX], rights)
             except OSError as error:
-                if read is None or not isinstance(error, _WOULD_BLOCK):
+                if read is None or not isinstance(error, WOULD_BLOCK):
                     self._recover(error, select.POLLOUT, deadline)
                     continue
                 if not self.buffered:
@@ -216,12 +220,26 @@ class Connection:
     def receive(self, deadline: Deadline | None) -> bytes:
         """The next frame's message. Receive or skip its payload before calling this again."""
         decoder = self._decoder
-        if decoder.idle and not self._encrypted:
+        if decoder.idle and not self._encrypted and self.lanes is None:
             self._await_frame(deadline)
             decoder.filled(self._read(decoder.space(), deadline))
         while (message := decoder.next_message()) is None:
             decoder.filled(self._read(decoder.space(), deadline, decoder.idle))
         return message
+
+    def receive_exactly(self, deadline: Deadline) -> bytes:
+        """As `receive`, but slowly, without reading ahead of the message."""
+        while (message := self._decoder.next_message()) is None:
+            self._decoder.filled(self._read(self._decoder.space()[:1], deadline))
+        return message
+
+    def put_back(self, message: bytes) -> None:
+        """Makes a message that came within the handshake the next one to be received."""
+        if not self._decoder.idle:
+            raise ProtocolError("the peer went on before the handshake had ended")
+        frame = frames.encode(message, 0)
+        self._decoder.space()[: len(frame)] = frame
+        self._decoder.filled(len(frame))
 
     @property
     def payload_left(self) -> int:
@@ -263,11 +281,14 @@ class Connection:
     @property
     def buffered(self) -> bool:
         """Whether part of a frame has been read ahead, which polling the socket does not show."""
-        sock = self.socket
-        return not self._decoder.idle or (isinstance(sock, ssl.SSLSocket) and sock.pending() > 0)
+        source = self.lanes or self.socket
+        holds_more = isinstance(source, Lanes | ssl.SSLSocket) and source.pending() > 0
+        return holds_more or not self._decoder.idle
 
     def readable(self) -> bool:
         """Whether the peer has sent something or hung up."""
+        if self.lanes is not None:
+            return self.lanes.poll(select.POLLIN, 0)
         return self.socket.fileno() < 0 or _native.readable(self.socket.fileno())
 
     def writable(self) -> bool:
@@ -295,13 +316,15 @@ class Connection:
 
     def interrupt(self) -> None:
         """Ends the connection, waking a thread that waits on it."""
+        if self.lanes is not None:
+            self.lanes.interrupt()
         with contextlib.suppress(OSError):
             # Not SSLSocket.shutdown, which would drop the TLS state under the other thread.
             socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._close_fds()
-        self.socket.close()
+        (self.lanes or self.socket).close()
 
     def _await_frame(self, deadline: Deadline | None) -> None:
         """Waits for a frame's first byte, spinning first if the last frame came quickly."""
@@ -314,7 +337,9 @@ class Connection:
     def _read(self, target: memoryview, deadline: Deadline | None, patient: bool = False) -> int:
         while True:
             try:
-                if self._encrypted:
+                if self.lanes is not None:
+                    count = self.lanes.recv_into(target)
+                elif self._encrypted:
                     count = _read_records(self.socket, target)
                 else:
                     fds = self._fds if self._takes_fds else None
@@ -333,7 +358,7 @@ class Connection:
         self, error: OSError, event: int, deadline: Deadline | None, patient: bool = False
     ) -> None:
         """Waits if the call that raised `error` would have blocked, and otherwise gives up."""
-        if not isinstance(error, _WOULD_BLOCK):
+        if not isinstance(error, WOULD_BLOCK):
             raise Broken(str(error)) from error
         if isinstance(error, ssl.SSLError):  # TLS may have to write in order to read
             event = select.POLLIN if isinstance(error, ssl.SSLWantReadError) else select.POLLOUT
@@ -343,6 +368,8 @@ class Connection:
         fd = self.socket.fileno()
         if fd < 0:
             raise Broken("the connection was closed")
+        if self.lanes is not None:
+            return self.lanes.poll(event, seconds)
         poller = select.poll()
         poller.register(fd, event)
         return bool(poller.poll(None if seconds is None else seconds * 1000))

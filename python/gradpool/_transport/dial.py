@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import logging
 import os
 import random
@@ -10,16 +11,18 @@ import socket
 import ssl
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base.long_wait import LongWait
 from .._base.wording import quoted
-from ..errors import ServerUnavailableError
+from ..errors import GradpoolError, ServerUnavailableError
 from .address import Address
 from .connection import Broken, Connection, is_shortage
 from .credentials import Credentials
-from .deadline import Deadline, Expired
-from .handshake import LocalOffer, NoTls, ask_why_no_tls, introduce
+from .deadline import Cancelled, Deadline, Expired
+from .handshake import LocalOffer, NoTls, Purpose, Unanswered, ask_why_no_tls, introduce
+from .lanes import Lanes
+from .tcp_state import peer_is_far
 
 _log = logging.getLogger("gradpool.transport")
 
@@ -27,6 +30,8 @@ _SILENT_SECONDS = 10.0  # then a warning is logged: a wrong address is likelier 
 _ATTEMPT_SECONDS = 10.0  # an attempt whose packets vanished should not use up the whole deadline
 _SEARCH_SECONDS = 1.5  # for each of several hosts to accept, since a firewall may silence some
 _jitter = random.Random()  # our own, so that a retry never disturbs the user's seeded sequence
+
+_Place = tuple[socket.AddressFamily, Any]  # one of the socket addresses that an `Address` has
 
 
 def check_transport(transport: object) -> str:
@@ -36,13 +41,25 @@ def check_transport(transport: object) -> str:
 
 
 def dial(
-    address: Address, service: str, credentials: Credentials, transport: str, deadline: Deadline
+    address: Address,
+    service: str,
+    credentials: Credentials,
+    transport: str,
+    deadline: Deadline,
+    opening: bytes = b"",
+    lanes: bool = False,
 ) -> Connection:
     """An authenticated connection, which `is_local` if shared memory is wanted and possible.
 
     Raises ServerUnavailableError at the deadline. A refusal is raised at once.
+
+    Args:
+        opening: A short first message that holds no secret, and can go with the proof to save a
+            round trip. It is never sent twice: once it has gone, a failure raises Broken.
+        lanes: Whether a long link may take several sockets, which leaves `socket` of no use.
     """
-    return dial_any([address], service, credentials, transport, deadline)[1]
+    caller = _Caller(service, credentials, transport, deadline, Purpose(opening, lanes))
+    return caller.reach([address], f"a {service}")[1]
 
 
 def dial_any(
@@ -57,91 +74,113 @@ def dial_any(
 
     `whom` names the listener in the log, more closely than `service` does.
     """
-    if credentials.context and credentials.context.protocol == ssl.PROTOCOL_TLS_SERVER:
-        raise ValueError("tls is a server's context; connect with ssl.create_default_context()")
-    where = str(addresses[0]) + (" or the job's other hosts" if len(addresses) > 1 else "")
-    accept_seconds = _SEARCH_SECONDS if len(addresses) > 1 else _ATTEMPT_SECONDS
-    began, pause, reason, warned = time.monotonic(), 0.005, "no answer", False
-    long_wait, whom = LongWait(), whom or f"a {service}"
-    try:
-        while True:
-            for address in addresses:
-                try:
-                    remote, offer = _open_tcp(
-                        address, service, credentials, deadline, accept_seconds
-                    )
-                    if transport != "tcp":
-                        remote = _prefer_local(
-                            remote, offer, service, credentials, transport, deadline
-                        )
-                    return address, remote
-                except (Broken, Expired) as error:
-                    if address == addresses[0]:
-                        reason = str(error) or "no answer"
+    caller = _Caller(service, credentials, transport, deadline, Purpose())
+    return caller.reach(addresses, whom or f"a {service}")
+
+
+class _Caller(NamedTuple):
+    service: str
+    credentials: Credentials
+    transport: str
+    deadline: Deadline
+    purpose: Purpose
+
+    def reach(self, addresses: Sequence[Address], whom: str) -> tuple[Address, Connection]:
+        context, deadline = self.credentials.context, self.deadline
+        if context and context.protocol == ssl.PROTOCOL_TLS_SERVER:
+            raise ValueError("tls is a server's context; connect with ssl.create_default_context()")
+        where = str(addresses[0]) + (" or the job's other hosts" if len(addresses) > 1 else "")
+        accept_seconds = _SEARCH_SECONDS if len(addresses) > 1 else _ATTEMPT_SECONDS
+        began, pause, reason, warned = time.monotonic(), 0.005, "no answer", False
+        long_wait = LongWait()
+        try:
+            while True:
+                for address in addresses:
+                    try:
+                        return address, self._try(address, accept_seconds)
+                    except (Broken, Expired) as error:
+                        if address == addresses[0]:
+                            reason = str(error) or "no answer"
+                    deadline.slice()
+                waited = time.monotonic() - began
+                if long_wait.is_due(waited) or (not warned and waited > _SILENT_SECONDS):
+                    _log.warning("still trying to reach %s at %s: %s", whom, where, reason)
+                    warned = True
+                time.sleep(min(pause * _jitter.uniform(0.5, 1), deadline.slice()))
                 deadline.slice()
-            waited = time.monotonic() - began
-            if long_wait.is_due(waited) or (not warned and waited > _SILENT_SECONDS):
-                _log.warning("still trying to reach %s at %s: %s", whom, where, reason)
-                warned = True
-            time.sleep(min(pause * _jitter.uniform(0.5, 1), deadline.slice()))
-            deadline.slice()
-            pause = min(2 * pause, 1.0)
-    except Expired:
-        raise ServerUnavailableError(
-            f"no gradpool {service} at {where} within {time.monotonic() - began:.1f} s: {reason}"
-        ) from None
+                pause = min(2 * pause, 1.0)
+        except Unanswered as error:
+            raise Broken(str(error)) from None
+        except Expired:
+            raise ServerUnavailableError(
+                f"no gradpool {self.service} at {where} within {time.monotonic() - began:.1f} s: "
+                f"{reason}"
+            ) from None
 
+    def _try(self, address: Address, accept_seconds: float) -> Connection:
+        """Tries each IP address that the host has once."""
+        try:
+            *others, last = address.resolve()
+        except OSError as error:
+            raise Broken(str(error)) from error
+        for place in others:
+            with contextlib.suppress(Broken, Expired):
+                return self._open(address, place, accept_seconds)
+        return self._open(address, last, accept_seconds)
 
-def _open_tcp(
-    address: Address,
-    service: str,
-    credentials: Credentials,
-    deadline: Deadline,
-    accept_seconds: float,
-) -> tuple[Connection, LocalOffer | None]:
-    """Connects and shakes hands, trying each IP address that the host has once."""
-
-    def open_at(family: socket.AddressFamily, target: Any) -> tuple[Connection, LocalOffer | None]:
-        limit = deadline.within(_ATTEMPT_SECONDS)
-        connection = _connect(family, target, str(address), limit.within(accept_seconds))
+    def _open(self, address: Address, place: _Place, accept_seconds: float) -> Connection:
+        """Connects and shakes hands."""
+        service, credentials = self.service, self.credentials
+        limit = self.deadline.within(_ATTEMPT_SECONDS)
+        connection = _connect(*place, str(address), limit.within(accept_seconds))
+        far = self.transport != "shm" and peer_is_far(connection.socket)
+        stays = far or self.transport == "tcp"  # or else the opening may be for the Unix socket
+        purpose = Purpose(self.purpose.opening if stays else b"", self.purpose.wants_lanes and far)
         with contextlib.suppress(NoTls), _closed_on_error(connection):
-            return connection, introduce(connection, service, credentials, address.host, limit)
-        with contextlib.closing(_connect(family, target, str(address), limit)) as connection:
+            admitted = introduce(connection, service, credentials, address.host, limit, purpose)
+            if not stays:
+                return self._prefer_local(connection, admitted.local)
+            if purpose.wants_lanes and admitted.ticket is not None:
+                join = functools.partial(self._join, address, place, admitted.ticket)
+                try:
+                    connection.lanes = Lanes(connection.socket, join)
+                except OSError as error:
+                    raise Unanswered(str(error)) from error
+            return connection
+        with contextlib.closing(_connect(*place, str(address), limit)) as connection:
             ask_why_no_tls(connection, service, credentials, limit)
 
-    try:
-        *others, last = address.resolve()
-    except OSError as error:
-        raise Broken(str(error)) from error
-    for family, target in others:
-        with contextlib.suppress(Broken, Expired):
-            return open_at(family, target)
-    return open_at(*last)
+    def _join(
+        self, address: Address, place: _Place, ticket: bytes, life: Deadline
+    ) -> socket.socket:
+        """Opens a lane, with the same credentials as its stream's first. Raises OSError."""
+        limit, purpose = life.within(_ATTEMPT_SECONDS), Purpose(joins=ticket)
+        try:
+            with _closed_on_error(lane := _connect(*place, str(address), limit)):
+                introduce(lane, self.service, self.credentials, address.host, limit, purpose)
+        except (Broken, Cancelled, Expired, GradpoolError, NoTls) as error:
+            raise ConnectionError(str(error) or "no answer") from None
+        return lane.socket
 
-
-def _prefer_local(
-    remote: Connection,
-    offer: LocalOffer | None,
-    service: str,
-    credentials: Credentials,
-    transport: str,
-    deadline: Deadline,
-) -> Connection:
-    """Trades a TCP connection for one to the listener's Unix socket, if that can be reached."""
-    limit = deadline.within(_ATTEMPT_SECONDS)
-    with _closed_on_error(remote):
+    def _prefer_local(self, remote: Connection, offer: LocalOffer | None) -> Connection:
+        """Trades a TCP connection for one to the listener's Unix socket, if that can be reached."""
+        limit, opening = self.deadline.within(_ATTEMPT_SECONDS), self.purpose.opening
         if offer is not None and (local := _connect_local(offer, remote.peer, limit)) is not None:
             with _closed_on_error(local):
-                introduce(local, service, offer.credentials(credentials), "", limit)
+                credentials = offer.credentials(self.credentials)
+                introduce(local, self.service, credentials, "", limit, Purpose(opening))
             remote.close()
             return local
-        if transport == "shm":
+        # A derived token is offered no shared memory, and that is no reason to refuse it.
+        if self.transport == "shm" and (offer is not None or self.credentials.claims is None):
             if remote.readable():  # the listener has just closed, and its Unix socket with it
                 raise Broken("the connection was closed")
             raise ValueError(
                 f"transport='shm' needs Linux and {remote.peer} on this host, with Unix sockets "
                 "allowed on both sides; use 'auto' or 'tcp'"
             )
+        if opening:
+            remote.send(opening, limit)
         return remote
 
 

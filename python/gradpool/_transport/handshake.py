@@ -17,6 +17,8 @@ The client proves first, so a stranger who connects gets nothing to guess the to
 
 A client with a derived token (see tokens.py) greets with its claims. The listener derives that
 token from its own, and both proofs are of the derived one.
+
+The client's proof comes with a `Purpose`, which can save a round trip or ask for lanes.
 """
 
 import contextlib
@@ -41,6 +43,7 @@ from . import peer_socket, throwaway
 from .connection import Broken, Connection
 from .credentials import Credentials, Principal
 from .deadline import Deadline, Expired
+from .lanes import Lanes, Tickets
 from .tokens import Claims, sign
 
 _TLS_RECORD = b"\x16"  # the first byte of a TLS handshake
@@ -50,6 +53,21 @@ _BOTH_OR_NEITHER = "set tls=False (or GRADPOOL_TLS=0) on both sides or on neithe
 
 class NoTls(Exception):
     """The listener answered TLS in plain text. `ask_why_no_tls` finds out what it said."""
+
+
+class Unanswered(Exception):
+    """The connection broke after the opening message had gone, so it may have taken effect."""
+
+
+class Purpose(msgspec.Struct, frozen=True, array_like=True):
+    """What a client wants once it is admitted."""
+
+    opening: bytes = b""  # its first message, which goes before the listener has proved itself
+    wants_lanes: bool = False  # see lanes.py
+    joins: bytes | None = None  # the ticket of the stream whose lane this connection is to be
+
+
+_NO_PURPOSE = Purpose()
 
 
 class LocalOffer(msgspec.Struct, frozen=True):
@@ -80,6 +98,7 @@ class Greeting(_HandshakeMessage):
     # there. An address alone does not show that: either end of a tunnel sees loopback too.
     origin: tuple[int, int] | None = None
     claims: bytes | None = None  # of a derived token
+    purpose: Purpose = _NO_PURPOSE  # if there is a `proof`
 
 
 class Challenge(_HandshakeMessage):
@@ -88,12 +107,14 @@ class Challenge(_HandshakeMessage):
 
 class Proof(_HandshakeMessage):
     digest: bytes
+    purpose: Purpose = _NO_PURPOSE
 
 
 class Admitted(_HandshakeMessage):
     digest: bytes
     local: LocalOffer | None
     direct: bool = False  # the server's socket is connected to `origin` itself, so TLS ends here
+    ticket: bytes | None = None  # by which lanes join; with one, all that follows is in ranges
 
 
 class Denied(_HandshakeMessage):
@@ -109,12 +130,14 @@ _decoder = msgspec.msgpack.Decoder(Greeting | Challenge | Proof | Admitted | Den
 
 
 def introduce(
-    connection: Connection, service: str, credentials: Credentials, host: str, deadline: Deadline
-) -> LocalOffer | None:
-    """Shakes hands as the connecting side, and returns the listener's offer of a Unix socket.
-
-    `host` is the name that a user's TLS context verifies.
-    """
+    connection: Connection,
+    service: str,
+    credentials: Credentials,
+    host: str,
+    deadline: Deadline,
+    purpose: Purpose = _NO_PURPOSE,
+) -> Admitted:
+    """Shakes hands as the connecting side. `host` is the name that a user's TLS verifies."""
     greeting = Greeting(service, secrets.token_bytes(32), bool(credentials.token))
     if (claims := credentials.claims) is not None:
         greeting.claims = claims.encode()
@@ -125,7 +148,8 @@ def introduce(
             greeting.proof = _digest(credentials, "client", greeting, binding)
             if credentials.tls is None and peer_socket.is_loopback(sock := connection.socket):
                 greeting.origin = sock.getsockname()[1], os.fstat(sock.fileno()).st_ino
-            _send(connection, greeting, deadline)
+            greeting.purpose = purpose
+            proof: Greeting | Proof = greeting
         else:
             if credentials.context is not None:
                 connection.start_tls(credentials.context, host, deadline)
@@ -133,14 +157,23 @@ def introduce(
             binding = b"challenge " + _expect(connection, Challenge, deadline).nonce
             if credentials.own_user_only:
                 _check_listeners_user(connection)
-            _send(connection, Proof(_digest(credentials, "client", greeting, binding)), deadline)
-        admitted = _expect(connection, Admitted, deadline)
+            proof = Proof(_digest(credentials, "client", greeting, binding), purpose)
+    try:
+        with _failures_explained(connection):
+            _send(connection, proof, deadline)
+            # What follows is not for this connection's decoder if it comes in ranges.
+            exactly = purpose.wants_lanes or purpose.joins is not None
+            admitted = _expect(connection, Admitted, deadline, exactly)
+    except (Broken, Expired) as error:
+        if purpose.opening:
+            raise Unanswered(str(error) or "no answer") from error
+        raise
     if not hmac.compare_digest(admitted.digest, _digest(credentials, "server", greeting, binding)):
         raise AuthenticationError(f"{connection.peer} could not prove that it knows the token")
     if admitted.direct and greeting.origin is not None:
         connection.stop_tls()
     connection.trust()
-    return admitted.local
+    return admitted
 
 
 def ask_why_no_tls(
@@ -201,8 +234,11 @@ def admit(
     local: LocalOffer | None,
     identity: throwaway.Throwaway | None = None,
     check_claims: Callable[[Claims], None] | None = None,
-) -> Principal:
+    tickets: Tickets | None = None,
+) -> Principal | None:
     """Shakes hands as the listening side, and returns who the client has proved to be.
+
+    It returns None for a lane, whose socket has gone to its stream. Only `tickets` allows those.
 
     To refuse a client, it says why and raises. `identity` is needed where the token encrypts.
     `check_claims` may refuse a derived token that has been proved. Without it, all are refused.
@@ -224,10 +260,12 @@ def admit(
         if credentials.token_encrypts:
             assert identity is not None and greeting.proof is not None
             binding, proof = _certificate_binding(identity.certificate), greeting.proof
+            purpose = greeting.purpose
         else:
             _send(connection, challenge := Challenge(secrets.token_bytes(32)), deadline)
             binding = b"challenge " + challenge.nonce
-            proof = _expect(connection, Proof, deadline).digest
+            answer = _expect(connection, Proof, deadline)
+            proof, purpose = answer.digest, answer.purpose
         if not hmac.compare_digest(proof, _digest(credentials, "client", greeting, binding)):
             relayed = ", or a relay decrypts the connection" if identity else ""
             raise AuthenticationError(f"the token is wrong{relayed}")
@@ -235,11 +273,26 @@ def admit(
             if check_claims is None:
                 raise AuthenticationError(f"a {service} does not admit {claims.holder}'s token")
             check_claims(claims)
+            local = None  # the server believes what a client says about memory that they share
+        principal = Principal(bool(credentials.token), uid, certificate, claims)
+        joined, ticket = None, None
+        if purpose.joins is not None:
+            joined = (tickets or Tickets()).redeem(purpose.joins, principal)
+        elif purpose.wants_lanes and tickets is not None:
+            ticket = secrets.token_bytes(32)
+        if purpose.opening:
+            connection.put_back(purpose.opening)
         direct = (
             identity is not None and credentials.tls is None and _is_direct(connection, greeting)
         )
         digest = _digest(credentials, "server", greeting, binding)
-        _send(connection, Admitted(digest, local, direct), deadline)
+        _send(connection, Admitted(digest, local, direct, ticket), deadline)
+        if direct:
+            connection.stop_tls()
+        connection.trust()
+        if tickets is not None and ticket is not None:
+            connection.lanes = Lanes(connection.socket)
+            tickets.register(ticket, connection.lanes, principal)
     except OSError as error:
         raise Broken(str(error)) from error
     except (AuthenticationError, ProtocolError, Broken) as error:
@@ -249,10 +302,10 @@ def admit(
                 _send(connection, denial, deadline)
             _linger(connection, deadline.within(1.0))
         raise
-    if direct:
-        connection.stop_tls()
-    connection.trust()
-    return Principal(bool(credentials.token), uid, certificate, claims)
+    if joined is None:
+        return principal
+    joined.add(connection.socket)
+    return None
 
 
 def _claims_to_prove(greeting: Greeting, credentials: Credentials) -> Claims | None:
@@ -331,10 +384,13 @@ def _send(connection: Connection, message: _HandshakeMessage, deadline: Deadline
     connection.send(msgspec.msgpack.encode(message), deadline)
 
 
-def _expect(connection: Connection, kind: type[_M], deadline: Deadline) -> _M:
+def _expect(
+    connection: Connection, kind: type[_M], deadline: Deadline, exactly: bool = False
+) -> _M:
     """The next message, which must be of this kind. A `Denied` is raised as its error."""
+    receive = connection.receive_exactly if exactly else connection.receive
     try:
-        message = _decoder.decode(connection.receive(deadline))
+        message = _decoder.decode(receive(deadline))
     except (ProtocolError, ValueError, msgspec.DecodeError, RecursionError) as error:
         raise ProtocolError(
             f"no handshake with {connection.peer}: {printable(str(error))}"

@@ -24,6 +24,7 @@ from .connection import Broken, Connection, is_shortage
 from .credentials import Credentials
 from .deadline import Expired
 from .handshake import LocalOffer, admit
+from .lanes import Tickets
 from .tokens import Claims
 
 _log = logging.getLogger("gradpool.transport")
@@ -64,6 +65,7 @@ class Listener:
         self._identity = throwaway.generate() if credentials.token_encrypts else None
         self._handler = handler
         self._check_claims = check_claims
+        self._tickets = Tickets() if sys.platform == "linux" else None
         self._lock = threading.Lock()
         self._unauthenticated: dict[Connection, None] = {}  # in their handshake, oldest first
         self._threads: set[threading.Thread] = set()
@@ -173,15 +175,19 @@ class Listener:
                 self._threads.discard(threading.current_thread())
 
     def _authenticate(self, connection: Connection) -> bool:
-        """Runs the handshake. If it fails, logs why and closes the connection."""
-        admitted = False
+        """Runs the handshake. If it fails, logs why and closes the connection.
+
+        Returns whether the connection is for the handler, which a lane is not.
+        """
+        admitted, principal, tickets = False, None, None if connection.is_local else self._tickets
         try:
             credentials, offer, identity = self._credentials, self._offer, self._identity
             if connection.is_local and offer is not None:
                 credentials, offer, identity = offer.credentials(credentials), None, None
-            connection.principal = admit(
-                connection, self._service, credentials, offer, identity, self._check_claims
+            principal = admit(
+                connection, self._service, credentials, offer, identity, self._check_claims, tickets
             )
+            connection.principal = principal or connection.principal
             admitted = True
         except GradpoolError as error:
             _log.warning("refused %s: %s", connection.peer, error)
@@ -193,7 +199,7 @@ class Listener:
                 self._unauthenticated.pop(connection, None)
             if not admitted:
                 connection.close()
-        return admitted
+        return principal is not None
 
 
 def _bind(address: Address, may_be_public: bool) -> socket.socket:

@@ -3,26 +3,55 @@
 import contextlib
 import ipaddress
 import socket
+import ssl
 import struct
+import sys
 from typing import NamedTuple
 
-# tcpi_state, tcpi_probes, tcpi_unacked, tcpi_notsent_bytes and tcpi_snd_wnd of struct tcp_info.
-_TCP_INFO = struct.Struct("B2xB20xI116xI80xI")
+# What a call on a non-blocking socket raises in place of waiting.
+WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+# Of struct tcp_info: state, probes, snd_mss, unacked, rtt, snd_ssthresh, snd_cwnd, notsent_bytes,
+# min_rtt and snd_wnd.
+_TCP_INFO = struct.Struct("B2xB12xI4xI40xI4xII60xII76xI")
+_FAR_SECONDS = 0.004  # a round trip in which one connection's 4 MiB come to under 10 Gbit/s
 _ESTABLISHED = 1
 
 
 class TcpState(NamedTuple):
     established: bool
     unanswered_probes: int
+    segment: int  # the bytes in a full one
     in_flight: int  # segments that the peer's kernel has yet to acknowledge
+    rtt: float  # in seconds, smoothed
+    congestion_window: int  # in bytes
+    slow_start: bool  # whether that window still doubles with each round trip
+    least_rtt: float
     unsent: int  # bytes that wait for room in the peer's window
     window: int  # that room; before Linux 5.4, which does not say, never 0
 
     @classmethod
     def of(cls, sock: socket.socket) -> "TcpState":
         info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        state, *counts = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\1"))
-        return cls(state == _ESTABLISHED, *counts)
+        state, probes, segment, in_flight, rtt_us, ssthresh, cwnd, unsent, least_us, window = (
+            _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\1"))
+        )
+        return cls(
+            established=state == _ESTABLISHED,
+            unanswered_probes=probes,
+            segment=segment,
+            in_flight=in_flight,
+            rtt=max(rtt_us, 1) / 1e6,
+            congestion_window=cwnd * segment,
+            slow_start=cwnd < ssthresh,
+            least_rtt=least_us / 1e6,
+            unsent=unsent,
+            window=window,
+        )
+
+    @property
+    def is_far(self) -> bool:
+        return self.least_rtt >= _FAR_SECONDS
 
     @property
     def outstanding(self) -> bool:
@@ -37,10 +66,27 @@ class TcpState(NamedTuple):
 
 
 def ask_for_bbr(sock: socket.socket) -> None:
-    """Asks for BBR on a connected socket that leaves loopback. Many machines deny it.
+    """Asks for BBR on a connected socket that leaves this host. Many machines deny it.
 
     Cubic takes every lost packet for congestion, and so uses a twentieth of a long, lossy link.
     """
     with contextlib.suppress(AttributeError, OSError):
-        if not ipaddress.ip_address(sock.getpeername()[0].removeprefix("::ffff:")).is_loopback:
+        if _leaves_host(sock):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
+
+
+def uses_bbr(sock: socket.socket) -> bool:
+    return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr")
+
+
+def peer_is_far(sock: socket.socket) -> bool:
+    """Whether a connected socket's round trip is longer than a LAN's. Only Linux tells."""
+    with contextlib.suppress(OSError):
+        return sys.platform == "linux" and _leaves_host(sock) and TcpState.of(sock).is_far
+    return False
+
+
+def _leaves_host(sock: socket.socket) -> bool:
+    peer = sock.getpeername()[0]
+    is_loopback = ipaddress.ip_address(peer.removeprefix("::ffff:")).is_loopback
+    return not is_loopback and peer != sock.getsockname()[0]

@@ -46,8 +46,6 @@ class ChannelTransfers:
 
     def prepare(self, request: protocol.Request) -> None:
         """Has a resent pull ask for the rest of its reply. Call it before each request."""
-        if isinstance(request, protocol.Hello):
-            return
         if self._cut is not None:
             pull, version, prefix = self._cut
             if pull is protocol.pull_of(request):

@@ -41,13 +41,11 @@ class SocketChannel:
         return self._large.moved
 
     def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply:
-        connection = dial(
-            self._address, protocol.SERVICE, self._credentials, self._wanted, deadline
-        )
-        self._connection = connection
+        place = self._address, protocol.SERVICE, self._credentials, self._wanted
+        self._connection = connection = dial(*place, deadline, protocol.encode(hello), lanes=True)
         self.transport = "shm" if connection.is_local else "tcp"
         connection.break_when_unacknowledged(protocol.UNACKNOWLEDGED_SECONDS)
-        reply = self.call(hello, None, deadline)
+        reply = self._reply(connection, deadline)
         if isinstance(reply, protocol.Welcome):
             self._large.connected(reply)
         return reply
