@@ -79,10 +79,11 @@ def test_a_diloco_workers_state_and_loss_are_whole_in_80_columns(rig, capsys, mo
     rig.client(0)
     stats, report = server.stats(), {"loss": 0.06543, "accuracy": 0.9375}
     worker = dataclasses.replace(stats.workers[0], steps=1300, host="ip-10-0-12-34", report=report)
+    worker.timings.update(compute=7.0, transfer=1.0, wait=2.0)
     status_table.show("server", [dataclasses.replace(stats, workers=[worker])], live=False)
     table = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "0 connected 0 - - awaited" in table
-    assert "0 1,300 ip-10-0-12-34 loss=0.06543 accuracy=0.9375" in table
+    assert "0 70% 10% 20% 1,300 ip-10-0-12-34 loss=0.06543 accuracy=0.9375" in table
 
 
 def test_an_empty_server_has_a_status(rig):

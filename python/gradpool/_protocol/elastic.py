@@ -11,6 +11,7 @@ import msgspec
 
 from .._base import limits
 from .._base.checks import LARGEST_ID
+from .pulse import Pulse
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
 _Text = Annotated[str, msgspec.Meta(max_length=256)]
@@ -57,6 +58,8 @@ class RankReport(msgspec.Struct, tag=True, array_like=True):
     application: Application | None = None
     farewell: Literal["left", "finished"] | None = None  # "finished": all ranks left together
     name: _Text = ""  # the job's, if the user gave it one
+    pulse: Pulse | None = None
+    bytes_sent: _Count = 0  # to other ranks, so far
 
 
 class JobView(msgspec.Struct):

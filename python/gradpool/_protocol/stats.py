@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any, Literal
 
+MOST_WORKERS = 4096  # that are listed
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkerStats:
@@ -20,9 +22,11 @@ class WorkerStats:
     steps: int | None = None
     """A DiLoCo worker's position in the job at its last push."""
     host: str | None = None
-    """The name of a DiLoCo worker's machine."""
+    """The name of its machine."""
     report: dict[str, float | None] = dataclasses.field(default_factory=dict)
-    """What a DiLoCo worker last reported, with None for a number that is not finite."""
+    """What it last reported, with None for a number that is not finite."""
+    timings: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Its seconds of "compute", "transfer" and "wait", as far as it has told this server."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,11 @@ class ElasticMember:
     pid: int
     steps: int
     state: Literal["connected", "lost"]
+    report: dict[str, float | None] = dataclasses.field(default_factory=dict)
+    timings: dict[str, float] = dataclasses.field(default_factory=dict)
+    """As in `WorkerStats`."""
+    bytes_sent: int = 0
+    """To the other ranks."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,6 +84,18 @@ class ElasticStats:
     """The last hundred, oldest first."""
     lost_rank_zero: bool = False
     """Whether rank 0 was lost, and no step has been taken since."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StorageStats:
+    """How a server's work is kept."""
+
+    journal: bool
+    saved_version: int | None
+    """Of the last checkpoint that this server has written, if any."""
+    seconds_since_save: float | None
+    standby: str | None = None
+    """The address of a server that would take over."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,3 +136,5 @@ class ParameterServerStats:
     """The large payloads in transit, oldest first, and 256 at most."""
     elastic: ElasticStats | None = None
     """None unless the server has been asked to hold an elastic job."""
+    storage: StorageStats | None = None
+    """None unless it is served with a checkpoint."""

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from ..._base.wording import printable
 from ..._protocol.stats import ElasticStats
+from .status_progress import progress_table
 
 _MOST_EVENTS = 8
 _STYLES = {"connected": "green", "joined": "green", "left": "dim", "lost": "bold red"}
@@ -18,11 +19,13 @@ def elastic_tables(stats: ElasticStats, rows: int) -> list[Text | Table]:
     shown: list[Text | Table] = [Text(f"elastic job: step {stats.steps:,}, {state}{waiting}")]
     if stats.members:
         shown.append(members := _table("rank", "host", "pid", "step", "state"))
-        for each in sorted(stats.members, key=lambda member: member.state != "lost")[:rows]:
+        listed = sorted(stats.members, key=lambda member: member.state != "lost")[:rows]
+        for each in listed:
             cells = each.rank, printable(each.host), each.pid, f"{each.steps:,}"
             members.add_row(*map(Text, map(str, cells)), Text(each.state, _STYLES[each.state]))
         if len(stats.members) > rows:
             members.caption = f"and {len(stats.members) - rows:,} more; --json lists them"
+        shown.append(progress_table("rank", {each.rank: each for each in listed}))
     if stats.events:
         shown.append(events := _table("seconds ago", "step", "host", "pid", "event"))
         for event in stats.events[-_MOST_EVENTS:]:

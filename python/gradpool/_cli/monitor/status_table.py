@@ -12,6 +12,7 @@ from rich.text import Text
 from ..._base.wording import listed, printable
 from ..._protocol.stats import ParameterServerStats, TransferStats, WorkerStats
 from .status_elastic import elastic_tables
+from .status_progress import progress_table
 
 _STYLES = {"connected": "green", "disconnected": "yellow", "left": "dim", "lost": "bold red"}
 _MOST_ROWS = 32
@@ -28,7 +29,9 @@ def show(address: str, readings: Iterable[ParameterServerStats | str], *, live: 
         with Live(console=console, screen=True, auto_refresh=False) as screen:
             for reading in readings:
                 rows = console.height - _OTHER_LINES
-                if not isinstance(reading, str) and _any_diloco(reading.workers):
+                if not isinstance(reading, str) and (
+                    reading.elastic or _any_progress(reading.workers)
+                ):
                     rows = (rows - _TABLE_LINES) // 2  # each worker is in two tables
                 screen.update(_page(address, reading, max(rows, 1)), refresh=True)
     else:
@@ -129,32 +132,13 @@ def _workers(stats: ParameterServerStats, rows: int) -> list[Table]:
         )
     if hidden := len(stats.workers) - len(shown):
         table.caption = f"and {hidden:,} more; --json lists them"
-    return [table, _progress(shown)] if _any_diloco(shown) else [table]
+    if not _any_progress(shown):
+        return [table]
+    return [table, progress_table("worker", {each.worker_id: each for each in shown})]
 
 
-def _any_diloco(workers: Sequence[WorkerStats]) -> bool:
-    return any(worker.steps is not None for worker in workers)
-
-
-def _progress(workers: Sequence[WorkerStats]) -> Table:
-    """What DiLoCo workers say of themselves. In one table with the rest, numbers would be cut."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("worker", "steps"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for heading in ("host", "report"):
-        table.add_column(heading, overflow="fold")
-    for worker in workers:
-        table.add_row(str(worker.worker_id), *_diloco_cells(worker))
-    return table
-
-
-def _diloco_cells(worker: WorkerStats) -> tuple[str, str, str]:
-    report = " ".join(
-        f"{name}={'non-finite' if value is None else format(value, '.4g')}"
-        for name, value in worker.report.items()
-    )
-    steps = "-" if worker.steps is None else f"{worker.steps:,}"
-    return steps, printable(worker.host or "-"), printable(report)
+def _any_progress(workers: Sequence[WorkerStats]) -> bool:
+    return any(worker.host is not None for worker in workers)
 
 
 def _most_telling(workers: Sequence[WorkerStats], awaited: set[int], n: int) -> list[WorkerStats]:

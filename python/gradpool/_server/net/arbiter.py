@@ -19,9 +19,11 @@ from typing import Literal
 import msgspec
 
 from ..._base import limits
+from ..._base.stopwatch import by_kind
 from ..._base.wording import printable
 from ..._protocol.elastic import Generation, JobView, RankReport
 from ..._protocol.messages import decode_report
+from ..._protocol.pulse import finite
 from ..._protocol.stats import ElasticEvent, ElasticMember, ElasticStats
 from ..._transport import Connection
 from ..machine.job import other_job
@@ -128,13 +130,7 @@ class Arbiter:
             if self._current is None and not self._finished and not waiting:
                 return None
             members = [
-                ElasticMember(
-                    rank=rank,
-                    host=contact.report.host if contact else "",
-                    pid=contact.report.pid if contact else 0,
-                    steps=contact.report.steps if contact else 0,
-                    state="connected" if self._is_present(id, now) else "lost",
-                )
+                _member(rank, contact, "connected" if self._is_present(id, now) else "lost")
                 for rank, id in enumerate(self._members)
                 if not (contact := self._contacts.get(id)) or not contact.report.farewell
             ]
@@ -354,6 +350,24 @@ class Arbiter:
         )
         event = ElasticEvent(what=what, host=host, pid=pid, steps=self._steps, seconds_ago=0.0)
         self._events.append((now, event))
+
+
+def _member(
+    rank: int, contact: _Contact | None, state: Literal["connected", "lost"]
+) -> ElasticMember:
+    if contact is None:
+        return ElasticMember(rank=rank, host="", pid=0, steps=0, state=state)
+    report, pulse = contact.report, contact.report.pulse
+    return ElasticMember(
+        rank=rank,
+        host=report.host,
+        pid=report.pid,
+        steps=report.steps,
+        state=state,
+        report={} if pulse is None else finite(pulse.report),
+        timings={} if pulse is None else by_kind(pulse.spent),
+        bytes_sent=report.bytes_sent,
+    )
 
 
 def _is_loopback(ip: str) -> bool:
