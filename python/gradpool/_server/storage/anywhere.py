@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import files
-from .bucket.store import Prefix, checked_url, is_url
+from .bucket.store import ObjectStore, checked_url, is_url
 
 
 @contextlib.contextmanager
@@ -47,10 +47,10 @@ def _local(location: str | os.PathLike[str]) -> str | None:
     return os.path.realpath(urllib.parse.unquote(rest)) if scheme == "file" else None
 
 
-def _object(url: str) -> tuple[Prefix, str]:
+def _object(url: str) -> tuple[ObjectStore, str]:
     prefix, _, name = checked_url(url).rpartition("/")
     if prefix.endswith("/"):
         raise ValueError(
             f"{url!r} names a bucket; add the file's name, as in {url}/run.safetensors"
         )
-    return Prefix(prefix), name
+    return ObjectStore(prefix), name

@@ -64,7 +64,7 @@ class _Hopeless(OSError):
     """A failure that trying again will not cure, unless someone mends its cause."""
 
 
-class Prefix:
+class ObjectStore:
     """Every request is tried again until it succeeds, or else raises CheckpointError. Thread-safe.
 
     At first it gives up after half a minute, and at once on wrong credentials or a missing bucket.
