@@ -146,8 +146,10 @@ void bind_collective(py::module_& module) {
   py::class_<ArrayPlan>(module, "ArrayPlan").def(py::init<Schema&, uint8_t, bool>());
 
   py::class_<Exchange>(module, "Exchange")
-      .def(
-          py::init<uint32_t, std::vector<std::shared_ptr<Region>>, std::vector<uint32_t>, size_t>())
+      .def(py::init([](uint32_t rank, std::vector<std::shared_ptr<Region>> mailboxes,
+                       std::vector<uint32_t> hosts, size_t slot, size_t part, size_t one_hop) {
+        return Exchange(rank, std::move(mailboxes), std::move(hosts), slot, {part, one_hop});
+      }))
       .def_static("largest_part", &Exchange::largest_part)
       .def_static("mailbox_bytes", Exchange::mailbox_bytes)
       .def_property_readonly("bytes_sent",

@@ -18,7 +18,9 @@ constexpr size_t kOneHopBytes = 64 << 10;
 
 bool fits_one_hop(const Exchange& exchange, const Layout& layout) {
   const size_t peers = exchange.world().size() - 1;
-  return peers == 0 || layout.bytes() <= std::min(kOneHopBytes / peers, exchange.slot_bytes());
+  if (peers == 0) return true;
+  const size_t most = std::max(kOneHopBytes / peers, exchange.long_links().one_hop_bytes);
+  return layout.bytes() <= std::min(most, exchange.slot_bytes());
 }
 
 // Copies a slice with the kernel that scan.h explains, in place of memcpy.

@@ -65,7 +65,7 @@ size_t Exchange::largest_part(size_t team) {
 }
 
 size_t Exchange::part_bytes(const Team& team) const {
-  return std::min(slot_bytes_, largest_part(team.size()));
+  return std::min(slot_bytes_, std::max(largest_part(team.size()), long_links_.part_bytes));
 }
 
 size_t Exchange::mailbox_bytes(size_t ranks, size_t slot_bytes) {
@@ -73,10 +73,11 @@ size_t Exchange::mailbox_bytes(size_t ranks, size_t slot_bytes) {
 }
 
 Exchange::Exchange(uint32_t rank, std::vector<std::shared_ptr<Region>> mailboxes,
-                   std::vector<uint32_t> hosts, size_t slot_bytes)
-    : rank_(rank), slot_bytes_(slot_bytes), peers_(mailboxes.size()) {
+                   std::vector<uint32_t> hosts, size_t slot_bytes, LongLinks long_links)
+    : rank_(rank), slot_bytes_(slot_bytes), long_links_(long_links), peers_(mailboxes.size()) {
   if (rank >= peers_.size() || hosts.size() != peers_.size() || !mailboxes[rank] ||
-      slot_bytes == 0 || slot_bytes % (2 * kAlignment) != 0 || slot_bytes > INT_MAX / 2) {
+      slot_bytes == 0 || slot_bytes % (2 * kAlignment) != 0 || slot_bytes > INT_MAX / 2 ||
+      long_links.part_bytes % (2 * kAlignment) != 0) {
     throw std::invalid_argument("impossible ranks or slots");
   }
   for (uint32_t index = 0; index < peers_.size(); ++index) {

@@ -5,8 +5,8 @@
 // part that all share, then waits for theirs.
 //
 // A mailbox is the shared memory in which a rank leaves its outgoing parts, in a slot for each
-// rank. It has two sides, which rounds use in turn: a
-// rank rewrites a side only after each peer has published the next round, and so is done with it.
+// rank. It has two sides, which rounds use in turn: a rank rewrites a side only after each peer has
+// published the next round, and so is done with it.
 #pragma once
 
 #include <chrono>
@@ -58,6 +58,13 @@ class Network {
   virtual void check(const std::vector<uint32_t>& awaited) = 0;
 };
 
+// Over long links a round costs far more than a cache miss or a few more bytes, so rounds are made
+// larger and fewer. All ranks must have the same figures.
+struct LongLinks {
+  size_t part_bytes = 0;     // that a part may have, however large its team
+  size_t one_hop_bytes = 0;  // of tensors that each rank may send to all, to save the second round
+};
+
 // One rank's end of the rounds. Used by one thread at a time.
 class Exchange {
  public:
@@ -75,11 +82,12 @@ class Exchange {
   // For each rank: its mailbox, or null to reach it through the network, and its host's number,
   // counted from 0 in order of appearance. Throws std::invalid_argument if they do not fit.
   Exchange(uint32_t rank, std::vector<std::shared_ptr<Region>> mailboxes,
-           std::vector<uint32_t> hosts, size_t slot_bytes);
+           std::vector<uint32_t> hosts, size_t slot_bytes, LongLinks long_links = {});
 
   uint32_t rank() const { return rank_; }
   size_t slot_bytes() const { return slot_bytes_; }
   size_t part_bytes(const Team& team) const;  // how much of each slot its rounds should use
+  const LongLinks& long_links() const { return long_links_; }
   const Team& world() const { return world_; }
   const std::vector<Team>& hosts() const { return hosts_; }
   uint32_t host_of(uint32_t rank) const { return peers_[rank].host; }
@@ -134,6 +142,7 @@ class Exchange {
 
   uint32_t rank_;
   size_t slot_bytes_;
+  LongLinks long_links_;
   std::vector<Peer> peers_;
   Team world_;
   Team neighbours_;  // the mapped peers, without this rank

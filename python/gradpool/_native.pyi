@@ -201,7 +201,14 @@ class Exchange:
     @staticmethod
     def mailbox_bytes(ranks: int, slot_bytes: int, /) -> int: ...
     def __init__(
-        self, rank: int, mailboxes: Sequence[Region | None], hosts: Sequence[int], slot: int, /
+        self,
+        rank: int,
+        mailboxes: Sequence[Region | None],
+        hosts: Sequence[int],
+        slot_bytes: int,
+        long_part_bytes: int,
+        long_one_hop_bytes: int,
+        /,
     ) -> None: ...
     @property
     def bytes_sent(self) -> list[int]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradpool as gp
-from gradpool._collective.forming.links import RankLink
+from gradpool._collective.forming.mesh import Mesh
 from support.ranks import run_ranks, run_threads
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
@@ -303,18 +303,18 @@ def test_no_rank_sends_more_than_its_share_and_hierarchy_spares_the_network():
 
 
 def test_one_pair_on_a_host_may_have_fallen_back_to_tcp(monkeypatch):
-    connect, dialled = RankLink.connect, []
+    dial, dialled = Mesh.dial, []
 
-    def refuse_the_second(peer, rank, mailbox, address, credentials, transport, deadline):
-        dialled.append(rank)
-        transport = "tcp" if dialled.count(rank) == 2 else transport
-        connect(peer, rank, mailbox, address, credentials, transport, deadline)
+    def refuse_the_second(mesh, rank, deadline, shared_memory):
+        if shared_memory:
+            dialled.append(mesh.rank)
+        return dial(mesh, rank, deadline, shared_memory=dialled.count(mesh.rank) != 2)
 
     def work(group):
         array = np.full(300_000, group.rank + 1, np.float32)
         group.all_reduce(array, "sum")
         return np.unique(array).tolist()
 
-    monkeypatch.setattr(RankLink, "connect", refuse_the_second)
+    monkeypatch.setattr(Mesh, "dial", refuse_the_second)
     assert run_threads(3, work) == [[6]] * 3
     assert sorted(dialled) == [1, 2, 2]

@@ -152,7 +152,7 @@ def test_tls_with_a_server_context_on_rank_zero_encrypts_every_tcp_link(hosts, m
         with gp.Group(rank, len(hosts), address, host=hosts[rank], tls=tls) as group:
             for peer, links in group._communicator._network._peers.items():
                 if hosts[peer] != hosts[rank]:
-                    assert links.data.socket.version() == "TLSv1.3"
+                    assert links.streams[0].socket.version() == "TLSv1.3"
             return total(group)
 
     assert thread_outcomes(len(hosts), work) == [sum(range(len(hosts) + 1))] * len(hosts)

@@ -63,6 +63,22 @@ def _(mode, monkeypatch):
     assert reached[0] == reached[1] != unused
 
 
+@effect_of("advertise")
+def _(mode, monkeypatch):
+    def main(rank, address):
+        settings = MODES[mode][rank % 2] | {"advertise": advertised if rank == 1 else None}
+        with gp.Group(rank, 3, address, **settings) as group:
+            peers = communicator_of(group)._network._peers
+            return rank == 2 and peers[1].control.peer
+
+    def work(_):
+        return thread_outcomes(3, main)
+
+    advertised = "127.0.0.9:5001"
+    with namespaces.loopback_only() as name:  # since it listens on every interface
+        assert run_ranks(1, work, hosts=[namespaces.Host(name, "")]) == [[False, False, advertised]]
+
+
 @effect_of("host")
 def _(mode, monkeypatch):
     def far_bytes(group):

@@ -63,7 +63,7 @@ def tls_version(connection):
 def tcp_links(communicator):
     """The TLS version of each TCP connection, by the rank that it leads to."""
     peers = communicator._network._peers.items()
-    return {r: {tls_version(p.control), tls_version(p.data)} for r, p in peers if p.data}
+    return {r: set(map(tls_version, p.connections)) for r, p in peers if p.streams}
 
 
 # What is encrypted

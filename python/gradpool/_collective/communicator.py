@@ -28,8 +28,8 @@ from .._tensors.layout import Layout, Spec
 from .._transport import too_long
 from . import messages
 from .forming.launchers import Placement, detect_host
-from .forming.links import LOOPBACK
-from .forming.rendezvous import GroupSettings, form
+from .forming.mesh import GroupSettings, Lane, Mesh
+from .forming.rendezvous import form
 from .forming.store import KeyValueStore, locate_in_store
 from .network import Network
 
@@ -44,7 +44,7 @@ class _SpelledCall(msgspec.Struct, array_like=True):
 
 
 class Communicator(ProcessBound):
-    """One rank's end of a formed group.
+    """One rank's end of one lane of a formed group.
 
     Calls are serialised, and every rank must make the same ones in the same order.
 
@@ -56,31 +56,41 @@ class Communicator(ProcessBound):
         hosts: each rank's host label.
         address: where this rank reached rank 0, or on rank 0 where it listened; None in a group of
             one. Another service of rank 0's should listen on, and be dialled at, `address.host`.
-        ips: the IP address at which this rank reaches each rank.
+        mesh: shared by the communicators of all the group's lanes.
         settings: this rank's `credentials`, `insecure`, `transport`, `timeout`, `connect_timeout`.
     """
 
-    def __init__(self, place: Placement, settings: GroupSettings) -> None:
+    def __init__(self, mesh: Mesh, lane: Lane, timeout: float) -> None:
         super().__init__()
-        self.rank, self.world_size = place.rank, place.world_size
-        self.settings = settings
-        self.address, self.hosts, peers, exchange = form(place, settings)
-        self.ips = [peers[r].ip if r in peers else LOOPBACK for r in range(self.world_size)]
-        self._exchange: Exchange | None = exchange
-        self._network = Network(self.rank, peers, settings.timeout)
-        self._sent = exchange.bytes_sent  # kept for after the close
+        self.rank, self.world_size = mesh.rank, mesh.size
+        self.mesh, self.settings = mesh, mesh.settings
+        self.address = mesh.address if mesh.size > 1 else None
+        self.hosts = [member.host for member in mesh.members]
+        self._exchange: Exchange | None = mesh.exchange(lane)
+        self._network = Network(self.rank, lane.peers, timeout)
+        self._sent = self._exchange.bytes_sent  # kept for after the close
         self._lock = threading.Lock()
         self._failure: Exception | None = None
-        self._job = place.job
-        self._twins: list[tuple[Communicator, Callable[[], object]]] = []  # and how to close each
+        self._children: list[Communicator] = []  # on the group's other lanes
+        self._spare: Communicator | None = None  # one of them that nobody uses yet
+        self._on_close: list[Callable[[], object]] = []
         self._digests: weakref.WeakKeyDictionary[Layout, int] = weakref.WeakKeyDictionary()
         self._finalizer = weakref.finalize(self, self._network.close)
+
+    @classmethod
+    def form(cls, place: Placement, settings: GroupSettings) -> Self:
+        """Returns once every rank has joined."""
+        mesh, (first, *others) = form(place, settings)
+        self = cls(mesh, first, settings.timeout)
+        for lane in others:
+            self._spare = self.adopt(lane)
+        return self
 
     @classmethod
     def from_store(cls, store: KeyValueStore, rank: int, world_size: int, timeout: float) -> Self:
         """For ranks that share a torch.distributed.Store. `timeout` is for joining too."""
         place, credentials = locate_in_store(store, rank, world_size, timeout)
-        return cls(place, GroupSettings(detect_host(), credentials, "auto", timeout, timeout))
+        return cls.form(place, GroupSettings(detect_host(), credentials, "auto", timeout, timeout))
 
     @property
     def usable(self) -> bool:
@@ -195,37 +205,38 @@ class Communicator(ProcessBound):
             return
         if self._failure is None:
             self._failure = _later_error(error)
-        for twin, _ in self._twins:
-            twin.abort(error)
+        for child in self._children:
+            child.abort(error)
         self._network.leave(error)
 
     def bytes_sent(self) -> list[int]:
-        """How many bytes this rank has sent to each rank, here and through its twins."""
+        """How many bytes this rank has sent to each rank, on this lane and its adopted ones."""
         exchange = self._exchange
         own = self._sent if exchange is None else exchange.bytes_sent
-        twins = (twin.bytes_sent() for twin, _ in self._twins)
-        return list(map(sum, zip(own, *twins, strict=True)))
+        others = (child.bytes_sent() for child in self._children)
+        return list(map(sum, zip(own, *others, strict=True)))
 
-    def twin(self) -> "Communicator":
-        """Forms another group of the same ranks, with no timeout. Every rank must call it.
+    def adopt(self, lane: Lane) -> "Communicator":
+        """A communicator on another lane, with no timeout, which ends when this one does."""
+        self._children.append(child := Communicator(self.mesh, lane, math.inf))
+        return child
 
-        Rank 0 listens at this group's address again, so a firewall needs no other port opened.
-        """
-        place = Placement(self.rank, self.world_size, self.address, self._job)
-        return Communicator(place, self.settings._replace(timeout=math.inf))
+    def take_spare(self) -> "Communicator | None":
+        """One such that was made with the group, if there is one left."""
+        spare, self._spare = self._spare, None
+        return spare
 
-    def attach(self, twin: "Communicator", close: Callable[[], object]) -> None:
-        """Has a twin leave when this communicator does, and has `close` called with its close."""
-        self._twins.append((twin, close))
+    def call_on_close(self, function: Callable[[], object]) -> None:
+        self._on_close.append(function)
 
     def close(self) -> None:
         """Leaves without waiting for the others. A collective on another thread raises."""
         if self._inherited:
             return
         self._network.leave()
-        for _, close in self._twins:
+        for close in (*self._on_close, *(child.close for child in self._children)):
             close()
-        self._sent, self._exchange, self._twins = self.bytes_sent(), None, []
+        self._sent, self._exchange, self._children = self.bytes_sent(), None, []
         # The wait fails only for a signal handler that interrupted a collective. The descriptors
         # are then released with this object.
         if self._lock.acquire(timeout=0.5):

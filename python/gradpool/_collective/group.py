@@ -17,7 +17,7 @@ from .._transport import Address, Credentials, Deadline, Tls, check_transport
 from .communicator import Communicator
 from .forming.launchers import Placement, detect_host, locate
 from .forming.links import peer_credentials
-from .forming.rendezvous import GroupSettings
+from .forming.mesh import GroupSettings
 from .gathering import gather_arrays, gatherable
 from .layouts import LayoutCache, keep
 
@@ -42,6 +42,10 @@ class Group(ProcessBound, Closing):
         rank, world_size: by default from `gradpool run`, torchrun, mpirun or Slurm. With no
             launcher, the group is this process alone.
         address: where rank 0 listens. By default $GRADPOOL_ADDRESS, else derived from the launcher.
+        advertise: the "host:port" at which the others reach this rank, as behind NAT or a firewall.
+            It listens on that port of every interface. The host "0.0.0.0" or the port 0 keeps the
+            default, which is the IP address by which it reaches rank 0, and any port. Rank 0 is
+            reached at `address` instead, and in a group of two nobody dials rank 1.
         host: a label for this rank's machine. Ranks with different labels use TCP.
         token: a secret that all ranks share, by default $GRADPOOL_TOKEN. It encrypts the links that
             leave loopback. Without one, all ranks must run as the same user on one host.
@@ -59,6 +63,7 @@ class Group(ProcessBound, Closing):
         world_size: int | None = None,
         address: str | None = None,
         *,
+        advertise: str | None = None,
         host: str | None = None,
         token: str | bytes | None = None,
         tls: Tls = None,
@@ -76,12 +81,13 @@ class Group(ProcessBound, Closing):
             transport=check_transport(transport),
             timeout=checks.seconds("timeout", timeout),
             connect_timeout=checks.seconds("connect_timeout", connect_timeout),
+            advertise=None if advertise is None else Address.parse(advertise),
         )
         settings.credentials.warn_if_unverified()
         self._open(locate(rank, world_size, address), settings)
 
     def _open(self, place: Placement, settings: GroupSettings) -> None:
-        self._communicator = Communicator(place, settings)
+        self._communicator = Communicator.form(place, settings)
         self._layouts = LayoutCache()
         self._reducers: dict[Hashable, Callable[[Array], Any]] = {}  # for lone arrays seen before
 
@@ -205,6 +211,7 @@ def keyed_group(
     connect_timeout: float,
     lost_after: float,
     scope: Deadline,
+    advertise: Address | None = None,
 ) -> Group:
     """A group whose ranks a server has introduced to each other, and given a secret `key`.
 
@@ -213,7 +220,14 @@ def keyed_group(
     """
     credentials = peer_credentials(credentials, key)
     settings = GroupSettings(
-        detect_host(), credentials, transport, timeout, connect_timeout, lost_after, scope
+        detect_host(),
+        credentials,
+        transport,
+        timeout,
+        connect_timeout,
+        advertise,
+        lost_after,
+        scope,
     )
     group = Group.__new__(Group)
     ProcessBound.__init__(group)

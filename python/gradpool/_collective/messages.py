@@ -32,6 +32,11 @@ class RankInfo(_RankMessage):
     ip: str = ""
     port: int = 0
     key: bytes = b""
+    round_trip: float = 0.0  # the seconds to rank 0 and back
+
+
+class Ping(_RankMessage):
+    """To rank 0 before joining, which sends it back."""
 
 
 class Waiting(_RankMessage):
@@ -50,7 +55,8 @@ class LinkRequest(_RankMessage):
     """Opens a connection between two ranks. On a Unix socket it brings the sender's mailbox."""
 
     rank: int
-    for_data: bool = False
+    lane: int
+    stream: int | None = None  # or the control connection
 
 
 class Ready(_RankMessage):
@@ -66,7 +72,7 @@ class RankGoodbye(_RankMessage):
     completed: int = 0  # how many collectives the sender finished; the others can finish those too
 
 
-GroupMessage: TypeAlias = RankInfo | Waiting | RankList | LinkRequest | Ready | RankGoodbye
+GroupMessage: TypeAlias = RankInfo | Ping | Waiting | RankList | LinkRequest | Ready | RankGoodbye
 _decoder = msgspec.msgpack.Decoder(GroupMessage)
 
 

@@ -1,4 +1,4 @@
-"""The sockets of a formed group: moves a round's bytes, and tells a lost rank from a slow one.
+"""The sockets of one lane: moves a round's bytes, and tells a lost rank from a slow one.
 
 Nothing here runs between collectives. A rank is gone only when the kernel ends its connection or it
 says goodbye, so one that computes for an hour with the GIL held is merely awaited.
@@ -6,8 +6,6 @@ says goodbye, so one that computes for an hour with the GIL held is merely await
 
 import contextlib
 import select
-import socket
-import ssl
 import threading
 from collections.abc import Collection, Iterable
 from time import monotonic
@@ -18,18 +16,17 @@ from .._base.checks import ClosedError
 from .._base.forks import ProcessBound
 from .._base.long_wait import LongWait
 from .._base.wording import printable
-from .._native import Exchange
 from .._transport import Broken, Deadline, Expired
 from . import messages
 from .forming.links import RankLink
 from .messages import RankGoodbye, named
+from .streams import Streams
 
 _CHECK_SECONDS = 0.05  # between looks for lost ranks while a transfer waits
 _GOODBYE_SECONDS = 1.0  # to send or receive a goodbye
 # A rank that vanishes may have done its part of the collective first. So unless this rank is
 # waiting for that one, it goes on until nothing has moved for this long.
 _GRACE_SECONDS = 2.0
-_HEADER = Exchange.HEADER_BYTES
 
 
 class _Departure(NamedTuple):
@@ -53,6 +50,11 @@ class Network(ProcessBound):
         self.completed = 0  # how many collectives this rank has finished
         self._rank = rank
         self._peers = peers
+        self._streams = {
+            r: Streams(r, [peer.streams[number].socket for number in sorted(peer.streams)])
+            for r, peer in peers.items()
+            if peer.streams
+        }
         self.timeout = timeout
         self._lock = threading.RLock()  # reentrant, since a signal handler may close the group
         self._present = {r: peer.control for r, peer in peers.items() if peer.control}
@@ -66,30 +68,32 @@ class Network(ProcessBound):
     def carry(self, transfers: list[tuple[int, list[memoryview], memoryview]]) -> None:
         """Sends each rank its buffers and fills its inbox, all at once so that none blocks."""
         poller = select.poll()
-        pending: dict[int, _RankTransfer] = {}
+        waiting: dict[int, Streams] = {}  # by the descriptors that they await
+        ready = set()
         for rank, outgoing, inbox in transfers:
-            data = self._peers[rank].data
-            assert data is not None
-            pending[data.socket.fileno()] = _RankTransfer(rank, data.socket, outgoing, inbox)
-        ready, due = list(pending), monotonic() + _CHECK_SECONDS
+            self._streams[rank].begin(outgoing, inbox)
+            ready.add(self._streams[rank])
+        due = monotonic() + _CHECK_SECONDS
         while True:
-            for fd in ready:
-                try:
-                    events = pending[fd].advance()
-                except (OSError, EOFError):
-                    raise self._cut_off(pending[fd].rank) from None
-                if events:
-                    poller.register(fd, events)
-                elif pending.pop(fd).waited:
+            for streams in ready:
+                for fd in streams.awaited:
                     poller.unregister(fd)
-            if not pending:
+                    del waiting[fd]
+                try:
+                    streams.advance()
+                except (OSError, EOFError):
+                    raise self._cut_off(streams.rank) from None
+                for fd, events in streams.awaited.items():
+                    poller.register(fd, events)
+                    waiting[fd] = streams
+            if not waiting:
                 return
-            ready = [fd for fd, _ in poller.poll(_CHECK_SECONDS * 1000)]
+            ready = {waiting[fd] for fd, _ in poller.poll(_CHECK_SECONDS * 1000)}
             now = monotonic()
             if ready:
                 self._moved = now
             if now >= due:
-                self._check([transfer.rank for transfer in pending.values()], ())
+                self._check(sorted({streams.rank for streams in waiting.values()}), ())
                 due = now + _CHECK_SECONDS
 
     def check(self, awaited: list[int]) -> None:
@@ -138,7 +142,7 @@ class Network(ProcessBound):
                     messages.send(connection, goodbye, deadline)
             self._present.clear()
             for peer in self._peers.values():
-                for each in filter(None, (peer.control, peer.data)):
+                for each in peer.connections:
                     each.interrupt()
 
     def close(self) -> None:
@@ -188,7 +192,7 @@ class Network(ProcessBound):
             self._departed[rank] = _Departure(goodbye, monotonic())
 
     def _cut_off(self, rank: int) -> errors.GradpoolError:
-        """The error for a broken data connection, whose goodbye may still be on its way."""
+        """The error for a broken stream, whose goodbye may still be on its way."""
         with self._lock:
             self._check_open()
             self._read_goodbyes(rank, _GOODBYE_SECONDS)
@@ -226,60 +230,3 @@ class Network(ProcessBound):
             else:
                 reasons[rank] = f"rank {rank} left after {printable(goodbye.reason)}"
         return errors.WorkerLostError("; ".join(list(dict.fromkeys(reasons.values()))[:8]), reasons)
-
-
-class _RankTransfer:
-    """One round's message to a rank, and its message back."""
-
-    __slots__ = ("_expected", "_inbox", "_outgoing", "_received", "_socket", "rank", "waited")
-
-    def __init__(
-        self, rank: int, sock: socket.socket, outgoing: list[memoryview], inbox: memoryview
-    ) -> None:
-        self.rank = rank
-        self.waited = False
-        self._socket = sock
-        self._outgoing = outgoing
-        self._inbox = inbox
-        self._received = 0
-        self._expected = _HEADER
-
-    def advance(self) -> int:
-        """Moves what it can without blocking. Returns the poll events to wait for, or 0 if done."""
-        events = 0
-        for move, event in ((self._send, select.POLLOUT), (self._receive, select.POLLIN)):
-            try:
-                move()
-            except BlockingIOError:
-                events |= event
-            except ssl.SSLWantReadError:
-                events |= select.POLLIN
-            except ssl.SSLWantWriteError:
-                events |= select.POLLOUT
-        self.waited |= events != 0
-        return events
-
-    def _send(self) -> None:
-        sock, outgoing = self._socket, self._outgoing
-        while outgoing:
-            sent = (
-                sock.send(outgoing[0])
-                if isinstance(sock, ssl.SSLSocket)
-                else sock.sendmsg(outgoing)
-            )
-            while outgoing and sent >= len(outgoing[0]):
-                sent -= len(outgoing.pop(0))
-            if sent:
-                outgoing[0] = outgoing[0][sent:]
-
-    def _receive(self) -> None:
-        """Never reads past this message: the next round's may be right behind it."""
-        while self._received < self._expected:
-            count = self._socket.recv_into(self._inbox[self._received : self._expected])
-            if not count:
-                raise EOFError
-            self._received += count
-            if self._received == _HEADER:
-                self._expected += int.from_bytes(self._inbox[:4], "little")
-                if self._expected > len(self._inbox):
-                    raise errors.ProtocolError(f"rank {self.rank} sent more than a round holds")

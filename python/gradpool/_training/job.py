@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from .._base import checks
 from .._base.forks import ProcessBound
-from .._collective import Communicator, Group, communicator_of, meet
+from .._collective import Communicator, Group, communicator_of
 from .options import Options
 from .replica import Replica
 from .roll_call import RollCall, Team
@@ -131,8 +131,5 @@ def _default_group() -> Communicator:
         return communicator_of(Group())
     if os.environ.get("GRADPOOL_ADDRESS"):
         return communicator_of(Group(rank, size))
-    store = root = dist.distributed_c10d._get_default_store()
-    while isinstance(root, dist.PrefixStore):
-        root = root.underlying_store
-    host = root.host if isinstance(root, dist.TCPStore) else None
-    return meet(dist.PrefixStore("DistributedOptimizer", store), rank, size, _TIMEOUT, host)
+    store = dist.PrefixStore("DistributedOptimizer", dist.distributed_c10d._get_default_store())
+    return Communicator.from_store(store, rank, size, _TIMEOUT)

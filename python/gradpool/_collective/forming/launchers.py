@@ -169,7 +169,7 @@ def _is_slurm_job_without_srun(env: Mapping[str, str]) -> bool:
         return False
     if name := _first(env, ("SLURM_STEP_ID", "SLURM_STEPID")):
         return not env[name].isdecimal() or int(env[name]) >= _FIRST_RESERVED_STEP
-    return "SLURM_STEP_NUM_TASKS" not in env
+    return not _first(env, ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"))
 
 
 def _number(launcher: _Launcher, env: Mapping[str, str], names: tuple[str, ...]) -> int:

@@ -1,77 +1,59 @@
-"""The connections between each pair of ranks.
+"""The connections between two ranks, in one lane.
 
 A pair on one host has a Unix socket, through which each gets the other's mailbox: the shared memory
-in which a rank leaves its part of a collective. Any other pair has two TCP connections. One carries
-tensors. The other stays idle, so keepalive probes it and a goodbye never waits behind a tensor.
+in which a rank leaves its part of a collective. Any other pair has TCP connections. The streams
+carry tensors. The control connection stays idle, so keepalive probes it and a goodbye never waits
+behind a tensor.
 """
 
-import dataclasses
 import math
 import os
 import socket
 
 from ..._native import Region
-from ..._transport import Address, Connection, Credentials, Deadline, dial
+from ..._transport import Connection, Credentials, Deadline
 from ...errors import ProtocolError
 from .. import messages
-from ..messages import SERVICE, LinkRequest
+from ..messages import LinkRequest
 
 LOOPBACK = "127.0.0.1"
 
 
-@dataclasses.dataclass
 class RankLink:
-    """This rank's way to one other: `control`, and either `data` or that rank's `mailbox`."""
+    """This rank's way to one other: `control`, and either `streams` or that rank's `mailbox`."""
 
-    control: Connection | None = None
-    data: Connection | None = None
-    mailbox: Region | None = None
-    ip: str = LOOPBACK  # where that rank is, as seen from here
+    def __init__(self, own: LinkRequest, own_mailbox: Region, stream_count: int) -> None:
+        self.control: Connection | None = None
+        self.streams: dict[int, Connection] = {}  # by number
+        self.mailbox: Region | None = None
+        self.stream_count = stream_count
+        self._own = own
+        self._own_mailbox: Region | None = own_mailbox
 
     @property
     def linked(self) -> bool:
-        return self.control is not None and (self.data or self.mailbox) is not None
+        return self.control is not None and (
+            self.mailbox is not None or len(self.streams) == self.stream_count
+        )
 
-    def connect(
-        self,
-        rank: int,
-        mailbox: Region,
-        address: Address,
-        credentials: Credentials,
-        transport: str,
-        deadline: Deadline,
-    ) -> None:
-        """Makes the link by dialling. `rank` and `mailbox` are this process's own."""
-        self.control = dial(address, SERVICE, credentials, transport, deadline)
-        if self.control.is_local:
-            messages.send(self.control, LinkRequest(rank), deadline, [mailbox.fd])
-            messages.receive(self.control, deadline)
-            self._attach(self.control)
-        else:
-            self.ip = address.host
-            messages.send(self.control, LinkRequest(rank), deadline)
-            self.data = dial(address, SERVICE, credentials, "tcp", deadline)
-            messages.send(self.data, LinkRequest(rank, for_data=True), deadline)
+    @property
+    def connections(self) -> list[Connection]:
+        return [*filter(None, [self.control]), *self.streams.values()]
 
-    def accept(
-        self,
-        rank: int,
-        mailbox: Region,
-        request: LinkRequest,
-        connection: Connection,
-        deadline: Deadline,
-    ) -> None:
-        """Takes a connection that the other rank dialled, and owns it even if this raises."""
-        if (self.data if request.for_data else self.control) is not None:
-            connection.close()
-            raise ProtocolError(f"rank {request.rank} linked twice")
-        if request.for_data:
-            self.data, self.ip = connection, connection.peer.rpartition(":")[0].strip("[]")
-            return
-        self.control = connection
+    def offer(self, connection: Connection, stream: int | None, deadline: Deadline) -> None:
+        """Takes a connection that this rank has dialled, as a stream or as the control."""
+        self._keep(connection, stream)
+        self._introduce(connection, stream, deadline)
+        if connection.is_local:
+            messages.receive(connection, deadline)
+            self._attach(connection)
+
+    def accept(self, connection: Connection, stream: int | None, deadline: Deadline) -> None:
+        """Takes a connection that the other rank has dialled."""
+        self._keep(connection, stream)
         if connection.is_local:
             self._attach(connection)
-            messages.send(connection, LinkRequest(rank), deadline, [mailbox.fd])
+            self._introduce(connection, stream, deadline)
 
     def break_when_silent(self, seconds: float) -> None:
         """Has the kernel end a TCP link whose other end has not answered for about that long."""
@@ -84,10 +66,23 @@ class RankLink:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
 
     def close(self) -> None:
-        for connection in (self.control, self.data):
-            if connection is not None:
-                connection.close()
-        self.mailbox = None
+        for connection in self.connections:
+            connection.close()
+        self.mailbox = self._own_mailbox = None
+
+    def _keep(self, connection: Connection, stream: int | None) -> None:
+        if stream is None and self.control is None:
+            self.control = connection
+        elif stream is not None and 0 <= stream < self.stream_count and stream not in self.streams:
+            self.streams[stream] = connection
+        else:
+            connection.close()
+            raise ProtocolError(f"{connection.peer} made a link twice")
+
+    def _introduce(self, connection: Connection, stream: int | None, deadline: Deadline) -> None:
+        fds = [self._own_mailbox.fd] if connection.is_local and self._own_mailbox else []
+        request = LinkRequest(self._own.rank, self._own.lane, stream)
+        messages.send(connection, request, deadline, fds)
 
     def _attach(self, connection: Connection) -> None:
         [fd] = connection.take_fds(1)
