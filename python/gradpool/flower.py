@@ -56,7 +56,9 @@ class Strategy(FedAvg):  # type: ignore[misc]  # Flower is not installed where m
 
     def arrays(self) -> ArrayRecord:
         """The server's model. After `ParameterServer.load`, pass it as `initial_arrays`."""
-        return ArrayRecord({name: Array(array) for name, array in self.server.snapshot().items()})
+        return ArrayRecord(
+            {name: _serialised(each) for name, each in self.server.snapshot().items()}
+        )
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -173,6 +175,14 @@ def _view(name: str, array: Array) -> tensors.Array:
         return flat.reshape(shape, order="F" if fortran else "C")
     except Exception as error:  # NumPy's parser of headers has many
         raise ValueError(f"cannot read array {quoted(name)}: {printable(str(error))}") from None
+
+
+def _serialised(array: tensors.Array) -> Array:
+    """`Array(array)` in one copy, where that makes three."""
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
+    data = b"".join([header.getvalue(), array.reshape(-1).view(np.uint8).data])
+    return Array(str(array.dtype), array.shape, "numpy.ndarray", data)
 
 
 def _same_bits(this: tensors.Array, that: tensors.Array) -> bool:
