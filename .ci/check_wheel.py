@@ -80,9 +80,9 @@ def check_contents(sdist: Path, wheel: Path) -> None:
         names = {name for name in archive.namelist() if not name.endswith("/")}
     names = {name for name in names if ".dist-info/" not in name}
     stubs = {name.partition(".")[0] + ".pyi" for name in names if name.endswith(".so")}
-    missing = {"gradpool/py.typed", *stubs} - names
+    missing = {"gradpool/py.typed", "gradpool/_cli/watch/page/index.html", *stubs} - names
     require(not missing, f"the wheel lacks {sorted(missing)}")
-    wanted = (".py", ".pyi", ".so", "/py.typed")
+    wanted = (".py", ".pyi", ".so", "/py.typed", ".html", ".css", ".js")
     stray = [name for name in names if not (name.startswith("gradpool/") and name.endswith(wanted))]
     require(not stray, f"the wheel holds {sorted(stray)}")
 

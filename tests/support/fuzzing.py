@@ -28,6 +28,7 @@ import gradpool as gp
 from gradpool._client.client import core_of
 from gradpool._client.remote_model import RemoteModel
 from gradpool._protocol import messages as protocol
+from gradpool._protocol.pulse import Pulse
 from gradpool._server.net.session import Session
 from gradpool._server.net.socket_session import SocketSession
 from gradpool._server.net.uploads import Uploads
@@ -368,6 +369,8 @@ def _scripts(initialized):
     position = protocol.JobPosition(5, 40, began={"w": 1})
     yield [protocol.Enrol("job", {"base": 1}, {"w": 2}), protocol.HandBack(1, position), pull]
     yield [protocol.ExpectRanks(2, True), protocol.GetStats()]
+    pulse = Pulse((3.0, 2.0, 1.0), "host", {"loss": 0.5})
+    yield [protocol.GetHistory(60.0), protocol.Goodbye(pulse)]
     record = StateRecord("half", "Adam", 3, ["exp_avg", "exp_avg_sq", "master"])
     yield [protocol.SetState(1, [record]), protocol.Contribute(2, False, None, None, 0, groups)]
     yield [

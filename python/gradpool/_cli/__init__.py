@@ -10,6 +10,7 @@ from .monitor.status import status
 from .run.command import run as run_command
 from .serve.command import serve as serve_command
 from .token import token
+from .watch.command import watch
 
 
 class _Commands(click.Group):
@@ -21,7 +22,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo.demo, export_command, run_command, serve_command, status, token],
+    commands=[demo.demo, export_command, run_command, serve_command, status, token, watch],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="gradpool")

@@ -11,6 +11,7 @@ from .._base import checks
 from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._base.job_thread import JobThread
+from .._protocol.pulse import Report
 from .._protocol.settings import Staleness
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array, ModelLike
@@ -93,6 +94,7 @@ class AsyncParameterServerClient(ProcessBound):
         optimizer: Optimizers | None = None,
         staleness: Staleness | None = None,
         base_version: int | None = None,
+        report: Report | None = None,
     ) -> int:
         """Contributes gradients, and returns the version that holds or will hold them."""
         return await self._call(
@@ -102,6 +104,7 @@ class AsyncParameterServerClient(ProcessBound):
                 optimizer=optimizer,
                 staleness=staleness,
                 base_version=base_version,
+                report=report,
             )
         )
 
@@ -114,6 +117,7 @@ class AsyncParameterServerClient(ProcessBound):
         optimizer: Optimizers | None = None,
         staleness: Staleness | None = None,
         base_version: int | None = None,
+        report: Report | None = None,
     ) -> dict[str, Array]:
         """`push_gradients`, then `pull_parameters`, in one round trip."""
         return await self._call(
@@ -124,15 +128,23 @@ class AsyncParameterServerClient(ProcessBound):
                 optimizer=optimizer,
                 staleness=staleness,
                 base_version=base_version,
+                report=report,
             )
         )
 
     async def submit_update(
-        self, parameters: ModelLike, *, weight: float | None = None, base_version: int | None = None
+        self,
+        parameters: ModelLike,
+        *,
+        weight: float | None = None,
+        base_version: int | None = None,
+        report: Report | None = None,
     ) -> bool:
         """Contributes parameters. Returns whether that closed the round."""
         return await self._call(
-            lambda c: c.submit_update(parameters, weight=weight, base_version=base_version)
+            lambda c: c.submit_update(
+                parameters, weight=weight, base_version=base_version, report=report
+            )
         )
 
     async def pull_parameters(

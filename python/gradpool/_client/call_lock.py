@@ -6,18 +6,20 @@ from types import TracebackType
 from typing import Self
 
 from .._base import checks
+from .._base.stopwatch import COMPUTE, TRANSFER, WAIT
 from .._base.wording import printable
 from .._transport import Cancelled, Deadline, Expired
 from .._transport.deadline import SLICE
 from ..errors import GradpoolError, TimeoutError
 from .backend import GRACE_SECONDS, WaitExpired
+from .meters import Meters
 
 
 class CallLock:
     """Lets one thread at a time use a client, until it is closed."""
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
+    def __init__(self, timeout: float, meters: Meters) -> None:
+        self.timeout, self.meters = timeout, meters
         # Reentrant, or a thread would wait for itself: in a signal handler that uses the client,
         # and after a Ctrl-C that came just before the release.
         self.lock = threading.RLock()
@@ -49,7 +51,7 @@ class Call(Deadline):
     The call also ends when `scope` does, by its time or by cancellation.
     """
 
-    __slots__ = ("_owner", "_timeout")
+    __slots__ = ("_began", "_owner", "_timeout")
 
     def __init__(self, owner: CallLock, scope: Deadline | None) -> None:
         self._owner, self._timeout = owner, owner.timeout  # the limit that an error names
@@ -68,6 +70,7 @@ class Call(Deadline):
                 self.check_cancelled()
                 if monotonic() > self.at - GRACE_SECONDS:
                     raise self._timed_out("another thread's call on this client is in the way")
+        self._began = monotonic()
         owner.calls.append(self)
         if owner.closed:
             owner.calls.pop()
@@ -84,6 +87,13 @@ class Call(Deadline):
         owner = self._owner
         del owner.calls[-1]
         owner.lock.release()
+        if not owner.calls:  # inline, since calls of the stopwatch would show in a small step
+            meters, passed = owner.meters, monotonic() - self._began
+            waited, meters.waited = min(meters.waited / meters.servers, passed), 0.0
+            seconds = meters.calls.seconds
+            seconds[COMPUTE] -= passed
+            seconds[TRANSFER] += passed - waited
+            seconds[WAIT] += waited
         if error is None:
             return
         worded: GradpoolError

@@ -7,6 +7,7 @@ from .._base import checks
 from .._base.forks import ProcessBound
 from .._base.wording import listed, quoted
 from .._protocol.messages import Done, Kind, NoteRefusal, tensor_label
+from .._protocol.pulse import Report
 from .._protocol.settings import Staleness, check_staleness
 from .._protocol.stats import ParameterServerStats
 from .._tensors.arrays import Array, ModelLike
@@ -79,6 +80,7 @@ class ClientCalls(ProcessBound):
         optimizer: Optimizers | None = None,
         staleness: Staleness | None = None,
         base_version: int | None = None,
+        report: Report | None = None,
     ) -> int:
         """Contributes gradients, and returns the version that holds or will hold them.
 
@@ -95,6 +97,7 @@ class ClientCalls(ProcessBound):
             base_version: The version that they were computed on. By default the oldest at which
                 this client last handed out these tensors, buffers aside, or 0 for those that it
                 has only initialised. A pull that fails does not count, nor does a wrapper's.
+            report: Up to 16 named numbers, such as a loss, for `gradpool watch` and `status`.
 
         Raises:
             TensorMismatchError, NonFiniteError: A bad name, shape or dtype; a NaN or an infinity.
@@ -103,7 +106,7 @@ class ClientCalls(ProcessBound):
         """
         with self._call() as call:
             _, push = self._bind_push(
-                call, "gradient", gradients, weight, base_version, optimizer, staleness
+                call, "gradient", gradients, weight, base_version, report, optimizer, staleness
             )
             return self._core.contribute(push, call).holding
 
@@ -116,6 +119,7 @@ class ClientCalls(ProcessBound):
         optimizer: Optimizers | None = None,
         staleness: Staleness | None = None,
         base_version: int | None = None,
+        report: Report | None = None,
     ) -> dict[str, Array]:
         """`push_gradients`, then `pull_parameters` of every tensor, in one round trip.
 
@@ -123,7 +127,7 @@ class ClientCalls(ProcessBound):
         """
         with self._call() as call:
             layout, push = self._bind_push(
-                call, "gradient", gradients, weight, base_version, optimizer, staleness
+                call, "gradient", gradients, weight, base_version, report, optimizer, staleness
             )
             if out is None:
                 output = Output(layout.native.empty(None))
@@ -133,14 +137,19 @@ class ClientCalls(ProcessBound):
             return layout.by_name(output.arrays())
 
     def submit_update(
-        self, parameters: ModelLike, *, weight: float | None = None, base_version: int | None = None
+        self,
+        parameters: ModelLike,
+        *,
+        weight: float | None = None,
+        base_version: int | None = None,
+        report: Report | None = None,
     ) -> bool:
         """Contributes a whole model's parameters. Returns whether that closed the round.
 
         The other arguments and the errors are those of `push_gradients`. Nothing is compressed.
         """
         with self._call() as call:
-            _, push = self._bind_push(call, "parameter", parameters, weight, base_version)
+            _, push = self._bind_push(call, "parameter", parameters, weight, base_version, report)
             return self._core.contribute(push, call).closed
 
     def pull_parameters(
@@ -272,6 +281,7 @@ class ClientCalls(ProcessBound):
         model: ModelLike,
         weight: float | None,
         base_version: int | None,
+        report: Report | None,
         optimizer: Optimizers | None = None,
         staleness: Staleness | None = None,
     ) -> tuple[Layout, Push]:
@@ -304,6 +314,8 @@ class ClientCalls(ProcessBound):
             )
             if sparse is not None:
                 rows.add_to_push(core, layout, push, *sparse)
+            if report is not None:
+                core.meters.told.note(report)
             return layout, push
         except (ValueError, TypeError):
             core.backend.ask(NoteRefusal(), Done, call)

@@ -84,11 +84,12 @@ class ClientCore(ProcessBound):
             push_encoding(compression),
             pull_encoding(pull_compression),
         )
-        self.lock = CallLock(checks.seconds("timeout", timeout))
+        self.meters = self.options.meters
+        self.lock = CallLock(checks.seconds("timeout", timeout), self.meters)
         self._credentials = Credentials.of(token, tls, insecure)
         self._wanted_transport = check_transport(transport)
         self._servers = _parsed(server)
-        self.sharded = len(self._servers) > 1
+        self.sharded, self.meters.servers = len(self._servers) > 1, len(self._servers)
         self.backend = self._new_backend(self.options)
         self.wrappers = weakref.WeakSet[Wrapper]()
         self._sweeper = LeaseSweeper(self.lock)

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 from .._base import checks
 from .._native import Tensors
 from .._protocol.messages import Accepted, JobPosition, Request, SyncNote
+from .._protocol.pulse import Meter
 from .._protocol.settings import Settings, Staleness
 from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
 from .._tensors.layout import Indices, Layout, Output
@@ -148,6 +149,8 @@ class RemoteModel:
         self.core.wrappers.discard(self)
         if self._owns_core:
             self.core.close(dropped)
+        else:  # in place of any that the wrapper has put in
+            self.core.meters.calls = self.core.meters.told = Meter()
 
     # Steps
 

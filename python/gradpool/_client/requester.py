@@ -22,12 +22,14 @@ from .._transport import Broken, Cancelled, Deadline, Expired
 from ..errors import GradpoolError, ProtocolError, ServerRestartedError, ServerUnavailableError
 from .backend import GRACE_SECONDS, Answer, WaitExpired
 from .channels.channel import Channel
+from .meters import Meters
 
 _log = logging.getLogger("gradpool.client")
 
 _RETURN_SECONDS = 0.4  # to reconnect after an abandoned call, so that the node is not lost
 _GOODBYE_SECONDS = 0.8
 _STABLE_SECONDS = 5.0  # a connection that lasted this long ends an outage
+_PULSE_SECONDS = 0.1  # between pulses with no new report, so that small steps do not pay for them
 
 
 class _State(enum.Enum):
@@ -53,6 +55,7 @@ class ClientOptions:
     pull_encoding: Encoding | None = None
     instance: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(16))
     created: int = dataclasses.field(default_factory=time.time_ns)
+    meters: Meters = dataclasses.field(default_factory=Meters)
 
 
 class Requester(abc.ABC):
@@ -82,6 +85,7 @@ class Requester(abc.ABC):
         # A request's number, and what to call once that request is known to have taken effect.
         self._if_applied: tuple[int, Callable[[], None]] | None = None
         self._restart_unreported = False
+        self._pulse_due, self._reported = 0.0, options.meters.told.report
         self._resumed_bytes = 0  # the channel's, at the last cut
 
     @property
@@ -149,6 +153,11 @@ class Requester(abc.ABC):
                     self._ensure(outage, deadline)
                     request, payload = self._resumed(request, payload, deadline)
                 began, resending = time.monotonic(), True
+                if type(request) is protocol.Contribute:
+                    meter = self._options.meters.told
+                    if began >= self._pulse_due or meter.report is not self._reported:
+                        request.pulse, self._reported = meter.pulse(), meter.report
+                        self._pulse_due = began + _PULSE_SECONDS
                 try:
                     self._state = IN_REQUEST
                     reply = self.channel.call(request, payload, deadline)
@@ -179,6 +188,8 @@ class Requester(abc.ABC):
                 and self._left < request.sequence == self.applied
             ):
                 self._left = None  # contributing is joining again
+            if waited := getattr(reply, "waited", 0.0):
+                self._options.meters.waited += waited
             self._state = IDLE
         finally:
             if interrupts:
@@ -237,12 +248,13 @@ class Requester(abc.ABC):
     def _say_goodbye(self) -> None:
         """Tells the server that this client is closing, or it would take the node for lost."""
         deadline = Deadline(_GOODBYE_SECONDS)
+        goodbye = protocol.Goodbye(self._options.meters.told.pulse())
         if self._state is IDLE:
             with contextlib.suppress(Broken):
-                self.channel.call(protocol.Goodbye(), None, deadline)
+                self.channel.call(goodbye, None, deadline)
                 return
         self._connect(Deadline(_RETURN_SECONDS / 4))
-        self.channel.call(protocol.Goodbye(), None, deadline)
+        self.channel.call(goodbye, None, deadline)
 
     def _resumed(
         self, request: protocol.Request, payload: Tensors | None, deadline: Deadline

@@ -21,15 +21,13 @@ from .._tensors.rounded_pulls import CatchUp, Progress
 from .._tensors.row_payload import RowSet
 from .._update.state import StateRecord
 from .elastic import RankReport
+from .pulse import Host, Numbers, Pulse, Seconds
 from .settings import PlainSettings
 from .stats import ParameterServerStats
 
 SERVICE = "server"
 UNACKNOWLEDGED_SECONDS = 30  # after which a TCP connection with data in flight counts as dropped
 MOST_FRAGMENTS = 1 << 16
-MOST_REPORTED = 16  # numbers in a DiLoCo worker's report
-LONGEST_REPORT_NAME = 64
-LONGEST_HOST = 255
 MOST_LINEAGES = 1024
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
@@ -80,11 +78,8 @@ class SyncNote(msgspec.Struct, frozen=True, array_like=True):
     share: Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]  # of the node's weight
     weighted: bool  # whether `share` sums the user's weights, or else is a fraction of the steps
     turn: Turn | None  # None if the model is not cut into fragments
-    host: Annotated[str, msgspec.Meta(max_length=LONGEST_HOST)]
-    report: Annotated[
-        dict[Annotated[str, msgspec.Meta(max_length=LONGEST_REPORT_NAME)], float],
-        msgspec.Meta(max_length=MOST_REPORTED),
-    ]
+    host: Host
+    report: Numbers
 
 
 class JobPosition(msgspec.Struct, frozen=True, array_like=True):
@@ -165,6 +160,7 @@ class Contribute(Message):
     preview: bool = False  # a pull of the same tensors will follow, so `PreviewPart`s are welcome
     sync: SyncNote | None = None
     rows: list[RowSet] | None = None  # of tensors other than `indices`; see _tensors/row_payload.py
+    pulse: Pulse | None = None
     padding: bytes = b""  # ignored; see `encode_padded`
 
 
@@ -190,6 +186,12 @@ class Membership(Message):
 
 class GetStats(Message):
     pass
+
+
+class GetHistory(Message):
+    """Asks for the samples of the server's statistics that began in the last so many seconds."""
+
+    seconds: Seconds
 
 
 class GetChanges(Message):
@@ -269,7 +271,7 @@ class Release(Message):
 
 
 class Goodbye(Message):
-    pass
+    pulse: Pulse | None = None
 
 
 Request: TypeAlias = (
@@ -283,6 +285,7 @@ Request: TypeAlias = (
     | Force
     | Membership
     | GetStats
+    | GetHistory
     | GetChanges
     | GetJobStatus
     | ClaimId
@@ -322,6 +325,7 @@ class Description(Message):
     setup: Setup = "complete"  # of a shard
     lineages: Lineages = []
     resumed: bool = False  # whether the model came from a file
+    waited: Seconds = 0.0  # as in `Parameters`
 
 
 class Done(Message):
@@ -354,6 +358,7 @@ class Parameters(Message):
     lease: Lease | None = None
     weights: Weights | None = None  # as in `Weighed`
     catch_up: CatchUp | None = None  # what the payload holds instead, in a pull of changes
+    waited: Seconds = 0.0  # for which the server held the request, until that version came
     padding: bytes = b""  # ignored; see `encode_padded`
 
 
@@ -371,10 +376,16 @@ class NotYet(Message):
     """A wait ran out. Any contribution that came with it was accepted."""
 
     reason: str
+    waited: Seconds = 0.0  # as in `Parameters`
 
 
 class Stats(Message):
     stats: ParameterServerStats
+
+
+class RecentHistory(Message):
+    now: float  # by the clock of the samples
+    samples: list[bytes]  # each an encoded `history.JobSample`, oldest first
 
 
 class Changes(Message):
@@ -449,6 +460,7 @@ Reply: TypeAlias = (
     | StillWaiting
     | NotYet
     | Stats
+    | RecentHistory
     | Changes
     | JobStatus
     | Enrolled

@@ -4,7 +4,6 @@ import math
 import numbers
 import socket
 from collections.abc import Mapping
-from time import monotonic
 from typing import Annotated, Any, SupportsFloat, TypeAlias
 
 import msgspec
@@ -15,7 +14,6 @@ from .._base.wording import quoted
 MOST_REPORTED = 16
 LONGEST_REPORT_NAME = 64
 LONGEST_HOST = 255
-_PULSE_SECONDS = 0.1  # so that small steps do not pay for one each
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
 Host = Annotated[str, msgspec.Meta(max_length=LONGEST_HOST)]
@@ -38,16 +36,14 @@ class Meter(Stopwatch):
     """One worker's stopwatch and report.
 
     Attributes:
-        report: The latest number of each name.
-        due: From when a push should bring another pulse, by `monotonic`.
+        report: The latest number of each name. It is replaced, never changed.
     """
 
-    __slots__ = ("due", "host", "report")
+    __slots__ = ("host", "report")
 
     def __init__(self) -> None:
         super().__init__()
         self.report: dict[str, float] = {}
-        self.due = 0.0
         self.host = socket.gethostname().encode(errors="replace").decode()[:LONGEST_HOST]
 
     def note(self, report: object) -> None:
@@ -56,7 +52,6 @@ class Meter(Stopwatch):
         self.report = updated(self.report, new)
 
     def pulse(self) -> Pulse:
-        self.due = monotonic() + _PULSE_SECONDS
         return Pulse(self.read(), self.host, self.report)
 
 

@@ -29,8 +29,10 @@ from .machine.state import ServerState
 from .net.arbiter import Arbiter
 from .net.preview import Previews
 from .net.transfers import Transfers
+from .pulses import Pulses
 from .round_watch import ContributionRecord
 from .runner import Runner
+from .sampler import Sampler
 from .shard_setup import ShardSetup
 from .tables import Tables
 
@@ -58,6 +60,7 @@ class Coordinator:
         self.connections = Connections()
         self.setup = ShardSetup(state)
         self.arbiter = Arbiter()  # apart from `state`: it is relearnt after a restart, not saved
+        self.pulses, self.sampler = Pulses(), Sampler()  # which only watchers need
         self.transfers = Transfers()
         self.previews = Previews(state, self.read, self.transfers)
         self.decoding = threading.RLock()

@@ -1,20 +1,20 @@
 """What a server says about itself, gathered when someone asks."""
 
 import heapq
-import math
 from time import monotonic
 from typing import Literal
 
+from .._base.stopwatch import by_kind
 from .._protocol.messages import Hello, JobStatus
+from .._protocol.pulse import Pulse, finite
 from .._protocol.settings import Settings
-from .._protocol.stats import ParameterServerStats, WorkerStats
+from .._protocol.stats import MOST_WORKERS, ParameterServerStats, WorkerStats
 from .coordinator import Coordinator
 from .machine import job
 from .machine.capture import Capture, restored_counters
 from .machine.members import Worker
 
 _RATE_SECONDS = 10.0
-_REPORTED_WORKERS = 4096
 
 
 def report(coordinator: Coordinator) -> ParameterServerStats:
@@ -77,7 +77,7 @@ def _stats(coordinator: Coordinator) -> ParameterServerStats:
     memory = held + coordinator.staging.free_bytes + (model.nbytes if model else 0)
     ages = [monotonic() - at for at in coordinator.runner.close_times]
     recent = [age for age in ages if age < _RATE_SECONDS]
-    latest = heapq.nlargest(_REPORTED_WORKERS, rows, key=lambda node: rows[node].last_seen)
+    latest = heapq.nlargest(MOST_WORKERS, rows, key=lambda node: rows[node].last_seen)
     lost_after = state.settings.lost_after
     return ParameterServerStats(
         num_parameters=len(model.layout) if model else 0,
@@ -95,7 +95,10 @@ def _stats(coordinator: Coordinator) -> ParameterServerStats:
         staleness_sum=counters.staleness_sum or 0.0,
         rounds_per_second=(len(recent) - 1) / recent[0] if recent and recent[0] > 0 else 0.0,
         last_gradient_norm=model.gradient_norm if model else None,
-        workers=[_worker_stats(node, rows[node], now, lost_after) for node in sorted(latest)],
+        workers=[
+            _worker_stats(node, rows[node], now, lost_after, coordinator.pulses.of(node))
+            for node in sorted(latest)
+        ],
         settings=state.settings.summary(),
         elastic=coordinator.arbiter.stats(),
         transfers=coordinator.transfers.report(),
@@ -122,9 +125,11 @@ def _presence(
     return "connected" if worker.link == "connected" else "disconnected"
 
 
-def _worker_stats(node: int, worker: Worker, now: float, lost_after: float) -> WorkerStats:
+def _worker_stats(
+    node: int, worker: Worker, now: float, lost_after: float, pulse: Pulse | None = None
+) -> WorkerStats:
     note, updated = worker.last_sync, worker.last_update  # perhaps by another machine's clock
-    reported = {} if note is None else note.report
+    said = note or pulse  # DiLoCo's note outlasts a restart
     return WorkerStats(
         worker_id=node,
         state=_presence(worker, now, lost_after),
@@ -134,6 +139,7 @@ def _worker_stats(node: int, worker: Worker, now: float, lost_after: float) -> W
         refused=worker.refused,
         last_refusal=worker.last_refusal,
         steps=None if note is None else note.steps,
-        host=None if note is None else note.host,
-        report={name: value if math.isfinite(value) else None for name, value in reported.items()},
+        host=None if said is None else said.host,
+        report={} if said is None else finite(said.report),
+        timings={} if pulse is None else by_kind(pulse.spent),
     )

@@ -15,6 +15,7 @@ from ..._protocol import messages
 from ..._transport import Address, Connection, Credentials, Deadline, Expired, Listener, Tls
 from ...errors import CheckpointError
 from ..parameter_server import ParameterServer, checkpointer_of, coordinator_of
+from ..report import report
 from ..storage.checkpoint import resolve
 from ..storage.schedule import Schedule
 from .roles import Gate
@@ -72,6 +73,7 @@ class Endpoint(ProcessBound, Closing):
             if schedule is not None:
                 schedule.start()
             gate.dismiss_denied()
+            self._sample()
             self._keeper.start()
             self._listener.start()
             on_failure.pop_all()
@@ -155,6 +157,9 @@ class Endpoint(ProcessBound, Closing):
             with self._lock:
                 self._connections.remove(connection)
 
+    def _sample(self) -> None:
+        self._coordinator.sampler.tick(lambda: report(self._coordinator))
+
     def _keep_house(self) -> None:
         while not self._closing.wait(_TICK_SECONDS):
             try:
@@ -163,6 +168,7 @@ class Endpoint(ProcessBound, Closing):
                     self._schedule.flush()
                 self._coordinator.runner.trim()
                 self._coordinator.transfers.sweep()
+                self._sample()
             except MemoryError:
                 _log.error("out of memory")
             if self._schedule is not None and (failure := self._schedule.failure):

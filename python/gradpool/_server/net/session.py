@@ -21,6 +21,7 @@ from ..._transport import Broken, Cancelled, Claims
 from ..._update.optimizers import OptimizerMap
 from ..._update.state import join_state, split_state, state_layout
 from ...errors import GradpoolError, NonFiniteError, ProtocolError, TensorMismatchError
+from ..connections import Traffic
 from ..coordinator import Coordinator
 from ..machine.payloads import Push, PushedTensors, Staged
 from ..machine.records import Contribution
@@ -56,6 +57,8 @@ class Session:
         self._caller = check_caller, tell_caller
         self._was_optional = state.rounds.can_spare(hello.node)
         self._connection = coordinator.connect(hello)
+        if hello.node is not None and hello.run is None:
+            coordinator.pulses.begin_client(hello.node)
         self._encoded: Staged | None = None  # the payload of the last compressed pull
         self.traffic = self._connection.traffic
         worker = None if hello.node is None else state.members.by_id.get(hello.node)
@@ -157,6 +160,8 @@ class Session:
     ) -> Answer:
         coordinator, sender, settings = self._coordinator, self._connection, self._state.settings
         push, pull = None, request.pull
+        if request.pulse is not None and self._node is not None:
+            coordinator.pulses.latest[self._node] = request.pulse
         # A sender that stays for the round's result lends its tensors, which saves copying them.
         waits = pull is not None and not settings.repeats
         try:
@@ -260,22 +265,25 @@ class Session:
         if version is None:
             state.initialized()
             version = 0 if worker is None or state.settings.repeats else worker.target_version
-        if lacking := self._runner.wait_for(version, request.wait, *self._caller, request.waited):
-            return protocol.NotYet(lacking), None
+        began = monotonic()
+        lacking = self._runner.wait_for(version, request.wait, *self._caller, request.waited)
+        waited = monotonic() - began
+        if lacking:
+            return protocol.NotYet(lacking, waited), None
         coordinator.setup.complete = True  # even if the initialiser died before it said so
         model = state.model or state.initialized()
         self.traffic.pulls += 1
         weights = worker.last_weights if worker else None
         if request.rows is not None:
             version, rows = coordinator.tables.take(model.store, request.rows)
-            return protocol.Parameters(version, None, weights), rows
+            return protocol.Parameters(version, None, weights, waited=waited), rows
         if request.encoding is not None and request.encoding.pulls_changes:
             version, catch_up, payload = coordinator.pull_changes(
                 request.encoding, request.held, request.indices
             )
-            return protocol.Parameters(version, None, weights, catch_up), payload
+            return protocol.Parameters(version, None, weights, catch_up, waited=waited), payload
         pinned = model.store.pin(request.indices)
-        reply = protocol.Parameters(pinned.version, None, weights)
+        reply = protocol.Parameters(pinned.version, None, weights, waited=waited)
         if request.encoding is None:
             return reply, pinned
         layout = request.encoding.payload_layout(model.layout, request.indices)
@@ -289,9 +297,9 @@ class Session:
         return protocol.Changes(self._runner.read(writes.written_since, request.since)), None
 
     def _describe(self, request: protocol.Describe) -> Answer:
-        wait = request.wait
+        wait, began = request.wait, monotonic()
         if wait is not None and (lacking := self._runner.wait_for(0, wait, *self._caller)):
-            return protocol.NotYet(lacking), None
+            return protocol.NotYet(lacking, monotonic() - began), None
         self._runner.tick(may_run_rule=False)
         if (model := self._state.model) is None:
             return protocol.Description(None), None
@@ -303,6 +311,7 @@ class Session:
             self._coordinator.setup.progress(),
             self._state.job.lineages,
             self._coordinator.resumed,
+            waited=monotonic() - began,
         ), None
 
     # The model and its optimizer state
@@ -370,6 +379,8 @@ class Session:
         return protocol.Claimed(self._coordinator.claim_id(self._instance, request.preferred)), None
 
     def _goodbye(self, request: protocol.Goodbye) -> Answer:
+        if request.pulse is not None and self._node is not None:
+            self._coordinator.pulses.latest[self._node] = request.pulse
         self.close(dropped=False)
         return _DONE
 
@@ -389,6 +400,12 @@ class Session:
 
     def _stats(self, request: protocol.GetStats) -> Answer:
         return protocol.Stats(report(self._coordinator)), None
+
+    def _history(self, request: protocol.GetHistory) -> Answer:
+        if self._node is None:
+            self.traffic = Traffic()  # which nobody adds up, or a watcher would see its own
+        now, history = monotonic(), self._coordinator.sampler.history
+        return protocol.RecentHistory(now, history.since(now - request.seconds)), None
 
 
 class Handler(NamedTuple):
@@ -430,4 +447,5 @@ HANDLERS: dict[type[Request], Handler] = {
     protocol.GetJobStatus: Handler(Role.OBSERVER, Session._job_status),
     protocol.ExpectRanks: Handler(Role.ROOT, Session._expect_ranks),
     protocol.GetStats: Handler(Role.OBSERVER, Session._stats),
+    protocol.GetHistory: Handler(Role.OBSERVER, Session._history),
 }

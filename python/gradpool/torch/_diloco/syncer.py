@@ -1,18 +1,20 @@
 """One worker's part in a job: its turns, its unsent steps, and what it does after a failure."""
 
+import contextlib
 import functools
 import logging
 import math
-import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 
 from ..._base import checks
 from ..._base.job_thread import JobThread
+from ..._base.stopwatch import TRANSFER, WAIT, Spent
 from ..._client.base_versions import VersionVector
 from ..._client.remote_model import RemoteModel
-from ..._protocol.messages import LONGEST_HOST, JobPosition, JobStatus, SyncNote, Turn
+from ..._protocol.messages import JobPosition, JobStatus, SyncNote, Turn
+from ..._protocol.pulse import Meter
 from ..._tensors.error_feedback import Residuals
 from ..._transport import Deadline
 from ..._update.optimizers import OptimizerMap
@@ -57,6 +59,7 @@ class Syncer:
         fragments: Fragments,
         schedule: SyncSchedule,
         outer: OptimizerMap | None,
+        meter: Meter,
     ) -> None:
         self.remote, self.fragments, self.schedule = remote, fragments, schedule
         self.replica, self.anchors, self.enrolment = replica, Anchors(replica), enrolment
@@ -75,7 +78,8 @@ class Syncer:
         self.synced_steps = 0  # the job's at that round, or fewer
         self._pushed_at = monotonic()
         self._unaveraged, self._warned = 0, False
-        self._host = socket.gethostname().encode(errors="replace").decode()[:LONGEST_HOST]
+        self._meter = remote.core.meters.told = meter
+        self._calls_at_launch: Spent = 0.0, 0.0, 0.0
         self._lock = threading.RLock()  # between `leave` and the bookkeeping; never held in a wait
         self._lifetime = Deadline()  # cancelled at the end, to stop a pull that waits for a round
         self._thread = JobThread("gradpool-diloco")
@@ -121,7 +125,9 @@ class Syncer:
         aside = found.may_step_aside and (owns_client or found.version > 0)
         if aside:
             remote.retrying(lambda: remote.core.set_member(False))
-        if remote.attach(layout, anchors.tensors):
+        with self._held_up():
+            created = remote.attach(layout, anchors.tensors)
+        if created:
             remote.retrying(lambda: self.enrolment.found(remote.core))
 
         def download() -> None:
@@ -195,6 +201,7 @@ class Syncer:
                 self.position.covered[flight.fragment] = 0
                 self.position.weights[flight.fragment] = 0.0
                 self._pushed_at = monotonic()
+                self._calls_at_launch = self.remote.core.meters.calls.read()
                 self._thread.post(flight.run)
             except BaseException:
                 self.behind = True
@@ -222,7 +229,7 @@ class Syncer:
             weight if position.weighted else schedule.share(covered),
             bool(position.weighted),
             Turn(plan, schedule.fragments, fragment, self._version) if plan else None,
-            self._host,
+            self._meter.host,
             {name: float(value) for name, value in position.report.items()},
         )
         self.remote.rewind(self._pulled_at[fragment])
@@ -237,7 +244,8 @@ class Syncer:
         assert flight is not None
         try:
             if not self.ended:
-                flight.await_answer(self.while_waiting)
+                with self._held_up(self._calls_at_launch):
+                    flight.await_answer(self.while_waiting)
             with self._lock:
                 self._check_open()
                 self._unaveraged = flight.unaveraged
@@ -274,6 +282,22 @@ class Syncer:
                 raise
             self._count_drop(error)
             return False
+
+    @contextlib.contextmanager
+    def _held_up(self, since: Spent | None = None) -> Iterator[None]:
+        """A block that is transfer and wait in the proportion of the client's calls in it.
+
+        For a flight, those are the calls `since` its launch.
+        """
+        calls, began = self.remote.core.meters.calls, monotonic()
+        before = since or calls.read()
+        with self._meter.held_up(TRANSFER):
+            yield
+            passed, after = monotonic() - began, calls.read()
+        if (wait := after[WAIT] - before[WAIT]) > 0:
+            waited = passed * wait / (wait + after[TRANSFER] - before[TRANSFER])
+            self._meter.seconds[TRANSFER] -= waited
+            self._meter.seconds[WAIT] += waited
 
     def _outlives_restart(self, flight: Flight) -> bool:
         """Hands the anchors back. If they stay the same, the flight's steps are unsent again."""
@@ -366,7 +390,8 @@ class Syncer:
             if not self.fragments.plan:  # a whole model's push is cheapest from this memory
                 self._scratch = remote.gradient_tensors().arrays()
 
-        remote.retrying(attempt)
+        with self._held_up():
+            remote.retrying(attempt)
         self._check_fragments(self.status)
         self._pulled_at = [remote.versions] * self.schedule.fragments
         self._version, self.synced_steps = self.status.version, self.status.steps

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +10,12 @@ from torch._compile import _disable_dynamo
 
 from ..._base import checks
 from ..._base.fixed_settings import fixed_settings
-from ..._base.wording import quoted
+from ..._base.stopwatch import STOPPED, WAIT, by_kind
 from ..._client.client import ParameterServerClient
 from ..._client.remote_model import ServerOrClient
 from ..._client.replaced_settings import warn_if_optimizer_replaced
-from ..._protocol.messages import LONGEST_REPORT_NAME, MOST_REPORTED, Failure
+from ..._protocol.messages import Failure
+from ..._protocol.pulse import Meter, Report, checked_report
 from ..._tensors.compression import Compression, PullCompression
 from ..._tensors.names import plain_name
 from ..._training.options import BufferSync
@@ -139,7 +139,7 @@ class DiLoCo(OptimizerWrapper):
             "connect_timeout": connect_timeout,
         }
         options = {name: value for name, value in options.items() if value is not None}
-        self.dropped_syncs = 0
+        self.dropped_syncs, self._meter = 0, Meter()
         if process_group is None:
             process_group = wider_ddp_group(replica, 1)
         self._ranks = None if process_group is None else HostRanks(process_group, replica)
@@ -159,7 +159,9 @@ class DiLoCo(OptimizerWrapper):
                 warn_if_optimizer_replaced(
                     remote.core.settings, outer_optimizer, "outer_optimizer="
                 )
-                syncer = Syncer(replica, trained, remote, enrolment, parts, schedule, outer)
+                syncer = Syncer(
+                    replica, trained, remote, enrolment, parts, schedule, outer, self._meter
+                )
             except BaseException:
                 remote.close(dropped=True)
                 raise
@@ -177,13 +179,22 @@ class DiLoCo(OptimizerWrapper):
         """The job's position. It counts steps, and begins where the job was when this joined."""
         return self._now.steps
 
+    @property
+    def timings(self) -> dict[str, float]:
+        """The seconds so far spent in "compute", in "transfer", and in a "wait" for other workers.
+
+        A sync counts only while it holds up the steps. Under a `process_group` the first rank makes
+        it, and the others wait.
+        """
+        return by_kind(self._meter.read())
+
     @wrapper_step
     def step(
         self,
         closure: Closure | None = None,
         *,
         weight: float | None = None,
-        report: Mapping[str, float | torch.Tensor] | None = None,
+        report: Report | None = None,
     ) -> Any:
         """One inner step, and what is due of the syncs. One that GradScaler skips counts too.
 
@@ -193,7 +204,8 @@ class DiLoCo(OptimizerWrapper):
             weight: This step's share of the next push, such as its tokens. Give it at every step on
                 every worker, or at none. The ranks of a `process_group` each give their own.
                 Without it, a push of fewer steps than `sync_every` has that fraction of a share.
-            report: Up to 16 named numbers for `gradpool status`. The last travel with each push.
+            report: Up to 16 named numbers for `gradpool watch` and `status`. The last travel with
+                each push.
         """
         try:
             return self._step(closure, weight, report)
@@ -232,6 +244,7 @@ class DiLoCo(OptimizerWrapper):
                 syncer.leave()
             finally:
                 self.dropped_syncs, syncer.dropped = self.dropped_syncs + syncer.dropped, 0
+        self._meter.switch(STOPPED)
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more entry that plain optimizers ignore."""
@@ -259,7 +272,7 @@ class DiLoCo(OptimizerWrapper):
         self._check_open()
         self._replica.inventory.check_unchanged()
         self._own.refresh()
-        reported = None if report is None else _checked_report(report)
+        reported = None if report is None else checked_report(report)
         if weight is not None:
             weight = checks.number("weight", weight)
         self._check_weighting(weight is not None)
@@ -362,7 +375,8 @@ class DiLoCo(OptimizerWrapper):
                 self._now = outcome
                 raise error
             outcome.failure = None if error is None else Failure.of(error)
-            outcome = self._ranks.hand_on(outcome)
+            with self._meter.held_up(WAIT):
+                outcome = self._ranks.hand_on(outcome)
         previous, self._now = self._now, outcome
         outcome.ended |= previous.ended
         vars(self)["worker_id"] = outcome.worker_id
@@ -387,32 +401,9 @@ class DiLoCo(OptimizerWrapper):
             self._now.ended = True
             if self._syncer is not None:
                 self._syncer.end(clean=False)
+            self._meter.switch(STOPPED)
 
     def _close_syncer(self, syncer: Syncer) -> None:
         if not self._stepped:  # after a step, they are a result, such as the best of the epochs
             self._take_loaded(syncer)
         syncer.close()
-
-
-def _checked_report(report: object) -> dict[str, float | torch.Tensor]:
-    """A copy of a `report`. Tensors are read only at a push, since that would wait for a GPU."""
-    if not isinstance(report, Mapping):
-        raise TypeError(f"report must be a dict such as {{'loss': loss}}, not {quoted(report)}")
-    if len(report) > MOST_REPORTED:
-        raise ValueError(f"report has {len(report)} entries; it may have {MOST_REPORTED}")
-    checked: dict[str, float | torch.Tensor] = {}
-    for name, value in report.items():
-        if not isinstance(name, str):
-            raise TypeError(f"a name in report must be a string, not {quoted(name)}")
-        if not 0 < len(name) <= LONGEST_REPORT_NAME or not name.isprintable():
-            raise ValueError(
-                f"a name in report must be 1 to {LONGEST_REPORT_NAME} printable characters, not "
-                f"{quoted(name)}"
-            )
-        if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
-            checked[name] = value.detach().clone()
-        elif isinstance(value, numbers.Real):
-            checked[name] = float(value)
-        else:
-            raise TypeError(f"report[{quoted(name)}] must be a number, not {quoted(value)}")
-    return checked

@@ -1,0 +1,1 @@
+"""`gradpool watch`: a live page of a job, served by a process of its own."""
