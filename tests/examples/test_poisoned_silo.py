@@ -10,3 +10,4 @@ def test_one_bad_silo_ruins_the_mean_but_not_the_robust_rules():
     printed = subprocess.check_output([sys.executable, EXAMPLE], text=True)
     mean, *robust = map(float, re.findall(r"accuracy ([\d.]+)%", printed))
     assert mean < 30 and len(robust) == 3 and min(robust) > 85
+    assert printed.count(": refused (") == 7 and "it worked" not in printed

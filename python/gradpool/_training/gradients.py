@@ -62,7 +62,6 @@ class _Proposal(msgspec.Struct, array_like=True):
     optimizers: bytes
     chosen: bool
     sparse: list[int]
-    has_weight: bool
 
 
 _decoder = msgspec.msgpack.Decoder(_Proposal)
@@ -94,10 +93,9 @@ class RankGradients(msgspec.Struct):
     def proposal(self) -> bytes:
         """This rank's note in the roll call that precedes the exchange."""
         encoded = b"" if self.optimizers is None else self.optimizers.encoded
-        mask, has_weight = self.synced.mask, self.weight > 0
-        has_buffers = self.has_buffers and has_weight
+        has_buffers = self.has_buffers and self.weight > 0
         return msgspec.msgpack.encode(
-            _Proposal(mask, has_buffers, encoded, self.chosen, list(self.sparse), has_weight)
+            _Proposal(self.synced.mask, has_buffers, encoded, self.chosen, list(self.sparse))
         )
 
     def agree(self, notes: Notes, rank: int, layout: Layout, unaveraged: Collection[int]) -> None:
@@ -130,11 +128,6 @@ def synced_in(notes: Notes, layout: Layout) -> Subset:
     dense = Subset.union(len(layout), {each.synced for each in proposals})
     sparse = {index for each in proposals for index in each.sparse}
     return Subset.of(len(layout), dense.members - sparse) if sparse else dense
-
-
-def all_push(notes: Notes, ranks: int) -> bool:
-    """Whether that many ranks have made these proposals, and each has some weight."""
-    return len(notes) == ranks and all(_decoder.decode(n).has_weight for n in set(notes.values()))
 
 
 def sparse_in(notes: Notes) -> set[int]:

@@ -1,6 +1,6 @@
 """The mesh: where each of a group's ranks listens, and the numbered lanes that they make.
 
-A lane is a link between every two ranks, for one sequence of collectives. MeshLane 0 is the group's
+A lane is a link between every two ranks, for one sequence of collectives. Lane 0 is the group's
 own, and others are for collectives in the background. A rank listens only while lanes are being
 made, or for as long as it takes point-to-point messages.
 """
@@ -58,7 +58,7 @@ class GroupSettings(NamedTuple):
         return self.credentials.insecure
 
 
-class MeshLane(NamedTuple):
+class Lane(NamedTuple):
     peers: dict[int, RankLink]
     mailbox: Region  # this rank's
 
@@ -150,9 +150,7 @@ class Mesh:
         address = Address(host, member.port or self.address.port)
         return dial(address, SERVICE, self._credentials_of(member), transport, deadline)
 
-    def link(
-        self, count: int, deadline: Deadline, look: Callable[[set[int]], None]
-    ) -> list[MeshLane]:
+    def link(self, count: int, deadline: Deadline, look: Callable[[set[int]], None]) -> list[Lane]:
         """Makes the next `count` lanes, as every rank must. They must all be listening.
 
         `look` is called often with the ranks that are not yet linked, and may raise.
@@ -181,7 +179,7 @@ class Mesh:
                 link.break_when_silent(self.settings.lost_after)
         return list(lanes.values())
 
-    def exchange(self, lane: MeshLane) -> Exchange:
+    def exchange(self, lane: Lane) -> Exchange:
         """The native object that runs a lane's collectives."""
         numbers: dict[str, int] = {}
         hosts = [numbers.setdefault(member.host, len(numbers)) for member in self.members]
@@ -218,7 +216,7 @@ class Mesh:
         largest_host = max(collections.Counter(member.host for member in members).values())
         return max(min(slot, Exchange.largest_part(largest_host)), self.plan.part_bytes)
 
-    def _new_lane(self, number: int) -> MeshLane:
+    def _new_lane(self, number: int) -> Lane:
         allocate = Region.allocate if self.me.transport == "tcp" else Region.allocate_shared
         mailbox = allocate(Exchange.mailbox_bytes(self.size, self._slot_bytes()))
         own, streams = LinkRequest(self.rank, number), self.plan.streams
@@ -227,7 +225,7 @@ class Mesh:
             for member in self.members
             if member.rank != self.rank
         }
-        return MeshLane(peers, mailbox)
+        return Lane(peers, mailbox)
 
     def _start_dialling(
         self, links: list[tuple[int, RankLink]], deadline: Deadline
@@ -270,7 +268,7 @@ class Mesh:
     def _take(
         self,
         arrival: tuple[LinkRequest, Connection] | Exception | None,
-        lanes: dict[int, MeshLane],
+        lanes: dict[int, Lane],
         deadline: Deadline,
     ) -> None:
         """Acts on one of `_arrivals`. A rank that is gone is for `look` to report, with why."""

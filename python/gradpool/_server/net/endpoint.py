@@ -65,6 +65,7 @@ class Endpoint(ProcessBound, Closing):
                 credentials,
                 self._serve,
                 insecure=insecure,
+                check_claims=gate.check_claims,
             )
             on_failure.callback(self._listener.close)
             on_failure.callback(self._closing.set)

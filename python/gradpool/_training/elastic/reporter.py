@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import msgspec
 
-from ..._base.wording import printable
 from ..._protocol import messages
 from ..._protocol.elastic import JobView, RankReport
 from ..._transport import (
@@ -107,9 +106,11 @@ class Reporter:
             deadline = self._lifetime.within(3 * self._patience)
             connection.send(msgspec.msgpack.encode(report), deadline)
             try:
-                view = _decoder.decode(connection.receive(deadline))
-            except msgspec.DecodeError as error:
-                raise ProtocolError(f"malformed message: {printable(str(error))}") from None
+                view = _decoder.decode(message := connection.receive(deadline))
+            except msgspec.DecodeError:
+                if isinstance(reply := messages.decode_reply(message), messages.Failure):
+                    raise reply.error() from None
+                raise ProtocolError(f"unexpected {type(reply).__name__}") from None
             self.problem = None
             self._receive(report, view)
             if report.farewell is not None:

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from ..._client.client import ParameterServerClient, core_of
+from ..._client.client import ParameterServerClient, core_of, id_in_token
 from ..._client.core import ClientCore
 from ..._client.remote_model import RemoteModel, ServerOrClient
 from ..._client.user_warnings import warn
 from ..._protocol.messages import Claimed, ClaimId
 from ..._protocol.settings import Settings
+from ...errors import AuthenticationError
 from .enrolment import Enrolment
 
 _NETWORK = ("token", "tls", "insecure", "transport")
@@ -53,6 +54,12 @@ def connect(
         try:
             visitor.connect()
             check(visitor.settings)
+            is_restricted = id_in_token(server, options.get("token")) is not None
+            if is_restricted and visitor.settings.optimizer is None:  # now, not at the first sync
+                raise AuthenticationError(
+                    "a worker's token cannot bring an outer optimizer; start the server with one, "
+                    "such as --optimizer sgd --lr 0.7 --momentum 0.9 --nesterov"
+                )
             enrolment.apply(visitor)
             worker_id = (
                 visitor.ask(ClaimId(preferred_id), Claimed).node if worker_id is None else worker_id
