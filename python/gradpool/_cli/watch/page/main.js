@@ -132,7 +132,7 @@ function renderRates(samples, period, last) {
   const length = period.to - period.from;
   // Several rounds long, or slow ones would be spikes.
   const rounds = sum(samples.map((sample) => sample.rounds));
-  const seconds = Math.max(1, length / 40, Math.min(length / 2, (4 * length) / rounds));
+  const seconds = Math.max(4, length / 40, Math.min(length / 2, (4 * length) / rounds));
   const times = Array.from({ length: 120 }, (_, i) => period.to - (length * (119 - i)) / 120);
   // A shard is sampled at other moments than the first, so its last sample may end a little sooner.
   const upTo = (time, { problem, samples }) => (problem ? time : Math.min(time, samples.at(-1)?.end));
