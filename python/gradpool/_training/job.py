@@ -55,7 +55,7 @@ class Job(ProcessBound, Generic[_Replica]):
         self._closed = False
         self._owns_group = group is None
         communicator = _default_group() if group is None else communicator_of(group)
-        self.team = team = Team(communicator, elastic=options.elastic)
+        self.team = team = Team(communicator, options.meter, elastic=options.elastic)
         try:
             with RollCall(team, "DistributedOptimizer()", everyone=True) as roll:
                 self.options = options = options.checked(communicator.hosts)

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from .._base.wording import quoted
 from .._client.remote_model import ServerOrClient
 from .._client.user_warnings import warn
+from .._protocol.pulse import Meter
 from .._protocol.settings import Staleness, check_clip, check_staleness
 from .._tensors.compression import Compression, push_encoding
 from .strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy, choose
@@ -17,7 +18,10 @@ Average: TypeAlias = Literal["backward", "step"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """The wrappers' arguments of the same names. `elastic` is whether that one was given."""
+    """The wrappers' arguments of the same names. `elastic` is whether that one was given.
+
+    The `meter` is the wrapper's for life, through every generation of an elastic job.
+    """
 
     strategy: GradientSyncStrategy | str
     server: ServerOrClient | None
@@ -28,6 +32,7 @@ class Options:
     buffer_sync: BufferSync = "auto"
     average: Average = "step"
     overlap: bool | None = None
+    meter: Meter = dataclasses.field(default_factory=Meter)
 
     @property
     def uses_server(self) -> bool:

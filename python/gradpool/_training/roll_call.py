@@ -21,6 +21,7 @@ from typing import Self, TypeAlias
 
 import msgspec
 
+from .._base.stopwatch import WAIT, Stopwatch
 from .._base.wording import printable
 from .._collective import Communicator
 from .._protocol.messages import Failure
@@ -88,7 +89,10 @@ class Team:
         prepared_step: The rest of a step that other ranks may have taken. See `commit`.
     """
 
-    def __init__(self, communicator: Communicator, *, elastic: bool = False) -> None:
+    def __init__(
+        self, communicator: Communicator, stopwatch: Stopwatch, *, elastic: bool = False
+    ) -> None:
+        self.stopwatch = stopwatch
         self.communicator, self.elastic = communicator, elastic
         self.rank, self.size = communicator.rank, communicator.world_size
         self.number = 0  # until `register`
@@ -129,7 +133,10 @@ class Team:
         for jobs in (self.jobs, *(jobs for _, jobs in others)):
             calls, jobs.step_roll_calls = calls + jobs.step_roll_calls, 0
         own = _Answer(self.number, _JOIN, False, steps.to_bytes(8) + calls.to_bytes(8))
-        with ThreadPoolExecutor(len(others) or 1, "gradpool-join") as threads:
+        with (
+            ThreadPoolExecutor(len(others) or 1, "gradpool-join") as threads,
+            self.stopwatch.held_up(WAIT),
+        ):
             try:
                 standing_by = [threads.submit(_stand_by, *other) for other in others]
                 counts = [answer.note for answer in _wait(self.communicator, self.jobs, own)]
@@ -226,7 +233,11 @@ class RollCall:
                 team.number, self._topic, self._everyone, self.note, failure, team.batch, *flags
             )
         )
-        messages = communicator.all_gather(own, call=_CALL)
+        kind_before = team.stopwatch.switch(WAIT)  # for the slowest rank
+        try:
+            messages = communicator.all_gather(own, call=_CALL)
+        finally:
+            team.stopwatch.switch(kind_before)
         if failure is None and messages.count(own) == team.size:  # the usual case
             team.regroup_agreed |= flags[0]
             team.stop_agreed |= flags[1]

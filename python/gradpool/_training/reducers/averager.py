@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
+from ..._base.stopwatch import TRANSFER
 from ..._collective import Communicator
 from ..._native import Reduced, Tensors
 from ..._tensors.arrays import Array
@@ -99,13 +100,14 @@ class Averager:
         if not (tables := sparse_in(proposals)):
             return
         held = [] if own is None else own.tensors.indices
-        mean.sparse, refused = average_sparse(
-            self._team.communicator,
-            self._layout,
-            {} if own is None else own.sparse,
-            tables if held is None else tables.intersection(held),
-            mean.weights,
-        )
+        with self._team.stopwatch.held_up(TRANSFER):
+            mean.sparse, refused = average_sparse(
+                self._team.communicator,
+                self._layout,
+                {} if own is None else own.sparse,
+                tables if held is None else tables.intersection(held),
+                mean.weights,
+            )
         if refused is not None and mean.non_finite is None:
             mean.non_finite = non_finite(self._layout, *refused)
 
@@ -118,7 +120,8 @@ class Averager:
         else:
             source, target = bucket.bind(own.tensors, own.targets)
         weight = 0.0 if own is None else own.weight
-        return bucket, self._reduce(self._team.communicator, bucket, source, target, weight)
+        with self._team.stopwatch.held_up(TRANSFER):
+            return bucket, self._reduce(self._team.communicator, bucket, source, target, weight)
 
     def _reduce(
         self,

@@ -16,6 +16,7 @@ from time import perf_counter
 
 import msgspec
 
+from ..._base.stopwatch import TRANSFER
 from ..._collective import Background
 from ..._native import Reduced
 from ..._tensors.arrays import Array
@@ -137,7 +138,8 @@ class OverlappingAverager(Averager):
         futures, self._sent = self._sent, []
         final = ({}, {}, 0.0) if own is None else (by_index(own.tensors), own.targets, own.weight)
         futures += [self._send(i, *final) for i in range(len(futures), len(self._buckets))]
-        return [self._background.result(future) for future in futures]
+        with self._team.stopwatch.held_up(TRANSFER):
+            return [self._background.result(future) for future in futures]
 
     def _send(
         self,

@@ -382,6 +382,7 @@ class ServerStrategy(Strategy[Replica]):
             **options,
         )
         self._connected = True
+        remote.core.meters.calls = remote.core.meters.told = self.options.meter
         remote.attach(replica.layout, replica.bind().tensors if first else None, scope)
         remote.retrying(lambda: remote.core.set_member(True, scope))  # a ready client may have left
         if first:  # a job that died between its pushes left a round that every pull would wait for
