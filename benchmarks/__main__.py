@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from .compute import flower, kernels, rules, staging, wire
-from .groups import all_reduce, elastic, training
+from .groups import all_reduce, distant, elastic, training
 from .harness import report, tables
 from .harness.measuring import run_rows
 from .harness.processes import ROOT
@@ -27,6 +27,7 @@ _GROUPS = (
     training,
     staging,
     overlap,
+    distant,
     elastic,
     diloco,
     load,

@@ -19,7 +19,9 @@ bytes a second each way. A hop is one message's latency that the step must wait 
 R is how many models cross the busiest link each way: N - L if rank 0 hosts the server, and the
 larger of N / S and L with S shards on hosts of their own. Compression divides it. s is a
 collective's slice: 1 MiB, or if that is less, 4 MiB / N for all_reduce and 4 MiB / L for
-hierarchical. The links here have no delay, so a run checks only the first term.
+hierarchical. Where a round trip takes 5 ms or more, s grows with it, up to 32 MiB / N, two ranks
+all-reduce that much in one hop, and a parameter_server step takes 4 hops. The links here have no
+delay, so a run checks only the first term.
 """
 
 import contextlib
