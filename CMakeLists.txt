@@ -33,7 +33,9 @@ add_library(
   cpp/collective/exchange.cpp
   cpp/collective/reduction.cpp
   cpp/compression/codec.cpp
+  cpp/compression/lossless_model.cpp
   cpp/compression/rounded_model.cpp
+  cpp/compression/sparse_loco.cpp
   cpp/kernels/dispatch.cpp
   cpp/kernels/pool.cpp
   cpp/kernels/scratch.cpp
@@ -49,9 +51,9 @@ add_library(
   cpp/store/views.cpp)
 target_link_libraries(gradpool_core PUBLIC gradpool_options Threads::Threads)
 
-# Compiles the one kernel source for an instruction set, into a namespace of that name.
+# Compiles the kernels' sources for an instruction set, into a namespace of that name.
 function(gradpool_add_kernels isa)
-  add_library(gradpool_kernels_${isa} OBJECT cpp/kernels/kernels.cpp)
+  add_library(gradpool_kernels_${isa} OBJECT cpp/kernels/kernels.cpp cpp/kernels/sparse.cpp)
   target_link_libraries(gradpool_kernels_${isa} PRIVATE gradpool_options)
   target_compile_definitions(gradpool_kernels_${isa} PRIVATE GRADPOOL_ISA=${isa})
   target_compile_options(gradpool_kernels_${isa} PRIVATE ${ARGN})

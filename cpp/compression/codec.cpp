@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <memory>
 #include <new>
 #include <stdexcept>
 
@@ -37,19 +38,19 @@ void bound(std::byte* residual, size_t count, double spike, float limit) {
 // Rounds decoded values as the receiver's tensor will.
 void round_to(DType dtype, float* values, size_t count) {
   if (!is_half(dtype)) return;
-  std::byte halves[kChunk * 2];
+  std::byte halves[kSparseBlock * 2];
   from_floats(dtype, values, halves, count);
   to_floats(dtype, halves, values, count);
 }
 
 // Encodes `count` wide values, and leaves in `residual`, if given, what the encoding misses.
-template <class S>
-void encode_range(const auto& format, DType dtype, const std::byte* wide, std::byte* residual,
+template <class S, class Format>
+void encode_range(const Format& format, DType dtype, const std::byte* wide, std::byte* residual,
                   std::byte* to, size_t count) {
   const float limit = format.largest(dtype);
-  float values[kChunk];
-  for (size_t begin = 0; begin < count; begin += kChunk) {
-    const size_t size = std::min(kChunk, count - begin);
+  float values[Format::kStep];
+  for (size_t begin = 0; begin < count; begin += Format::kStep) {
+    const size_t size = std::min(Format::kStep, count - begin);
     std::byte* const encoded = to + format.bytes(begin);
     for (size_t i = 0; i < size; ++i) values[i] = saturate(read_element<S>(wide, begin + i), limit);
     format.encode(values, size, encoded);
@@ -62,12 +63,13 @@ void encode_range(const auto& format, DType dtype, const std::byte* wide, std::b
   }
 }
 
-bool decode_range(const auto& format, DType dtype, const std::byte* from, std::byte* to,
+template <class Format>
+bool decode_range(const Format& format, DType dtype, const std::byte* from, std::byte* to,
                   size_t count) {
-  float values[kChunk];
-  for (size_t begin = 0; begin < count; begin += kChunk) {
-    const size_t size = std::min(kChunk, count - begin);
-    format.decode(from + format.bytes(begin), size, values);
+  float values[Format::kStep];
+  for (size_t begin = 0; begin < count; begin += Format::kStep) {
+    const size_t size = std::min(Format::kStep, count - begin);
+    if (!format.decode(from + format.bytes(begin), size, values)) return false;
     from_floats(dtype, values, to + begin * item_size(dtype), size);
   }
   return true;
@@ -143,6 +145,9 @@ Codec::Format Codec::format_of(Kind kind, double fraction) {
       return kInt4Encoding;
     case Kind::kTopK:
       if (fraction > 0 && fraction <= 1) return TopKEncoding{fraction};
+      break;
+    case Kind::kSparseLoCo:
+      if (fraction > 0 && fraction <= 1) return SparseLoCoEncoding{fraction};
   }
   throw std::invalid_argument("unknown encoding");
 }
@@ -168,13 +173,15 @@ size_t Codec::bytes(const Layout& layout, const std::vector<uint32_t>& indices) 
 }
 
 // Sums body(position, begin, count, the range's offset in the payload) over the pool. Top-k works
-// on whole tensors.
+// on whole tensors, and SparseLoCo on whole blocks.
 template <class Body>
 double Codec::for_ranges(const Views& views, Body body) const {
   const auto whole = [&](const Tensor& tensor) {
     return std::holds_alternative<TopKEncoding>(format_) && !is_raw(tensor);
   };
-  Work work;
+  const size_t unit =
+      std::holds_alternative<SparseLoCoEncoding>(format_) ? kSparseBlock / kChunk : 1;
+  Work work;  // whose ranges begin at multiples of kChunk units
   std::vector<size_t> offsets{0};
   for (size_t i = 0; i < views.size(); ++i) {
     const Tensor& tensor = views.tensor(i);
@@ -182,13 +189,14 @@ double Codec::for_ranges(const Views& views, Body body) const {
     if (whole(tensor) && tensor.count) {
       work.add(1, 4 * tensor.bytes);
     } else {
-      work.add(tensor.count, 4 * item_size(tensor.dtype));
+      work.add((tensor.count + unit - 1) / unit, 4 * unit * item_size(tensor.dtype));
     }
   }
   return work.run([&](size_t i, size_t begin, size_t end) {
     const Tensor& tensor = views.tensor(i);
-    return body(i, begin, whole(tensor) ? tensor.count : end - begin,
-                offsets[i] + bytes(tensor, begin));
+    begin *= unit;
+    end = whole(tensor) ? tensor.count : std::min(end * unit, tensor.count);
+    return body(i, begin, end - begin, offsets[i] + bytes(tensor, begin));
   });
 }
 
@@ -198,7 +206,7 @@ void Codec::encode(const Views& source, const Residual* residual, std::byte* pay
   Views before, after;
   if (residual) {
     before = aligned_with(*residual->before, source);
-    after = aligned_with(*residual->after, source);
+    if (residual->after) after = aligned_with(*residual->after, source);
   }
   const double failures = for_ranges(source, [&](size_t i, size_t begin, size_t count, size_t at) {
     const DType dtype = source.tensor(i).dtype;
@@ -207,16 +215,21 @@ void Codec::encode(const Views& source, const Residual* residual, std::byte* pay
       std::memcpy(payload + at, given, count * item_size(dtype));
       return 0.0;
     }
-    std::byte* owed = nullptr;
-    if (residual) {
-      const size_t offset = begin * wide_size(dtype);
-      owed = after.data[i] + offset;
-      add_terms(dtype, {{before.data[i] + offset, 1, true}, {given, 1, false}}, owed, true, count);
-      given = owed;
-    }
     const auto encode_as = [&]<class S>(S, const auto& format) {
-      encode_range<S>(format, dtype, given, owed, payload + at, count);
-      if (residual) bound<S>(owed, count, residual->spike, format.largest(dtype));
+      if (!residual) return encode_range<S>(format, dtype, given, nullptr, payload + at, count);
+      const std::byte* const old = before.data[i] + begin * sizeof(S);
+      std::byte* const result = residual->after ? after.data[i] + begin * sizeof(S) : nullptr;
+      const bool direct = result && residual->old_share == 0 && residual->new_share == 1;
+      const auto scratch = direct ? nullptr : std::make_unique_for_overwrite<S[]>(count);
+      std::byte* const owed = direct ? result : reinterpret_cast<std::byte*>(scratch.get());
+      add_terms(dtype, {{old, residual->decay, true}, {given, 1, false}}, owed, true, count);
+      encode_range<S>(format, dtype, owed, owed, payload + at, count);
+      if (!result) return;
+      bound<S>(owed, count, residual->spike, format.largest(dtype));
+      if (direct) return;
+      add_terms(dtype, {{old, residual->old_share, true}, {owed, residual->new_share, true}},
+                result, true, count);
+      bound<S>(result, count, std::numeric_limits<double>::infinity(), 0);
     };
     try {
       std::visit(

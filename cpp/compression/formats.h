@@ -1,8 +1,9 @@
 // The compressed formats, a type for each, and what their users share. codec.h gives the bytes.
 //
 // Each format has bytes(count), the size of that many encoded elements, and largest(dtype), the
-// largest magnitude that survives both the format and a tensor of that dtype. The dense ones also
-// have encode and decode, which work on float32 and may start at any multiple of kChunk elements.
+// largest magnitude that survives both the format and a tensor of that dtype. All but top-k
+// have encode and decode, which work on float32 and may start at any multiple of kStep elements.
+// Decoding returns false if the bytes are malformed.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +15,7 @@
 #include <stdexcept>
 
 #include "kernels/dispatch.h"
+#include "kernels/sparse.h"
 #include "store/layout.h"
 
 namespace gradpool {
@@ -64,6 +66,7 @@ inline float largest_for(DType dtype) {
 
 // "fp16" and "bf16".
 struct HalfEncoding {
+  static constexpr size_t kStep = kChunk;
   DType half;
 
   size_t bytes(size_t count) const { return 2 * count; }
@@ -71,13 +74,15 @@ struct HalfEncoding {
   void encode(const float* values, size_t count, std::byte* to) const {
     from_floats(half, values, to, count);
   }
-  void decode(const std::byte* from, size_t count, float* values) const {
+  bool decode(const std::byte* from, size_t count, float* values) const {
     to_floats(half, from, values, count);
+    return true;
   }
 };
 
 // "int8" and "int4".
 struct IntegerEncoding {
+  static constexpr size_t kStep = kChunk;
   size_t bits, block;
   Quantizer Kernels::* quantizer;
 
@@ -88,15 +93,30 @@ struct IntegerEncoding {
   void encode(const float* values, size_t count, std::byte* to) const {
     (kernels().*quantizer).encode(values, count, to);
   }
-  void decode(const std::byte* from, size_t count, float* values) const {
+  bool decode(const std::byte* from, size_t count, float* values) const {
     (kernels().*quantizer).decode(from, count, values);
+    return true;
   }
 };
 
 inline constexpr IntegerEncoding kInt8Encoding{8, kInt8Block, &Kernels::int8};
 inline constexpr IntegerEncoding kInt4Encoding{4, kInt4Block, &Kernels::int4};
 
-// Top-k, which is not dense: it encodes a whole tensor at once.
+// SparseLoCo. Its encode and decode take one block, which is not empty.
+struct SparseLoCoEncoding {
+  static constexpr size_t kStep = kSparseBlock;
+  double density;
+
+  size_t kept(size_t count) const {
+    return static_cast<size_t>(std::ceil(density * static_cast<double>(count)));
+  }
+  size_t bytes(size_t count) const;
+  float largest(DType dtype) const { return largest_for(dtype); }
+  void encode(const float* values, size_t count, std::byte* to) const;
+  bool decode(const std::byte* from, size_t count, float* values) const;
+};
+
+// Top-k, which has no blocks: it encodes a whole tensor at once.
 struct TopKEncoding {
   double fraction;
 

@@ -53,20 +53,8 @@ bool make_move(const IntegerEncoding& encoding, DType dtype, const std::byte* ex
   return true;
 }
 
-// These tensors, in a region that has the whole layout.
-Views views_in(const Region& region, const std::shared_ptr<const Layout>& layout,
-               const std::vector<uint32_t>& indices) {
-  Views views{layout, indices, {}};
-  for (uint32_t index : indices) views.data.push_back(region.data() + (*layout)[index].offset);
-  return views;
-}
-
 size_t part_bytes(const Tensor& tensor, const IntegerEncoding& encoding, uint8_t sent) {
   return sent == CatchUp::kWhole ? tensor.bytes : sent * encoding.bytes(tensor.count);
-}
-
-void check_model(const Views& views, const Layout& layout) {
-  if (!views.layout->matches(layout)) throw std::invalid_argument("tensors of another model");
 }
 
 }  // namespace
@@ -94,8 +82,8 @@ void RoundedModel::note_round(uint64_t version, const std::vector<uint32_t>& ind
   if (notes_.size() > kMostNotes) notes_.erase(notes_.begin());
 }
 
-std::shared_ptr<const RoundedModel::Reply> RoundedModel::pull(const Views& exact, uint64_t version,
-                                                              const Progress& held) {
+std::shared_ptr<const Changes> RoundedModel::pull(const Views& exact, uint64_t version,
+                                                  const Progress& held) {
   check_model(exact, *layout_);
   if (held.history == history_ && held.moves.size() != exact.size()) {
     throw std::invalid_argument("a pull must say how far it is in each tensor");
@@ -169,8 +157,8 @@ void RoundedModel::advance(const Views& exact) {
   }
 }
 
-std::shared_ptr<const RoundedModel::Reply> RoundedModel::reply(const std::vector<uint32_t>& indices,
-                                                               const Progress& held) {
+std::shared_ptr<const Changes> RoundedModel::reply(const std::vector<uint32_t>& indices,
+                                                   const Progress& held) {
   CatchUp plan{{history_, {}}, {}};
   size_t bytes = 0;
   for (size_t i = 0; i < indices.size(); ++i) {
@@ -182,28 +170,18 @@ std::shared_ptr<const RoundedModel::Reply> RoundedModel::reply(const std::vector
     bytes += part_bytes((*layout_)[indices[i]], encoding_, plan.sent.back());
   }
 
-  std::erase_if(replies_, [](const auto& each) { return each.expired(); });
-  for (const auto& each : replies_) {
-    auto other = each.lock();
-    if (other && other->indices == indices && other->plan == plan) return other;
-  }
-
-  auto payload = std::make_unique_for_overwrite<std::byte[]>(bytes);
-  std::byte* to = payload.get();
-  for (size_t i = 0; i < indices.size(); ++i) {
-    const Tensor& tensor = (*layout_)[indices[i]];
-    if (plan.sent[i] == CatchUp::kWhole) {
-      to = std::copy_n(values_->data() + tensor.offset, tensor.bytes, to);
-      continue;
+  return replies_.get(indices, plan, bytes, [&](std::byte* to) {
+    for (size_t i = 0; i < indices.size(); ++i) {
+      const Tensor& tensor = (*layout_)[indices[i]];
+      if (plan.sent[i] == CatchUp::kWhole) {
+        to = std::copy_n(values_->data() + tensor.offset, tensor.bytes, to);
+        continue;
+      }
+      for (uint64_t number = held.moves[i] + 1; number <= plan.reached.moves[i]; ++number) {
+        to = std::copy_n(move(indices[i], number), encoding_.bytes(tensor.count), to);
+      }
     }
-    for (uint64_t number = held.moves[i] + 1; number <= plan.reached.moves[i]; ++number) {
-      to = std::copy_n(move(indices[i], number), encoding_.bytes(tensor.count), to);
-    }
-  }
-  auto made =
-      std::make_shared<const Reply>(Reply{indices, std::move(plan), std::move(payload), bytes});
-  replies_.push_back(made);
-  return made;
+  });
 }
 
 // Where a tensor's move with this number is kept.
@@ -221,9 +199,7 @@ RoundedReplica::RoundedReplica(std::shared_ptr<const Layout> layout, IntegerEnco
 
 Progress RoundedReplica::progress(const std::vector<uint32_t>& indices) {
   std::lock_guard lock(mutex_);
-  Progress progress{progress_.history, {}};
-  for (uint32_t index : indices) progress.moves.push_back(progress_.moves.at(index));
-  return progress;
+  return progress_.select(indices);
 }
 
 size_t RoundedReplica::payload_bytes(const std::vector<uint32_t>& indices,
@@ -278,11 +254,7 @@ bool RoundedReplica::apply(const CatchUp& plan, const std::byte* payload, const 
     }
     return 0.0;
   });
-  if (!same_history) std::ranges::fill(progress_.moves, 0);
-  progress_.history = plan.reached.history;
-  for (size_t i = 0; i < target.size(); ++i)
-    progress_.moves[target.indices[i]] = plan.reached.moves[i];
-
+  progress_.update(target.indices, plan.reached);
   scan(views_in(*values_, layout_, target.indices), &target, false);
   return true;
 }

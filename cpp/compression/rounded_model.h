@@ -14,42 +14,14 @@
 #include <mutex>
 #include <vector>
 
+#include "compression/catch_up.h"
 #include "compression/formats.h"
-#include "store/region.h"
-#include "store/views.h"
 
 namespace gradpool {
-
-// Where some tensors stand. A version number would not do: version 0 can be replaced, and a server
-// that restarts has a new copy.
-struct Progress {
-  uint64_t history = 0;         // names a RoundedModel; 0 is none
-  std::vector<uint64_t> moves;  // of each tensor, counting its first value; 0 if it has none
-
-  bool operator==(const Progress&) const = default;
-};
-
-// How a payload brings some tensors up to date. It holds their parts end to end, unpadded.
-struct CatchUp {
-  static constexpr uint8_t kWhole = 255;
-
-  Progress reached;
-  std::vector<uint8_t> sent;  // of each tensor: how many moves, oldest first, or kWhole
-
-  bool operator==(const CatchUp&) const = default;
-};
 
 // The server's copy. Its memory is less than twice the model's. Thread-safe.
 class RoundedModel {
  public:
-  // Immutable, and shared by all the pulls that need the same bytes at the same time.
-  struct Reply {
-    std::vector<uint32_t> indices;
-    CatchUp plan;
-    std::unique_ptr<std::byte[]> payload;
-    size_t bytes;
-  };
-
   // `history` is not 0, and is drawn at random.
   RoundedModel(std::shared_ptr<const Layout> layout, IntegerEncoding encoding, uint64_t history);
 
@@ -60,7 +32,7 @@ class RoundedModel {
   // Brings the tensors of `exact` up to that version, with a move for each round that held them,
   // and returns what a client with `held` lacks. Returns null if the copy has already seen a later
   // version: the caller then tries again with that.
-  std::shared_ptr<const Reply> pull(const Views& exact, uint64_t version, const Progress& held);
+  std::shared_ptr<const Changes> pull(const Views& exact, uint64_t version, const Progress& held);
 
   size_t resident_bytes() const { return values_->resident_bytes() + moves_->resident_bytes(); }
 
@@ -76,7 +48,7 @@ class RoundedModel {
 
   void count_rounds(uint64_t version);
   void advance(const Views& exact);
-  std::shared_ptr<const Reply> reply(const std::vector<uint32_t>& indices, const Progress& held);
+  std::shared_ptr<const Changes> reply(const std::vector<uint32_t>& indices, const Progress& held);
   std::byte* move(uint32_t index, uint64_t number) const;
 
   const std::shared_ptr<const Layout> layout_;
@@ -90,7 +62,7 @@ class RoundedModel {
   std::mutex mutex_;  // guards the regions' contents and everything below
   uint64_t version_ = 0;
   std::vector<Entry> entries_;
-  std::vector<std::weak_ptr<const Reply>> replies_;  // that are still being sent
+  SharedChanges replies_;
 };
 
 // A client's copy of a RoundedModel. Thread-safe.

@@ -4,20 +4,34 @@
 #include <stdexcept>
 #include <string>
 
+#include "kernels/sparse.h"
+
 namespace gradpool {
 
 namespace baseline {
 extern const Kernels kKernels;
+namespace sparse {
+extern const SparseKernels kKernels;
 }
+}  // namespace baseline
 namespace avx2 {
 extern const Kernels kKernels;
+namespace sparse {
+extern const SparseKernels kKernels;
 }
+}  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
+namespace sparse {
+extern const SparseKernels kKernels;
 }
+}  // namespace avx512
 namespace neon {
 extern const Kernels kKernels;
+namespace sparse {
+extern const SparseKernels kKernels;
 }
+}  // namespace neon
 
 namespace {
 
@@ -51,6 +65,17 @@ const std::vector<const Kernels*>& available_kernels() {
 }
 
 const Kernels& kernels() { return *selected().load(); }
+
+const SparseKernels& sparse_kernels() {
+  [[maybe_unused]] const Kernels* const build = &kernels();
+#if defined(__x86_64__)
+  if (build == &avx512::kKernels) return avx512::sparse::kKernels;
+  if (build == &avx2::kKernels) return avx2::sparse::kKernels;
+#elif defined(__aarch64__)
+  if (build == &neon::kKernels) return neon::sparse::kKernels;
+#endif
+  return baseline::sparse::kKernels;
+}
 
 void select_kernels(std::string_view name) {
   std::string choices;

@@ -13,7 +13,7 @@ from ._protocol.stats import ParameterServerStats
 from ._protocol.strategy import AveragingStrategy
 from ._server.net.endpoint import serve
 from ._server.parameter_server import ParameterServer
-from ._tensors.compression import TopK
+from ._tensors.compression import SparseLoCo, TopK
 from ._tensors.rows import Rows
 from ._tensors.snapshot import Snapshot
 from ._training.async_sgd import AsyncSGD, AsyncSGDConfig
@@ -66,6 +66,7 @@ __all__ = [
     "ServerRestartedError",
     "ServerUnavailableError",
     "Snapshot",
+    "SparseLoCo",
     "StaleUpdateError",
     "Staleness",
     "TensorMismatchError",

@@ -107,9 +107,18 @@ class Codec:
         before: Tensors | None,
         after: Tensors | None,
         spike: float,
+        decay: float,
+        shares: tuple[float, float],
         /,
     ) -> None: ...
     def decode(self, payload: Tensors, target: Tensors, /) -> bool: ...
+
+class CatchUp:
+    """See cpp/compression/catch_up.h."""
+
+    def __init__(
+        self, history: int, moves: Sequence[int], sent: bytes, sizes: Sequence[int], /
+    ) -> None: ...
 
 class RoundedModel:
     """A server's copy of its model for pulls of changes. See cpp/compression/rounded_model.h."""
@@ -118,18 +127,33 @@ class RoundedModel:
     def note_round(self, version: int, indices: Sequence[int], /) -> None: ...
     def pull(
         self, exact: Tensors, version: int, history: int, moves: Sequence[int], /
-    ) -> tuple[int, list[int], bytes, NDArray[np.uint8]] | None:
+    ) -> tuple[int, list[int], bytes, list[int], NDArray[np.uint8]] | None:
         """A `CatchUp`'s arguments and its payload, or None if a later version has been pulled."""
     @property
     def resident_bytes(self) -> int: ...
-
-class CatchUp:
-    def __init__(self, history: int, moves: Sequence[int], sent: bytes, /) -> None: ...
 
 class RoundedReplica:
     """A client's copy of a `RoundedModel`."""
 
     def __init__(self, layout: Layout, codec: Codec, /) -> None: ...
+    def progress(self, indices: _Indices, /) -> tuple[int, list[int]]: ...
+    def payload_bytes(self, indices: _Indices, plan: CatchUp, /) -> int: ...
+    def apply(self, plan: CatchUp, payload: Tensors, target: Tensors, /) -> bool: ...
+
+class LosslessModel:
+    """A sender's copy for exact changes. See cpp/compression/lossless_model.h."""
+
+    def __init__(self, layout: Layout, history: int, /) -> None: ...
+    def pull(
+        self, exact: Tensors, version: int, history: int, moves: Sequence[int], /
+    ) -> tuple[int, list[int], bytes, list[int], NDArray[np.uint8]]: ...
+    @property
+    def resident_bytes(self) -> int: ...
+
+class LosslessReplica:
+    """A receiver's copy of a `LosslessModel`."""
+
+    def __init__(self, layout: Layout, /) -> None: ...
     def progress(self, indices: _Indices, /) -> tuple[int, list[int]]: ...
     def payload_bytes(self, indices: _Indices, plan: CatchUp, /) -> int: ...
     def apply(self, plan: CatchUp, payload: Tensors, target: Tensors, /) -> bool: ...

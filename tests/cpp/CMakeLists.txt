@@ -8,11 +8,11 @@ else()
   find_package(GTest REQUIRED)
 endif()
 
-set(tests collective_test.cpp pool_test.cpp ranks.cpp rounded_model_test.cpp
+set(tests collective_test.cpp lossless_model_test.cpp pool_test.cpp ranks.cpp rounded_model_test.cpp
           rows_test.cpp scratch_test.cpp step_test.cpp store_test.cpp)
 if(NOT GRADPOOL_SANITIZE STREQUAL "thread") # the rest use one thread
   list(APPEND tests codec_test.cpp combination_test.cpp fold_scan_test.cpp pass_test.cpp reference.cpp
-       region_test.cpp)
+       region_test.cpp sparse_test.cpp)
 endif()
 add_executable(core_tests support.cpp ${tests})
 target_link_libraries(core_tests PRIVATE gradpool_core GTest::gtest_main)

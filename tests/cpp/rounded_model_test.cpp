@@ -145,7 +145,7 @@ TEST_P(RoundedPulls, ForgetEveryTensorOfAnotherHistory) {
 
 TEST_P(RoundedPulls, ShareOnePayloadAmongConcurrentClients) {
   const Model exact = random(0);
-  std::shared_ptr<const RoundedModel::Reply> replies[4];
+  std::shared_ptr<const Changes> replies[4];
   {
     std::vector<std::jthread> threads;
     for (auto& reply : replies)

@@ -36,9 +36,9 @@ from gradpool._server.parameter_server import coordinator_of
 from gradpool._server.storage import journal
 from gradpool._server.storage.schedule import Schedule
 from gradpool._server.storage.segment import SegmentReader
+from gradpool._tensors.changes import HeldMoves
 from gradpool._tensors.compression import Encoding
 from gradpool._tensors.layout import Layout, Spec
-from gradpool._tensors.rounded_pulls import Progress
 from gradpool._tensors.row_payload import RowSet
 from gradpool._transport import Broken, Connection, Credentials, frames, handshake
 from gradpool._update.optimizers import OptimizerMap
@@ -361,7 +361,7 @@ def _scripts(initialized):
     for encoding in Encoding("fp16"), Encoding("int8"), Encoding("int4"), Encoding("topk", 0.1):
         yield [protocol.Contribute(1, False, None, None, 0, groups, None, encoding), pull]
     for kind in "int8", "int4":
-        changes = protocol.Pull([0, 2], None, 1.0, Encoding(kind), held=Progress(1, [1, 1]))
+        changes = protocol.Pull([0, 2], None, 1.0, Encoding(kind), held=HeldMoves(1, [1, 1]))
         yield [changes, protocol.Contribute(1, False, [0], None, 0, groups, None, None, changes)]
     note = protocol.SyncNote(3, 0.5, False, protocol.Turn(1, 2, 0, 0), "host", {"loss": 1.0})
     fragment = protocol.Contribute(1, False, [0], None, 0, groups, sync=note)

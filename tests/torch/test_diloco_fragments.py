@@ -223,6 +223,7 @@ def test_by_the_clock_pushes_are_spaced_and_no_step_is_lost(fragments):
     assert served(server) == values(model) == [-opt.steps] * 3
 
 
+@pytest.mark.slow
 def test_four_bits_each_way_learn_as_well_as_plain_diloco():
     digits = pytest.importorskip("sklearn.datasets").load_digits()
     x, y = torch.tensor(digits.data, dtype=torch.float32) / 16, torch.tensor(digits.target)
@@ -259,18 +260,28 @@ def test_four_bits_each_way_learn_as_well_as_plain_diloco():
         assert loss < 1.1 * min(plain[0], exact[0]) and accuracy > exact[1] - 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
-    ("options", "copies"),
-    [({"delay": 1, "mix": 0.5}, 1), ({"sync_every": AT_ONCE}, 1), ({"compression": "int8"}, 2)],
+    ("options", "dtype", "copies"),
+    [
+        ({"delay": 1, "mix": 0.5}, torch.float32, 1),
+        ({"sync_every": AT_ONCE}, torch.float32, 1),
+        ({"compression": "int8"}, torch.float32, 2),
+        ({"compression": "int4", "pull_compression": "int4", "delay": 1}, torch.float32, 3),
+        ({"compression": "int4", "pull_compression": "int4", "delay": 1}, torch.bfloat16, 4),
+        ({"compression": gp.SparseLoCo()}, torch.bfloat16, 4),
+    ],
     ids=str,
 )
-def test_memory_stays_within_the_anchors_the_residuals_and_two_fragments(options, copies):
+def test_memory_stays_within_the_anchors_the_residuals_and_two_fragments(options, dtype, copies):
     def work(rank, address):
         def resident(name):
             return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
-        model = nn.ParameterList([torch.ones(1 << 21) for _ in range(8)])
+        model = nn.ParameterList(
+            [torch.ones((8 << 20) // dtype.itemsize, dtype=dtype) for _ in range(8)]
+        )
         for parameter in model:
             parameter.grad = torch.ones_like(parameter)
         inner = optim.SGD(model.parameters(), 1)

@@ -11,7 +11,7 @@ from gradpool._protocol import elastic, messages
 from gradpool._transport import frames, handshake
 
 # After a change to a released protocol, raise _VERSION in frames.pyx, and then pin the new pair.
-PINNED = 2, "8a9673345570de98"
+PINNED = 2, "0b2e3f743b00b3ec"
 
 MESSAGES = [
     messages.Request,

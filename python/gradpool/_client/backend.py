@@ -1,6 +1,6 @@
 """What a client needs of its servers, whether there is one or several."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import msgspec
@@ -42,9 +42,11 @@ class Push(msgspec.Struct):
     groups: OptimizerMap | None = None
     staleness: Staleness | None = None
     checked: bool = False  # whether the tensors are known to be finite
-    then_pull: bool = False  # whether a pull of the same tensors will follow in another call
+    then_pull: bool = False  # whether a pull of the same tensors will follow, as in a sync
     sync: SyncNote | None = None  # from a DiLoCo worker
     rows: Sequence[TableRows] = ()  # gradients of other tensors than `tensors`
+    # In a sync, called with the version that will hold it, before the wait for that version.
+    on_accepted: Callable[[int], None] | None = None
 
     @property
     def indices(self) -> Indices:
@@ -95,8 +97,11 @@ class Backend(Protocol):
     def snapshot(self, min_version: int | None, deadline: Deadline) -> tuple[list[Array], Pulled]:
         """Every tensor of one version, in arrays that nothing else will write."""
 
-    def changed_since(self, versions: VersionVector, deadline: Deadline) -> Indices:
-        """The tensors that rounds may have written after these versions."""
+    def changed_since(self, versions: VersionVector, deadline: Deadline, synced: bool) -> Indices:
+        """The tensors that rounds may have written after these versions.
+
+        `synced` says that they are the base of the sync just made, whose reply may have told.
+        """
 
     def get_state(self, deadline: Deadline) -> State: ...
 

@@ -16,7 +16,13 @@ from .._protocol.settings import Settings
 from .._protocol.stats import ParameterServerStats
 from .._server.parameter_server import ParameterServer
 from .._tensors.arrays import Array
-from .._tensors.compression import Compression, PullCompression, pull_encoding, push_encoding
+from .._tensors.compression import (
+    LOSSLESS,
+    Compression,
+    PullCompression,
+    pull_encoding,
+    push_encoding,
+)
 from .._tensors.error_feedback import Residuals
 from .._tensors.layout import Layout, Output
 from .._tensors.snapshot import Snapshot
@@ -325,7 +331,7 @@ class ClientCore(ProcessBound):
     def _check(self, push: Push, call: Call) -> None:
         """Warns of settings that a push ignores, and makes the checks that the server cannot."""
         settings = self.backend.settings
-        compresses = self.options.push_encoding is not None
+        compresses = self.options.push_encoding not in (None, LOSSLESS)
         if settings is not self._warned_settings or push.kind != self._warned_kind:
             for wrapper in list(self.wrappers):
                 wrapper.check_settings(settings)
@@ -347,11 +353,17 @@ class ClientCore(ProcessBound):
             warn(unused)
         if (encoding := self.options.push_encoding) is None:
             return
-        if kind == "parameter":
+        if encoding == LOSSLESS:
+            if kind == "gradient":
+                warn(
+                    "compression='lossless' has no effect on gradients, which are sent whole; it "
+                    "is for submit_update()"
+                )
+        elif kind == "parameter":
             warn(
                 "compression has no effect on submit_update(), which sends its parameters whole; "
-                "leave it out, or push the difference from the pulled model with push_gradients() "
-                "and gp.optim.SGD(1)"
+                "use 'lossless', or push the difference from the pulled model with "
+                "push_gradients() and gp.optim.SGD(1)"
             )
         # Top-k takes about 1 / fraction pushes to get round to every element.
         elif (

@@ -192,9 +192,10 @@ class RemoteModel:
         groups: OptimizerMap | None = None,
         staleness: Staleness | None = None,
         checked: bool = False,
+        **sync: Any,
     ) -> None:
-        """`push`, then `pull`, in one round trip."""
-        push = Push(tensors, "gradient", weight, self._base, groups, staleness, checked)
+        """`push`, then `pull`, in one round trip. DiLoCo's `sync` sets further fields of `Push`."""
+        push = Push(tensors, "gradient", weight, self._base, groups, staleness, checked, **sync)
         with Call(self.core.lock, scope) as call:
             if not (match := self._matched(call)).same_order:
                 match.reorder_push(push)
@@ -220,12 +221,12 @@ class RemoteModel:
         self._base.rewind(versions)
 
     def changed_since(
-        self, versions: VersionVector | None, scope: Deadline | None = None
+        self, versions: VersionVector | None, scope: Deadline | None = None, synced: bool = False
     ) -> Indices:
         """The tensors that rounds may have written after these versions, or the last pull."""
         with self.core.call(scope) as call:
             match, since = self._matched(call), self.versions if versions is None else versions
-            return match.our_indices(self.core.backend.changed_since(since, call))
+            return match.our_indices(self.core.backend.changed_since(since, call, synced))
 
     def gradient_tensors(self, scope: Deadline | None = None) -> Tensors:
         """Writable tensors, the same memory at each call, that are the cheapest to push from."""

@@ -267,7 +267,7 @@ class Requester(abc.ABC):
         request = msgspec.structs.replace(request, arena=None, attach=False, checked=False)
         if self.applied < request.sequence:
             return request, payload
-        request.indices, request.encoding, request.rows = [], None, None
+        request.indices, request.encoding, request.rows, request.changes = [], None, None, None
         return request, self.layout.native.empty([])
 
     def _unexpected(self, reply: protocol.Reply, expected: type[Answer]) -> NoReturn:

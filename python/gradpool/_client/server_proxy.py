@@ -1,8 +1,7 @@
 """A client's requests to one server."""
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 import numpy as np
@@ -12,9 +11,10 @@ from .._native import Tensors
 from .._protocol import messages as protocol
 from .._tensors import row_payload
 from .._tensors.arrays import Array
+from .._tensors.changes import ChangeReceiver, ChangeSender, MissingBaseError
+from .._tensors.compression import LOSSLESS
 from .._tensors.error_feedback import Compressor, Residuals
 from .._tensors.layout import Indices, Layout
-from .._tensors.rounded_pulls import ChangeReceiver
 from .._tensors.row_payload import RowSet, values_layout
 from .._tensors.rows import TableRows
 from .._transport import Deadline
@@ -41,6 +41,8 @@ class ServerProxy(Requester):
         self._layout: Layout | None = None
         self._compressor: Compressor | None = None
         self._receiver: ChangeReceiver | None = None  # for pulls of changes
+        self._sender: ChangeSender | None = None  # for lossless submissions
+        self._written: Indices = None  # as in the reply to the last sync
         self._weights: protocol.Weights | None = None  # of the last push, once its round has closed
 
     @property
@@ -68,7 +70,10 @@ class ServerProxy(Requester):
             pushes, pulls = self._options.push_encoding, self._options.pull_encoding
             if self._layout is None or self._layout.specs != tuple(description.specs):
                 layout = Layout(description.specs)
-                self._compressor = Compressor(layout, pushes) if pushes else None
+                if pushes == LOSSLESS:
+                    self._sender = ChangeSender(layout)
+                elif pushes:
+                    self._compressor = Compressor(layout, pushes)
                 if pulls and pulls.pulls_changes:
                     self._receiver = ChangeReceiver(layout, pulls)
                 self._layout = layout
@@ -106,7 +111,10 @@ class ServerProxy(Requester):
 
     def contribute(self, push: Push, deadline: Deadline) -> protocol.Accepted:
         request, payload = self._contribution(push, None, deadline)
-        accepted = self.exchange(request, protocol.Accepted, deadline, payload)
+        if self._sender is not None and request.parameters:
+            accepted = self._submit_changes(self._sender, request, payload, deadline)
+        else:
+            accepted = self.exchange(request, protocol.Accepted, deadline, payload)
         self.version = accepted.version
         return accepted
 
@@ -117,11 +125,18 @@ class ServerProxy(Requester):
         pull = protocol.Pull(target.indices, None, 0.0, self._options.pull_encoding)
         request, payload = self._contribution(push, pull, deadline)
         try:
+            if push.on_accepted is not None:
+                self._expect_acknowledgement(request.sequence, push.on_accepted)
             return self._fetch(request, pull, payload, target, deadline, patience)
         except Exception as error:
             if self.applied == request.sequence and not self._is_shard:
                 error.add_note(ACCEPTED_NOTE)
             raise
+        finally:
+            if push.on_accepted is not None:
+                self.channel.on_acknowledged = None
+                if self._compressor is not None:
+                    self._compressor.end_loan()
 
     def pull(
         self,
@@ -198,7 +213,7 @@ class ServerProxy(Requester):
             staleness_exponent=0.0 if staleness is None else staleness.exponent,
             sync=push.sync,
             preview=self._options.pull_encoding is None
-            and (push.then_pull if pull is None else pull.indices == indices),
+            and (push.then_pull if pull is None or push.sync else pull.indices == indices),
         )
         if self._compressor is not None:
             if self._state is not IDLE:  # and so perhaps unsure whether the last push counted
@@ -212,15 +227,37 @@ class ServerProxy(Requester):
             payload = row_payload.pack(layout, payload, push.rows)
         return request, payload
 
+    def _submit_changes(
+        self, sender: ChangeSender, request: protocol.Contribute, whole: Tensors, deadline: Deadline
+    ) -> protocol.Accepted:
+        request.changes, payload = sender.encode(whole)
+        try:
+            accepted = self.exchange(request, protocol.Accepted, deadline, payload)
+        except MissingBaseError:
+            sender.held = None
+            request.changes, payload = sender.encode(whole)
+            accepted = self.exchange(request, protocol.Accepted, deadline, payload)
+        sender.held = request.changes.reached if accepted.kept else None
+        return accepted
+
+    def _expect_acknowledgement(self, sequence: int, on_accepted: Callable[[int], None]) -> None:
+        def acknowledged(holding: int) -> None:
+            self.channel.on_acknowledged = None  # a resend is acknowledged again
+            self._learn_applied(sequence)
+            on_accepted(holding)
+
+        self.channel.on_acknowledged, self._written = acknowledged, None
+
     def _compress(self, compressor: Compressor, push: Push, deadline: Deadline) -> Tensors:
         """A push's payload. The compressor must first learn how much the last push counted."""
         settings, weights = self.settings, self._weights
+        clip, lent = settings.clip_grad_norm, push.on_accepted is not None
         if settings.averaging.replaces_mean:  # weights do not give a push its share
-            return compressor.encode(push.tensors, None, None, settings.clip_grad_norm)
+            return compressor.encode(push.tensors, None, None, clip, lent)
         # A pull after the last push has brought its weights. Without one, they must be asked for.
         if weights is None and compressor.unsettled and settings.quorum != 1:
             weights = self.exchange(protocol.GetWeights(), protocol.Weighed, deadline).weights
-        payload = compressor.encode(push.tensors, push.weight, weights, settings.clip_grad_norm)
+        payload = compressor.encode(push.tensors, push.weight, weights, clip, lent)
         # Alone in its round, a push counts in full unless it weighs nothing.
         weight = 1.0 if push.weight is None else push.weight
         self._weights = (weight, weight) if settings.quorum == 1 else None
@@ -243,16 +280,24 @@ class ServerProxy(Requester):
 
         def take(reply: protocol.Parameters) -> None:
             nonlocal written
+            if self._compressor is not None and request is not pull:  # before `target` is written
+                counts = not self.settings.averaging.replaces_mean
+                self._compressor.end_loan(
+                    True, (reply.weights or self._weights) if counts else None
+                )
+            self._written = reply.written
             if pull.encoding is None:
                 return self.channel.receive(layout, target, deadline)
+
+            def read(encoded: Layout) -> Tensors:
+                received = encoded.native.empty(None)
+                self.channel.receive(encoded, received, deadline)
+                return received
+
             if receiver is not None:
-                read = functools.partial(self.channel.receive, deadline=deadline)
                 written = receiver.receive(reply.catch_up, target, read)
                 return None
-            encoded = pull.encoding.payload_layout(layout, pull.indices)
-            received = encoded.native.empty(None)
-            self.channel.receive(encoded, received, deadline)
-            pull.encoding.decode(received, target)
+            pull.encoding.decode(read(pull.encoding.payload_layout(layout, pull.indices)), target)
 
         pull.wait = min(patience, time_to_wait(deadline))
         reply = self.exchange(request, protocol.Parameters, deadline, payload, take)
@@ -263,7 +308,9 @@ class ServerProxy(Requester):
 
     # Other requests
 
-    def changed_since(self, versions: VersionVector, deadline: Deadline) -> Indices:
+    def changed_since(self, versions: VersionVector, deadline: Deadline, synced: bool) -> Indices:
+        if synced and self._written is not None:
+            return self._written
         if self.run not in versions:
             return None
         request = protocol.GetChanges(versions[self.run])
@@ -309,7 +356,7 @@ class ServerProxy(Requester):
         try:
             super().close(dropped)
         finally:
-            self._compressor = self._receiver = self._if_applied = None
+            self._compressor = self._receiver = self._sender = self._if_applied = None
             self.channel.share(None, False)
 
     def _forget_run(self) -> None:

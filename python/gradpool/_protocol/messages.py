@@ -15,9 +15,9 @@ import msgspec
 from .. import errors
 from .._base.checks import LARGEST_ID, LONGEST_JOB_NAME
 from .._base.wording import printable
+from .._tensors.changes import CatchUp, HeldMoves, MissingBaseError
 from .._tensors.compression import Encoding
 from .._tensors.layout import Spec
-from .._tensors.rounded_pulls import CatchUp, Progress
 from .._tensors.row_payload import RowSet
 from .._update.state import StateRecord
 from .elastic import RankReport
@@ -133,7 +133,7 @@ class Pull(Message):
     in_place: bool = False  # a snapshot: worth sharing however small
     inline: bool = False  # not to be leased: the client could not take the last planes
     waited: float = 0.0  # seconds that the same call has waited in earlier requests
-    held: Progress | None = None  # what the client has of these tensors, in a pull of changes
+    held: HeldMoves | None = None  # what the client has of these tensors, in a pull of changes
     # Of a reply that was cut: its version, how many bytes the client has, and their digest.
     resume: tuple[Count, Count, Identity] | None = None
     rows: list[tuple[RowSet, bytes]] | None = None  # only these of each tensor, and their int64 ids
@@ -161,6 +161,7 @@ class Contribute(Message):
     sync: SyncNote | None = None
     rows: list[RowSet] | None = None  # of tensors other than `indices`; see _tensors/row_payload.py
     pulse: Pulse | None = None
+    changes: CatchUp | None = None  # what the payload holds instead, in a lossless submission
     padding: bytes = b""  # ignored; see `encode_padded`
 
 
@@ -336,6 +337,7 @@ class Accepted(Message):
     holding: Count  # the version that holds or will hold the contribution
     closed: bool
     version: Count
+    kept: bool = False  # whether the next lossless submission may build on this one
 
 
 class Lease(msgspec.Struct, array_like=True, gc=False):
@@ -359,11 +361,18 @@ class Parameters(Message):
     weights: Weights | None = None  # as in `Weighed`
     catch_up: CatchUp | None = None  # what the payload holds instead, in a pull of changes
     waited: Seconds = 0.0  # for which the server held the request, until that version came
+    written: list[Index] | None = None  # in a DiLoCo sync: `Changes` since the push's base
     padding: bytes = b""  # ignored; see `encode_padded`
 
 
 class PreviewPart(Message):
     """Comes ahead of a reply. Its payload continues the server's guess at the next version."""
+
+
+class Acknowledged(Message):
+    """Comes ahead of the reply to a DiLoCo sync, as soon as its push is accepted."""
+
+    holding: Count  # as in `Accepted`
 
 
 class StillWaiting(Message):
@@ -457,6 +466,7 @@ Reply: TypeAlias = (
     | Accepted
     | Parameters
     | PreviewPart
+    | Acknowledged
     | StillWaiting
     | NotYet
     | Stats
@@ -473,7 +483,14 @@ Reply: TypeAlias = (
 
 _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
-    for kind in (*vars(errors).values(), ValueError, TypeError, MemoryError, OSError)
+    for kind in (
+        *vars(errors).values(),
+        MissingBaseError,
+        ValueError,
+        TypeError,
+        MemoryError,
+        OSError,
+    )
     if isinstance(kind, type) and issubclass(kind, Exception)
 }
 

@@ -13,9 +13,9 @@ from .._native import Tensors
 from .._protocol.messages import Accepted, Enrol, Enrolled, HandBack, Hello, Kind, PushId, Shard
 from .._protocol.settings import Settings
 from .._tensors.arrays import Array
-from .._tensors.compression import Encoding
+from .._tensors.changes import CatchUp, HeldMoves, Submitters
+from .._tensors.compression import LOSSLESS, Encoding
 from .._tensors.layout import Indices, Layout
-from .._tensors.rounded_pulls import CatchUp, Progress
 from .._update import state as optimizer_state
 from ..errors import AuthenticationError, StaleUpdateError
 from .connections import ClientConnection, Connections
@@ -63,6 +63,7 @@ class Coordinator:
         self.pulses, self.sampler = Pulses(), Sampler()  # which only watchers need
         self.transfers = Transfers()
         self.previews = Previews(state, self.read, self.transfers)
+        self.submitters = Submitters()
         self.decoding = threading.RLock()
         self._tables: Tables | None = None
         self._kinds_seen: set[Kind] = set()
@@ -168,12 +169,12 @@ class Coordinator:
         return self.runner.change(step)
 
     def pull_changes(
-        self, encoding: Encoding, held: Progress | None, indices: Indices
+        self, encoding: Encoding, held: HeldMoves | None, indices: Indices
     ) -> tuple[int, CatchUp, Tensors]:
         """See `RoundedCopies.pull`. Under a journal, a restart would give the same bits."""
         model, runner = self.initialized(), self.runner
         pin = functools.partial(model.store.pin, indices)
-        if runner.log is None and not model.rounded.followed:
+        if encoding.kind == LOSSLESS.kind or (runner.log is None and not model.rounded.followed):
             return model.rounded.pull(encoding, held, pin)
         pin()  # which refuses bad indices before they are recorded
         runner.change_soon(

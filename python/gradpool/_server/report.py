@@ -74,7 +74,8 @@ def _stats(coordinator: Coordinator) -> ParameterServerStats:
     model, rounds, rows, counters = state.model, state.rounds, state.members.by_id, state.counters
     traffic = coordinator.connections.traffic(counters)
     held = sum(pushed.nbytes for _, pushed in rounds.pending.values())
-    memory = held + coordinator.staging.free_bytes + (model.nbytes if model else 0)
+    memory = held + coordinator.staging.free_bytes + coordinator.submitters.nbytes
+    memory += model.nbytes if model else 0
     ages = [monotonic() - at for at in coordinator.runner.close_times]
     recent = [age for age in ages if age < _RATE_SECONDS]
     latest = heapq.nlargest(MOST_WORKERS, rows, key=lambda node: rows[node].last_seen)

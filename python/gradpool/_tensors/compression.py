@@ -14,8 +14,8 @@ from .._native import Tensors
 from ..errors import ProtocolError
 from .layout import Indices, Layout, Spec
 
-_KINDS = ("fp16", "bf16", "int8", "topk", "int4")  # in the order of Codec::Kind
-_NAMED = tuple(kind for kind in _KINDS if kind != "topk")  # those that a user gives as a string
+_KINDS = ("fp16", "bf16", "int8", "topk", "int4", "sparseloco")  # in the order of Codec::Kind
+_NAMED = ("fp16", "bf16", "int8", "int4", "lossless")  # those that a user gives as a string
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,20 +29,44 @@ class TopK:
         object.__setattr__(self, "fraction", fraction)
 
 
-Compression: TypeAlias = Literal["fp16", "bf16", "int8", "int4"] | TopK | None
-PullCompression: TypeAlias = Literal["fp16", "bf16", "int8", "int4"] | None
+@dataclasses.dataclass(frozen=True)
+class SparseLoCo:
+    """Sends a few of each block's values in two bits each (Sarfi and others, 2025).
+
+    With e the residual and g the gradient, e = decay * e + g. The largest `density` of each block
+    of 4,096 elements of e then travel, and e loses what was sent. They fall into four bins, by sign
+    and by whether their magnitude is above their mean one, and each arrives as its bin's mean. At
+    the default density a push has 1/170 of float32's bytes.
+
+    The residual does the work of momentum. So under `DiLoCo` the default outer optimizer has none,
+    and pulls are "lossless" by default, since a round then changes few of the parameters.
+    """
+
+    density: float = 1 / 64
+    decay: float = 0.95
+
+    def __post_init__(self) -> None:
+        density = checks.number("SparseLoCo's density", self.density, above=0, at_most=1)
+        decay = checks.number("SparseLoCo's decay", self.decay, at_most=1)
+        object.__setattr__(self, "density", density)
+        object.__setattr__(self, "decay", decay)
+
+
+PullCompression: TypeAlias = Literal["fp16", "bf16", "int8", "int4", "lossless"] | None
+Compression: TypeAlias = PullCompression | TopK | SparseLoCo
 
 
 class Encoding(msgspec.Struct, frozen=True, array_like=True):
     """How a payload is compressed, as it is named in a message."""
 
     kind: str
-    fraction: float = 1.0  # for top-k
+    fraction: float = 1.0  # for top-k and SparseLoCo
+    decay: float = 1.0  # of the residual at each push
 
     @property
     def pulls_changes(self) -> bool:
-        """Whether a pull in this encoding carries changes (see rounded_pulls.py), not values."""
-        return self.kind in ("int8", "int4")
+        """Whether a pull in this encoding carries changes (see changes.py), not values."""
+        return self.kind in ("int8", "int4", "lossless")
 
     def codec(self) -> _native.Codec:
         return _codec(self)
@@ -58,25 +82,32 @@ class Encoding(msgspec.Struct, frozen=True, array_like=True):
         before: Tensors | None = None,
         after: Tensors | None = None,
         spike: float = math.inf,
+        shares: tuple[float, float] = (0.0, 1.0),
     ) -> None:
-        """The last three are a `Codec::Residual`, which only the half encodings can do without."""
-        _codec(self).encode(source, payload, before, after, spike)
+        """The last four are a `Codec::Residual`, which only the half encodings can do without."""
+        _codec(self).encode(source, payload, before, after, spike, self.decay, shares)
 
     def decode(self, payload: Tensors, target: Tensors) -> None:
         if not _codec(self).decode(payload, target):
-            raise ProtocolError("a top-k payload has positions out of order or outside its tensor")
+            raise ProtocolError("a sparse payload has positions out of order or outside its tensor")
+
+
+LOSSLESS = Encoding("lossless")
 
 
 def push_encoding(compression: object) -> Encoding | None:
     """What a `compression` argument means."""
     if isinstance(compression, TopK):
         return Encoding("topk", compression.fraction)
-    return _named("compression", compression, "'fp16', 'bf16', 'int8', 'int4' or gp.TopK(f)")
+    if isinstance(compression, SparseLoCo):
+        return Encoding("sparseloco", compression.density, compression.decay)
+    choices = "'fp16', 'bf16', 'int8', 'int4', 'lossless', gp.TopK(f) or gp.SparseLoCo()"
+    return _named("compression", compression, choices)
 
 
 def pull_encoding(compression: object) -> Encoding | None:
     """What a `pull_compression` argument means."""
-    return _named("pull_compression", compression, "'fp16', 'bf16', 'int8' or 'int4'")
+    return _named("pull_compression", compression, "'fp16', 'bf16', 'int8', 'int4' or 'lossless'")
 
 
 def _named(argument: str, value: object, choices: str) -> Encoding | None:

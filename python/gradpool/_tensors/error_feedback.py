@@ -1,6 +1,8 @@
 """Error feedback: what compression leaves out of one push is added to later ones."""
 
 import math
+import sys
+import threading
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,6 +37,15 @@ class ErrorFeedbackState(NamedTuple):
     accepted: bool = False  # whether the push that left those has counted
 
 
+class _Encoded(NamedTuple):
+    """A push's gradients, and what encoding them again takes."""
+
+    gradients: Tensors
+    indices: list[int]
+    payload: Tensors
+    spike: float
+
+
 class Compressor:
     """Encodes one worker's gradients, and keeps the residual: what the encoding has left out.
 
@@ -43,7 +54,9 @@ class Compressor:
     another. That share is known only once the round has closed. The compressor therefore guesses
     it, and corrects the residual for the difference before the next push.
 
-    A push that the server refuses leaves no trace.
+    A push that the server refuses leaves no trace. So its residual is kept apart until its round
+    has closed, unless its gradients are *lent* until then: they are then encoded a second time,
+    straight into the residual, which saves that memory.
     """
 
     def __init__(self, layout: Layout, encoding: Encoding) -> None:
@@ -54,10 +67,12 @@ class Compressor:
             for spec in layout.specs
         )
         self._state = ErrorFeedbackState({}, {}, {})
+        self._loan: _Encoded | None = None
+        self._lock = threading.RLock()  # since a checkpoint may end a loan from another thread
 
     @property
     def unsettled(self) -> bool:
-        """Whether a push has been accepted since the last `encode`."""
+        """Whether the last push was accepted, and its share of its round is yet to be learnt."""
         return self._state.accepted
 
     def encode(
@@ -66,6 +81,7 @@ class Compressor:
         weight: float | None,
         last_weights: tuple[float, float] | None,
         clip_norm: float | None,
+        lent: bool = False,
     ) -> Tensors:
         """A push's payload. Call `accept` if the server takes it.
 
@@ -74,32 +90,45 @@ class Compressor:
             weight: The push's, or None for the same as the last one's.
             last_weights: The last accepted push's weight and its round's total, if they are known.
             clip_norm: What the server clips to, if it does.
+            lent: Whether the gradients stay as they are until `end_loan`.
         """
-        self._settle(weight, last_weights)
+        self._settle(last_weights)
+        self._rescale(weight)
         state, indices = self._state, gradients.indices
         offered = list(range(len(self._layout))) if indices is None else indices
-        if list(state.pending) != offered:  # so that pushes of fragments cost only a fragment more
-            self._state = state = state._replace(pending={})
-            pending = {index: self._zeros(index) for index in offered}
-            fresh = {index: self._zeros(index) for index in offered if index not in state.residual}
-            self._state = state = state._replace(residual=state.residual | fresh, pending=pending)
-        if due := state.scales.keys() & offered:
-            scaled = {i: _finite_sum([(state.scales[i], state.residual[i])]) for i in due}
-            scales = {i: scale for i, scale in state.scales.items() if i not in due}
-            self._state = state = state._replace(residual=state.residual | scaled, scales=scales)
+        if fresh := {index: self._zeros(index) for index in offered if index not in state.residual}:
+            self._state = state = state._replace(residual=state.residual | fresh)
+        for index in state.scales.keys() & offered:
+            _scale(state.residual[index], state.scales.pop(index))
         payload = self._encoding.payload_layout(self._layout, indices).native.empty(None)
-        before = self._wide.write([state.residual[i] for i in offered], "residual {}", indices)
-        after = self._wide.write(list(state.pending.values()), "residual {}", indices).tensors
         spike = math.inf if clip_norm is None else _SPIKE * clip_norm / state.unit
-        self._encoding.encode(gradients, payload, before.tensors, after, spike)
+        push = _Encoded(gradients, offered, payload, spike)
+        if lent:
+            self._state = state._replace(pending={})
+            self._encode(push, None)
+            self._loan = push
+        else:
+            self._encode_pending(push)
         return payload
 
     def accept(self) -> None:
         """The last encoded push counted."""
-        self._state = self._state._replace(accepted=True)
+        with self._lock:
+            self._state = self._state._replace(accepted=True)
+
+    def end_loan(self, closed: bool = False, weights: tuple[float, float] | None = None) -> None:
+        """Lets go of any lent gradients. If their round has `closed`, these were its weights."""
+        with self._lock:
+            loan, self._loan = self._loan, None
+            if loan is not None and closed:
+                self.accept()
+                self._settle(weights, loan)
+            elif loan is not None:
+                self._encode_pending(loan)
 
     def export(self, last_weights: tuple[float, float] | None) -> Residuals:
         """The state, with what the next `encode` will be told. The arrays are not copied."""
+        self.end_loan()
         state, names = self._state, self._layout.names
         arrays = {f"residual/{names[index]}": array for index, array in state.residual.items()}
         if state.accepted:
@@ -141,45 +170,74 @@ class Compressor:
         spec = self._wide.specs[index]
         return np.zeros(spec.shape, spec.dtype)
 
-    def _settle(self, weight: float | None, last_weights: tuple[float, float] | None) -> None:
-        """Takes in the last accepted push's residual, and scales all for a push of `weight`."""
-        state = self._state
-        share, shares, last_weight, others = (
-            state.unit,
-            state.shares,
-            state.weight,
-            state.others_weight,
-        )
-        if state.accepted and last_weights is not None:
-            last_weight, total = last_weights
-            share, others = last_weight / total if total else 0.0, total - last_weight
-            if not shares:  # the guess so far was that all pushes have the same share
-                state = state._replace(unit=share or state.unit)
-            shares = (*shares[1 - _REMEMBERED_SHARES :], share)
+    def _encode(
+        self, push: _Encoded, after: dict[int, Array] | None, shares: tuple[float, float] = (0, 1)
+    ) -> None:
+        """Fills the payload, and writes the residual that results into `after`."""
 
+        def bound(arrays: dict[int, Array]) -> Tensors:
+            some = [arrays[index] for index in push.indices]
+            return self._wide.write(some, "residual {}", push.gradients.indices).tensors
+
+        before, result = bound(self._state.residual), None if after is None else bound(after)
+        self._encoding.encode(push.gradients, push.payload, before, result, push.spike, shares)
+
+    def _encode_pending(self, push: _Encoded) -> None:
+        if list(self._state.pending) != push.indices:  # so that fragments cost only a fragment more
+            self._state = self._state._replace(pending={})
+            self._state = self._state._replace(pending={i: self._zeros(i) for i in push.indices})
+        self._encode(push, self._state.pending)
+
+    def _settle(self, weights: tuple[float, float] | None, loan: _Encoded | None = None) -> None:
+        """Takes in the last push's residual, if that was accepted."""
+        state = self._state
+        if not state.accepted:
+            return
+        share = unit = state.unit
+        if weights is not None:
+            weight, total = weights
+            share = weight / total if total else 0.0
+            if not state.shares:  # the guess so far was that all pushes have the same share
+                unit = share or unit
+            shares = (*state.shares[1 - _REMEMBERED_SHARES :], share)
+            state = state._replace(shares=shares, weight=weight, others_weight=total - weight)
+
+        # The push repaid `share` of the old residual's `unit`, and left a new one at `share`.
+        larger = max(unit, share)
+        of_old, of_new = (unit - share) / larger, share / larger
+        residual, pending, scales = state.residual.copy(), state.pending.copy(), state.scales
+        if loan is not None:
+            self._encode(loan, residual, (of_old, of_new))
+        for index, new in state.pending.items():
+            if share == unit:
+                residual[index], pending[index] = new, residual[index]
+            else:
+                residual[index] = _finite_sum([(of_old, residual[index]), (of_new, new)])
+        if larger != unit:
+            scales = scales | dict.fromkeys(loan.indices if loan else pending, larger / unit)
+        self._state = state._replace(
+            residual=residual, pending=pending, scales=scales, unit=unit, accepted=False
+        )
+
+    def _rescale(self, weight: float | None) -> None:
+        """Guesses the share of a push of `weight`, and scales the residual for it."""
         # A guess that is too low repays too much at once, and one that is too high only repays
         # slowly. So it is the highest of the recent shares and of the one that `weight` suggests.
-        guesses = list(shares)
-        if weight and last_weight is not None and weight != last_weight:
-            guesses.append(weight / (weight + others))
-        unit = max(guesses, default=0.0) or state.unit
+        state = self._state
+        guesses = list(state.shares)
+        if weight and state.weight is not None and weight != state.weight:
+            guesses.append(weight / (weight + state.others_weight))
+        if (unit := max(guesses, default=0.0) or state.unit) != state.unit:
+            scales = {i: state.scales.get(i, 1.0) * (state.unit / unit) for i in state.residual}
+            self._state = state._replace(scales=scales, unit=unit)
 
-        residual, pending, scales = state.residual.copy(), state.pending.copy(), state.scales.copy()
-        counted = state.pending if state.accepted else {}
-        if share == state.unit == unit:
-            for index in counted:
-                residual[index], pending[index] = pending[index], residual[index]
-        else:
-            # The push repaid `share` of the old residual's `unit`, and left a new one at `share`.
-            for index, old in state.residual.items():
-                if index in counted:
-                    terms = [((state.unit - share) / unit, old), (share / unit, pending[index])]
-                    residual[index] = _finite_sum(terms)
-                elif state.unit != unit:
-                    scales[index] = scales.get(index, 1.0) * (state.unit / unit)
-        self._state = ErrorFeedbackState(
-            residual, pending, scales, unit, shares, last_weight, others
-        )
+
+def _scale(array: Array, factor: float) -> None:
+    """Multiplies in place, with an overflow held at the largest finite value."""
+    most = np.finfo(array.dtype).max
+    with np.errstate(all="ignore"):
+        np.multiply(array, np.float64(min(factor, sys.float_info.max)), out=array)
+    np.clip(array, -most, most, out=array)
 
 
 def _finite_sum(terms: list[tuple[float, Array]]) -> Array:

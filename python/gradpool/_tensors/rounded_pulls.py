@@ -1,49 +1,23 @@
-"""Pulls that carry a model's changes as "int8" or "int4": the server's end, and a client's.
-
-cpp/compression/rounded_model.h explains the scheme.
-"""
+"""A server's copies of its model, from which it serves pulls of changes (see changes.py)."""
 
 import contextlib
 import functools
-import secrets
 from collections.abc import Callable, Iterable
-from typing import Annotated
 
-import msgspec
 import numpy as np
 
 from .. import _native
-from .._base.checks import LARGEST_ID
 from .._native import Pinned, Tensors
-from ..errors import ProtocolError
 from .arrays import Array
-from .compression import Encoding, bytes_layout
+from .changes import CatchUp, HeldMoves, changes_for, new_history
+from .compression import LOSSLESS, Encoding
 from .layout import Indices, Layout
-
-_Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
-
-
-class HeldMoves(msgspec.Struct, array_like=True):
-    """How many of the quantised changes, or *moves*, of some tensors a copy has applied."""
-
-    history: _Count  # names the server's copy; 0 is none
-    moves: list[_Count]  # of each tensor
-
-
-Progress = HeldMoves
-
-
-class CatchUp(msgspec.Struct, array_like=True):
-    """What a payload of changes holds."""
-
-    reached: HeldMoves
-    sent: bytes  # for each tensor: how many moves, or 255 for the whole tensor
 
 
 class RoundedCopies:
-    """A server's rounded copies of its model: one for each encoding that has been pulled.
+    """One copy for each encoding that has been pulled. The lossless one needs only `pull`.
 
-    A tensor normally makes its moves when it is next pulled, so its bits depend on the timing of
+    A rounded tensor normally moves when it is next pulled, so its bits depend on the timing of
     pulls, which a journal cannot replay. Under a journal it is *followed* from its first pull on:
     it moves as each round closes. A move reads the whole tensor, so a round that holds rows of it
     *pauses* that until its next pull, which the journal records as it did the first.
@@ -56,7 +30,7 @@ class RoundedCopies:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._copies: dict[str, _native.RoundedModel] = {}
+        self._copies: dict[str, _native.RoundedModel | _native.LosslessModel] = {}
         self.followed: dict[str, frozenset[int]] = {}
         self._moving: dict[str, frozenset[int]] = {}  # the followed tensors that are not paused
         self._reached: dict[str, HeldMoves] = {}  # by those, at the last round
@@ -74,7 +48,8 @@ class RoundedCopies:
             with contextlib.suppress(MemoryError):  # without the note, pulls only carry more
                 indices = np.flatnonzero(written).tolist()
                 for copy in list(self._copies.values()):
-                    copy.note_round(version, indices)
+                    if isinstance(copy, _native.RoundedModel):
+                        copy.note_round(version, indices)
 
     def pull(
         self, encoding: Encoding, held: HeldMoves | None, pin: Callable[[], Pinned]
@@ -82,13 +57,10 @@ class RoundedCopies:
         """The version, plan and payload that bring a client up to the tensors that `pin` gives."""
         kind = encoding.kind
         copy = self._copies.get(kind) or self._copies.setdefault(kind, self._new_copy(kind))
-        held = held or HeldMoves(0, [])
         while True:  # again if another client's pull of a later version gets there first
             pinned = pin()
-            if (found := copy.pull(pinned, pinned.version, held.history, held.moves)) is not None:
-                history, moves, sent, payload = found
-                tensors = bytes_layout(payload.size).read([payload], "{}")
-                return pinned.version, CatchUp(HeldMoves(history, moves), sent), tensors
+            if (changes := changes_for(held, copy, pinned, pinned.version)) is not None:
+                return pinned.version, *changes
 
     def unfollowed(self, kind: str, indices: Indices) -> list[int]:
         """Those of these tensors that are not followed yet, or are paused."""
@@ -135,34 +107,7 @@ class RoundedCopies:
         self._reached.pop(kind, None)
         self._moving[kind] = indices
 
-    def _new_copy(self, kind: str) -> _native.RoundedModel:
-        history = 1 + secrets.randbelow(2**62)
-        return _native.RoundedModel(self._layout.native, Encoding(kind).codec(), history)
-
-
-class ChangeReceiver:
-    """A client's replica of one server's rounded copy. Callers get copies, which they may edit."""
-
-    def __init__(self, layout: Layout, encoding: Encoding) -> None:
-        self._replica = _native.RoundedReplica(layout.native, encoding.codec())
-
-    def held(self, indices: Indices) -> HeldMoves:
-        return HeldMoves(*self._replica.progress(indices))
-
-    def receive(
-        self, catch_up: CatchUp | None, target: Tensors, read: Callable[[Layout, Tensors], None]
-    ) -> bool:
-        """Has `read` fill a payload, and writes the tensors that result to `target`.
-
-        Returns False, with nothing written, if the replica has moved since the request was made.
-        """
-        if catch_up is None:
-            raise ProtocolError("the server did not answer a pull of changes with changes")
-        plan = _native.CatchUp(catch_up.reached.history, catch_up.reached.moves, catch_up.sent)
-        try:
-            layout = bytes_layout(self._replica.payload_bytes(target.indices, plan))
-        except ValueError as error:
-            raise ProtocolError(f"the server sent {error}") from None
-        payload = layout.native.empty(None)
-        read(layout, payload)
-        return self._replica.apply(plan, payload, target)
+    def _new_copy(self, kind: str) -> _native.RoundedModel | _native.LosslessModel:
+        if kind == LOSSLESS.kind:
+            return _native.LosslessModel(self._layout.native, new_history())
+        return _native.RoundedModel(self._layout.native, Encoding(kind).codec(), new_history())

@@ -1,5 +1,6 @@
 """The `Channel` interface, and the channel to a server in this process."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from ..._native import Tensors
@@ -19,6 +20,8 @@ class Channel(Protocol):
 
     It is opened again after each break. After any exception from it, `drop` it.
     """
+
+    on_acknowledged: Callable[[int], None] | None  # given an `Acknowledged` that precedes a reply
 
     @property
     def transport(self) -> str: ...
@@ -63,6 +66,7 @@ class LocalChannel:
     transport = "local"
     name = "the server"
     resumed_bytes = 0
+    on_acknowledged: Callable[[int], None] | None = None
 
     def __init__(self, server: ParameterServer) -> None:
         self._session: Session | None = None
@@ -72,7 +76,9 @@ class LocalChannel:
 
     def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply:
         self._watch = _Watch()
-        self._session = Session(coordinator_of(self._server), hello, self._watch.check)
+        self._session = Session(
+            coordinator_of(self._server), hello, self._watch.check, self._watch.tell
+        )
         return self._session.welcome
 
     def hung_up(self) -> bool:
@@ -81,7 +87,7 @@ class LocalChannel:
     def call(self, request: Request, payload: Tensors | None, deadline: Deadline) -> Reply:
         if (session := self._session) is None:
             raise Broken("not connected")
-        self._watch.deadline = deadline
+        self._watch.deadline, self._watch.on_acknowledged = deadline, self.on_acknowledged
         reply, self._tensors = session.handle(request, payload)
         return reply
 
@@ -118,12 +124,18 @@ class LocalChannel:
 
 
 class _Watch:
-    """Tells a waiting session whether the current call was cancelled.
+    """Tells a waiting session whether the current call was cancelled, and hears its news.
 
     It is apart from the channel so that the session does not keep a forgotten client alive.
     """
 
     deadline = Deadline()
+    on_acknowledged: Callable[[int], None] | None = None
+
+    def tell(self, news: Reply) -> None:
+        if type(news) is protocol.Acknowledged and self.on_acknowledged is not None:
+            tell, self.on_acknowledged = self.on_acknowledged, None
+            tell(news.holding)
 
     def check(self) -> float:
         self.deadline.check_cancelled()

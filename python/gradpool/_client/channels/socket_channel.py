@@ -1,6 +1,7 @@
 """A channel over TCP, or over a Unix socket with the tensors in shared memory."""
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class SocketChannel:
         self._connection: Connection | None = None
         self.name = f"the server at {address}"
         self.transport = self._wanted = transport
+        self.on_acknowledged: Callable[[int], None] | None = None
         self._address = address
         self._credentials = credentials
         self._arenas: Arenas | None = None
@@ -125,7 +127,7 @@ class SocketChannel:
     ) -> Reply | None:
         """Contributes through shared memory. Returns None if that cannot be done."""
         arenas = self._arenas
-        if arenas is None or request.encoding is not None or request.rows:
+        if arenas is None or request.encoding is not None or request.rows or request.changes:
             return None
         if (fds := arenas.lend(request, payload)) is None:
             return None
@@ -143,6 +145,9 @@ class SocketChannel:
             reply = protocol.decode_reply(connection.receive(deadline))
             if type(reply) is protocol.PreviewPart:
                 self._large.take_preview(connection, deadline)
+            elif type(reply) is protocol.Acknowledged:
+                if self.on_acknowledged is not None:
+                    self.on_acknowledged(reply.holding)
             elif type(reply) is protocol.StillWaiting:
                 _log.warning("on %s, %s", self.name, printable(reply.reason))
             else:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import cast
 
@@ -105,6 +105,8 @@ class Shards:
         return protocol.Accepted(holding, replies[0].closed, min(r.version for r in replies))
 
     def push_pull(self, push: Push, target: Tensors, deadline: Deadline) -> Pulled:
+        if push.on_accepted is not None:
+            push = msgspec.structs.replace(push, on_accepted=self._after_all(push.on_accepted))
         pushes = self._split(push, deadline)
         with self._noting_acceptance():
             return self._gather(target, None, deadline, pushes)
@@ -131,10 +133,10 @@ class Shards:
         target = self._layout.native.empty(None)
         return target.arrays(), self.pull(target, min_version, deadline)
 
-    def changed_since(self, versions: VersionVector, deadline: Deadline) -> Indices:
+    def changed_since(self, versions: VersionVector, deadline: Deadline, synced: bool) -> Indices:
         assert self._layout is not None
         changed: set[int] = set()
-        answers = self._each(lambda _, proxy: proxy.changed_since(versions, deadline), deadline)
+        answers = self._each(lambda _, p: p.changed_since(versions, deadline, synced), deadline)
         for part, positions in zip(self._parts, answers, strict=True):
             changed.update(
                 part.tensors if positions is None else (part.tensors[p] for p in positions)
@@ -203,6 +205,17 @@ class Shards:
             transfers=[transfer for s in each for transfer in s.transfers],
             last_gradient_norm=math.hypot(*norms) if norms else None,
         )
+
+    def _after_all(self, on_accepted: Callable[[int], None]) -> Callable[[int], None]:
+        """What each shard calls, so that the last to accept a push calls `on_accepted`."""
+        holding: list[int] = []
+
+        def note(version: int) -> None:
+            holding.append(version)
+            if len(holding) == len(self.proxies):
+                on_accepted(min(holding))
+
+        return note
 
     def _runs(self) -> list[bytes]:
         return [proxy.run for proxy in self.proxies]

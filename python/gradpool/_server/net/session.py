@@ -15,6 +15,7 @@ from ..._native import Tensors
 from ..._protocol import messages as protocol
 from ..._protocol.messages import Reply, Request
 from ..._protocol.settings import Staleness
+from ..._tensors.changes import CatchUp, MissingBaseError
 from ..._tensors.layout import Indices, Layout
 from ..._tensors.rows import TableRows
 from ..._transport import Broken, Cancelled, Claims
@@ -41,7 +42,7 @@ class Session:
     """One connection's requests, handled on one thread at a time.
 
     `check_caller` is called during waits. It raises Broken or Cancelled if the client has gone, and
-    says how soon to ask again. `tell_caller` is given the news of a wait that has become long.
+    says how soon to ask again. `tell_caller` is given the messages that go ahead of a reply.
     """
 
     def __init__(
@@ -49,12 +50,13 @@ class Session:
         coordinator: Coordinator,
         hello: protocol.Hello,
         check_caller: Callable[[], float],
-        tell_caller: Callable[[str], None] = lambda news: None,
+        tell_caller: Callable[[Reply], None] = lambda news: None,
     ) -> None:
         self._coordinator, self._runner = coordinator, coordinator.runner
         self._state = state = coordinator.state
         self._node, self._instance = hello.node, hello.instance
-        self._caller = check_caller, tell_caller
+        self._tell_caller = tell_caller
+        self._caller = check_caller, lambda news: tell_caller(protocol.StillWaiting(news))
         self._was_optional = state.rounds.can_spare(hello.node)
         self._connection = coordinator.connect(hello)
         if hello.node is not None and hello.run is None:
@@ -151,6 +153,8 @@ class Session:
         layout = self._state.initialized().layout
         if request.rows:
             return self._coordinator.tables.push_layout(request), None
+        if request.changes is not None:
+            return request.changes.payload_layout(layout), None
         if request.encoding is None:
             return layout, request.indices
         return request.encoding.payload_layout(layout, request.indices), None
@@ -176,15 +180,40 @@ class Session:
                         push = self.push_of(request, tensors, staged)
                         accepted = coordinator.contribute(*push, sender, checked=True, lent=waits)
             except Exception as error:
-                self._count_refusal(request, error)
+                if not isinstance(error, MissingBaseError):  # after which it comes again, whole
+                    self._count_refusal(request, error)
                 raise
             if pull is None:
+                accepted.kept = request.parameters and coordinator.submitters.keeps(self._node)
                 return accepted, None
             pull.min_version = accepted.holding if waits else accepted.version
-            return self._pull(pull)
+            return self._pull(pull) if request.sync is None else self._sync(request, pull, accepted)
         finally:
             if waits and push is not None and push[0].node in self._state.rounds.contributors:
                 coordinator.end_loan(push[1])
+
+    def _sync(
+        self, request: protocol.Contribute, pull: protocol.Pull, accepted: protocol.Accepted
+    ) -> Answer:
+        """The pull of a DiLoCo sync, whose worker must be able to leave or save during the wait."""
+        self._runner.sync()
+        self._tell_caller(protocol.Acknowledged(accepted.holding))
+        reply, tensors = self._pull(pull)
+        if isinstance(reply, protocol.Parameters) and request.base is not None:
+            written_since = self._state.initialized().writes.written_since
+            reply.written = self._runner.read(written_since, request.base)
+        return reply, tensors
+
+    def _reconstruct(self, node: int, changes: CatchUp, payload: Tensors) -> Staged:
+        """The parameters of a lossless submission."""
+        coordinator, state = self._coordinator, self._state
+        layout, worker = state.initialized().layout, state.members.by_id.get(node)
+        rounds = worker.target_version if worker else 0, state.rounds.version + 1
+        receiver = coordinator.submitters.receiver(node, layout, *rounds)
+        decoded = coordinator.staging.take(layout, None)
+        if not receiver.receive(changes, decoded.tensors, lambda _: payload):
+            raise MissingBaseError(f"the server does not hold worker {node}'s last parameters")
+        return decoded
 
     def push_of(
         self, request: protocol.Contribute, tensors: Tensors, staged: Staged | None
@@ -196,6 +225,11 @@ class Session:
         # A resend of what has been applied comes without its tensors.
         if partial and request.sequence != self._state.applied(self._instance):
             raise TensorMismatchError(f"the parameters from worker {node} lack some tensors")
+        if request.changes is not None:
+            if not request.parameters or request.rows or request.encoding is not None:
+                raise ProtocolError("only parameters can be sent as lossless changes")
+            staged = self._reconstruct(node, request.changes, tensors)
+            tensors = staged.tensors
         rows: Sequence[TableRows] = ()
         if request.rows:
             tables = self._coordinator.tables

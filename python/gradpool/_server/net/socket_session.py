@@ -208,7 +208,7 @@ class SocketSession:
             finally:
                 os.close(fd)
             self._arenas[arena] = region, self._over(region, None)
-        if arena not in self._arenas or request.encoding is not None:
+        if arena not in self._arenas or request.encoding or request.changes:
             raise ProtocolError("a contribution names shared memory that cannot hold it")
         region, whole = self._arenas[arena]
         return whole if request.indices is None else self._over(region, request.indices)
@@ -246,8 +246,8 @@ class SocketSession:
         for lease in request.leases:
             self._leases.pop(lease, None)
 
-    def _tell_client(self, news: str) -> None:
-        self._connection.send(protocol.encode(protocol.StillWaiting(news)), None)
+    def _tell_client(self, news: protocol.Reply) -> None:
+        self._connection.send(protocol.encode(news), None)
 
     def _check_client(self) -> float:
         # A client that awaits a reply sends nothing, so anything readable is its hanging up.

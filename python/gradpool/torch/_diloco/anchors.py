@@ -48,6 +48,10 @@ class Anchors:
             digest.update(self._arrays[index].reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 
+    def hold(self, arrays: Arrays) -> bool:
+        """Whether these are the anchors' values."""
+        return all(np.array_equal(array, self._arrays[index]) for index, array in arrays.items())
+
     def travelling(self, indices: list[int]) -> list[int]:
         """All but the parameters that are frozen and equal to their anchors.
 

@@ -6,6 +6,7 @@ import queue
 from collections.abc import Callable
 
 from ..._client.remote_model import RemoteModel
+from ..._native import Tensors
 from ..._protocol.messages import SyncNote
 from ..._transport import Deadline
 from ..._transport.deadline import SLICE
@@ -17,6 +18,8 @@ from .enrolment import job_status
 
 _OUTER_RATE = 0.7
 _DEFAULT_OUTER = OptimizerMap([SGD(_OUTER_RATE, momentum=0.9, nesterov=True)])
+_SPARSE_RATE = 2.0  # the best of those tried, or near it; see docs/diloco.md
+_SPARSE_OUTER = OptimizerMap([SGD(_SPARSE_RATE)])  # SparseLoCo's residual is its momentum
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Flight:
     resting: list[int]  # the fragment's frozen parameters, pulled only if others have changed them
     last_version: int = 0  # the last round that the worker knew of
     # Called between the push and the pull, with the version that will hold the push.
-    before_pull: Callable[[int], None] = lambda version: None
+    before_pull: Callable[[int], None] | None = None
 
     scope: Deadline = dataclasses.field(default_factory=Deadline)
     version: int | None = None  # that holds the push, once it is accepted
@@ -69,18 +72,14 @@ class Flight:
         self.done = True
         self._news.put(None)
 
-    def push(self, preview: bool = False) -> None:
-        """With `preview`, the answer may begin to come meanwhile, into memory of its own."""
-        remote, withheld = self.route.remote, self._withheld()
-        drift = {index: array for index, array in self.arrays.items() if index not in withheld}
-        self.version = remote.push(
-            self.route.anchors.bound(drift).tensors,
-            self.scope,
-            groups=self._outer_optimizer(),
-            sync=self.note,
-            then_pull=preview,
-        ).holding
-        self._news.put(None)
+    def push(self, then_pull: bool = False) -> None:
+        """The push alone. `then_pull` lets the answer begin to come, into memory of its own."""
+        remote, groups = self.route.remote, self._outer_optimizer()
+        drift = self._drift(self._withheld())
+        accepted = remote.push(
+            drift, self.scope, groups=groups, sync=self.note, then_pull=then_pull
+        )
+        self._accepted(accepted.holding)
 
     def await_push(self) -> None:
         """Returns once the push is accepted, or has failed."""
@@ -109,24 +108,50 @@ class Flight:
         self.scope.check_cancelled()
         base = remote.versions
         try:
-            self.push(preview=not self.pushed)  # by the clock, it would be a third copy
+            self._exchange()
         except StaleUpdateError as error:
             if self.note.turn is not None:
                 raise
             self.refusal = error
-        if self.version is not None:
-            self.before_pull(self.version)
-        remote.pull(anchors.bound(self.arrays), self.scope)
+            remote.pull(anchors.bound(self.arrays), self.scope)
         if self.version is None or self.version > self.last_version + 1:
             self.jobs_steps = job_status(remote.core, self.scope).steps
         if self.resting:
-            changed = remote.changed_since(base, self.scope)
+            changed = remote.changed_since(base, self.scope, synced=True)
             if indices := sorted(
                 set(self.resting).intersection(self.resting if changed is None else changed)
             ):
                 followed = anchors.blank(indices)
                 remote.peek(anchors.bound(followed), self.scope)
                 self.arrays = dict(sorted((self.arrays | followed).items()))
+
+    def _exchange(self) -> None:
+        """The push and the pull: one round trip, unless something must come between them."""
+        remote, answer = self.route.remote, self.route.anchors.bound(self.arrays)
+        preview = not self.pushed  # by the clock, it would be a third copy of the fragment
+        if self.before_pull is not None:
+            self.push(preview)
+            assert self.version is not None
+            self.before_pull(self.version)
+            return remote.pull(answer, self.scope)
+        withheld = self._withheld()
+        remote.push_pull(
+            self._drift(withheld) if withheld else answer.tensors,
+            answer,
+            self.scope,
+            groups=self._outer_optimizer(),
+            sync=self.note,
+            then_pull=preview and not withheld,
+            on_accepted=self._accepted,
+        )
+
+    def _drift(self, withheld: set[int]) -> Tensors:
+        drift = {index: array for index, array in self.arrays.items() if index not in withheld}
+        return self.route.anchors.bound(drift).tensors
+
+    def _accepted(self, version: int) -> None:
+        self.version = version
+        self._news.put(None)
 
     def _outer_optimizer(self) -> OptimizerMap | None:
         """What to push with. None leaves it to the server."""
@@ -135,14 +160,18 @@ class Flight:
             self.unaveraged = job_status(core, self.scope).workers
         if self.route.outer is not None or core.settings.optimizer is not None:
             return self.route.outer
+        encoding = core.options.push_encoding
+        sparse = encoding is not None and encoding.kind == "sparseloco"
         if self.unaveraged > 1:  # each push would be a whole step with momentum, which diverges
-            return OptimizerMap([SGD(_OUTER_RATE / self.unaveraged)])
-        return _DEFAULT_OUTER
+            return OptimizerMap([SGD((_SPARSE_RATE if sparse else _OUTER_RATE) / self.unaveraged)])
+        return _SPARSE_OUTER if sparse else _DEFAULT_OUTER
 
     def _withheld(self) -> set[int]:
         """The buffers that are not averaged, if a worker with a lower id is in the job."""
         remote, buffers = self.route.remote, self.arrays.keys() & self.route.first_buffers
-        if not buffers:
-            return buffers
+        if not buffers or remote.worker_id == 0:
+            return set()
+        if self.route.anchors.hold({index: self.arrays[index] for index in buffers}):
+            return buffers  # constants, such as masks, which are not worth asking about
         lowest = job_status(remote.core, self.scope).lowest_worker
         return buffers if lowest is not None and lowest < remote.worker_id else set()

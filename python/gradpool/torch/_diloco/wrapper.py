@@ -16,7 +16,7 @@ from ..._client.remote_model import ServerOrClient
 from ..._client.replaced_settings import warn_if_optimizer_replaced
 from ..._protocol.messages import Failure
 from ..._protocol.pulse import Meter, Report, checked_report
-from ..._tensors.compression import Compression, PullCompression
+from ..._tensors.compression import Compression, PullCompression, SparseLoCo
 from ..._tensors.names import plain_name
 from ..._training.options import BufferSync
 from ..._transport import Tls
@@ -74,7 +74,8 @@ class DiLoCo(OptimizerWrapper):
             the DistributedDataParallel around the model, if there is one. All ranks make the same
             calls, but `state_dict()` and `leave()` are no collectives: save the first rank's state,
             and either leave at the same step on all ranks or exit afterwards. NCCL is untested.
-        outer_optimizer: By default the server's, else `SGD(0.7, momentum=0.9, nesterov=True)`.
+        outer_optimizer: By default the server's, else `SGD(0.7, momentum=0.9, nesterov=True)`, or
+            `SGD(2)` under `SparseLoCo`.
         share_frozen: False leaves out the parameters that are frozen now. They are never sent or
             stored, so each worker loads its own, and unfreezing one is refused. With True, they
             travel only when they change.
@@ -83,7 +84,7 @@ class DiLoCo(OptimizerWrapper):
             layers' statistics, and the first worker's values for the rest.
         job: The job's name, by default $GRADPOOL_JOB. A server refuses any but the first.
         compression, pull_compression, token, tls, insecure, transport, timeout, connect_timeout:
-            As for the client. None is its default.
+            As for the client. None is its default, but under `SparseLoCo` pulls are "lossless".
 
     Attributes:
         worker_id: As given, or the server's choice, which a replaced server may make again.
@@ -128,6 +129,9 @@ class DiLoCo(OptimizerWrapper):
         if isinstance(given := outer_optimizer, Mapping):
             given = {plain_name(name): each for name, each in given.items()}
         outer = None if given is None else OptimizerMap.of(given, replica.layout)
+        sparse = isinstance(compression, SparseLoCo)
+        if sparse and pull_compression is None and not isinstance(server, ParameterServerClient):
+            pull_compression = "lossless"
         options = {
             "compression": compression,
             "pull_compression": pull_compression,
