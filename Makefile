@@ -136,7 +136,7 @@ $(VENV)/has-tools: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/has-gradpool: $(VENV)/has-tools $(SOURCES)
-	$(PIP) --no-build-isolation --config-settings build-dir=$(VENV)/build --editable '.[demo]'
+	$(PIP) --no-build-isolation --config-settings build-dir=$(VENV)/build --editable '.[demo,watch]'
 	touch $@
 
 $(VENV)/has-flower: $(VENV)/has-tools
