@@ -12,7 +12,8 @@ from sklearn.datasets import load_digits
 import gradpool as gp
 import gradpool.flower
 
-client_app, server_app = ClientApp(), ServerApp()
+client_app = ClientApp()
+server_app = ServerApp()
 
 
 def share(context, held_out):
