@@ -13,6 +13,8 @@ MUTATIONS = {
     "stranger": 300,
     "stream": 400,
     "requests": 1500,
+    "worker": 600,
+    "token": 3000,
     "checkpoint_parts": 800,
     "journal_entries": 800,
 }

@@ -40,7 +40,15 @@ from gradpool._tensors.changes import HeldMoves
 from gradpool._tensors.compression import Encoding
 from gradpool._tensors.layout import Layout, Spec
 from gradpool._tensors.row_payload import RowSet
-from gradpool._transport import Broken, Connection, Credentials, frames, handshake
+from gradpool._transport import (
+    Broken,
+    Claims,
+    Connection,
+    Credentials,
+    Principal,
+    frames,
+    handshake,
+)
 from gradpool._update.optimizers import OptimizerMap
 from gradpool._update.state import StateRecord, TensorState
 
@@ -91,12 +99,12 @@ def check_seeds():
 def check_reach(outcomes):
     """Fails unless some inputs got past the parsers, given what `run` returned for each target."""
     for target, returned in outcomes.items():
-        if target in (stream, requests, rows):
+        if target in (stream, requests, rows, worker):
             kinds = {type(reply) for replies in returned for reply in replies or ()}
             missing = {protocol.Accepted, protocol.Parameters, protocol.Failure} - kinds
             assert not missing, f"no input to {target.__name__} was answered with {missing}"
-        elif target in (checkpoint_parts, journal_bytes, journal_entries):
-            assert {True, False} <= set(returned), f"{target.__name__} took all or none"
+        elif target in (token, checkpoint_parts, journal_bytes, journal_entries):
+            assert True in returned and False in returned, f"{target.__name__} took all or none"
 
 
 # Targets
@@ -120,6 +128,34 @@ def stream(variant, pieces):
 def requests(variant, pieces):
     """Pairs of a message and a pattern for its payload, framed with the size that is due."""
     return _serve(_server(variant), _framed(_server(0), pieces))
+
+
+def worker(variant, pieces):
+    """The same under worker 0's token, which can add its own share to a round and nothing more."""
+
+    def check(server):
+        stats, state = server.stats(), coordinator_of(server).state
+        assert {each.worker_id for each in stats.workers} <= {0}
+        assert all(each.weight <= 2 for each, _ in state.rounds.pending.values())
+        assert stats.current_version <= stats.total_pushes and not state.job.replaced_at
+        assert (state.model is None) == (SETTINGS[variant % len(SETTINGS)] is None)
+        if state.settings.num_nodes == 2:
+            assert stats.current_version == 0 and not state.model.stepper.export()
+            assert all((array == MODEL[name]).all() for name, array in server.snapshot().items())
+
+    return _serve(_server(variant), _framed(_server(0), pieces), Claims(0, 2.0), check)
+
+
+def token(variant, pieces):
+    """Text is a root token, or damaged, or has claims that give the same text back."""
+    try:
+        claims = Credentials.of(text := b"".join(pieces), None).claims
+    except gp.AuthenticationError:
+        return False
+    if claims is not None:
+        assert text.startswith(claims.encode() + b":") and len(text) == len(claims.token(b"root"))
+        assert claims.max_weight is None or 0 < claims.max_weight < float("inf")
+    return claims is not None
 
 
 def rows(variant, pieces):
@@ -195,7 +231,7 @@ def journal_entries(variant, pieces):
 TARGETS = [
     *(stranger, stream, requests),
     *(checkpoint_bytes, checkpoint_parts, journal_bytes, journal_entries),
-    rows,
+    *(rows, worker, token),
 ]
 
 
@@ -207,7 +243,7 @@ def _server(variant):
     return server
 
 
-def _serve(server, data):
+def _serve(server, data, claims=None, check=lambda server: None):
     """Whatever came, every reply is well formed and the server is as usable as before.
 
     Returns the replies.
@@ -216,6 +252,8 @@ def _serve(server, data):
     was_empty = not server.stats().num_parameters
     with _receiving(data) as (connection, far):
         connection.trust()
+        if claims is not None:  # which come only over TCP
+            connection.principal, connection.is_local = Principal(claims=claims), False
         SocketSession(connection, server._coordinator, Uploads()).serve()
         replies = Connection(far, "the server")
         replies.trust()
@@ -223,6 +261,7 @@ def _serve(server, data):
             while True:
                 answers.append(protocol.decode_reply(replies.receive(None)))
                 replies.skip_payload(None)
+    check(server)
     stats = server.stats()
     rounds = stats.current_version - coordinator_of(server).state.job.replaced_at
     assert rounds + stats.pending_updates <= stats.total_pushes
@@ -317,6 +356,11 @@ def seeds():
 
     greeting = [handshake.Greeting("server", bytes(32), True), handshake.Proof(bytes(32))]
     yield seed(stranger, 0, [_frame(protocol.encode(message)) for message in greeting])
+    for claims in Claims(), Claims(3, 1e-7, 1_800_000_000_000):
+        greeting[0].claims, text = claims.encode(), claims.token(b"root")
+        yield seed(stranger, 0, [_frame(protocol.encode(message)) for message in greeting])
+        yield seed(token, 0, [text[:-64], text[-64:]])
+    yield seed(token, 0, [b"gp1:worker=1:max-weight=inf:" + bytes(32).hex().encode()])
     yield seed(journal_bytes, 0, [path.read_bytes() for path in sorted(_JOURNAL.glob("*.[0-9]"))])
     for variant in range(len(ROW_SETTINGS)):
         for tensor, width, skip, ids in (0, 3, 0, [0, 1]), (1, 2, 1, [0, 2]), (0, 3, 0, [0, 99]):
@@ -330,7 +374,8 @@ def seeds():
         for script in _scripts(initialized=settings is not None):
             messages = [protocol.encode(request) for request in script]
             for pattern in [b""] if settings is not None else [b"", b"\xff"]:  # zeros, or NaNs
-                yield seed(requests, variant, [p for each in messages for p in (each, pattern)])
+                for target in requests, worker:
+                    yield seed(target, variant, [p for each in messages for p in (each, pattern)])
         plain = [HELLO, protocol.Pull(None, 0, 0.0), protocol.GetStats()]
         push = _frame(protocol.encode(protocol.Contribute(1, False, [0])), bytes(64))
         yield seed(stream, variant, [*(_frame(protocol.encode(each)) for each in plain), push])
