@@ -28,7 +28,7 @@ from .._tensors.layout import Layout, Spec
 from .._transport import too_long
 from . import messages
 from .forming.launchers import Placement, detect_host
-from .forming.mesh import GroupSettings, Lane, Mesh
+from .forming.mesh import GroupSettings, Mesh, MeshLane
 from .forming.rendezvous import form
 from .forming.store import KeyValueStore, locate_in_store
 from .network import Network
@@ -60,7 +60,7 @@ class Communicator(ProcessBound):
         settings: this rank's `credentials`, `insecure`, `transport`, `timeout`, `connect_timeout`.
     """
 
-    def __init__(self, mesh: Mesh, lane: Lane, timeout: float) -> None:
+    def __init__(self, mesh: Mesh, lane: MeshLane, timeout: float) -> None:
         super().__init__()
         self.rank, self.world_size = mesh.rank, mesh.size
         self.mesh, self.settings = mesh, mesh.settings
@@ -216,7 +216,7 @@ class Communicator(ProcessBound):
         others = (child.bytes_sent() for child in self._children)
         return list(map(sum, zip(own, *others, strict=True)))
 
-    def adopt(self, lane: Lane) -> "Communicator":
+    def adopt(self, lane: MeshLane) -> "Communicator":
         """A communicator on another lane, with no timeout, which ends when this one does."""
         self._children.append(child := Communicator(self.mesh, lane, math.inf))
         return child

@@ -13,7 +13,7 @@ from .._base.wording import printable
 from .._transport import Connection, Deadline, Expired
 from .collective_thread import CollectiveThread
 from .communicator import Communicator
-from .forming.mesh import Lane
+from .forming.mesh import MeshLane
 
 _log = logging.getLogger("gradpool.training")
 
@@ -93,8 +93,8 @@ def listen_again(
         raise
 
 
-def _open_lane(parent: Communicator) -> Lane:
-    call, mesh, lanes = "the start of overlap", parent.mesh, list[Lane]()
+def _open_lane(parent: Communicator) -> MeshLane:
+    call, mesh, lanes = "the start of overlap", parent.mesh, list[MeshLane]()
 
     def check_ranks(_: object) -> None:
         if error := parent.lost():

@@ -62,6 +62,7 @@ class _Proposal(msgspec.Struct, array_like=True):
     optimizers: bytes
     chosen: bool
     sparse: list[int]
+    has_weight: bool
 
 
 _decoder = msgspec.msgpack.Decoder(_Proposal)
@@ -93,9 +94,10 @@ class RankGradients(msgspec.Struct):
     def proposal(self) -> bytes:
         """This rank's note in the roll call that precedes the exchange."""
         encoded = b"" if self.optimizers is None else self.optimizers.encoded
-        has_buffers = self.has_buffers and self.weight > 0
+        mask, has_weight = self.synced.mask, self.weight > 0
+        has_buffers = self.has_buffers and has_weight
         return msgspec.msgpack.encode(
-            _Proposal(self.synced.mask, has_buffers, encoded, self.chosen, list(self.sparse))
+            _Proposal(mask, has_buffers, encoded, self.chosen, list(self.sparse), has_weight)
         )
 
     def agree(self, notes: Notes, rank: int, layout: Layout, unaveraged: Collection[int]) -> None:
@@ -128,6 +130,11 @@ def synced_in(notes: Notes, layout: Layout) -> Subset:
     dense = Subset.union(len(layout), {each.synced for each in proposals})
     sparse = {index for each in proposals for index in each.sparse}
     return Subset.of(len(layout), dense.members - sparse) if sparse else dense
+
+
+def all_push(notes: Notes, ranks: int) -> bool:
+    """Whether that many ranks have made these proposals, and each has some weight."""
+    return len(notes) == ranks and all(_decoder.decode(n).has_weight for n in set(notes.values()))
 
 
 def sparse_in(notes: Notes) -> set[int]:

@@ -60,9 +60,9 @@ class Job(ProcessBound, Generic[_Replica]):
             with RollCall(team, "DistributedOptimizer()", everyone=True) as roll:
                 self.options = options = options.checked(communicator.hosts)
                 self.replica = make_replica(options)
-                roll.note = options.summary().encode()
+                roll.note = options.summary().encode() + b"\n" + team.identity()
             roll.check_unanimous()
-            team.register()
+            team.register(note.partition(b"\n")[2] for note in roll.notes.values())
             self.replica.agree(team)
             before_start(self)
             kind = _SERVER_STRATEGIES.get(options.strategy, collective)

@@ -10,6 +10,8 @@ from .._client.user_warnings import warn
 from .._protocol.pulse import Meter
 from .._protocol.settings import Staleness, check_clip, check_staleness
 from .._tensors.compression import Compression, push_encoding
+from .reducers.compressed import KINDS
+from .reducers.residuals import Residuals
 from .strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy, choose
 
 BufferSync: TypeAlias = Literal["auto", "mean", "first", "local"]
@@ -20,7 +22,8 @@ Average: TypeAlias = Literal["backward", "step"]
 class Options:
     """The wrappers' arguments of the same names. `elastic` is whether that one was given.
 
-    The `meter` is the wrapper's for life, through every generation of an elastic job.
+    The `meter`, and the `residuals` of compression under a collective strategy, are the wrapper's
+    for life, through every generation of an elastic job.
     """
 
     strategy: GradientSyncStrategy | str
@@ -33,6 +36,7 @@ class Options:
     average: Average = "step"
     overlap: bool | None = None
     meter: Meter = dataclasses.field(default_factory=Meter)
+    residuals: Residuals = dataclasses.field(default_factory=Residuals)
 
     @property
     def uses_server(self) -> bool:
@@ -52,12 +56,17 @@ class Options:
         if not isinstance(self.average, str) or self.average not in ("backward", "step"):
             raise ValueError(f"average must be 'backward' or 'step', not {quoted(self.average)}")
         if strategy not in SERVER_STRATEGIES:
-            for name in ("server", "staleness", "compression"):
+            for name in ("server", "staleness"):
                 if getattr(self, name) is not None:
                     raise ValueError(
                         f"{name}= does not apply to the {strategy.value} strategy, only to "
                         "parameter_server and asynchronous"
                     )
+            if self.compression is not None and self.compression not in KINDS:
+                raise ValueError(
+                    f"compression= does not apply to the {strategy.value} strategy if it is "
+                    f"{quoted(self.compression)}; use 'bf16', 'int8', 'int4' or a server strategy"
+                )
         if strategy is GradientSyncStrategy.PARAMETER_SERVER and self.staleness is not None:
             warn(
                 "staleness= has no effect under the parameter_server strategy, where no gradient "
@@ -69,7 +78,10 @@ class Options:
     def summary(self) -> str:
         """What the ranks must have in common."""
         server = "no server" if self.server is None else "a server"
+        overlap = None if self.overlap is None else bool(self.overlap)
+        collective = f"overlap={overlap}, compression={self.compression!r}, "
         return (
+            f"{'' if self.uses_server else collective}"
             f"strategy {GradientSyncStrategy(self.strategy).value}, "
             f"buffer_sync={self.buffer_sync!r}, average={self.average!r}, "
             f"clip_grad_norm={self.clip_grad_norm} and {server}"

@@ -14,7 +14,7 @@ import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 from typing import Self, TypeAlias
@@ -105,13 +105,16 @@ class Team:
         self.prepared_step: Callable[[], None] | None = None
         self.jobs = _GroupJobs(frozenset())
 
-    def register(self) -> None:
+    def identity(self) -> bytes:
+        """This rank's host, process and thread."""
+        return (
+            f"{self.communicator.hosts[self.rank]} {os.getpid()} {threading.get_ident()}".encode()
+        )
+
+    def register(self, identities: Iterable[bytes]) -> None:
         """Gives the job its number, and lets the `join()` of other jobs answer for it."""
-        with RollCall(self, "the numbering of optimizers", everyone=True) as roll:
-            host = self.communicator.hosts[self.rank]
-            roll.note = f"{host} {os.getpid()} {threading.get_ident()}".encode()
         with _jobs_lock:
-            members = frozenset(roll.notes.values())
+            members = frozenset(identities)
             self.jobs = jobs = _jobs.setdefault(self.communicator, _GroupJobs(members))
             self.number = jobs.started = jobs.started + 1
             jobs.open[self.number] = weakref.ref(self)
@@ -258,12 +261,14 @@ class RollCall:
                 raise answer.failure.error()
 
     def check_unanimous(self) -> None:
-        """Raises unless all ranks have the same note, which completes "rank 1 has ..."."""
-        for rank, note in self.notes.items():
-            if note != self.notes[0]:
-                problem = (
-                    f"rank {rank} has {note.decode()}, but rank 0 has {self.notes[0].decode()}"
-                )
+        """Raises unless all ranks have the same note, which completes "rank 1 has ...".
+
+        Whatever follows a newline in it is not compared.
+        """
+        lines = {rank: note.partition(b"\n")[0].decode() for rank, note in self.notes.items()}
+        for rank, line in lines.items():
+            if line != lines[0]:
+                problem = f"rank {rank} has {line}, but rank 0 has {lines[0]}"
                 raise TensorMismatchError(printable(problem))
 
 

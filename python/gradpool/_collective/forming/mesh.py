@@ -58,7 +58,7 @@ class GroupSettings(NamedTuple):
         return self.credentials.insecure
 
 
-class Lane(NamedTuple):
+class MeshLane(NamedTuple):
     peers: dict[int, RankLink]
     mailbox: Region  # this rank's
 
@@ -150,7 +150,9 @@ class Mesh:
         address = Address(host, member.port or self.address.port)
         return dial(address, SERVICE, self._credentials_of(member), transport, deadline)
 
-    def link(self, count: int, deadline: Deadline, look: Callable[[set[int]], None]) -> list[Lane]:
+    def link(
+        self, count: int, deadline: Deadline, look: Callable[[set[int]], None]
+    ) -> list[MeshLane]:
         """Makes the next `count` lanes, as every rank must. They must all be listening.
 
         `look` is called often with the ranks that are not yet linked, and may raise.
@@ -179,7 +181,7 @@ class Mesh:
                 link.break_when_silent(self.settings.lost_after)
         return list(lanes.values())
 
-    def exchange(self, lane: Lane) -> Exchange:
+    def exchange(self, lane: MeshLane) -> Exchange:
         """The native object that runs a lane's collectives."""
         numbers: dict[str, int] = {}
         hosts = [numbers.setdefault(member.host, len(numbers)) for member in self.members]
@@ -216,7 +218,7 @@ class Mesh:
         largest_host = max(collections.Counter(member.host for member in members).values())
         return max(min(slot, Exchange.largest_part(largest_host)), self.plan.part_bytes)
 
-    def _new_lane(self, number: int) -> Lane:
+    def _new_lane(self, number: int) -> MeshLane:
         allocate = Region.allocate if self.me.transport == "tcp" else Region.allocate_shared
         mailbox = allocate(Exchange.mailbox_bytes(self.size, self._slot_bytes()))
         own, streams = LinkRequest(self.rank, number), self.plan.streams
@@ -225,7 +227,7 @@ class Mesh:
             for member in self.members
             if member.rank != self.rank
         }
-        return Lane(peers, mailbox)
+        return MeshLane(peers, mailbox)
 
     def _start_dialling(
         self, links: list[tuple[int, RankLink]], deadline: Deadline
@@ -268,7 +270,7 @@ class Mesh:
     def _take(
         self,
         arrival: tuple[LinkRequest, Connection] | Exception | None,
-        lanes: dict[int, Lane],
+        lanes: dict[int, MeshLane],
         deadline: Deadline,
     ) -> None:
         """Acts on one of `_arrivals`. A rank that is gone is for `look` to report, with why."""

@@ -24,14 +24,14 @@ from .. import messages
 from ..messages import SERVICE, GroupMessage, RankGoodbye, RankInfo, RankList, Ready, Waiting, named
 from .distance import measure_round_trip
 from .launchers import Placement
-from .mesh import GroupSettings, Lane, Mesh, every_interface, may_share
+from .mesh import GroupSettings, Mesh, MeshLane, every_interface, may_share
 
 _TELL_SECONDS = 1.0  # to send a message; apart from the deadline, since a timeout is told too
 _LINGER_SECONDS = 5.0  # for which rank 0 tells ranks that are still starting why the group failed
 _NOT_THIS_MACHINE = (errno.EADDRNOTAVAIL, socket.EAI_NONAME, socket.EAI_AGAIN)  # from a bind
 
 
-def form(place: Placement, settings: GroupSettings) -> tuple[Mesh, list[Lane]]:
+def form(place: Placement, settings: GroupSettings) -> tuple[Mesh, list[MeshLane]]:
     """Returns once every rank is linked to every other.
 
     On long links there is a second lane, for the background: it would take longer to make later.
@@ -78,9 +78,9 @@ class _Rendezvous(abc.ABC):
         """A likely cause of a timeout, to add to its message."""
         return ""
 
-    def run(self) -> list[Lane]:
+    def run(self) -> list[MeshLane]:
         """Forms the group, or tells the other ranks why not and raises."""
-        lanes: list[Lane] = []
+        lanes: list[MeshLane] = []
         try:
             try:
                 self.mesh.introduce(self.gather())

@@ -1,12 +1,14 @@
 """Averages the ranks' gradients over their group, for the NumPy and the PyTorch wrappers alike."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 from ..._base.stopwatch import TRANSFER
 from ..._collective import Communicator
 from ..._native import Reduced, Tensors
 from ..._tensors.arrays import Array
+from ..._tensors.compression import Encoding
 from ..._tensors.layout import Layout
 from ..._update.optimizers import OptimizerMap
 from ...errors import NonFiniteError
@@ -14,7 +16,13 @@ from ..gradients import RankGradients, Subset, by_index, non_finite, sparse_in, 
 from ..options import Options
 from ..replica import Replica
 from ..roll_call import Notes, RollCall, Team
+from .compressed import CompressedMean, CompressedReducer
 from .sparse import SparseGradient, average_sparse
+
+_MOST_COMPRESSED_BYTES = 32 << 20  # in one call, which works on about five copies of them
+
+Outcome: TypeAlias = Reduced | CompressedMean
+Part: TypeAlias = tuple["Bucket", Outcome]
 
 
 @dataclasses.dataclass(slots=True)
@@ -61,7 +69,13 @@ class Averager:
         self._topic = topic
         self.means = self._layout.native.empty(None)  # costs nothing until it is written
         self.mean_arrays = self.means.arrays()
-        self._bucket: Bucket | None = None
+        self._cut: list[Bucket] = []
+        self._cut_for: bytes | None = None  # the mask of the tensors in those
+        self._residuals, self._compressed = options.residuals, None
+        if isinstance(options.compression, str) and len(set(team.communicator.hosts)) > 1:
+            self._compressed = CompressedReducer(
+                team.communicator, self._layout, Encoding(options.compression), self._residuals
+            )
 
     def average(self, contribute: Callable[[], RankGradients]) -> Mean:
         """Averages what `contribute` returns. If it raises on any rank, this does on all."""
@@ -76,7 +90,8 @@ class Averager:
             self.exchange(None, notes)
 
     def release(self) -> None:
-        self.means, self.mean_arrays, self._bucket = self._layout.native.empty([]), [], None
+        self.means, self.mean_arrays = self._layout.native.empty([]), []
+        self._cut, self._cut_for = [], None
 
     def offer(self, own: RankGradients) -> bytes:
         """What this rank must tell the others before the `exchange`."""
@@ -90,7 +105,7 @@ class Averager:
             unaveraged = self._unaveraged and self._unaveraged & own.synced.members
             own.agree(notes, self._team.rank, self._layout, unaveraged)
             synced = own.synced
-        mean = self._mean_of(own, [self._reduce_now(own, synced)])
+        mean = self._mean_of(own, self._reduce_now(own, synced))
         if own is None or own.sparse or len(set(notes.values())) > 1:
             self._add_sparse(mean, own, notes)
         return mean
@@ -111,17 +126,36 @@ class Averager:
         if refused is not None and mean.non_finite is None:
             mean.non_finite = non_finite(self._layout, *refused)
 
-    def _reduce_now(self, own: RankGradients | None, tensors: Subset) -> tuple["Bucket", Reduced]:
-        """Reduces some tensors in one call, on the team's communicator."""
-        if (bucket := self._bucket) is None or bucket.mask != tensors.mask:
-            bucket = self._bucket = Bucket(self._layout, tensors, self.means)
-        if own is None:
-            source, target = bucket.layout.native.empty([]), bucket.means
-        else:
-            source, target = bucket.bind(own.tensors, own.targets)
-        weight = 0.0 if own is None else own.weight
-        with self._team.stopwatch.held_up(TRANSFER):
-            return bucket, self._reduce(self._team.communicator, bucket, source, target, weight)
+    def _reduce_now(self, own: RankGradients | None, tensors: Subset) -> list[Part]:
+        """Reduces some tensors on the team's communicator."""
+        if self._cut_for != tensors.mask:
+            self._cut = [Bucket(self._layout, each, self.means) for each in self._groups(tensors)]
+            self._cut_for = tensors.mask
+        self._before_sending()
+        parts, communicator = [], self._team.communicator
+        for bucket in self._cut:
+            if own is None:
+                source, target = bucket.layout.native.empty([]), bucket.means
+            else:
+                source, target = bucket.bind(own.tensors, own.targets)
+            weight = 0.0 if own is None else own.weight
+            with self._team.stopwatch.held_up(TRANSFER):
+                parts.append((bucket, self._reduce(communicator, bucket, source, target, weight)))
+        return parts
+
+    def _groups(self, tensors: Subset) -> list[Subset]:
+        """The tensors to reduce in each call. Compression leaves out buffers, and takes memory."""
+        if self._compressed is None:
+            return [tensors]
+        layout = self._layout
+        gradients = sorted(tensors.members - layout.buffers)
+        groups = cut_into_buckets(layout, gradients, _MOST_COMPRESSED_BYTES)
+        groups.append(sorted(tensors.members & layout.buffers))
+        return [Subset.of(len(layout), group) for group in groups if group] or [tensors]
+
+    def _before_sending(self) -> None:
+        if self._compressed is not None:
+            self._residuals.follow_scale()
 
     def _reduce(
         self,
@@ -130,20 +164,25 @@ class Averager:
         source: Tensors,
         target: Tensors,
         weight: float,
-    ) -> Reduced:
+    ) -> Outcome:
         """The one place where dense gradients cross the group, with overlap or without."""
-        hierarchical = self._hierarchical
+        compressed = self._compressed
+        if compressed is not None and bucket.compressible:
+            gradients, targets = by_index(source), target.arrays()
+            if mean := compressed.reduce(communicator, bucket.indices, gradients, targets, weight):
+                return mean
+        # Gradients that are not finite travel exactly, so that every rank sees the overflow.
         return communicator.reduce(
             bucket.layout,
             source,
             target,
             weight=weight,
-            hierarchical=hierarchical,
+            hierarchical=self._hierarchical,
             check=True,
             call="step",
         )
 
-    def _mean_of(self, own: RankGradients | None, parts: list[tuple["Bucket", Reduced]]) -> Mean:
+    def _mean_of(self, own: RankGradients | None, parts: list[Part]) -> Mean:
         """Puts together the reductions of buckets that have no tensor in common."""
         indices: list[int] = []
         refused = []
@@ -156,6 +195,12 @@ class Averager:
                 refused.append((reduced.refused[0], bucket.indices[reduced.refused[1]]))
         if len(parts) > 1:
             indices.sort()
+        if self._compressed is not None:
+            means = [mean for _, mean in parts if isinstance(mean, CompressedMean)]
+            pending = {name: left for mean in means for name, left in mean.residuals.items()}
+            self._residuals.propose(pending, means[0].share if means else 0.0)
+            if own is None:  # a rank in `join()` is not told whether the others step
+                self._residuals.commit()
         return Mean(
             indices,
             parts[0][1].weights,
@@ -177,6 +222,9 @@ class Bucket:
         arrays = means.arrays()
         self.indices = sorted(tensors.members)
         self._mean_arrays = [arrays[index] for index in self.indices]
+        self.compressible = model.buffers.isdisjoint(self.indices) and any(
+            array.size for array in self._mean_arrays
+        )
         self.layout, self.means = model, means
         if not self._whole:
             self.layout = Layout(model.specs[index] for index in self.indices)
@@ -196,3 +244,19 @@ class Bucket:
             return self.means
         arrays = list(map(targets.get, self.indices, self._mean_arrays))
         return self.layout.write(arrays, "gradient {}").tensors
+
+
+def cut_into_buckets(layout: Layout, order: Sequence[int], size: float) -> list[list[int]]:
+    """Groups tensors that become ready in `order`, about `size` bytes at a time.
+
+    It fills the last bucket first, so that only small tensors share the one that nothing can hide.
+    """
+    buckets: list[list[int]] = []
+    room = 0.0
+    for index in reversed(order):
+        if room <= 0:
+            buckets.append([])
+            room = size
+        buckets[-1].append(index)
+        room -= layout.native.packed_bytes([index])
+    return buckets[::-1]

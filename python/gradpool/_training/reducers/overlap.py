@@ -10,22 +10,19 @@ element by element in rank order, so the result has the same bits however the te
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from time import perf_counter
 
 import msgspec
 
 from ..._base.stopwatch import TRANSFER
 from ..._collective import Background
-from ..._native import Reduced
 from ..._tensors.arrays import Array
-from ..._tensors.layout import Layout
 from ..gradients import RankGradients, Subset, by_index, synced_in
 from ..options import Options
 from ..replica import Replica
 from ..roll_call import Notes, RollCall, Team
-from .averager import Averager, Bucket, Mean
+from .averager import Averager, Bucket, Mean, Outcome, cut_into_buckets
 
 # The step ends a bucket's time after the link has gone idle or the last gradient has come, so
 # buckets should be many. But each costs a few round trips, and some Python.
@@ -66,10 +63,9 @@ class OverlappingAverager(Averager):
     ) -> None:
         super().__init__(team, replica, options)
         self._background = background
-        self._latency = _latency(team)
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._accumulated: dict[int, None] = {}  # since the last mean, in order
-        self._sent: list[Future[Reduced]] = []  # the first buckets
+        self._sent: list[Future[Outcome]] = []  # the first buckets
         self._outdated: set[int] = set()  # some of those
         self._buckets: list[Bucket] = []
         self._plan(trained.members, [])
@@ -123,7 +119,7 @@ class OverlappingAverager(Averager):
         ]
         rest = synced.members.difference(*(bucket.indices for bucket, _ in parts))
         if rest or not parts:
-            parts.append(self._reduce_now(own, Subset.of(len(layout.specs), rest)))
+            parts += self._reduce_now(own, Subset.of(len(layout.specs), rest))
         mean = self._mean_of(own, parts)
 
         order = next((note.order for note in heard.values() if note.order), [])
@@ -133,7 +129,7 @@ class OverlappingAverager(Averager):
         self._add_sparse(mean, own, proposals)
         return mean
 
-    def _finish_buckets(self, own: RankGradients | None) -> list[Reduced]:
+    def _finish_buckets(self, own: RankGradients | None) -> list[Outcome]:
         """Sends the buckets that were not sent early, and waits for all."""
         futures, self._sent = self._sent, []
         final = ({}, {}, 0.0) if own is None else (by_index(own.tensors), own.targets, own.weight)
@@ -147,7 +143,9 @@ class OverlappingAverager(Averager):
         gradients: Mapping[int, Array],
         targets: Mapping[int, Array],
         weight: float,
-    ) -> Future[Reduced]:
+    ) -> Future[Outcome]:
+        if position == 0:
+            self._before_sending()
         bucket = self._buckets[position]
         source, target = [bucket.source(gradients)], bucket.target(targets)
         reduce = functools.partial(self._reduce, self._background.communicator, bucket)
@@ -161,7 +159,10 @@ class OverlappingAverager(Averager):
         """
         known = [index for index in order if index in trained]
         known += sorted(trained.difference(known), reverse=True)
-        count, groups = len(self._layout), _cut_into_buckets(self._layout, known, self._latency)
+        latency = self._team.communicator.mesh.plan.round_trip / 2
+        even = self._layout.native.packed_bytes(sorted(trained)) / _BUCKETS
+        size = min(max(even, _LEAST_BUCKET_BYTES, latency * _BYTES_A_SECOND), _MOST_BUCKET_BYTES)
+        count, groups = len(self._layout), cut_into_buckets(self._layout, known, size)
         self._planned, self._follows_backward = trained, bool(order)
         self._buckets = [Bucket(self._layout, Subset.of(count, g), self.means) for g in groups]
         self._bucket_of = {index: n for n, group in enumerate(groups) for index in group}
@@ -177,53 +178,20 @@ def overlapping_averager(
 ) -> OverlappingAverager | None:
     """An averager for the `trained` tensors, or None for no overlap. It is a collective.
 
-    `overlap=None` means where it helps. On one host there is no idle link to use.
+    `overlap=None` means where it helps. On one host there is no idle link to use. On long links
+    even a small model gains, since its gradients then travel beside the roll call.
     """
     layout, count, wanted = replica.layout, len(replica.layout), options.overlap
-    with RollCall(team, "the choice of overlap", everyone=True) as roll:
-        roll.note = f"overlap={wanted if wanted is None else bool(wanted)}".encode()
-    roll.check_unanimous()
     helps = len(set(team.communicator.hosts)) > 1
     if team.size == 1 or not (helps if wanted is None else wanted):
         return None
     with RollCall(team, "the choice of tensors", everyone=True) as roll:
         roll.note = Subset.of(count, trained).mask
     everyones = Subset.union(count, roll.notes.values())
-    if wanted is None and layout.native.packed_bytes(everyones.indices) < 2 * _LEAST_BUCKET_BYTES:
+    small = layout.native.packed_bytes(everyones.indices) < 2 * _LEAST_BUCKET_BYTES
+    if wanted is None and small and not team.communicator.mesh.plan.long:
         return None
     background = Background.open(team.communicator, required=wanted is not None)
     if background is None:
         return None
     return OverlappingAverager(team, replica, options, background, everyones)
-
-
-def _cut_into_buckets(layout: Layout, order: Sequence[int], latency: float) -> list[list[int]]:
-    """Groups tensors that become ready in `order`, on links with a `latency` in seconds.
-
-    It fills the last bucket first, so that only small tensors share the one that nothing can hide.
-    """
-    sizes = {index: layout.native.packed_bytes([index]) for index in order}
-    wanted = max(sum(sizes.values()) / _BUCKETS, _LEAST_BUCKET_BYTES, latency * _BYTES_A_SECOND)
-    buckets: list[list[int]] = []
-    room = 0.0
-    for index in reversed(order):
-        if room <= 0:
-            buckets.append([])
-            room = min(wanted, _MOST_BUCKET_BYTES)
-        buckets[-1].append(index)
-        room -= sizes[index]
-    return buckets[::-1]
-
-
-def _latency(team: Team) -> float:
-    """The seconds that a small message takes between the ranks. All get the same figure."""
-    seconds = []
-    for _ in range(4):
-        start = perf_counter()
-        team.communicator.all_gather(b"", call="the start of overlap")
-        seconds.append(perf_counter() - start)
-    with RollCall(team, "the measuring of latency", everyone=True) as roll:
-        roll.note = msgspec.msgpack.encode(
-            min(seconds[0] + seconds[1], seconds[2] + seconds[3]) / 2
-        )
-    return float(min(map(msgspec.msgpack.decode, roll.notes.values())))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ..._tensors.arrays import Array
 from ..._tensors.layout import Output
 from ..array_replica import ArrayReplica, ArrayStep
 from ..edits import sample
@@ -39,18 +40,28 @@ class AllReduce(Strategy[_Replica]):
             self._share_state(ahead)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.replica.state_dict()
+        saved = self.replica.state_dict()
+        if self.options.compression is None:
+            return saved
+        return saved | {"residuals": self.options.residuals.export(self.team.rank, self._stored)}
 
     def load_state_dict(self, saved: Any) -> None:
         put_back = self.replica.snapshot_state()
         try:
             with RollCall(self.team, "load_state_dict()", everyone=True):
                 self.replica.load_state_dict(saved)
+                residuals = saved.get("residuals") if self.options.compression else None
+                load = self.options.residuals.loader(residuals, self.team.rank, self.replica.layout)
         except Exception:  # perhaps another rank's, which must not be left with a different state
             put_back()
             raise
+        load()
         make_equal(self.team, self.replica, self.replica.shared, 0)
         self._share_state(0)
+
+    def _stored(self, array: Array) -> Any:
+        """An array as this kind of replica's `state_dict()` holds them."""
+        return array
 
     def _share_state(self, root: int) -> None:
         if self.team.size > 1 and not self.team.already_equal:
@@ -61,6 +72,7 @@ class ArrayAllReduce(AllReduce[ArrayReplica]):
     def __init__(self, team: Team, replica: ArrayReplica, options: Options) -> None:
         super().__init__(team, replica, options)
         self._averager = Averager(team, replica, options)
+        options.residuals.clipped = options.clip_grad_norm is not None
         team.shadow = weakref.WeakMethod(self._shadow)
 
     def step(self, call: ArrayStep, weight: float | None) -> None:
@@ -90,6 +102,8 @@ class ArrayAllReduce(AllReduce[ArrayReplica]):
                 present = {layout.names[index]: arrays[index] for index in mean.indices}
                 tensors = layout.read(present, "mean {}", partial=True)
             self.replica.stepper.step([(tensors, 1.0, 1.0)], mean.optimizers, [output])
+            if self.options.compression is not None:
+                self.options.residuals.commit()
 
         team.commit(apply)
 

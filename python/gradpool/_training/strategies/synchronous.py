@@ -4,14 +4,20 @@ Ranks wait for each other in the group rather than on the server. So a contribut
 once all are known to be good, and a rank that dies is named at once.
 """
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
+from ..._base.job_thread import JobThread
+from ..._protocol.messages import Done, SkipRound
 from ..._protocol.settings import Settings
 from ..._transport import Deadline
+from ..._transport.deadline import SLICE
 from ...errors import ServerRestartedError, StaleUpdateError
-from ..gradients import RankGradients
+from ..gradients import RankGradients, all_push
 from ..roll_call import RollCall
 from .server_strategy import ServerStrategy
 
@@ -56,6 +62,9 @@ class Synchronous(ServerStrategy):
         own.agree(ready.notes, team.rank, replica.layout, replica.unaveraged)
         self._begin_step(own.synced)
 
+        if team.communicator.mesh.plan.long and all_push(ready.notes, team.size):
+            return self._push_and_pull_at_once(own, scope)
+
         pushed = RollCall(team, "a push")
         try:
             with pushed, watching:
@@ -73,17 +82,59 @@ class Synchronous(ServerStrategy):
                 with RollCall(team, "a pull"), watching:
                     self._pull(own.synced.indices, scope)
 
-    def _push(self, own: RankGradients, scope: Deadline) -> bytes:
-        """Returns this rank's note: the version that it awaits, and the one that the server has."""
+    def _push_and_pull_at_once(self, own: RankGradients, scope: Deadline) -> None:
+        """The step over long links, where it is worth a round trip to wait on the server instead.
+
+        A rank whose push is refused must then free the others: it asks the server to go on without
+        it until they answer the roll call.
+        """
+        indices, pushed = own.synced.indices, RollCall(self.team, "a push")
         try:
-            accepted = self._remote.push(
-                own.tensors,
-                scope,
-                weight=own.weight,
-                groups=own.optimizers,
-                staleness=self.options.staleness,
-                checked=True,
-            )
+            with contextlib.ExitStack() as until_all_answer, pushed, self._watching:
+                try:
+                    pushed.note = self._push(own, scope, and_pull=True)
+                finally:
+                    if not pushed.note:
+                        until_all_answer.enter_context(self._skipping_rounds(scope))
+        finally:
+            if not all(pushed.notes.values()):
+                with RollCall(self.team, "a pull"), self._watching:
+                    self._pull(indices, scope)
+
+    @contextlib.contextmanager
+    def _skipping_rounds(self, scope: Deadline) -> Iterator[None]:
+        """Meanwhile, a round that the other ranks begin does not wait for this one."""
+        done, thread = threading.Event(), JobThread("gradpool-skip")
+
+        def skip() -> None:
+            while not done.wait(SLICE):
+                self._remote.ask(SkipRound(), Done, scope)
+
+        thread.submit(skip)  # if it fails, the others are told that this rank is lost
+        try:
+            yield
+        finally:
+            done.set()
+            thread.stop()
+
+    def _push(self, own: RankGradients, scope: Deadline, *, and_pull: bool = False) -> bytes:
+        """Returns this rank's note, which is empty if the push did not count.
+
+        Unless it has pulled too, that has the version that it awaits and the one the server has.
+        """
+        options: dict[str, Any] = {
+            "weight": own.weight,
+            "groups": own.optimizers,
+            "staleness": self.options.staleness,
+            "checked": True,
+        }
+        try:
+            if and_pull:
+                out = self.replica.bind_target(own.synced.indices, while_pushing=True)
+                self._remote.push_pull(own.tensors, out, scope, **options)
+                self.replica.mark_unedited(own.synced.indices)
+                return b"pulled"
+            accepted = self._remote.push(own.tensors, scope, **options)
         except ServerRestartedError:
             self._recover(own.synced.indices, scope)
             return b""

@@ -13,6 +13,7 @@ import msgspec
 import torch
 
 from ..._base.wording import listed
+from ..._tensors.arrays import Array
 from ..._training.options import Options
 from ..._training.reducers.remaking import proportional
 from ..._training.replica import copy_from
@@ -24,7 +25,7 @@ from . import hyperparameters
 from .averaging import ModuleAverager, Settled, was_raised_on_all
 from .drift import DriftCheck, Probe
 from .replica import TorchReplica, TorchStep
-from .scaling import Scaling, overflow
+from .scaling import Scaling, calling_scaler, overflow
 
 
 class _StepNote(msgspec.Struct, array_like=True):
@@ -63,6 +64,8 @@ class TorchAllReduce(AllReduce[TorchReplica]):
     def step(self, call: TorchStep, weight: float | None) -> None:
         """Any rank's overflow is a NonFiniteError."""
         closure, scaling = call.closure, call.scaling
+        if self.options.compression and scaling.scale is not None and (scaler := calling_scaler()):
+            self.options.residuals.note_scale(scaler.get_scale)
 
         def own_note() -> bytes:
             self.replica.check_parameters()
@@ -123,6 +126,9 @@ class TorchAllReduce(AllReduce[TorchReplica]):
 
     def release(self, failed: bool) -> None:
         self._averager.release()
+
+    def _stored(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array)
 
     def _check_shared_weights(self) -> None:
         """Raises if a late weight cannot reach gradients that another wrapper has averaged."""
@@ -227,7 +233,12 @@ class TorchAllReduce(AllReduce[TorchReplica]):
         self.replica.store_all(
             {i: self.replica.tensor(i) for i in settled.buffers}, settled.buffers
         )
-        if (clip := self.options.clip_grad_norm) is None:
+        clip = self.options.clip_grad_norm
+        if self.options.compression is not None:
+            edited = any(note.changed for note in settled.notes.values())
+            self.options.residuals.clipped = edited or clip is not None
+            self.options.residuals.commit()
+        if clip is None:
             return True
         # torch's norm would overflow in float16, and takes no sparse tensor.
         if all(each.dtype is not torch.float16 and not each.is_sparse for each in gradients):

@@ -62,7 +62,8 @@ class ModuleAverager:
         self._replica = replica
         self._options = options
         self._passes, self._averaged = replica.passes, replica.passes.averaged
-        self._plain = Averager(team, replica, options, "the copying of gradients")
+        exact = dataclasses.replace(options, compression=None)
+        self._plain = Averager(team, replica, exact, "the copying of gradients")
         self._averager = Averager(team, replica, options)
         self._early: dict[int, tuple[torch.Tensor, int]] = {}  # each gradient sent, and its version
         self._token = object()
@@ -77,6 +78,7 @@ class ModuleAverager:
 
     def gradient_ready(self, index: int, weight: float | None) -> None:
         if isinstance(averager := self._averager, OverlappingAverager):
+            self._count_folded_mean(index)
             with contextlib.suppress(TypeError, ValueError):  # which the roll call will raise
                 averager.gradient_ready(index, self._read_early, checked_weight(weight))
 
@@ -208,6 +210,7 @@ class ModuleAverager:
             if fold and not note.weight:
                 grads.keep_mean(parameter)
             grads.reopen(parameter, fold=fold, discard=discard)
+            self._count_folded_mean(index)
             if (target := self._target(index, parameter)) is not None:
                 targets[index] = target
         own = self._replica.read_gradients(parameters, [], note.weight)
@@ -222,6 +225,12 @@ class ModuleAverager:
         else:
             own.targets.update(targets)
         return own
+
+    def _count_folded_mean(self, index: int) -> None:
+        """A mean that has become part of the next has repaid its residual, as a step's would."""
+        residuals, replica = self._options.residuals, self._replica
+        if residuals.pending and self._averaged.includes_mean(replica.parameters[index]):
+            residuals.commit([replica.layout.names[index]])
 
     def _target(self, index: int, parameter: torch.Tensor) -> Array | None:
         """The gradient's spare, if a reduction can write straight to it."""

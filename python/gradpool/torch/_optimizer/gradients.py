@@ -172,6 +172,10 @@ class AveragedGradients:
     def shows(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._shown
 
+    def includes_mean(self, parameter: torch.Tensor) -> bool:
+        """Whether a reopened gradient has an earlier mean in it."""
+        return id(parameter) in self._folded
+
     def holds_any(self, parameters: Iterable[torch.Tensor]) -> bool:
         return any(id(p) in self._shown and not is_cleared(p.grad) for p in parameters)
 

@@ -22,8 +22,7 @@ class CallingScaler:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        owners = (each.f_locals.get("self") for each in callers() if each.f_code.co_name == "step")
-        self.scaler = next((o for o in owners if isinstance(o, torch.amp.GradScaler)), None)
+        self.scaler = calling_scaler()
         found = vars(optimizer)
         divisor = None if found.get("grad_scale") is None else float(found["grad_scale"])
         scale = divisor if self.scaler is None else self.scaler.get_scale()
@@ -39,6 +38,11 @@ class CallingScaler:
         """GradScaler removes its findings only after a step that did not raise."""
         for name in ("found_inf", "grad_scale"):
             vars(self._optimizer).pop(name, None)
+
+
+def calling_scaler() -> torch.amp.GradScaler | None:
+    owners = (each.f_locals.get("self") for each in callers() if each.f_code.co_name == "step")
+    return next((each for each in owners if isinstance(each, torch.amp.GradScaler)), None)
 
 
 def overflow() -> NonFiniteError:
