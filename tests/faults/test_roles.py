@@ -20,6 +20,7 @@ from gradpool._server.net.roles import MOST_CONNECTIONS
 from gradpool._server.net.session import HANDLERS
 from gradpool._tensors.layout import Layout
 from gradpool._transport import Address, Broken, Credentials, Deadline, dial, frames, tokens
+from support.processes import ServerProcess
 from support.servers import assert_same_bits, eventually, f32
 
 ROOT = "a secret for the tests"
@@ -366,6 +367,27 @@ def test_a_denied_worker_is_shut_out_and_no_round_waits_for_it(site):
         gp.serve(server, deny_workers=[0])
     with pytest.raises(ValueError, match="from 0 to 1"):
         gp.serve(server, token=ROOT, deny_workers=[2])
+
+
+def test_a_restart_can_deny_a_worker_that_the_open_round_awaits_and_admit_it_again(site, tmp_path):
+    path, env = tmp_path / "job", {"GRADPOOL_TOKEN": ROOT}
+    with Site() as before:
+        before.start(serving={"checkpoint": path}, num_nodes=2)
+        before.client(worker(0))
+        before.client(worker(1)).submit_update(ONES)
+    with ServerProcess("--checkpoint", path, "--deny-worker", 0, env=env) as process:
+        with refused("deny worker 0"):
+            site.client(worker(0), address=process.address)
+        with gp.ParameterServerClient(process.address, token=worker(1), timeout=60) as client:
+            assert_same_bits(client.pull_parameters(min_version=1), ONES)
+    server = gp.ParameterServer.load(path)
+    with Site() as after:
+        after.address = after.enter_context(gp.serve(server, token=ROOT, checkpoint=path)).address
+        returned = after.client(worker(0))
+        after.client(worker(1)).submit_update(MODEL)
+        assert server.current_round() == 1
+        returned.submit_update(MODEL)
+        assert server.current_round() == 2
 
 
 def test_refusals_show_in_the_status_and_the_log_and_no_token_does(site, caplog):
