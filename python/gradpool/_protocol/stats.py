@@ -16,9 +16,9 @@ class WorkerStats:
     seconds_since_update: float | None
     last_staleness: int | None
     refused: int = 0
-    """Its contributions that were refused."""
+    """Its contributions that were refused, and its requests that its token did not allow."""
     last_refusal: str | None = None
-    """Why its latest contribution was refused; None if it was accepted."""
+    """Why it was last refused; None if a contribution has been accepted since."""
     steps: int | None = None
     """A DiLoCo worker's position in the job at its last push."""
     host: str | None = None

@@ -121,7 +121,11 @@ class _Collector(registry.Collector):
             yield core.GaugeMetricFamily(f"gradpool_{name}", text, value)
         for name, text, value in (
             ("pushes", "Accepted contributions.", stats.total_pushes),
-            ("rejected_updates", "Refused contributions.", stats.rejected_updates),
+            (
+                "rejected_updates",
+                "Refused pushes, and requests beyond a role.",
+                stats.rejected_updates,
+            ),
             ("pulls", "Pulls and snapshots served.", stats.total_pulls),
             ("received_bytes", "From clients, by any transport.", stats.bytes_received),
             ("sent_bytes", "To clients, by any transport.", stats.bytes_sent),
