@@ -53,6 +53,7 @@ test-torch-here: $(VENV)/has-gradpool
 chaos: $(VENV)/has-gradpool
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
 	PYTHONPATH=tests $(BIN)/python -m support.chaos --no-journal $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m support.bucket_chaos $(ARGS)
 	PYTHONPATH=tests $(BIN)/python -m support.elastic_chaos $(ARGS)
 
 fuzz: $(VENV)/has-gradpool $(VENV)/group-fuzz

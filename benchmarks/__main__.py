@@ -15,7 +15,7 @@ from .harness.measuring import run_rows
 from .harness.processes import ROOT
 from .harness.rows import Row
 from .network import diloco, duplex, encryption, lora, overlap
-from .serving import growth, journal, load, memory, server, sparse
+from .serving import bucket, growth, journal, load, memory, server, sparse
 
 _GROUPS = (
     kernels,
@@ -32,6 +32,7 @@ _GROUPS = (
     diloco,
     load,
     journal,
+    bucket,
     memory,
     duplex,
     encryption,

@@ -112,6 +112,17 @@ def test_shards_on_one_node_save_on_close_and_resume_as_one_server_would(on_ray,
             serve(1, checkpoint_dir=tmp_path / "new")
 
 
+def test_shards_keep_their_work_under_a_url(on_ray, tmp_path):
+    @on_ray
+    def _(cluster):
+        for step in 1, 2:
+            shards = serve(2, checkpoint_dir=tmp_path.as_uri(), optimizer=COUNTING)
+            with shards, connect(shards, 0) as client:
+                client.initialize_parameters({"w": np.zeros_like(ONES["w"])})
+                assert (client.push_pull(ONES)["w"] == -step).all()
+        assert (tmp_path / "shard-1" / "journal").is_dir()
+
+
 def test_mistakes_raise_in_the_caller(on_ray, tmp_path):
     (tmp_path / "shard-0.safetensors").write_bytes(b"damaged")
 

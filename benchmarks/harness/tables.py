@@ -30,6 +30,8 @@ SELECTION = (
     "links/diloco",
     "elastic/step",
     "journal/20mb",
+    "bucket/20mb",
+    "bucket/takeover",
     "memory/server",
     "growth/workers",
 )

@@ -76,7 +76,7 @@ def _seconds_a_push(work: Work, workers: int) -> list[float]:
         return [1 / rate for rate in run(push_in_bursts, work, address, launcher=ranks(workers))]
 
 
-def _mean(seconds: list[float]) -> float:
+def mean(seconds: list[float]) -> float:
     """Not the median, which would leave out the steps that a checkpoint slows."""
     return sum(seconds) / len(seconds)
 
@@ -91,7 +91,7 @@ ROWS = [
         (Contestant("gradpool, plus a synced write", _step_and_synced_write, _STEP),),
         1.3,
         "cost",
-        figure=_mean,
+        figure=mean,
     ),
     Row(
         "journal/16-workers",

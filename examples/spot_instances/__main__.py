@@ -1,5 +1,6 @@
 """Fine-tunes distilgpt2 on three workers with slow links: one joins late, one is killed, one is
-preempted. Plots the held-out loss of streaming DiLoCo, plain DiLoCo and an all-reduce at each step.
+preempted, and the server's machine vanishes. Plots the held-out loss of streaming DiLoCo, plain
+DiLoCo and an all-reduce at each step.
 
     python -m examples.spot_instances --plot docs/diloco.png
 
@@ -9,7 +10,8 @@ host, so the times do not depend on this machine.
 
 Only the last block is trained, without dropout, on the text of Python's `pydoc_data.topics`. A step
 is 2 sequences of 32 tokens under AdamW at 3e-4, and `sync_every` is 10. The loss is the shared
-model's, on 1,024 tokens from the text's last tenth. The server's link is not limited.
+model's, on 1,024 tokens from the text's last tenth. The servers' links are not limited, and a
+folder stands in for their bucket.
 """
 
 import argparse
@@ -48,30 +50,42 @@ parser.add_argument("--length", type=int, default=32, help="tokens in a sequence
 parser.add_argument("--lr", type=float, default=3e-4)
 parser.add_argument("--held-out", type=int, default=32, help="sequences, from the last tenth")
 parser.add_argument("--points", type=int, default=10, help="on each curve")
+parser.add_argument("--keep-server", action="store_true", help="disturb only the workers")
 args = parser.parse_args()
 
 
 def run(method, folder):
     """Trains for `args.seconds`, and leaves models and logs in `folder`."""
-    rates = [args.rate] * training.WORKERS + [None]
+    rates = [args.rate] * training.WORKERS + [None, None]
     with links.network(len(rates), rates) as hosts, contextlib.ExitStack() as stack:
-        address = f"{hosts[0 if method == 'all-reduce' else -1].ip}:{links.PORT}"
+        *workers, machine, _ = hosts
+        places = hosts[:1] if method == "all-reduce" else hosts[-2:]
+        addresses = [f"{host.ip}:{links.PORT}" for host in places]
+        either = "|".join(addresses)
         jobs = [
-            stack.enter_context(links.start(host, training.work, args, method, address, folder, i))
-            for i, host in enumerate(hosts[:-1])
+            stack.enter_context(links.start(host, training.work, args, method, either, folder, i))
+            for i, host in enumerate(workers)
         ]
-        if method != "all-reduce":
-            jobs.append(
-                stack.enter_context(links.start(hosts[-1], training.serve, args, address, folder))
-            )
         for job in jobs:
             job.receive()
+        if method != "all-reduce":
+            for host, address in zip(places, addresses, strict=True):  # the second stands by
+                jobs.append(
+                    stack.enter_context(links.start(host, training.serve, args, address, folder))
+                )
+                jobs[-1].receive()
         for job in jobs:
             job.resume()
         if method == "all-reduce":
             time.sleep(args.seconds)
+        elif args.keep_server:
+            print(f"{method}: at the end the workers were {jobs[-2].receive()}")
         else:
-            print(f"{method}: at the end the workers were {jobs[-1].receive()}")
+            time.sleep(training.VANISHES * args.seconds)
+            machine.unplug()  # first, so that no connection is even closed
+            for process in jobs[-2].processes():
+                process.kill()
+            print(f"{method}: at the end the standby's workers were {jobs[-1].receive()}")
         if not jobs[2].processes():
             jobs[2].result()  # which raises with its last words
 
@@ -101,6 +115,7 @@ for method in args.methods:
 
 for share, event in (
     (training.JOINS, "one joins"),
+    *([] if args.keep_server else [(training.VANISHES, "server lost")]),
     (training.KILLED, "one is killed"),
     (training.PREEMPTED, "one is preempted"),
 ):

@@ -14,8 +14,9 @@ from benchmarks.harness.processes import pause
 import gradpool as gp
 
 WORKERS = 3
-# As shares of the run: when worker 2 joins, worker 0 is killed and worker 1 is preempted.
-JOINS, KILLED, PREEMPTED = 0.25, 0.5, 0.75
+# As shares of the run: when worker 2 joins, the server's machine vanishes, worker 0 is killed and
+# worker 1 is preempted.
+JOINS, VANISHES, KILLED, PREEMPTED = 0.25, 0.35, 0.5, 0.75
 STREAMING = {
     "fragments": 2,
     "delay": 2,
@@ -47,15 +48,19 @@ def save(folder, seconds, arrays):
 
 
 def serve(args, address, folder):
-    """Does what `gradpool serve --quorum all` does, and saves the model at fixed times."""
+    """Serves or stands by, as `gradpool serve --standby` does. Saves the model at fixed times."""
     server = gp.ParameterServer(expected_updates_per_round="all")
-    with gp.serve(server, address):
+    bucket = (folder / "bucket").as_uri()  # on real machines, such as "s3://bucket/job"
+    with gp.serve(
+        server, address, checkpoint=bucket, standby=True, takeover_after=args.seconds / 30
+    ):
         pause()
         began, version = time.monotonic(), 0
         for point in range(1, args.points + 1):
             time.sleep(max(0, began + args.seconds * point / args.points - time.monotonic()))
-            if server.current_round() > version:
-                version = server.current_round()
+            stats = server.stats()
+            if not stats.storage.standing_by and stats.current_version > version:
+                version = stats.current_version
                 save(folder, time.monotonic() - began, server.snapshot())
         pause({worker.worker_id: worker.state for worker in server.stats().workers})
 

@@ -18,11 +18,12 @@ from ._base.closing import Closing
 from ._base.extras import needs
 from ._base.wording import listed
 from ._client.shards.shard_checks import check_shardable
+from ._server import keeping
 from ._server.net.endpoint import Endpoint
-from ._server.parameter_server import ParameterServer, checkpointer_of, coordinator_of
+from ._server.parameter_server import ParameterServer, coordinator_of
 from ._server.storage import checkpoint
+from ._server.storage.bucket.store import checked_url, is_url
 from ._server.storage.claim import InUseError
-from ._server.storage.schedule import Schedule
 from ._transport import Address, Credentials
 
 with needs("ray", "gradpool.ray"):
@@ -114,7 +115,9 @@ def serve(
         tls: False keeps the token, and drops the encryption that it brings. The default follows
             this process's $GRADPOOL_TLS. Clients must say the same.
         checkpoint_dir: Where the shards keep their work, and resume from if they have before.
-            Every node should see it. Without it, a shard that dies comes back empty.
+            Every node should see it, as they do an s3://, gs:// or az:// URL if they have the
+            credentials. A shard that was killed then takes 10 s to be sure of that. Without it, a
+            shard that dies comes back empty.
         checkpoint_every: Also save at each multiple of this many versions; 100 without a journal.
         journal: With `checkpoint_dir` each shard keeps a journal, so that one that dies loses
             nothing, and its clients notice only a pause. False leaves only the periodic saves.
@@ -131,7 +134,10 @@ def serve(
     every = _CHECKPOINT_EVERY if journal is False else None
     if checkpoint_every is not None:
         every = checks.integer("checkpoint_every", checkpoint_every, at_least=1)
+    keeping.check_options(checkpoint_dir, journal)
     directory = None if checkpoint_dir is None else checkpoint.resolve(checkpoint_dir)
+    if is_url(checkpoint_dir):
+        directory = checked_url(str(checkpoint_dir))
     credentials = Credentials.of(token, None if tls is None else checks.flag("tls", tls))
     token = os.fsdecode(credentials.token) or None
 
@@ -238,13 +244,16 @@ class _ShardActor:
         return self._endpoint
 
 
-def _load(plan: _Plan) -> tuple[ParameterServer, Schedule | None]:
+def _load(plan: _Plan) -> tuple[ParameterServer, keeping.Keeper | None]:
     """The shard's server, resumed if it has saved before, and the schedule of its saves."""
     if plan.directory is None:
         return ParameterServer(**plan.settings), None
-    os.makedirs(plan.directory, exist_ok=True)
-    path = checkpoint.resolve(os.path.join(plan.directory, f"shard-{plan.index}.safetensors"))
-    if os.path.exists(path):
+    if is_url(plan.directory):
+        path = f"{plan.directory}/shard-{plan.index}"
+    else:
+        os.makedirs(plan.directory, exist_ok=True)
+        path = checkpoint.resolve(os.path.join(plan.directory, f"shard-{plan.index}.safetensors"))
+    if keeping.is_saved(path):
         server = ParameterServer.load(path, **plan.settings)
         model = coordinator_of(server).state.model
         shard = None if model is None else model.shard
@@ -256,14 +265,7 @@ def _load(plan: _Plan) -> tuple[ParameterServer, Schedule | None]:
             )
     else:
         server = ParameterServer(**plan.settings)
-    return server, Schedule(
-        coordinator_of(server),
-        checkpointer_of(server),
-        path,
-        plan.every,
-        first=0,
-        journal=plan.journal,
-    )
+    return server, keeping.keeper_for(server, path, plan.every, plan.journal, first=0)
 
 
 def _start(plan: _Plan) -> Endpoint:

@@ -132,7 +132,7 @@ def test_the_replayed_state_is_the_live_one(name, seed, tmp_path, monkeypatch):
     live = coordinator_of(server).state
     # No endpoint, whose thread would apply deadlines between the two looks.
     schedule = Schedule(coordinator_of(server), checkpointer_of(server), path, None)
-    schedule.start()
+    schedule.start(None, lambda: None)
 
     def with_rule(saved):
         return dataclasses.replace(saved, strategy=live.settings.strategy)

@@ -61,6 +61,27 @@ def test_fragments_in_flight_cross_restarts_with_the_same_bits(rig, tmp_path, ch
         assert train(job.address, restart) == train(rig.target(), lambda step: None)
 
 
+def test_a_standby_takes_over_the_jobs_position_and_its_quorum(rig, tmp_path):
+    def train(address, between_steps):
+        options = {"size": 2, "fragments": 2, "sync_every": 4, "delay": 1, "compression": "int4"}
+        workers = [counters(address, node, slope=node + 0.3, **options) for node in range(2)]
+        for step in range(8):
+            together(rig, *(opt.step for _, opt in workers))
+            between_steps(step)
+        together(rig, *(opt.close for _, opt in workers))
+        return [(values(model), opt.steps, opt.dropped_syncs) for model, opt in workers]
+
+    servers = [gp.ParameterServer() for _ in range(3)]
+    endpoints = [
+        rig.enter_context(gp.serve(server, checkpoint=tmp_path.as_uri(), standby=True))
+        for server in servers[:2]
+    ]
+    both = "|".join(each.address for each in endpoints)
+    disturbed = train(both, lambda step: step == 3 and endpoints[0].close())
+    assert disturbed == train(rig.target(servers[2]), lambda step: None)
+    assert servers[1].stats().settings["expected_updates_per_round"] == "all"
+
+
 def test_an_id_that_was_given_out_is_not_given_again_after_a_restart(tmp_path):
     with Journalled(tmp_path / "run", None, **EVERYONE) as job:
         first = core_of(job.client()).ask(ClaimId(), Claimed).node

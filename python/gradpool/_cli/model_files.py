@@ -17,6 +17,7 @@ from .._base.progress_bar import progress_bar
 from .._base.wording import listed, quoted
 from .._server.parameter_server import coordinator_of
 from .._server.storage import checkpoint_file
+from .._server.storage.bucket.store import is_url
 from .._tensors.arrays import Array, numpy_dtype
 from .saved import saved_server
 
@@ -69,6 +70,8 @@ class _Index(msgspec.Struct):
 
 def read_model(path: str, wanted: Wanted) -> list[ModelFile]:
     """A file's contents, or those of each file that an index or a Hugging Face folder has."""
+    if is_url(path):
+        return [_read_checkpoint(path, wanted)]
     if os.path.isdir(path):
         path = _weights_in(path)
     if path.lower().endswith(".json"):

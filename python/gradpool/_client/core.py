@@ -26,13 +26,14 @@ from .._tensors.compression import (
 from .._tensors.error_feedback import Residuals
 from .._tensors.layout import Layout, Output
 from .._tensors.snapshot import Snapshot
-from .._transport import Address, Credentials, Deadline, Expired, Tls, check_transport
+from .._transport import Credentials, Deadline, Expired, Tls, check_transport
 from .._update.state import State
 from ..errors import NotInitializedError, ServerUnavailableError
 from .backend import GRACE_SECONDS, Answer, Backend, Push
 from .base_versions import BaseVersions
 from .call_lock import Call, CallLock
 from .channels.channel import Channel, LocalChannel
+from .channels.failover import ServerAddresses
 from .channels.socket_channel import SocketChannel
 from .lease_sweeper import LeaseSweeper
 from .requester import ClientOptions
@@ -107,7 +108,7 @@ class ClientCore(ProcessBound):
 
         if compression is not None and worker_id is None:
             warn("compression has no effect without a worker_id; for pulls, use pull_compression")
-        if any(isinstance(each, Address) for each in self._servers):
+        if any(isinstance(each, ServerAddresses) for each in self._servers):
             self._credentials.warn_if_unverified(stacklevel=users_level())
         else:
             given = {
@@ -397,24 +398,24 @@ class ClientCore(ProcessBound):
     def _new_backend(self, options: ClientOptions) -> Backend:
         channels: list[Channel] = [
             SocketChannel(each, self._credentials, self._wanted_transport)
-            if isinstance(each, Address)
+            if isinstance(each, ServerAddresses)
             else LocalChannel(each)
             for each in self._servers
         ]
         return Shards(channels, options) if self.sharded else ServerProxy(channels[0], options)
 
 
-def _parsed(server: object) -> list[Address | ParameterServer]:
+def _parsed(server: object) -> list[ServerAddresses | ParameterServer]:
     """The servers that a `server` argument names."""
     servers = server if isinstance(server, list | tuple) else [server]
     if not servers:
         raise ValueError("the list of shards is empty")
-    parsed: list[Address | ParameterServer] = []
+    parsed: list[ServerAddresses | ParameterServer] = []
     for each in servers:
         if not isinstance(each, ParameterServer | str):
             raise TypeError(
                 "server must be a ParameterServer, an address such as endpoint.address, or a list "
                 f"of addresses, not {type(each).__name__}"
             )
-        parsed.append(Address.parse(each) if isinstance(each, str) else each)
+        parsed.append(ServerAddresses.parse(each) if isinstance(each, str) else each)
     return parsed

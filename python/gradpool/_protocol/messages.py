@@ -27,6 +27,7 @@ from .stats import ParameterServerStats
 
 SERVICE = "server"
 UNACKNOWLEDGED_SECONDS = 30  # after which a TCP connection with data in flight counts as dropped
+STANDBY_TICK_SECONDS = 0.5  # between the signs of life that `AwaitServing` gets
 MOST_FRAGMENTS = 1 << 16
 MOST_LINEAGES = 1024
 
@@ -106,6 +107,10 @@ class Hello(Message):
     run: Identity | None = None  # the server's run that this client knew before, if any
     created: int = 0  # by the client's clock
     left: Count | None = None  # if it has left, the last sequence number that it used before
+
+
+class AwaitServing(Message):
+    """In place of `Hello`: asks a server, which may be a standby, to say when it serves."""
 
 
 class Describe(Message):
@@ -318,6 +323,10 @@ class Welcome(Message):
     uploaded: tuple[Count, Count] | None = None
 
 
+class Serving(Message):
+    term: Count | None  # greater for each server that takes over; None is "not yet", and more come
+
+
 class Description(Message):
     specs: list[Spec] | None  # None before initialisation
     version: Count = 0
@@ -461,6 +470,7 @@ class Failure(Message):
 
 Reply: TypeAlias = (
     Welcome
+    | Serving
     | Description
     | Done
     | Accepted
@@ -528,8 +538,8 @@ def _decoding(decode: Callable[[bytes], _M]) -> Callable[[bytes], _M]:
 decode_request = _decoding(_requests.decode)
 decode_reply = _decoding(_replies.decode)
 # A connection is a client's or an elastic rank's, as its first message shows.
-decode_opening: Callable[[bytes], Hello | RankReport] = _decoding(
-    msgspec.msgpack.Decoder(Hello | RankReport).decode
+decode_opening: Callable[[bytes], Hello | RankReport | AwaitServing] = _decoding(
+    msgspec.msgpack.Decoder(Hello | RankReport | AwaitServing).decode
 )
 decode_report = _decoding(msgspec.msgpack.Decoder(RankReport).decode)
 

@@ -96,6 +96,8 @@ class StorageStats:
     seconds_since_save: float | None
     standby: str | None = None
     """The address of a server that would take over."""
+    standing_by: bool = False
+    """Whether this server is itself a standby. The stats are then of what it has followed."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

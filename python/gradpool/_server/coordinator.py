@@ -5,13 +5,16 @@ What it adds to the machine is what only a live server has: connections, memory 
 
 import functools
 import logging
+import math
 import secrets
 import threading
 from collections.abc import Callable
+from typing import Protocol
 
 from .._native import Tensors
 from .._protocol.messages import Accepted, Enrol, Enrolled, HandBack, Hello, Kind, PushId, Shard
 from .._protocol.settings import Settings
+from .._protocol.stats import StorageStats
 from .._tensors.arrays import Array
 from .._tensors.changes import CatchUp, HeldMoves, Submitters
 from .._tensors.compression import LOSSLESS, Encoding
@@ -41,12 +44,19 @@ _log = logging.getLogger("gradpool.server")
 Numbered = tuple[ClientConnection, int]  # a request's connection and sequence number
 
 
+class Storage(Protocol):
+    def stats(self) -> StorageStats: ...
+
+
 class Coordinator:
     """Thread-safe.
 
     Attributes:
         resumed: Whether the model came from a file.
         run: A random id, by which clients tell that the server has restarted.
+        term: Grows with each server that holds a bucket's prefix. 0 without one.
+        following: On a standby, gives the run and the state that it has followed so far.
+        serving: Set unless this is a standby.
         decoding: Under a running sum, held from a compressed push's decoding until it is in the
             sum, or each of the workers that push at once would have a decoded copy.
     """
@@ -57,6 +67,11 @@ class Coordinator:
         self.initialized, self.read, self.staging = state.initialized, runner.read, runner.staging
         self.resumed = state.model is not None
         self.run = secrets.token_bytes(16)
+        self.storage: Storage | None = None
+        self.term = 0
+        self.following: Callable[[], tuple[bytes, Capture | None]] | None = None
+        self.serving = threading.Event()
+        self.serving.set()
         self.connections = Connections()
         self.setup = ShardSetup(state)
         self.arbiter = Arbiter()  # apart from `state`: it is relearnt after a restart, not saved
@@ -97,6 +112,25 @@ class Coordinator:
             self._shared = True
 
         self.read(share)
+
+    # A standby
+
+    def stand_by(self, following: Callable[[], tuple[bytes, Capture | None]]) -> None:
+        self.following = following
+        self.serving.clear()
+
+    def stand_down(self) -> None:
+        self.following = None
+        self.serving.set()
+
+    def adopt(self, state: ServerState, run: bytes) -> None:
+        """Becomes the server whose journal gave that state. Call it with the lock."""
+        if state.model is not None and self._shared:
+            state.model.store.share()
+        self.runner.adopt(state)
+        self.run, self.resumed, self._tables = run, state.model is not None, None
+        self.arbiter = Arbiter()  # which first hears the ranks out
+        self.previews = Previews(self.state, self.read, self.transfers)
 
     # The model
 
@@ -392,4 +426,5 @@ class Coordinator:
             self._stopping = False
             self.runner.apply(decide.resume(self.state, self.runner.now(), restarted))
 
+        self.runner.next_deadline = math.inf  # those that passed meanwhile are about to be renewed
         self.runner.change_soon(step)

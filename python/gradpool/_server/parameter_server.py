@@ -28,6 +28,8 @@ from .machine.state import ServerState
 from .report import report
 from .round_watch import RoundRecord, RoundWatch
 from .storage import checkpoint
+from .storage.bucket import keeper as bucket
+from .storage.bucket.store import is_url
 
 _WEIGHTED = AveragingStrategy.weighted()
 _ANY_STALENESS = Staleness()
@@ -209,7 +211,8 @@ class ParameterServer(ProcessBound):
         The server forgets ids that have gone, beyond the latest 65,536 that contributed and 1,024
         that never did, unless they were given a weight. The totals keep what they did.
         """
-        return self._durable(report(self._coordinator))
+        stats = report(coordinator := self._coordinator)
+        return stats if coordinator.following else self._durable(stats)
 
     def watch_rounds(self, callback: Callable[[RoundRecord], object]) -> RoundWatch:
         """Calls `callback(record)` for each round from now on, until the result is closed.
@@ -226,7 +229,7 @@ class ParameterServer(ProcessBound):
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a checkpoint of the closed rounds, atomically.
+        """Writes a checkpoint of the closed rounds, atomically, to a file or a URL's prefix.
 
         Pushes pause while the optimizer state is copied, and pulls never. The copy goes to memory
         if there is room for it and two models, and otherwise straight to the file.
@@ -235,11 +238,13 @@ class ParameterServer(ProcessBound):
         would replace finite values with NaNs or infinities. Buffers may hold infinities.
         """
         self._coordinator.initialized()
+        if is_url(path):
+            return bucket.save(self._core, self._checkpointer, str(path))
         self._checkpointer.save(self._core, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, journal: bool = True, **settings: Any) -> Self:
-        """A server that resumes from a checkpoint. The given settings override the saved ones.
+        """A server that resumes from a file or a URL. The given settings override saved ones.
 
         A journal is replayed under the settings that it was written with, and the given ones apply
         from the open round on. A custom rule is not saved, so give it again as `strategy=`. On
@@ -301,7 +306,10 @@ def resume(
     use_journal: bool = True,
 ) -> _Server:
     """Loads a checkpoint into a new server. `adjust` turns the saved settings into its own."""
-    server._core = server._checkpointer.load(path, adjust, use_journal)
+    if is_url(path):
+        server._core = bucket.load(server._checkpointer, str(path), adjust, use_journal)
+    else:
+        server._core = server._checkpointer.load(path, adjust, use_journal)
     if unused := server._core.settings.unused():
         warnings.warn(unused, stacklevel=3)
     return server

@@ -1,5 +1,6 @@
 """What a server says about itself, gathered when someone asks."""
 
+import dataclasses
 import heapq
 from time import monotonic
 from typing import Literal
@@ -20,7 +21,10 @@ _RATE_SECONDS = 10.0
 def report(coordinator: Coordinator) -> ParameterServerStats:
     coordinator.runner.tick(may_run_rule=False)
     coordinator.runner.trim()
-    return coordinator.read(_stats, coordinator)
+    following, storage = coordinator.following, coordinator.storage
+    followed = None if following is None else following()[1]
+    stats = coordinator.read(_stats, coordinator) if followed is None else stats_of(followed)
+    return stats if storage is None else dataclasses.replace(stats, storage=storage.stats())
 
 
 def stats_of(saved: Capture) -> ParameterServerStats:

@@ -95,6 +95,7 @@ class Runner:
         self.postponed: collections.deque[Callable[[], object]] = collections.deque()
         self.next_deadline = math.inf
         self._epoch = time.time() - monotonic()
+        self._stopped_at: float | None = None  # by `monotonic`
         self._lock = threading.RLock()
         self._busy = False  # only ever seen as True by the thread that holds the lock
         self._in_flight: tuple[Record, Payload] | None = None  # of an unfinished `apply`
@@ -105,7 +106,20 @@ class Runner:
 
     def now(self) -> float:
         """Seconds since the epoch, which mean something after a reboot, but never jump."""
-        return monotonic() + self._epoch
+        return (self._stopped_at or monotonic()) + self._epoch
+
+    def stop_clock(self) -> None:
+        """No deadline comes nearer until `start_clock`, as while the server waits for its store."""
+        self._stopped_at = self._stopped_at or monotonic()
+
+    def start_clock(self) -> None:
+        if (stopped_at := self._stopped_at) is not None:
+            self._epoch, self._stopped_at = self._epoch - (monotonic() - stopped_at), None
+
+    def adopt(self, state: ServerState) -> None:
+        """Goes on from another state, in the same object, which all its parts refer to."""
+        vars(self.state).update(vars(state))
+        self.rule = CustomRule.of(state.settings, self._released)
 
     # The lock
 

@@ -57,6 +57,7 @@ class Connection:
         self.peer = peer
         self.principal = Principal()  # a listener sets it once the client has authenticated
         self.is_local = sock.family == socket.AF_UNIX  # only then can it carry descriptors
+        self.closed = False
         self.bytes_sent = 0
         self.bytes_received = 0
         self.socket = forks.close_in_children(sock)
@@ -323,6 +324,7 @@ class Connection:
             socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
+        self.closed = True
         self._close_fds()
         (self.lanes or self.socket).close()
 

@@ -17,6 +17,7 @@ from ..._base.wording import listed, printable, quoted
 from ..._client.client import Visitor
 from ..._server.parameter_server import ParameterServer, coordinator_of
 from ..._server.storage import checkpoint_file, files
+from ..._server.storage.bucket.store import is_url
 from ..._tensors.arrays import Array
 from ..._training.adapters import FILE_PREFIX
 from ..._transport.address import suggested_address
@@ -59,7 +60,7 @@ def export(
 ) -> None:
     """Write the model of SOURCE to FILE as safetensors.
 
-    SOURCE is a checkpoint with its journal, or a server's address. For shards, give all of theirs,
+    SOURCE is a checkpoint or its URL, or a server's address. For shards, give all of theirs,
     joined by commas, and addresses in order. FILE gets only the model's tensors. It is replaced
     atomically, and never if it is a checkpoint.
 
@@ -72,7 +73,7 @@ def export(
         raise ValueError(f"--adapter and --submodule are for a file called {adapter_file.NAME}")
     present = _shapes_in(file, force)
     parts = [source] if os.path.lexists(source) else [part.strip() for part in source.split(",")]
-    paths = [part for part in parts if os.path.lexists(part) or ":" not in part]
+    paths = [part for part in parts if os.path.lexists(part) or ":" not in part or is_url(part)]
     if not os.path.lexists(source) and (meant := suggested_address(source)):
         raise ValueError(f"{quoted(source)} is neither host:port nor a file{meant}")
     if not paths:

@@ -16,6 +16,7 @@ from ..._client.client import Visitor
 from ..._protocol.stats import ParameterServerStats
 from ..._server.parameter_server import load_to_read
 from ..._server.report import stats_of
+from ..._server.storage.bucket.store import is_url
 from ..._server.storage.checkpoint import read_manifest
 from ..._transport.address import suggested_address
 from ...errors import ServerRestartedError, ServerUnavailableError, TimeoutError
@@ -43,11 +44,11 @@ def status(
     refusal. If not all the workers fit, the lost and the awaited ones are shown.
 
     For shards, give one address for that shard alone, or all of them in order, joined by commas,
-    for the lowest version and the sums of bytes and memory. For a checkpoint file, it shows what a
-    server would resume with, the journal included.
+    for the lowest version and the sums of bytes and memory. For a checkpoint or its URL, it
+    shows what a server would resume with, the journal included.
     """
     checks.number("--interval", interval, above=0, at_most=86400)
-    if os.path.isfile(address) or ":" not in address:
+    if os.path.isfile(address) or ":" not in address or is_url(address):
         _show(address, lambda: _saved_stats(address), watch, interval, as_json)
         return
     with Visitor(
@@ -79,6 +80,8 @@ def _show(
 
 def _saved_stats(path: str) -> ParameterServerStats:
     """The stats of a server that had just loaded this checkpoint."""
+    if is_url(path):
+        return load_to_read(path).stats()
     if not os.path.lexists(path):
         raise ValueError(
             f"malformed address {quoted(path)}: it is neither host:port nor a file"

@@ -14,11 +14,11 @@ from typing import Any
 
 import click
 
+from ..._server import keeping
 from ..._server.net.endpoint import Endpoint
-from ..._server.parameter_server import ParameterServer, checkpointer_of, coordinator_of, resume
+from ..._server.parameter_server import ParameterServer, coordinator_of, resume
 from ..._server.storage.checkpoint import resolve
 from ..._server.storage.destination import is_reserved
-from ..._server.storage.schedule import Schedule
 from ..._transport import Address, Credentials
 from ...errors import CheckpointError
 from .. import access
@@ -43,7 +43,9 @@ _POLL_SECONDS = 0.2
 @click.option(
     "--checkpoint",
     type=click.Path(dir_okay=False),
-    help="Keep the job in this file, and resume from it if it exists. Without it, a model that "
+    metavar="FILE|URL",
+    help="Keep the job in this file, or under an s3://, gs://, az:// or file:// prefix, and resume "
+    "from it if it exists. A cloud's URL needs the cloud extra. Without it, a model that "
     "has stepped is saved once a minute to a new private file in $XDG_STATE_HOME/gradpool or "
     "~/.local/state/gradpool, which the log names.",
 )
@@ -59,6 +61,18 @@ _POLL_SECONDS = 0.2
     default=None,
     help="Sync every change beside --checkpoint before any client sees it, so that a kill loses "
     "nothing (default), or only save once a minute.",
+)
+@click.option(
+    "--standby",
+    is_flag=True,
+    help="If another server holds the URL, follow its journal, and take over when it stops. Give "
+    "clients both addresses, as 'a:5000|b:5000'.",
+)
+@click.option(
+    "--takeover-after",
+    type=float,
+    metavar="SECONDS",
+    help="Replace the URL's holder once it has been silent this long.  [default: 10]",
 )
 @click.option(
     "--init",
@@ -130,6 +144,8 @@ def serve(
     no_checkpoint: bool,
     checkpoint_every: int | None,
     journal: bool | None,
+    standby: bool,
+    takeover_after: float | None,
     init: tuple[str, ...],
     skipped: tuple[str, ...],
     buffers: tuple[str, ...],
@@ -167,6 +183,7 @@ def serve(
         raise click.UsageError("--journal needs --checkpoint")
     if no_checkpoint and checkpoint is not None:
         raise click.UsageError("--no-checkpoint contradicts --checkpoint")
+    keeping.check_options(checkpoint, journal, standby, takeover_after)
     if round_log_path is not None:
         _check_round_log(
             round_log_path, checkpoint, [*init, token_file, tls_cert, tls_key, tls_client_ca]
@@ -178,7 +195,7 @@ def serve(
     tls = access.tls_argument(access.server_tls(tls_cert, tls_key, tls_client_ca), no_tls)
 
     flags = settings.given(flags)
-    saved = checkpoint if checkpoint is not None and os.path.exists(checkpoint) else None
+    saved = checkpoint if checkpoint is not None and keeping.is_saved(checkpoint) else None
     if saved is not None:
         server = _resume(saved, flags)
     else:
@@ -203,12 +220,14 @@ def serve(
         with _other_places_offered() if unasked else contextlib.nullcontext():
             path, schedule = _new_state_file() if unasked else checkpoint, None
             if path is not None:
-                schedule = Schedule(
-                    coordinator_of(server),
-                    checkpointer_of(server),
-                    resolve(path),
+                schedule = keeping.keeper_for(
+                    server,
+                    path,
                     checkpoint_every,
-                    journal=False if unasked else journal,
+                    False if unasked else journal,
+                    standby=standby,
+                    takeover_after=takeover_after,
+                    adjust=functools.partial(settings.override, flags=flags),
                     unasked=unasked,
                 )
             credentials = Credentials.of(token, tls)
@@ -218,7 +237,7 @@ def serve(
             bound = str(Address(bind.host, Address.parse(endpoint.address).port))
             flags_to_resume = shlex.join(["--bind", bound, "--checkpoint", str(path)])
             _log.info("will save to %r; to resume, add %s", path, flags_to_resume)
-        elif saved is not None:
+        elif saved is not None and not standby:
             _log.info("resumed from %r at version %d", saved, server.current_round())
         if not bind.port:
             _log.info(guidance.about_a_free_port(Address.parse(endpoint.address)))
@@ -228,7 +247,7 @@ def serve(
             click.echo(f"metrics on http://{metrics}/metrics")
         while stop.received is None:
             if endpoint.wait(_POLL_SECONDS):
-                return  # its journal has failed, which closing it raises
+                return  # its journal has failed, or it was replaced, which closing it raises
         _log.info("stopping on %s", stop.received.name)
 
 

@@ -9,6 +9,7 @@ from ..._base.progress_bar import progress_bar
 from ..._base.wording import listed, quoted
 from ..._server.fingerprint import fingerprint
 from ..._server.parameter_server import ParameterServer, coordinator_of
+from ..._server.storage.bucket.store import is_url
 from ..._tensors.arrays import Array, dtype_name
 from ..model_files import read_model
 
@@ -39,9 +40,11 @@ def check_same(
 
     An old checkpoint does not say which that was, so only names, types and shapes are compared.
     """
-    if gone := [path for path in paths if not os.path.exists(path)]:
+    if gone := [path for path in paths if not (is_url(path) or os.path.exists(path))]:
         return _log.warning("--init %s is missing, so it cannot be checked", listed(gone))
-    if len(paths) == 1 and os.path.samefile(paths[0], checkpoint):
+    both_files = not (is_url(paths[0]) or is_url(checkpoint))
+    is_itself = os.path.samefile(paths[0], checkpoint) if both_files else paths[0] == checkpoint
+    if len(paths) == 1 and is_itself:
         return
     model, origin = _read(paths, skip_patterns)[0], coordinator_of(server).state.origin
     if _forms(model) != _forms(server.snapshot()) or origin not in (None, fingerprint(model)):

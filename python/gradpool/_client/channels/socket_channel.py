@@ -13,6 +13,7 @@ from ..._tensors.layout import Indices, Layout
 from ..._transport import Address, Broken, Connection, Credentials, Deadline, dial
 from ..._transport.segments import LARGE_BYTES
 from ...errors import ProtocolError
+from .failover import ServerAddresses
 from .large_payloads import ChannelTransfers
 from .shared_memory import Arenas, Planes
 
@@ -24,7 +25,7 @@ _SMALL_TENSOR_BYTES = 8 << 10  # below this average, one copy beats a buffer for
 class SocketChannel:
     """The `Channel` to a server at an address."""
 
-    def __init__(self, address: Address, credentials: Credentials, transport: str) -> None:
+    def __init__(self, address: ServerAddresses, credentials: Credentials, transport: str) -> None:
         self._connection: Connection | None = None
         self.name = f"the server at {address}"
         self.transport = self._wanted = transport
@@ -43,8 +44,11 @@ class SocketChannel:
         return self._large.moved
 
     def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply:
-        place = self._address, protocol.SERVICE, self._credentials, self._wanted
-        self._connection = connection = dial(*place, deadline, protocol.encode(hello), lanes=True)
+        def reach(address: Address, limit: Deadline) -> Connection:
+            place = address, protocol.SERVICE, self._credentials, self._wanted
+            return dial(*place, limit, protocol.encode(hello), lanes=True)
+
+        self._connection = connection = self._address.connect(self._credentials, deadline, reach)
         self.transport = "shm" if connection.is_local else "tcp"
         connection.break_when_unacknowledged(protocol.UNACKNOWLEDGED_SECONDS)
         reply = self._reply(connection, deadline)

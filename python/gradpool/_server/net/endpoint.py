@@ -14,10 +14,9 @@ from ..._base.forks import ProcessBound
 from ..._protocol import messages
 from ..._transport import Address, Connection, Credentials, Deadline, Expired, Listener, Tls
 from ...errors import CheckpointError
-from ..parameter_server import ParameterServer, checkpointer_of, coordinator_of
+from ..keeping import Keeper, check_options, keeper_for
+from ..parameter_server import ParameterServer, coordinator_of
 from ..report import report
-from ..storage.checkpoint import resolve
-from ..storage.schedule import Schedule
 from .roles import Gate
 from .socket_session import SocketSession
 from .uploads import Uploads
@@ -39,7 +38,7 @@ class Endpoint(ProcessBound, Closing):
         address: Address,
         credentials: Credentials,
         insecure: bool,
-        schedule: Schedule | None,
+        schedule: Keeper | None,
         denied: Collection[int] = (),
     ) -> None:
         super().__init__()
@@ -71,9 +70,10 @@ class Endpoint(ProcessBound, Closing):
             on_failure.callback(self._closing.set)
             if sys.platform == "linux":
                 coordinator.share()
-            if schedule is not None:
-                schedule.start()
-            gate.dismiss_denied()
+            if schedule is None:
+                gate.dismiss_denied()
+            else:
+                schedule.start(self._listener.address, gate.dismiss_denied)
             self._sample()
             self._keeper.start()
             self._listener.start()
@@ -90,7 +90,8 @@ class Endpoint(ProcessBound, Closing):
     def wait(self, timeout: float | None = None) -> bool:
         """Blocks until the endpoint is closed, or for `timeout` seconds. Returns whether it is.
 
-        An endpoint whose journal cannot be synced stops serving, and `close` then raises the cause.
+        An endpoint stops by itself if its journal cannot be synced, or another server has taken
+        over. `close` then raises the cause.
         """
         self._check_process()
         deadline = Deadline() if timeout is None else Deadline(checks.number("timeout", timeout))
@@ -159,7 +160,8 @@ class Endpoint(ProcessBound, Closing):
                 self._connections.remove(connection)
 
     def _sample(self) -> None:
-        self._coordinator.sampler.tick(lambda: report(self._coordinator))
+        if self._coordinator.serving.is_set():
+            self._coordinator.sampler.tick(lambda: report(self._coordinator))
 
     def _keep_house(self) -> None:
         while not self._closing.wait(_TICK_SECONDS):
@@ -188,6 +190,8 @@ def serve(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     journal: bool | None = None,
+    standby: bool = False,
+    takeover_after: float | None = None,
     deny_workers: Collection[int] = (),
 ) -> Endpoint:
     """Puts a server on the network, and returns at once.
@@ -200,13 +204,19 @@ def serve(
         tls: False for no encryption, as on the clients, or a server-side context with a
             certificate of your own.
         insecure: Without a token, admit any user, and allow an address beyond loopback.
-        checkpoint: The file that keeps the server's work. If it exists, `server` must have loaded
-            or written it. No other server may use it meanwhile.
+        checkpoint: The file that keeps the server's work, or an s3://, gs://, az:// or file:// URL
+            of a prefix. If it exists, `server` must have loaded or written it, unless it is a
+            `standby`. No other server may use it meanwhile.
         checkpoint_every: Also save it at each multiple of this many versions.
         journal: With a checkpoint, each change is synced to a journal beside it before any client
             sees it, so that a killed server resumes with nothing lost. That costs a write of each
             push, uncompressed; pushes that overlap share the sync. False saves on close, and in
             each minute with a change, or less often if that would take over 5% of the time.
+        standby: If another server holds the URL, follow its journal, and take over when it stops or
+            falls silent. The job's state then replaces this server's, whose settings stay. Until
+            then its clients wait, and its own methods raise `CheckpointError`, but for `stats()`.
+        takeover_after: The seconds of silence after which the URL's holder is replaced, by default
+            10. Without `standby`, a server waits that long for a sign of a holder that was killed.
         deny_workers: Ids whose tokens from `derive_token` are refused. No round waits for them.
 
     The journal's files are `CHECKPOINT.journal.N`; move them with the checkpoint, while the server
@@ -223,6 +233,11 @@ def serve(
     replaces a good one. Once the journal is long, the good one is copied to
     `CHECKPOINT.good.VERSION`, and saves go on.
 
+    Under a URL, nothing is acknowledged before the store has it, and no reply is sent before the
+    store has confirmed that this server still holds the prefix. A store that is slow or failing
+    makes calls wait, and the workers' deadlines stand still meanwhile. Checkpoints pass through a
+    temporary file, for which $TMPDIR needs room.
+
     Raises:
         CheckpointError: If a first save fails or leaves no room for a second, if a journal lies
             beside a missing checkpoint, or if another server has the file or has written it since.
@@ -236,11 +251,16 @@ def serve(
             raise ValueError("checkpoint_every needs checkpoint=, the file to save")
     if journal is not None and checks.flag("journal", journal) and checkpoint is None:
         raise ValueError("journal=True needs checkpoint=, the file beside which to keep it")
+    check_options(checkpoint, journal, checks.flag("standby", standby), takeover_after)
     schedule = None
     if checkpoint is not None:
-        path = resolve(checkpoint)
-        schedule = Schedule(
-            coordinator_of(server), checkpointer_of(server), path, checkpoint_every, journal=journal
+        schedule = keeper_for(
+            server,
+            checkpoint,
+            checkpoint_every,
+            journal,
+            standby=standby,
+            takeover_after=takeover_after,
         )
     insecure = checks.flag("insecure", insecure)
     return Endpoint(server, parsed, credentials, insecure, schedule, deny_workers)

@@ -15,7 +15,7 @@ from ...errors import AuthenticationError, GradpoolError, ProtocolError
 from ..coordinator import Coordinator
 from ..machine.payloads import Push, Staged
 from ..runner import JournalFailedError
-from . import roles, uploads
+from . import roles, standby, uploads
 from .large_payloads import SessionTransfers
 from .session import Answer, Session
 
@@ -50,9 +50,13 @@ class SocketSession:
         try:
             connection.break_when_unacknowledged(protocol.UNACKNOWLEDGED_SECONDS)
             hello = protocol.decode_opening(connection.receive(Deadline(limits.STALL_SECONDS)))
+            if isinstance(hello, protocol.AwaitServing):
+                return standby.announce(connection, self._coordinator)
             if self._claims is not None:
                 with roles.counted(self._coordinator, self._claims):
                     hello = roles.check_opening(self._claims, hello)
+            if not self._coordinator.serving.is_set():
+                standby.hold(connection, self._coordinator, hello)
             if not isinstance(hello, protocol.Hello):
                 return self._coordinator.arbiter.serve(connection, hello)
             session = Session(self._coordinator, hello, self._check_client, self._tell_client)

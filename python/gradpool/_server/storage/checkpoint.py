@@ -8,6 +8,7 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -62,12 +63,22 @@ def _copies(arrays: list[Array]) -> list[Array]:
     return copies
 
 
+class KnownPrefix(NamedTuple):
+    """How a server last left a URL's prefix, or found it."""
+
+    token: bytes | None  # of the journal's last batch
+    run: bytes
+    revision: tuple[int, int]  # the version, and how many contributions were pending
+    checkpoint: tuple[str, set[str]] | None  # its name, and the arrays in it that are not finite
+
+
 class Checkpointer:
     """Writes one server's checkpoints, one at a time, and remembers its files. Thread-safe."""
 
     def __init__(self) -> None:
         # Saves queue here before they capture, so that none waits with a copy.
         self.turn = threading.RLock()
+        self.prefixes: dict[str, KnownPrefix] = {}
         self._captures = 0
         self._saving = 0  # drafts in progress
         self._journal: Journal | None = None
@@ -183,12 +194,12 @@ class Checkpointer:
             self.save(coordinator, path, detach=False, trial=not os.path.exists(path))
             # Told of a restart, clients would take their pushes in the open round for lost. This
             # comes after the save, from which no later start can take the same run again.
-            if end is not None and coordinator.state.rounds.pending and self._journal is None:
+            if end is not None and coordinator.state.rounds.pending and not coordinator.runner.log:
                 coordinator.run = end.run
 
     def end_unjournalled(self, coordinator: Coordinator, path: str) -> None:
         """Saves for the last time. An open round goes into a journal of one segment."""
-        if (pending := coordinator.state.rounds.pending) and self._journal is None:
+        if (pending := coordinator.state.rounds.pending) and coordinator.runner.log is None:
             if coordinator.settings.deterministic and not coordinator.runner.is_interrupted():
                 with self.turn:
                     return self._save_open_round(coordinator, path)
@@ -204,8 +215,8 @@ class Checkpointer:
             raise
         self.stop_journal(coordinator, journal)
 
-    def has_journal_elsewhere(self, path: str) -> bool:
-        return self._journal is not None and self._journal.path != path
+    def has_journal_elsewhere(self, coordinator: Coordinator, path: str) -> bool:
+        return coordinator.runner.log is not None and self._journal_of(path) is None
 
     def start_journal(self, coordinator: Coordinator, path: str) -> Journal:
         """Keeps a journal beside a claimed path, as the run that last kept one there, if any."""
@@ -217,6 +228,8 @@ class Checkpointer:
                     )
                 self._journal_users += 1
                 return journal
+            if coordinator.runner.log is not None:
+                raise CheckpointError("this server already has a journal, and can keep only one")
             end = self.destination(path).journal_end
             run = coordinator.run if end is None else end.run
             with (

@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import NamedTuple
 
 import msgspec
@@ -49,6 +50,7 @@ class Destination:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self.saved: tuple[int, float] | None = None  # the last version, and when
         self.segments: dict[int, int] = {}
         self.journal_end: JournalEnd | None = None
         self._lock = threading.RLock()
@@ -169,6 +171,7 @@ class Destination:
                     f"{theirs} at {self.path!r}, and that file is kept"
                 )
             self._own = _OwnFile(publish(), hash(text), order, non_finite)
+            self.saved = manifest.version, monotonic()
             delete_segments(self.path, manifest.journal)
             self.segments, self.journal_end = segments_of(self.path), None
         return True

@@ -6,10 +6,12 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
+from typing import Self
 
 import msgspec
 from msgspec.structs import replace
 
+from ..._base.progress_bar import progress_bar
 from ..._base.wording import printable
 from ..._protocol.settings import Settings
 from ..._tensors.arrays import Array
@@ -41,14 +43,18 @@ DAMAGE = (
 class Replay:
     """The state that a segment's entries build, one by one, wherever they are kept."""
 
-    def __init__(self, model: Capture, arrays: list[Array], head: Head, name: str) -> None:
+    def __init__(self, state: ServerState, name: str) -> None:
+        self.state = state
+        self._name = name
+        self._same_bits = True
+
+    @classmethod
+    def after(cls, model: Capture, arrays: list[Array], head: Head, name: str) -> Self:
         """The model is a checkpoint's, or that of the state at the end of the segment before."""
         if head.capture.version != model.version:
             raise ValueError(f"it begins at version {head.capture.version}, not {model.version}")
         whole = replace(head.capture, tensors=model.tensors, state=model.state, shard=model.shard)
-        self.state = restore(whole, arrays, Settings.from_plain(whole.settings))
-        self._name = name
-        self._same_bits = True
+        return cls(restore(whole, arrays, Settings.from_plain(whole.settings)), name)
 
     def apply(self, record: records.Record, stored: Array, read_back: Callable[[], Array]) -> None:
         """`read_back` gives the same `stored` bytes again."""
@@ -143,12 +149,13 @@ def _replay_segment(
         remaining = reader.entries(0, length)
         last, count = _first(remaining), 0
         head, excused = _decode_head(reader, last, model)
-        replay = Replay(model, arrays, head, path)
-        for count, last in enumerate(remaining, 1):
-            read_back = functools.partial(read_payload, path, last.start)
-            replay.apply(decode(last.message), last.payload, read_back)
-            for record in excused if count == head.carried else ():
-                replay.apply(record, last.payload, read_back)
+        replay = Replay.after(model, arrays, head, path)
+        with progress_bar("Replaying the journal", reader.size, lambda: last.end):
+            for count, last in enumerate(remaining, 1):
+                read_back = functools.partial(read_payload, path, last.start)
+                replay.apply(decode(last.message), last.payload, read_back)
+                for record in excused if count == head.carried else ():
+                    replay.apply(record, last.payload, read_back)
     if count < head.carried:
         raise ValueError("it lacks a contribution to the open round")
     if length is None and last.end < reader.size:

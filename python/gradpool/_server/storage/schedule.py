@@ -5,9 +5,11 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic
 
+from ..._protocol.stats import StorageStats
+from ..._transport import Address
 from ...errors import CheckpointError
 from ..coordinator import Coordinator
 from ..runner import JournalFailedError
@@ -78,11 +80,13 @@ class Schedule:
             destination.claim()
             self._held.callback(destination.release)
 
-    def start(self) -> None:
+    def start(self, address: Address, on_serving: Callable[[], None]) -> None:
         """Proves by a save that it can save, and begins to follow the server."""
         checkpointer, coordinator, path = self._checkpointer, self._coordinator, self._path
         wanted = self._wants_journal
-        journalled = not checkpointer.has_journal_elsewhere(path) if wanted is None else wanted
+        journalled = (
+            not checkpointer.has_journal_elsewhere(coordinator, path) if wanted is None else wanted
+        )
         self._check_room(journalled)
         if journalled:
             self._journal = checkpointer.start_journal(coordinator, path)
@@ -94,6 +98,18 @@ class Schedule:
         self._held.callback(self._stop_threads)
         self._coordinator.runner.set_recorder(self, True)
         self._held.callback(self._coordinator.runner.set_recorder, self, False)
+        if coordinator.storage is None:
+            coordinator.storage = self
+            self._held.callback(setattr, coordinator, "storage", None)
+        on_serving()
+
+    def stats(self) -> StorageStats:
+        saved = self._checkpointer.destination(self._path).saved
+        return StorageStats(
+            journal=self._journal is not None,
+            saved_version=None if saved is None else saved[0],
+            seconds_since_save=None if saved is None else max(0.0, monotonic() - saved[1]),
+        )
 
     def _check_room(self, journalled: bool) -> None:
         """The first save proves too little: later ones need room beside its file, and a journal."""

@@ -10,6 +10,7 @@ import re
 import secrets
 import shutil
 import threading
+import time
 import urllib.parse
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -31,6 +32,7 @@ _PATIENCE_SECONDS = 30.0
 # is doubled each time it runs out, since the link may just be slow.
 _REQUEST_SECONDS, _REQUEST_BYTES = 10.0, 16 << 20
 _LONGEST_PAUSE = 0.5
+_DRAFT_SECONDS = 600.0
 _PART_BYTES = 8 << 20
 _PARTS_AT_ONCE = 8
 _MOST_PARTS = 9000  # S3 takes 10,000
@@ -40,7 +42,9 @@ _Result = TypeVar("_Result")
 
 
 def is_url(location: object) -> bool:
-    return isinstance(location, str) and _URL.fullmatch(location) is not None
+    """Whether it is meant as a store's URL. tcp:// and http:// are attempts at an address."""
+    match = _URL.fullmatch(location) if isinstance(location, str) else None
+    return match is not None and match[1].lower() not in ("tcp", "http")
 
 
 def checked_url(url: str) -> str:
@@ -73,12 +77,13 @@ class ObjectStore:
     def __init__(self, url: str) -> None:
         self.url = url = checked_url(url)
         self._store = _Folder(url) if url.startswith("file:") else _Cloud(url)
+        self.failures = 0  # of single attempts
         self._persists = False
         self._closed = threading.Event()
 
-    def persist(self) -> None:
-        """Never gives up from now on. A server that has started outlasts any outage."""
-        self._persists = True
+    def persist(self, on: bool) -> None:
+        """Whether it never gives up. A server that has started outlasts any outage."""
+        self._persists = on
 
     def close(self) -> None:
         """Makes the requests that are failing give up."""
@@ -143,7 +148,7 @@ class ObjectStore:
                 return request(*arguments)
             except OSError as error:
                 failure = f"cannot {verb} {self.url!r}: {printable(error.strerror or str(error))}"
-                began = min(began, monotonic())
+                began, self.failures = min(began, monotonic()), self.failures + 1
                 waited = monotonic() - began
                 hopeless = isinstance(error, _Hopeless) or waited > _PATIENCE_SECONDS
                 if (hopeless and not self._persists) or self._closed.wait(pause):
@@ -312,6 +317,10 @@ class _Folder:
     def delete(self, names: list[str]) -> None:
         for name in names:
             (self._root / name).unlink(missing_ok=True)
+        for draft in (self._root / "drafts").glob("*"):  # which a killed server may have left
+            with contextlib.suppress(FileNotFoundError):
+                if draft.stat().st_mtime < time.time() - _DRAFT_SECONDS:
+                    draft.unlink()
 
     @contextlib.contextmanager
     def _draft(self, name: str, data: Data | Path) -> Iterator[tuple[Path, Path]]:

@@ -1,0 +1,56 @@
+"""What a connection gets from a server that may not be the one that serves."""
+
+import itertools
+
+from ..._protocol import messages as protocol
+from ..._transport import Broken, Connection
+from ..coordinator import Coordinator
+from ..report import report
+
+_LOOK_SECONDS = 0.25
+_NEWS = protocol.StillWaiting(
+    "nothing is served yet: it is a standby. To reach the server that it follows, give both "
+    "addresses, joined by |"
+)
+
+
+def announce(connection: Connection, coordinator: Coordinator) -> None:
+    """Answers `AwaitServing`, once this server serves, and has confirmed that with its store."""
+    _await_takeover(connection, coordinator, protocol.encode(protocol.Serving(None)))
+    coordinator.runner.sync()
+    connection.send(protocol.encode(protocol.Serving(coordinator.term)), None)
+
+
+def hold(connection: Connection, coordinator: Coordinator, opening: object) -> None:
+    """Keeps a connection waiting until the takeover. A new observer can have `stats` meanwhile."""
+    following = coordinator.following
+    if not isinstance(opening, protocol.Hello):
+        return _await_takeover(connection, coordinator)
+    visits = opening.node is None and opening.run is None
+    if visits and following is not None:
+        reply: protocol.Reply = protocol.Welcome(following()[0], coordinator.settings.plain(), 0, 0)
+        while True:
+            connection.send(protocol.encode(reply), None)
+            request = protocol.decode_request(connection.receive(None))
+            connection.skip_payload(None)
+            if isinstance(request, protocol.Goodbye):
+                reply = protocol.Done()
+            elif isinstance(request, protocol.GetStats) and not coordinator.serving.is_set():
+                reply = protocol.Stats(report(coordinator))
+            else:
+                break
+    if not coordinator.serving.is_set():
+        connection.send(protocol.encode(_NEWS), None)
+    _await_takeover(connection, coordinator)
+    if visits:
+        raise Broken("the standby has taken over")  # so the client asks again, in a real session
+
+
+def _await_takeover(connection: Connection, coordinator: Coordinator, tick: bytes = b"") -> None:
+    for count in itertools.count():
+        if coordinator.serving.wait(_LOOK_SECONDS if count else 0):
+            return
+        if connection.readable():
+            raise Broken("the client hung up while it waited")
+        if tick and count % round(protocol.STANDBY_TICK_SECONDS / _LOOK_SECONDS) == 0:
+            connection.send(tick, None)

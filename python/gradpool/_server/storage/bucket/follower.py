@@ -1,0 +1,264 @@
+"""Reads a prefix that another server may hold, and waits for the turn to write it."""
+
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import Literal
+
+from ...._base.wording import printable
+from ...._protocol.settings import Settings
+from ...._tensors.arrays import Array
+from ....errors import CheckpointError
+from ...machine.capture import Capture, capture, restore
+from ...machine.state import ServerState
+from .. import checkpoint_file, entries, loading
+from ..replay import DAMAGE, Replay
+from . import layout
+from .layout import Batch, Named
+from .store import ObjectStore
+
+_ATTEMPTS = 50  # while the holder deletes objects faster than they can be read
+_POLL_SECONDS = 0.25
+_OUTAGE_SECONDS = 1.0
+_MISSED_BEATS = 3  # at least, whatever this server's own patience
+
+
+class _Overtaken(Exception):
+    """The next object does not continue what has been read, so a checkpoint must be loaded."""
+
+
+class JournalReader:
+    """A position in a prefix's journal, and after `load` the state there. For one thread.
+
+    Attributes:
+        number: That of the next object.
+        token: That of the last batch, or None if there has been none.
+        holder: "none" if the last holder has released the prefix, or there has been none.
+        checkpoint: The one that it loaded, and the arrays in it that are not finite.
+    """
+
+    def __init__(self, store: ObjectStore) -> None:
+        self.number, self.term = 1, 0
+        self.token: bytes | None = None
+        self.holder: Literal["none", "holding", "fenced"] = "none"
+        self.run = b""
+        self.checkpoint: tuple[str, set[str]] | None = None
+        self._store = store
+        self._replays = False
+        self._replay: Replay | None = None
+        self._replaying = threading.Lock()
+
+    @property
+    def state(self) -> ServerState | None:
+        return None if self._replay is None else self._replay.state
+
+    def capture(self) -> Capture | None:
+        """The closed rounds so far. Any thread may ask."""
+        with self._replaying:
+            return capture(self.state, closed_rounds_only=True)[0] if self.state else None
+
+    # Reading
+
+    def skip_to_end(self) -> None:
+        """Finds the end of the journal, and replays nothing."""
+        self._replays = False
+        checkpoints = layout.listing(self._store, layout.CHECKPOINTS)
+        journal = layout.listing(self._store, layout.JOURNAL)
+        last = max((each.number for each in journal if each.size), default=1)
+        self.number, self.token, self.holder = last, None, "none"
+        while journal and self.number <= journal[-1].number:
+            self.holder = "holding"  # unless the object says otherwise
+            try:
+                if not self._read_next():
+                    self.number += 1
+            except CheckpointError as error:
+                if not isinstance(error.__cause__, DAMAGE):
+                    raise
+                self.number, self.token = self.number + 1, b"damaged"
+        if checkpoints and checkpoints[-1].number > self.number:  # someone has deleted the journal
+            self.number, self.token = checkpoints[-1].number, b"damaged"
+
+    def load(self) -> None:
+        """Reads the newest checkpoint, and the journal as far as it goes at this moment."""
+        self._replays, seen = True, []
+        for _ in range(_ATTEMPTS):
+            seen.append(checkpoints := layout.listing(self._store, layout.CHECKPOINTS))
+            journal = layout.listing(self._store, layout.JOURNAL)
+            # A first start that was killed leaves its checkpoint, with nothing acknowledged.
+            if not any(e.size for e in journal) and all(e.number == 1 for e in checkpoints):
+                self._replay, self.token, self.holder = None, None, "none"
+                self.number = journal[-1].number + 1 if journal else 1
+                return
+            missing = "the checkpoint that it continues"
+            with contextlib.suppress(_Overtaken):
+                if any(map(self._begin_at, reversed(checkpoints))):
+                    while self.number <= journal[-1].number:
+                        missing = layout.batch_name(self.number)
+                        if not self._read_next():
+                            raise _Overtaken
+                    return
+            if seen[-3:] == [checkpoints] * 3:  # so no holder's deleting explains it
+                raise _damaged(self._store, f"{missing} is missing, or belongs to another history")
+        raise CheckpointError(f"cannot load {self._store.url!r}: its server is too far ahead")
+
+    def load_checkpoint_alone(self) -> None:
+        """Reads the newest checkpoint, and leaves the position at the end of the journal."""
+        for each in reversed(layout.listing(self._store, layout.CHECKPOINTS)):
+            if (model := self._download(each.name)) is not None:
+                with loading.damage_refused(self._store.url):
+                    state = restore(*model, Settings.from_plain(model[0].settings))
+                self._replay = Replay(state, self._store.url)
+                return
+
+    def _begin_at(self, checkpoint: Named) -> bool:
+        """Loads a checkpoint and its head, unless it is one that the journal does not name."""
+        self.number = checkpoint.number
+        if not (stored := self._store.get(layout.batch_name(self.number))):
+            return False
+        with self._damage_refused():
+            batch = layout.describe(stored)
+        if batch.token != checkpoint.token or not batch.head:
+            return False
+        if (model := self._download(checkpoint.name)) is None:
+            raise _Overtaken
+        self._apply(batch, stored, model)
+        return True
+
+    def _download(self, name: str) -> tuple[Capture, list[Array]] | None:
+        with tempfile.TemporaryDirectory(prefix="gradpool-") as folder:
+            path, url = os.path.join(folder, "checkpoint"), f"{self._store.url}/{name}"
+            if not self._store.download(name, path):
+                return None
+            try:
+                arrays, text, _ = checkpoint_file.read(path)
+            except CheckpointError as error:
+                raise CheckpointError(str(error).replace(path, url)) from error
+        manifest = loading.decoded(url, text)
+        self.checkpoint = name, manifest.non_finite(arrays)
+        with loading.damage_refused(url):
+            return manifest.capture(), manifest.in_order(arrays)
+
+    def _read_next(self) -> bool:
+        """Takes in the next object, and returns whether there was one."""
+        if (stored := self._store.get(layout.batch_name(self.number))) is None:
+            return False
+        if not stored:
+            self.number, self.holder = self.number + 1, "fenced"
+            return True
+        with self._damage_refused():
+            batch = layout.describe(stored)
+        if self._replays and (batch.previous is None or batch.previous != self.token):
+            raise _Overtaken
+        self._apply(batch, stored)
+        return True
+
+    def _apply(
+        self, batch: Batch, stored: memoryview, model: tuple[Capture, list[Array]] | None = None
+    ) -> None:
+        if self._replays:
+            with self._damage_refused():
+                payloads = layout.payloads_of(self._store, self.number, batch, stored)
+                if payloads is None:
+                    raise _Overtaken
+                with self._replaying:
+                    self._replay_batch(batch, payloads, model)
+        self.number, self.token, self.term = self.number + 1, batch.token, batch.term
+        self.holder = "none" if batch.released else "holding"
+
+    def _replay_batch(
+        self, batch: Batch, payloads: list[Array], model: tuple[Capture, list[Array]] | None
+    ) -> None:
+        if batch.head:
+            if model is None:
+                assert self.state is not None
+                model = capture(self.state)
+            head = entries.decode_head(batch.entries[0][0])
+            self._replay, self.run = Replay.after(*model, head, self._store.url), head.run
+        assert self._replay is not None
+        for index in range(batch.head, len(payloads)):
+            record = entries.decode_record(batch.entries[index][0])
+            read_back = functools.partial(layout.read_payload, self._store, self.number, index)
+            self._replay.apply(record, payloads[index], read_back)
+
+    @contextlib.contextmanager
+    def _damage_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except DAMAGE as error:
+            reason = f"{layout.batch_name(self.number)}: {printable(str(error))}"
+            raise _damaged(self._store, reason) from error
+
+    # Taking over
+
+    def await_turn(
+        self, patience: float, stop: threading.Event, on_life: Callable[[], None]
+    ) -> bool:
+        """Follows until nobody holds the prefix, or its holder has been silent for `patience`.
+
+        Returns False if `stop` is set first. `on_life` is called whenever the holder stirs.
+        """
+        store, poll = self._store, min(_POLL_SECONDS, patience / 8)
+        beat, beat_read = layout.read_heartbeat(store), monotonic()
+        silent = idle = 0.0  # the seconds without a sign of life, and of those with nothing to read
+        while not stop.is_set():
+            began, failures, term, before = monotonic(), store.failures, self.term, beat
+            if began >= beat_read + poll:
+                beat, beat_read = layout.read_heartbeat(store), began
+            beats = beat != before and beat is not None and beat.term >= self.term
+            found = self._follow(may_lag=beat is not None and beat.next > self.number)
+            took = monotonic() - began
+            if beats or self.term != term or (found and idle and self.holder == "holding"):
+                silent = idle = 0.0
+                if self.holder != "none":
+                    on_life()
+            elif store.failures != failures and took > _OUTAGE_SECONDS:
+                silent = idle = 0.0  # the holder may have been just as unable to reach the store
+            elif found:
+                silent += took
+            if not found:
+                least = _MISSED_BEATS * beat.seconds if beat and beat.seconds < 60 else 0.0
+                if self.holder == "none" or (silent >= patience and idle >= least):
+                    return True
+                stop.wait(poll)
+                # A slow store slows the heartbeats too, so its time hardly counts.
+                silent, idle = silent + poll + min(took, poll), idle + poll + min(took, poll)
+        return False
+
+    def fence(self) -> bool:
+        """Makes sure that the holder can write no more. False if it has written again."""
+        if self.is_overtaken():
+            self._reread()
+            return False
+        if self.holder == "holding":
+            if self._store.create(layout.batch_name(self.number), b"") == "taken":
+                return False
+            self.number, self.holder = self.number + 1, "fenced"
+        return True
+
+    def _follow(self, may_lag: bool) -> bool:
+        with contextlib.suppress(_Overtaken):
+            if self._read_next():
+                return True
+            if not (may_lag and self.is_overtaken()):
+                return False
+        self._reread()
+        return True
+
+    def is_overtaken(self) -> bool:
+        """Whether the next object may be missing only because it has been deleted."""
+        checkpoints = layout.listing(self._store, layout.CHECKPOINTS)
+        return any(each.number > self.number for each in checkpoints)
+
+    def _reread(self) -> None:
+        (self.load if self._replays else self.skip_to_end)()
+
+
+def _damaged(store: ObjectStore, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"cannot load {store.url!r} with its journal: {reason}. To give up what the journal holds, "
+        "call ParameterServer.load(url, journal=False).save(url)"
+    )

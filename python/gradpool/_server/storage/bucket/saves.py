@@ -1,0 +1,194 @@
+"""Checkpoints in an object store, and deleting what they make useless."""
+
+import contextlib
+import logging
+import math
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from time import monotonic
+
+import msgspec
+
+from ...._base.wording import listed
+from ....errors import CheckpointError
+from ...coordinator import Coordinator
+from ...runner import JournalFailedError
+from .. import checkpoint_file
+from ..checkpoint import PendingSave
+from ..journal import tensor_bytes
+from ..manifest import Manifest
+from . import layout
+from .log import ObjectLog
+from .store import ObjectStore
+
+_log = logging.getLogger("gradpool.checkpoint")
+
+_CHECKPOINT_SIZES = 4  # how much is journalled between checkpoints
+_LEAST_BYTES = 1 << 20
+# However small an object is, reading it takes about as long as reading this much. So it counts as
+# that towards the next checkpoint, or as less if checkpoints would come too few objects apart.
+_BATCH_BYTES = 1 << 20
+_LEAST_BATCHES = 256
+
+
+class CheckpointUpload:
+    """A checkpoint of the closed rounds, on its way through a temporary file."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        """Call it with the runner's lock."""
+        self.capture, arrays = coordinator.capture(closed_rounds_only=True)
+        self.non_finite: set[str] = set()
+        self._folder = tempfile.TemporaryDirectory(prefix="gradpool-")
+        self._path = os.path.join(self._folder.name, "checkpoint")
+        pending = PendingSave(0, Manifest.of(self.capture, None), arrays, None)
+        self._pending: PendingSave | None = pending
+        if not pending.detach():
+            self._write()
+
+    def send(self, store: ObjectStore, name: str) -> None:
+        with self._folder:
+            self._write()
+            store.put(name, Path(self._path))
+
+    def _write(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            manifest = pending.manifest
+            arrays = dict(zip(manifest.array_names(), pending.arrays, strict=True))
+            self.non_finite = manifest.non_finite(arrays)
+            text = msgspec.json.encode(manifest).decode()
+            checkpoint_file.write(self._path, arrays, text, manifest.requires())
+
+
+class Saves:
+    """One holder's checkpoints, each sent by a thread of its own. It is a `Recorder`.
+
+    They begin as a round closes, when there is no open one to carry over.
+
+    Attributes:
+        floor: The objects with a lower number than this are no longer needed.
+        saved: The version of the last checkpoint, and when it was in place.
+    """
+
+    def __init__(
+        self,
+        store: ObjectStore,
+        coordinator: Coordinator,
+        log: ObjectLog,
+        every: int | None,
+        last: tuple[str, set[str]] | None,
+    ) -> None:
+        """`last` is the checkpoint before, with the arrays in it that are not finite."""
+        self.floor = 0
+        self.saved: tuple[int, float] | None = None
+        self._store, self._coordinator, self._log, self._every = store, coordinator, log, every
+        self.last = last
+        self._wanted = True  # the journal of an earlier holder may be long
+        self._began_at = 0, 0  # the log's bytes and batches at the last checkpoint
+        self._round_began_at = 0  # its batches at the last version
+        self._thread: threading.Thread | None = None
+        self._sending = threading.Lock()
+
+    def capture(self, version: int) -> None:
+        log, interval = self._log, self._interval()
+        batches = (log.batches - self._began_at[1]) * min(_BATCH_BYTES, interval // _LEAST_BATCHES)
+        self._wanted |= log.bytes - self._began_at[0] + batches >= interval
+        self._wanted |= self._every is not None and version % self._every == 0
+        self._round_began_at = log.batches
+        if self._wanted:
+            self.begin()
+
+    def flush(self) -> None:
+        """Joins and refusals can make a journal long too, in a round that never closes."""
+        pending = len(self._coordinator.state.rounds.pending)
+        if self._log.batches - self._round_began_at > 4 * (_LEAST_BATCHES + pending):
+            self._round_began_at = self._log.batches
+            self._coordinator.runner.change_soon(self.begin)
+
+    def begin(self) -> None:
+        """Starts a checkpoint in the background, unless one is on its way. Needs the lock."""
+        log = self._log
+        if log.failure is None and not (self._thread and self._thread.is_alive()):
+            with _failure_logged():
+                send = self.prepare()
+                log.limit(log.bytes + self._interval() // 2)  # so the bucket stays bounded
+                self._thread = threading.Thread(
+                    target=_failure_logged()(send), name="gradpool-save", daemon=True
+                )
+                try:
+                    self._thread.start()
+                except RuntimeError as error:
+                    log.limit(math.inf)
+                    raise CheckpointError(f"cannot save a checkpoint: {error}") from error
+
+    def prepare(self, *, first: bool = False) -> Callable[[], None]:
+        """Captures a checkpoint, with the lock, and returns the function that sends it without.
+
+        The `first` goes up before its head, since there is no other for a reader to begin from.
+        """
+
+        def send() -> None:
+            try:
+                number = log.term if first else log.number_of(head)
+                upload.send(self._store, name := layout.checkpoint_name(number, head.token))
+                with self._sending:
+                    self._note_sent(upload, name, number)
+            finally:
+                log.limit(math.inf)
+
+        log = self._log
+        self._wanted, self._began_at = False, (log.bytes, log.batches)
+        upload, head = CheckpointUpload(self._coordinator), log.begin_segment()
+        return send
+
+    def join(self) -> None:
+        if self._thread is not None and self._thread.is_alive():
+            self._thread.join()
+
+    def _interval(self) -> int:
+        return max(_CHECKPOINT_SIZES * tensor_bytes(self._coordinator.state), _LEAST_BYTES)
+
+    def _note_sent(self, upload: CheckpointUpload, name: str, number: int) -> None:
+        version = upload.capture.version
+        if number > self.floor:
+            if self.last is not None:
+                keep_if_spoiled(self._store, self.last, upload)
+            self.floor, self.saved = number, (version, monotonic())
+            self.last = name, upload.non_finite
+        _log.debug("saved version %d to %r", version, self._store.url)
+
+
+def keep_if_spoiled(store: ObjectStore, last: tuple[str, set[str]], new: CheckpointUpload) -> None:
+    """Copies the last checkpoint aside if the new one has NaNs or infinities where it has none."""
+    if spoiled := sorted(new.non_finite - last[1]):
+        aside = last[0].replace(layout.CHECKPOINTS, layout.GOOD, 1)
+        with tempfile.NamedTemporaryFile(prefix="gradpool-") as file:
+            if store.download(last[0], file.name):
+                store.put(aside, Path(file.name))
+        _log.error(
+            "version %d has overflowed: it has NaNs or infinities in %s. The last good checkpoint "
+            "is %r",
+            new.capture.version,
+            listed(spoiled),
+            f"{store.url}/{aside}",
+        )
+
+
+def delete_before(store: ObjectStore, floor: int) -> None:
+    """Deletes all that a checkpoint replaces, but the fences, which a server may yet run into."""
+    folders = layout.CHECKPOINTS, layout.JOURNAL, layout.LARGE
+    found = (each for folder in folders for each in layout.listing(store, folder))
+    store.delete([each.name for each in found if each.number < floor and each.size])
+
+
+@contextlib.contextmanager
+def _failure_logged() -> Iterator[None]:
+    try:
+        yield
+    except JournalFailedError:
+        pass  # the endpoint reports it, and stops
+    except (CheckpointError, MemoryError, OSError, ValueError) as error:
+        _log.error("%s; training goes on", str(error) or "no memory for a checkpoint")
