@@ -35,6 +35,7 @@ _PRELOADED = (
     "pytest",
     "torch",
     "torch._dynamo",
+    "transformers.trainer",
 )
 
 

@@ -43,6 +43,7 @@ class Application(msgspec.Struct, frozen=True):
     port: _Port
     edited: bool = False  # it has loaded a state, which the others are to take
     closing: bool = False  # it only wants to bring the others up to date before it leaves
+    admits: bool = True  # it is at a point of its program where a newcomer could begin
 
 
 class RankReport(msgspec.Struct, tag=True, array_like=True):

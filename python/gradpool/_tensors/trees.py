@@ -27,7 +27,7 @@ _MAPPINGS: dict[str, Any] = {
 def flatten(tree: Any, *, subclasses: bool = False) -> tuple[bytes, list[Leaf]]:
     """A tree's encoded structure, and its leaves. Raises TypeError for any other object in it.
 
-    With `subclasses`, one of dict, list or tuple is taken for that class.
+    With `subclasses`, any other one of dict, list or tuple is taken for that class.
     """
     leaves: list[Leaf] = []
     return msgspec.msgpack.encode(_describe(tree, leaves, subclasses)), leaves
@@ -70,7 +70,7 @@ def _describe(value: Any, leaves: list[Leaf], subclasses: bool) -> Any:
         return value
     if kind is int:  # as text, since a random generator's state passes 64 bits
         return ["int", hex(value)]
-    if subclasses:
+    if subclasses and kind not in _MAPPINGS.values():
         kind = next((base for base in (dict, list, tuple) if isinstance(value, base)), kind)
     if kind in _SEQUENCES.values() or kind in _MAPPINGS.values():
         items = value.items() if isinstance(value, dict) else value

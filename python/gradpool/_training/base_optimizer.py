@@ -3,19 +3,18 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Generic, TypeVar
 
 from .._base import checks
-from .._collective import Group
+from .._collective import Group, LayoutCache
 from .batches import RankWeight, TrainingLoop
+from .collectives import Reduction
 from .elastic.carry import Stateful
 from .elastic.loop import ElasticLoop
 from .elastic.settings import Elastic
 from .job import Job
 from .options import Options
+from .plan import BatchPlan, Rows
 from .replica import Replica
 from .strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy, choose
 from .strategies.strategy import Strategy
@@ -87,6 +86,15 @@ class BaseOptimizer(Generic[_Replica]):
         return self._loop.stepped
 
     @property
+    def catching_up(self) -> bool:
+        """Whether an elastic job has given this rank its state, and awaits it at the next batch.
+
+        That is so for a newcomer, and for a rank that was left behind, whose loader first ends the
+        epochs that it missed. Meanwhile `evaluate` and `all_reduce` involve no other rank.
+        """
+        return self._loop.catching_up
+
+    @property
     def dropped_steps(self) -> int:
         """This rank's asynchronous steps that were past the staleness limit, and only pulled."""
         return self._loop.job.strategy.dropped_steps
@@ -104,9 +112,7 @@ class BaseOptimizer(Generic[_Replica]):
         finally:
             own.block_ended = True
 
-    def batches(
-        self, count: int, size: int, *, epochs: int = 1, seed: int = 0
-    ) -> Iterator[NDArray[np.int64]]:
+    def batches(self, count: int, size: int, *, epochs: int = 1, seed: int = 0) -> Iterator[Rows]:
         """Yields this rank's share, which may be empty, of batch number `steps` until none is left.
 
         Each epoch shuffles `range(count)` and cuts it into global batches of `size`, keeping a
@@ -122,7 +128,35 @@ class BaseOptimizer(Generic[_Replica]):
             ValueError: It is called again with nothing left. One call covers the whole job.
             TensorMismatchError: The ranks' arguments differ.
         """
-        return self._loop.batches(count, size, epochs, seed)
+        loop, plan = self._loop, BatchPlan(count, size, epochs, seed)
+        loop.check_has_batches(plan)
+
+        def shares() -> Iterator[Rows]:
+            while loop.begin_batch(plan, plan.end):
+                yield plan.rows(loop.steps, self.rank, self.world_size)
+
+        return shares()
+
+    def stop(self) -> None:
+        """Ends every rank's `batches()` or `loader()` at the same step, and for good.
+
+        Any rank may call it, from a signal handler too. After the end of a loader's epoch, an
+        `evaluate` or an `all_reduce`, no further step is taken. Elsewhere the other ranks hear of
+        it in the next step, which is then the last. A checkpoint does not record it.
+        """
+        self._loop.stop()
+
+    def all_reduce(self, tensors: Any, op: str = "mean") -> None:
+        """Replaces an array, or each of a list or dict, with its "mean", "sum", "max" or "min".
+
+        It is over the ranks that survive it, and all get the same bits. Every rank calls it between
+        the same two steps. A newcomer never has to: before its first step, it is alone.
+        """
+        self._loop.collective(Reduction(tensors, op, self._layouts))()
+
+    @functools.cached_property
+    def _layouts(self) -> LayoutCache:
+        return LayoutCache()
 
     def join(self) -> None:
         """For a rank that has run out of data: waits while the others average among themselves.

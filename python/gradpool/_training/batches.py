@@ -1,18 +1,19 @@
 """How far a job has come, which batch is next, and what this rank's share of it weighs."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from .._base import checks
 from ..errors import NonFiniteError
+from .collectives import Collective
 from .job import Job
+from .plan import BatchPlan
 from .replica import Replica
+from .roll_call import RollCall
+from .strategies.choice import GradientSyncStrategy
 
 _Replica = TypeVar("_Replica", bound=Replica)
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass
@@ -24,12 +25,14 @@ class RankWeight:
         chosen: A weight that it gave, which outranks that length.
         per_pass: Whether that came from `weighted()`, and so weighs only the coming gradients.
         block_ended: Whether that `with` block has ended.
+        lost: Whether the coming step will change nothing, since the job's ranks have changed.
     """
 
     rows: int | None = None
     chosen: float | None = None
     per_pass: bool = False
     block_ended: bool = False
+    lost: bool = False
 
     def value(self, given: float | None = None) -> float | None:
         """The weight, in a call that was `given` one or not. An empty share weighs nothing."""
@@ -50,7 +53,7 @@ class RankWeight:
             self.chosen, self.per_pass = None, False
 
     def reset(self) -> None:
-        self.rows, self.chosen, self.per_pass = None, None, False
+        self.rows, self.chosen, self.per_pass, self.lost = None, None, False, False
 
 
 class TrainingLoop(Generic[_Replica]):
@@ -68,21 +71,61 @@ class TrainingLoop(Generic[_Replica]):
         self.steps = 0
         self.stepped = False
         self.weight = weight
-        self._furthest = 0  # of the ends of the calls of `batches` so far
+        self._furthest = 0  # of the ends of the plans so far
+        self._stop_asked = False
+        # A program decides to stop after an epoch or a collective. So the ranks then take a roll
+        # call before their next batch. Otherwise the news travels with the next step.
+        self._poll_due = False
 
-    def batches(self, count: int, size: int, epochs: int, seed: int) -> Iterator[NDArray[np.int64]]:
-        """Checks the arguments at once, and returns this rank's shares."""
-        count, size = checks.integer("count", count), checks.integer("size", size, at_least=1)
-        epochs, seed = checks.integer("epochs", epochs), checks.integer("seed", seed)
-        end = epochs * -(-count // size)
-        # A first call may well find nothing left, as on a rank that joins or resumes at the end.
-        if 0 < end <= min(self.steps, self._furthest):
+    @property
+    def catching_up(self) -> bool:
+        """Whether this rank has been given the job's state, and has yet to reach the job's step."""
+        return False
+
+    def check_has_batches(self, plan: BatchPlan) -> None:
+        """A first plan may well have nothing left, as on a rank that joins at the end."""
+        if self._furthest and self.job.team.stop_agreed:
+            raise ValueError("stop() has ended this optimizer's batches; create a new one to go on")
+        if 0 < plan.end <= min(self.steps, self._furthest):
             raise ValueError(
-                f"batches() was called again, but the job has already taken these {end} steps; "
-                "one call covers the whole job, so pass it epochs= in place of a loop over them"
+                f"{'loader' if plan.pads else 'batches'}() was called again, but the job has "
+                f"already taken these {plan.end} steps; one call covers the whole job, so pass it "
+                "epochs= in place of a loop over them"
             )
-        self._furthest = max(self._furthest, end)
-        return self._shares(count, size, epochs, seed)
+        self._furthest = max(self._furthest, plan.end)
+
+    def begin_batch(self, plan: BatchPlan, until: int) -> bool:
+        """Makes batch number `steps` the coming step's, unless that is `until` or all must stop."""
+        self.job.check_open()
+        if self.weight.rows is not None:
+            raise RuntimeError(
+                "the next batch was asked for without a step() on the last; call step() for every "
+                "batch, even an empty one, and in place of a DataLoader that prefetches from "
+                "batches(), use loader()"
+            )
+        if not self._reaches_batch(plan, until):
+            return False
+        team = self.job.team
+        self.weight.rows = plan.weight(self.steps, team.rank, team.size)
+        team.batch = f"batch {self.steps} of {plan.described(with_epochs=False)}"
+        return True
+
+    def end_epoch(self) -> None:
+        self._poll_due |= not self.catching_up
+
+    def collective(self, work: Collective[_Result]) -> _Result:
+        self.job.check_open()
+        result = work.attempt(self.job.team)
+        self._poll_due = True
+        return result
+
+    def stop(self) -> None:
+        if self.job.options.strategy is GradientSyncStrategy.ASYNCHRONOUS:
+            raise ValueError(
+                "stop() does not apply to the asynchronous strategy, whose ranks share no steps; "
+                "leave each rank's loop with break"
+            )
+        self._stop_asked = self.job.team.stop_asked = True
 
     def step(self, call: Any, weight: float | None) -> None:
         """`call` holds the other arguments of the wrapper's step(). The job must be open."""
@@ -106,8 +149,18 @@ class TrainingLoop(Generic[_Replica]):
     def close(self, error: BaseException | None) -> None:
         self.job.close(error)
 
-    def _between_steps(self, *, finished: bool) -> None:
-        """Called before each batch is cut into shares, and after the last."""
+    def _reaches_batch(self, plan: BatchPlan, until: int) -> bool:
+        team = self.job.team
+        team.stop_agreed |= team.stop_asked and team.size == 1
+        if self._poll_due and self.steps < until and not team.stop_agreed:
+            self._poll()
+        return self.steps < until and not self.job.team.stop_agreed
+
+    def _poll(self) -> None:
+        if self.job.options.strategy is not GradientSyncStrategy.ASYNCHRONOUS:
+            with RollCall(self.job.team, "the beginning of a batch"):
+                pass
+        self._poll_due = False
 
     def _count_step(self, step: Callable[..., None], *arguments: Any) -> None:
         """Takes a step. One that is not finite, or is dropped as stale, uses up its batch too."""
@@ -122,33 +175,5 @@ class TrainingLoop(Generic[_Replica]):
 
     def _advance(self, *, stepped: bool) -> None:
         self.steps += 1
-        self.stepped, self.job.team.batch = stepped, ""
+        self.stepped, self.job.team.batch, self._poll_due = stepped, "", False
         self.weight.reset()
-
-    def _shares(self, count: int, size: int, epochs: int, seed: int) -> Iterator[NDArray[np.int64]]:
-        per_epoch, shuffled_for, order = -(-count // size), None, np.empty(0, np.int64)
-        while True:
-            self.job.check_open()
-            if self.weight.rows is not None:
-                raise RuntimeError(
-                    "the next batch was asked for without a step() on the last; call step() for "
-                    "every batch, even an empty one"
-                )
-            self._between_steps(finished=self.steps >= epochs * per_epoch)  # may take it further
-            if self.steps >= epochs * per_epoch:
-                return
-            epoch, number = divmod(self.steps, per_epoch)
-            if epoch != shuffled_for:
-                shuffled_for, order = epoch, _shuffled(count, seed, epoch)
-            batch, team = order[number * size : (number + 1) * size], self.job.team
-            # Rounding up gives the lowest ranks the rows of a batch that is too short to go round.
-            begin, end = (-(-len(batch) * rank // team.size) for rank in (team.rank, team.rank + 1))
-            self.weight.rows = end - begin
-            team.batch = f"batch {self.steps} of batches({count}, {size}, seed={seed})"
-            yield batch[begin:end].copy()
-
-
-def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    """One epoch's order. RandomState, unlike Generator, gives the same in every NumPy release."""
-    words = [*divmod(seed, 1 << 32), *divmod(epoch, 1 << 32)]
-    return np.random.RandomState(words).permutation(np.arange(count, dtype=np.int64))

@@ -1,7 +1,7 @@
 """`DistributedOptimizer` for NumPy arrays."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from .._base.closing import Closing
@@ -15,6 +15,7 @@ from .._update.optimizers import Optimizers
 from .array_replica import ArrayReplica, ArrayStep
 from .base_optimizer import BaseOptimizer, start_loop
 from .batches import RankWeight
+from .collectives import Evaluation
 from .elastic.carry import Stateful
 from .elastic.settings import Elastic
 from .options import Options
@@ -133,6 +134,19 @@ class DistributedOptimizer(BaseOptimizer[ArrayReplica], Closing):
         if self._loop.weight.rows == 0:
             gradients = {}
         self._loop.step(ArrayStep(gradients, optimizer), weight)
+
+    def evaluate(self, dataset: Any, batch_size: int, function: Callable[[Any], Any]) -> Any:
+        """Gives every rank the sums of what `function` returns for the slices of a `dataset`.
+
+        Each row is in exactly one slice, whoever dies. `function` returns numbers or arrays, or a
+        dict or tuple of them. Every rank calls this between the same two steps. A newcomer never
+        has to: before its first step, it evaluates alone.
+        """
+
+        def results(batches: list[range]) -> Iterator[Any]:
+            return (function(dataset[rows.start : rows.stop]) for rows in batches)
+
+        return self._loop.collective(Evaluation(len(dataset), batch_size, results))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the optimizer state, as dicts of strings, integers and arrays.

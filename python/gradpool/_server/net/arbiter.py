@@ -193,7 +193,10 @@ class Arbiter:
         staying = [self._contacts[id] for id in self._members if self._has_applied(id, now)]
         if busy := sum(self._is_at_work(id, now) for id in self._members):
             return f"{busy} of the job's members to reach the end of a step"
-        applicants = (staying + self._admissible(now))[: limits.RANKS]
+        holders = [contact for contact in staying if contact.report.standing == "member"]
+        wishes = [contact.report.application for contact in holders if contact.report.application]
+        admits = all(wish.admits for wish in wishes)
+        applicants = (staying + (self._admissible(now) if admits else []))[: limits.RANKS]
         if self._current is None and self._finished:
             for contact in applicants:
                 if contact.report.replacement:
@@ -203,13 +206,11 @@ class Arbiter:
         applicants = [contact for contact in applicants if contact.report.name in ("", name)]
         if not applicants:
             return "a rank"
-        holders = [contact for contact in staying if contact.report.standing == "member"]
         all_died = self._current is not None and self._founded and not holders
         if all_died and self._may_come_back(now):
             return "the job's members, which have fallen silent"
         needed = max(1 if holders else self.founders, *(c.report.min_size for c in applicants))
-        closing = any(c.report.application and c.report.application.closing for c in holders)
-        if len(applicants) < needed and not closing:
+        if len(applicants) < needed and admits and not any(wish.closing for wish in wishes):
             return f"{needed} ranks, of which {len(applicants)} are there"
 
         def claim(contact: _Contact) -> tuple[bool, int, bool, bool]:
@@ -237,13 +238,15 @@ class Arbiter:
         further on, `_learn_from` then goes back to that.
         """
         previous, ids = None if anew else self._current, [contact.report.id for contact in ranks]
+        first, *others = [c.report.application for c in ranks if c.report.application]
         self.founders = 1
         for id in self._members:
             if id not in ids:
                 gone = self._contacts.pop(id, None)
                 if gone is None or gone.report.farewell is None:
                     self._note(now, "lost", gone)
-                    if id == self._members[0]:
+                    # A successor that is still in a step or an evaluation does all that follows.
+                    if id == self._members[0] and first.admits:
                         self._rank_zero_lost_at = ranks[0].report.steps
         if previous is None:
             self._rank_zero_lost_at = None
@@ -252,7 +255,6 @@ class Arbiter:
             if contact.report.id not in self._members:
                 self._note(now, "joined", contact)
         self._steps = ranks[0].report.steps
-        first, *others = [c.report.application for c in ranks if c.report.application]
         # A rank that reaches this server by loopback knows no address that the others could use.
         hidden = _is_loopback(first.ip) and not all(_is_loopback(each.ip) for each in others)
         self._learnt = now

@@ -1,58 +1,50 @@
 """Steps of a job whose ranks change.
 
 Each generation of ranks has a group and a `Job` of its own. When a rank is lost, the others' next
-collective fails, and they apply for a new generation. A collective can finish on some ranks only,
-so the survivors may be a step apart; those behind then take that step themselves. When a
-newcomer waits, a flag in the roll calls tells all ranks to regroup after the same step.
+collective fails, and they regroup. A collective can finish on some ranks only, so the survivors may
+be a step apart; those behind then take that step themselves.
+
+Every rank runs the same program, and must make the same calls in the same order. So a newcomer is
+admitted only just before a batch, where its own loop begins, and the checkpoint is saved there too.
+A flag in the roll calls tells all ranks that a newcomer waits.
 """
 
 import contextlib
 import logging
-import os
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any, Literal, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ... import errors
-from ..._base.checks import ClosedError
 from ..._client.user_warnings import warn
-from ..._transport import Cancelled, Deadline
+from ..._collective import Group, communicator_of
 from ..batches import RankWeight, TrainingLoop
+from ..collectives import Collective
 from ..job import Job
+from ..plan import BatchPlan
 from ..replica import Replica
-from ..roll_call import RollCall
-from .carry import Stateful, checked_carry
-from .handover import Handover, Plan, RankPosition, StartJob
-from .membership import RankMembership
+from ..roll_call import RollCall, Team
+from .carry import Stateful
+from .checkpoint import Order
+from .generations import LOSSES, Generations
+from .handover import Handover, Place, StartJob
 from .rewind import Rewind
 from .settings import Elastic
 
 _log = logging.getLogger("gradpool.elastic")
 
 _Replica = TypeVar("_Replica", bound=Replica)
+_Result = TypeVar("_Result")
 
-_LOSSES = (errors.WorkerLostError, ClosedError)  # the latter if another thread ended the group
-_MOST_TIMEOUTS = 2  # of a newcomer that the members cannot reach; each one holds the job up
+_NO_BATCHES = "no batches()"
 
 # What became of the step that a rank was in when it regrouped: no rank has taken it; others have,
 # and this one can too; or the job is further still, and this rank has been given its state.
 _Outcome = Literal["undone", "completed", "overtaken"]
 
-_open: "weakref.WeakValueDictionary[tuple[str | None, int, int], ElasticLoop[Any]]"
-_open = weakref.WeakValueDictionary()  # by server, process and thread
-
 
 class ElasticLoop(TrainingLoop[_Replica]):
-    """Construction returns once this rank has the job's state. `replica` belongs to no job.
-
-    Attributes:
-        carried: The program's `carry`, and what the replica has added to it.
-    """
+    """Construction returns once this rank has the job's state."""
 
     def __init__(
         self,
@@ -63,84 +55,101 @@ class ElasticLoop(TrainingLoop[_Replica]):
         weight: RankWeight,
     ) -> None:
         self._settings = settings
-        self._start_job = start_job
-        self._construction = replica.construction()
-        self.carried = checked_carry(carry)
-        self.carried += replica.implicit_carry(self.carried)
+        self._generations = generations = Generations(settings, carry, replica, start_job)
+        self._membership, self.carried = generations.membership, generations.carried
         self._rewind = Rewind(self.carried)
-        self._key = settings.server, os.getpid(), threading.get_ident()
-        if _open.setdefault(self._key, self) is not self:
-            raise ValueError(
-                f"this thread already has an elastic optimizer at {settings.server}, and a server "
-                "holds one job at a time; close that one, or use parameter groups"
-            )
-        self._membership = RankMembership(settings)
-        weakref.finalize(self, self._membership.close)
-        self._closed = False
         self._has_stepped = False  # in this process
-        self._history = ""  # see `RankPosition`
-        self._members: set[str] = set()  # of the last generation that started
-        self._plan: Plan | None = None  # of the coming step
-        self._jobs_plan: Plan | None = None  # which a newcomer has yet to compare with its own
+        self._plan: BatchPlan | None = None  # of the last batch
+        self._own_plan = ""  # see `Place`
+        self._jobs_plan = ""  # which a rank that is catching up has yet to compare with its own
+        self._saved_order: Order | None = None  # likewise, that of a checkpoint
+        self._collectives = 0  # see `Place`
         self._averaged = False  # whether the coming step has a mean already
-        # What happened in backward() or synchronize(), for step() to deal with.
-        self._pending: Literal["lost", "overtaken"] | None = None
-        found = self._next_job(None)
-        assert found is not None
-        super().__init__(found[0], weight)
-        self.steps = self._membership.steps
+        self._broken = False  # whether backward() lost a rank, which step() is to deal with
+        self._next_batch_is_lost = False
+        self._below_min_size = False
+        handover = generations.advance(Place(), lambda: None)
+        assert handover is not None and generations.job is not None
+        super().__init__(generations.job, weight)
+        self._take_up(handover)
+        self._saved_at = self.steps  # or was resumed at, or last tried to save
+        if generations.checkpoint is not None:
+            with self._leaving_on_error():
+                generations.checkpoint.flat_state(self.job.replica)
+
+    @property
+    def catching_up(self) -> bool:
+        return bool(self._jobs_plan)
 
     def step(self, call: Any, weight: float | None) -> None:
         self.stepped, self._has_stepped = False, True
-        if self.weight.rows is None:
-            self._follow_plan(())
-        pending, self._pending = self._pending, None
         if has_share := self.weight.rows is not None:
             self._rewind.before_step(self.job.replica)
         try:
-            if pending is None and self._admits_newcomer_now():
-                pending = "overtaken" if self._regroup() == "overtaken" else None
-            while pending != "overtaken":
-                if pending is None:
-                    with self._unless_lost():
+            while self._reaches_mean():
+                with self._unless_lost():
+                    if not self._broken:
                         return super().step(call, weight)
-                last, pending = self.job, None
-                if (outcome := self._regroup()) == "completed":
+                last = self.job
+                outcome = self._regroup(admits=not has_share, undo=self._rewind.undo_before_step)
+                if outcome == "completed":
                     return self._complete(last)
-                if outcome == "overtaken" or has_share:  # whose batch will be shared out anew
-                    break
+                self.weight.lost |= outcome == "overtaken"
+            self._rewind.undo_before_step()
         finally:
             self._rewind.end_step()
-        if has_share:
+        if has_share and not self.catching_up:
             self._rewind.mark_lost_step(self.job.replica)
         self.job.replica.end_step()
+        self.job.team.batch, self._averaged = "", False
         self.weight.reset()
-        self._averaged = False
 
     def average(self, work: Callable[[_Replica], object]) -> None:
         """If a share of a batch is lost, there is no mean, and the step does nothing."""
         self.job.check_open()
-        if self._pending is None and self._admits_newcomer_now() and self._regroup() == "overtaken":
-            self._pending = "overtaken"
-        while self._pending is None:
+        while not self._broken and self._reaches_mean():
             with self._unless_lost():
                 super().average(work)
                 self._averaged = True
                 return
             if self.weight.rows is not None:
-                self._pending = "lost"
+                self._broken = True
             elif self._regroup() == "overtaken":
-                self._pending = "overtaken"
+                self.weight.lost = True
+
+    def collective(self, work: Collective[_Result]) -> _Result:
+        """A two-phase commit, as a step is. So a rank that others have passed has its result."""
+        self.job.check_open()
+        while not self.catching_up:
+            finished, results = self._collectives, []
+            with self._unless_lost():
+                results.append(work.attempt(self.job.team))
+                with RollCall(self.job.team, "the end of a collective", everyone=True):
+                    pass
+                self._collectives += 1
+            if self._collectives == finished and self._regroup(admits=False) == "overtaken":
+                work.start_over()
+            elif self._collectives > finished:
+                self._poll_due = True
+                return results[0]
+        with Group(0, 1) as alone:  # the others are past this call, and wait at their next batch
+            return work.attempt(Team(communicator_of(alone), self.job.team.stopwatch))
 
     def join(self) -> None:
         """Only a barrier: the ranks are always equal, and one that has run out of data closes."""
         self.job.check_open()
         while True:
             with self._unless_lost(), RollCall(self.job.team, "an elastic join()", everyone=True):
-                pass
+                self._jobs_plan = ""
             if self.job.team.communicator.usable:
                 return
             self._regroup()
+
+    def stop(self) -> None:
+        # A rank that was left behind runs the ends of the epochs that it missed, all on one model.
+        # Its early stopping would take that for a lack of progress.
+        if not (self.catching_up and self._has_stepped):
+            super().stop()
 
     def load_state_dict(self, saved: Any) -> None:
         """Loads alone and then regroups, since a newcomer does this while the others train."""
@@ -162,27 +171,193 @@ class ElasticLoop(TrainingLoop[_Replica]):
 
     def close(self, error: BaseException | None) -> None:
         """Leaves the job, once the others have all the steps that this rank has."""
-        if self._closed or self.job.inherited:
+        if self._generations.closed or self.job.inherited:
             return
         farewell = None
         try:
             if error is None:
                 farewell = self._announce_leave()
         finally:
-            self._end(farewell)
+            self._generations.end(farewell)
 
     def _announce_leave(self) -> Literal["left", "finished"]:
         while True:
+            team, finished = self.job.team, False
             with self._unless_lost():
-                if not self.job.team.announce_leave():
+                if not team.announce_leave():
                     return "left"
                 # A waiting newcomer is admitted first, or it would find no job and begin anew.
-                if not self.job.team.regroup_agreed:
+                if finished := not team.regroup_agreed:
+                    if self._generations.checkpoint is not None:
+                        with RollCall(team, "the last save", everyone=True):
+                            self._save()
                     return "finished"
-            found = self._next_job(self.job, closing=True)
-            if found is None:
+            place = self._place(admits=not finished)
+            if not (handover := self._generations.advance(place, lambda: None, closing=True)):
                 return "left"
-            self.job, self.steps = found[0], self._membership.steps
+            self._take_up(handover)
+
+    # Between steps
+
+    def _reaches_batch(self, plan: BatchPlan, until: int) -> bool:
+        if plan is not self._plan:
+            self._plan, self._own_plan = plan, plan.described()
+        if not self.catching_up:
+            self._rewind.undo_after_step()
+        if super()._reaches_batch(plan, until):
+            self._admit()
+        lost = self._next_batch_is_lost
+        if self.steps >= until or (self.job.team.stop_agreed and not lost):
+            return False
+        self._check_plan()
+        self._rewind.undo_after_step()
+        self._save_if_due()
+        self._rewind.begin_batch(self.job.replica)
+        self.weight.lost, self._next_batch_is_lost = lost, False
+        return True
+
+    def _reaches_mean(self) -> bool:
+        """Whether the step is still on. In a loop without batches, this is also where it begins."""
+        if self.weight.rows is None and not (self._averaged or self.weight.lost):
+            self._plan, self._own_plan, self._next_batch_is_lost = None, _NO_BATCHES, False
+            self._check_plan()
+            self.weight.lost = self._admit() == "overtaken"
+            self._save_if_due()
+        return not self.weight.lost
+
+    def _admit(self) -> _Outcome:
+        """Regroups if a newcomer waits, or if the ranks are too few to step."""
+        outcome: _Outcome = "undone"
+        due = self.job.team.regroup_agreed or not self.job.team.communicator.usable
+        while (due or self._below_min_size) and not self._next_batch_is_lost:
+            due = False
+            if self._regroup() == "overtaken":
+                outcome = "overtaken"
+        return outcome
+
+    def _poll(self) -> None:
+        finished = self._collectives
+        while self._poll_due and self._collectives == finished:
+            with self._unless_lost():
+                super()._poll()
+                self._collectives += 1
+                return
+            self._regroup(admits=False)
+
+    def _check_plan(self) -> None:
+        """A rank that would share out other batches than the job's leaves it, and raises."""
+        jobs, saved, plan = self._jobs_plan, self._saved_order, self._plan
+        if not jobs and saved is None:
+            return
+        self._jobs_plan, self._saved_order = "", None
+        with self._leaving_on_error():
+            if jobs and jobs != self._own_plan:
+                raise errors.TensorMismatchError(
+                    f"this rank calls {self._own_plan}, but the elastic job's ranks call {jobs}"
+                )
+            if saved is not None and plan is not None and saved != plan.order:
+                raise errors.CheckpointError(
+                    f"this rank calls {self._own_plan}, but its checkpoint is {self.steps} steps "
+                    "into {} rows in batches of {}, with seed={}, shuffle={} and drop_last={}; "
+                    "resume with the same, or give a new job its own checkpoint=".format(*saved)
+                )
+
+    def _save_if_due(self) -> None:
+        """The next step needs rank 0. So if that dies in here, its successor comes here too."""
+        every = self._settings.checkpoint_every
+        if every and self.steps % every == 0 and self.steps != self._saved_at:
+            try:
+                self._save()
+            except errors.CheckpointError as error:  # the ranks still have all that it would hold
+                _log.error("%s; the job goes on, and tries again in %d steps", error, every)
+
+    def _save(self) -> None:
+        if (checkpoint := self._generations.checkpoint) is not None and self.job.team.rank == 0:
+            plan, self._saved_at = self._plan, self.steps
+            order = plan.order if plan and self.steps < plan.end else self._saved_order
+            checkpoint.save(self.job.replica, self.steps, order)
+
+    def _advance(self, *, stepped: bool) -> None:
+        super()._advance(stepped=stepped)
+        self._membership.steps, self._averaged = self.steps, False
+
+    # Regrouping
+
+    @contextlib.contextmanager
+    def _unless_lost(self) -> Iterator[None]:
+        """Runs a collective. If a rank is lost, the block ends quietly and the group with it."""
+        self._membership.busy_since = monotonic()
+        try:
+            yield
+        except LOSSES as error:
+            _log.info("rank %d, at step %d: %s", self.job.team.rank, self.steps, error)
+            self.job.team.communicator.abort(error)
+        finally:
+            self._membership.busy_since = None
+
+    @contextlib.contextmanager
+    def _leaving_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._generations.end("left")
+            raise
+
+    def _place(self, *, admits: bool, edited: bool = False) -> Place:
+        return Place(
+            self._jobs_plan or self._own_plan,
+            self.weight.rows is not None,
+            self._collectives,
+            self._poll_due,
+            self._stop_asked or self.job.team.stop_agreed,
+            admits,
+            edited,
+        )
+
+    def _regroup(
+        self, *, admits: bool = True, edited: bool = False, undo: Callable[[], None] = lambda: None
+    ) -> _Outcome:
+        """A batch that this rank has a share of is lost, unless other ranks have stepped on it."""
+        before = self.steps
+        handover = self._generations.advance(self._place(admits=admits, edited=edited), undo)
+        assert handover is not None
+        self._take_up(handover)
+        if handover.jumped:
+            self._rewind.end_step()
+            if self.catching_up and self._plan is not None:
+                self._rewind.mark_lost_step(self.job.replica)
+        elif self.steps > before:
+            return "completed"
+        self.weight.lost |= self.weight.rows is not None
+        return "overtaken" if handover.jumped else "undone"
+
+    def _take_up(self, handover: Handover[_Replica]) -> None:
+        """Goes on in a new generation, from where its furthest rank is."""
+        assert self._generations.job is not None
+        self.job, self.steps, self._broken = self._generations.job, handover.first.steps, False
+        own, first, everyone = handover.own, handover.first, handover.positions
+        level = [each for each in handover.continuing if each.steps == self.steps]
+        furthest = max((each.place for each in level), key=lambda place: place.collectives)
+        self._collectives = furthest.collectives
+        loaded_together = own.place.edited and first.place.edited and own.steps == first.steps
+        if (handover.jumped and not loaded_together) or first.standing == "returning":
+            self._jobs_plan = first.place.plan
+        if handover.jumped or own.place.collectives < furthest.collectives:
+            self._poll_due = furthest.poll_due
+        self._saved_order = first.saved_order or self._saved_order
+
+        team = self.job.team
+        team.stop_asked = self._stop_asked
+        team.stop_agreed = any(each.place.stopping for each in everyone)
+        # The server did not wait for enough ranks if it could admit none.
+        too_few = team.size < max(each.setup.min_size for each in everyone)
+        self._below_min_size = too_few and not all(each.place.admits for each in everyone)
+        # The ranks that had begun the next batch still run the rest of their loop's body. That may
+        # hold a collective, so the other ranks go through the body in vain too.
+        begun = first.standing == "member" and any(each.place.has_share for each in level)
+        among_them = own.place.has_share and own.steps == self.steps and not handover.jumped
+        may_matter = self._collectives > 0 or handover.any_jumps
+        self._next_batch_is_lost = begun and may_matter and not among_them
 
     def _complete(self, last: Job[_Replica]) -> None:
         """Takes the step that the other ranks took before the last generation ended."""
@@ -191,132 +366,3 @@ class ElasticLoop(TrainingLoop[_Replica]):
         apply, last.team.prepared_step = last.team.prepared_step, None
         self._count_step(apply)
         self.job.replica.inherit(last.replica)
-
-    def _shares(self, count: int, size: int, epochs: int, seed: int) -> Iterator[NDArray[np.int64]]:
-        shares, plan = super()._shares(count, size, epochs, seed), (count, size, epochs, seed)
-        self._plan = plan
-        for rows in shares:
-            self._follow_plan(plan)
-            self._rewind.begin_batch(self.job.replica)
-            yield rows
-        self._plan = None
-
-    def _follow_plan(self, plan: Plan) -> None:
-        """A newcomer that would share out other batches than the job's leaves it, and raises."""
-        self._plan, jobs, self._jobs_plan = plan, self._jobs_plan, None
-        if jobs is not None and jobs != plan:
-            self._end("left")
-            raise errors.TensorMismatchError(
-                f"this rank calls {_described(plan)}, but the elastic job's ranks call "
-                f"{_described(jobs)}"
-            )
-
-    def _between_steps(self, *, finished: bool) -> None:
-        self._rewind.undo_after_step()
-        if not finished and (self.job.team.regroup_agreed or not self.job.team.communicator.usable):
-            self._pending = None
-            self._regroup()
-
-    def _admits_newcomer_now(self) -> bool:
-        """Whether to admit a newcomer now, in a loop that does not use `batches`."""
-        return self.job.team.regroup_agreed and self.weight.rows is None and not self._averaged
-
-    def _advance(self, *, stepped: bool) -> None:
-        super()._advance(stepped=stepped)
-        self._membership.steps, self._averaged = self.steps, False
-
-    @contextlib.contextmanager
-    def _unless_lost(self) -> Iterator[None]:
-        """Runs a collective. If a rank is lost, the block ends quietly and the group with it."""
-        self._membership.busy_since = monotonic()
-        try:
-            yield
-        except _LOSSES as error:
-            _log.info("rank %d, at step %d: %s", self.job.team.rank, self.steps, error)
-            self.job.team.communicator.abort(error)
-        finally:
-            self._membership.busy_since = None
-
-    def _regroup(self, *, edited: bool = False) -> _Outcome:
-        found = self._next_job(self.job, edited=edited)
-        assert found is not None
-        self.job, jumped = found
-        before, self.steps = self.steps, self._membership.steps
-        return "overtaken" if jumped else "undone" if self.steps == before else "completed"
-
-    def _next_job(
-        self, last: Job[_Replica] | None, *, edited: bool = False, closing: bool = False
-    ) -> tuple[Job[_Replica], bool] | None:
-        """Tries generations until one starts. Returns its job, and whether this rank jumped.
-
-        Any exception ends this rank's part in the job.
-        """
-        if self._closed:
-            raise ClosedError("this optimizer is closed")
-        membership, deadline, timeouts = self._membership, Deadline(self._settings.timeout), 0
-        try:
-            if last is not None:
-                membership.abandon()
-                last.discard()
-            while generation := membership.apply(deadline, edited=edited, closing=closing):
-                own = RankPosition(
-                    membership.standing,
-                    self._history,
-                    membership.steps,
-                    last is not None and last.team.prepared_step is not None,
-                    edited,
-                    len(self.carried),
-                    self._construction,
-                    self._settings.steps > 0,
-                    self._plan,
-                )
-                handover = Handover(last, self.carried, self._rewind, own)
-                try:
-                    job = handover.run(self._start_job, membership.form())
-                except Exception as error:
-                    timeouts += isinstance(error, errors.TimeoutError)
-                    if not self._may_retry(error, set(generation.members), timeouts, deadline):
-                        raise
-                    _log.info("generation %d did not start: %r", generation.number, error)
-                    continue
-                first = handover.first
-                goes_on = first.standing == "member" and not first.edited
-                self._history = first.history if goes_on else generation.key
-                if handover.jumped:
-                    self._jobs_plan = first.plan
-                self._members = set(generation.members)
-                membership.started(job.team, first.steps)
-                _log.info(
-                    "rank %d of %d, at step %d", job.team.rank, job.team.size, membership.steps
-                )
-                return job, handover.jumped
-        except BaseException:
-            self._end(None)
-            raise
-        return None
-
-    def _may_retry(
-        self, error: Exception, members: set[str], timeouts: int, deadline: Deadline
-    ) -> bool:
-        """Whether to try another generation after one has failed to start."""
-        is_member = self._membership.standing == "member"
-        if not deadline.remaining():
-            return False
-        if isinstance(error, errors.TimeoutError):
-            return is_member or timeouts < _MOST_TIMEOUTS
-        if isinstance(error, (*_LOSSES, Cancelled)):
-            return True
-        # Such as a model that does not match. The newcomers raise it, and the job goes on.
-        return is_member and not members <= self._members
-
-    def _end(self, farewell: Literal["left", "finished"] | None) -> None:
-        self._closed = True
-        if _open.get(self._key) is self:
-            del _open[self._key]
-        self._membership.close(farewell)
-        if hasattr(self, "job"):
-            self.job.discard()
-
-
-def _described(plan: Plan) -> str:
-    return "batches({}, {}, epochs={}, seed={})".format(*plan) if plan else "no batches()"

@@ -9,6 +9,8 @@ import threading
 from time import monotonic
 from typing import Literal
 
+import msgspec
+
 from ... import errors
 from ..._base import forks
 from ..._base.forks import ProcessBound
@@ -65,7 +67,9 @@ class RankMembership(ProcessBound):
             self._server, self._credentials, settings.lost_after, self._compose, self._receive
         )
 
-    def apply(self, deadline: Deadline, *, edited: bool, closing: bool) -> Generation | None:
+    def apply(
+        self, deadline: Deadline, *, edited: bool, closing: bool, admits: bool
+    ) -> Generation | None:
         """Gives up the present generation, and waits for a place in another.
 
         Returns None for a `closing` rank that the job has gone on without.
@@ -76,7 +80,7 @@ class RankMembership(ProcessBound):
         port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         port.bind(("", 0))
         with self._changed:
-            self._application = Application("", port.getsockname()[1], edited, closing)
+            self._application = Application("", port.getsockname()[1], edited, closing, admits)
             self._view = JobView()
             self._reporter.hurry()
             began, long_wait = monotonic(), LongWait()
@@ -180,7 +184,7 @@ class RankMembership(ProcessBound):
                 self.standing,
                 self.steps,
                 self.generation,
-                own and Application(ip, own.port, own.edited, own.closing),
+                own and msgspec.structs.replace(own, ip=ip),
                 self._farewell,
                 self._settings.job or "",
             )

@@ -48,14 +48,15 @@ class Rewind:
 
     def undo_before_step(self) -> None:
         """For a batch that is lost: goes back to its beginning."""
-        if self._undo_before_step is not None:
-            self._undo_before_step()
+        undo, self._undo_before_step = self._undo_before_step, None
+        if undo is not None:
+            undo()
 
     def end_step(self) -> None:
         self._undo_before_step = self._states = None
 
     def mark_lost_step(self, replica: Replica) -> None:
-        """Follows the regrouping in a lost batch's step. `undo_after_step` comes back here."""
+        """Follows a lost batch's step, or a jump. `undo_after_step` comes back here."""
         self._undo_after_step = self._keep(replica, None, dumps(states_of(self._carried)))
 
     def undo_after_step(self) -> None:

@@ -1,12 +1,14 @@
 """`DistributedOptimizer` for a PyTorch module."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo
 
+from ..._base import checks
 from ..._base.fixed_settings import fixed_settings
 from ..._client.remote_model import ServerOrClient
 from ..._collective import Group
@@ -14,12 +16,17 @@ from ..._protocol.settings import Staleness
 from ..._tensors.compression import Compression
 from ..._training.base_optimizer import BaseOptimizer, start_loop
 from ..._training.batches import TrainingLoop
+from ..._training.collectives import Evaluation
 from ..._training.elastic.carry import Stateful
 from ..._training.elastic.loop import ElasticLoop
 from ..._training.elastic.settings import Elastic
 from ..._training.options import Average, BufferSync, Options
+from ..._training.plan import BatchPlan
 from ..._training.strategies.choice import GradientSyncStrategy
 from ...errors import NonFiniteError
+from .._data.evaluation import evaluating, on_host
+from .._data.loading import data_loader, length_of
+from .._data.share_loader import ShareLoader
 from .._wrapping.wrapper import Closure, OptimizerWrapper, parameters_of, wrapper_step
 from .all_reduce import TorchAllReduce
 from .backward_hooks import BackwardHooks
@@ -121,7 +128,8 @@ class DistributedOptimizer(BaseOptimizer[TorchReplica], OptimizerWrapper):
             carry=carry,
         )
         super().__init__(torch_optimizer)
-        self._unchecked_model = None if elastic is None else model  # see _check_carry
+        self._model, self._carry_checked = model, False
+        self._loaders: weakref.WeakSet[ShareLoader] = weakref.WeakSet()
         self._listener = _ReplicaListener(self._loop, passes)
         self._hooks = BackwardHooks(self._loop.job.replica.averageable.values(), self._listener)
 
@@ -215,6 +223,68 @@ class DistributedOptimizer(BaseOptimizer[TorchReplica], OptimizerWrapper):
                 dtype = getattr(smallest, "grad_dtype", None)
                 smallest.grad = torch.zeros_like(smallest, dtype=dtype)  # which has no weight
 
+    def loader(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        epochs: int = 1,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        **options: Any,
+    ) -> ShareLoader:
+        """`batches()` through a `DataLoader`. Iterating yields the rest of the job's present epoch.
+
+        So write `for epoch in range(loader.epoch, epochs)` around it, and a rank that joins or
+        resumes begins where the job is. Call `step()` once for each share. A share is never empty,
+        nor of one row if its batch has more: a rank that is left over gets another's rows, with no
+        weight. Neither time nor memory grows with the data set.
+
+        Args:
+            dataset: One with a length and rows by number, the same on every rank.
+            batch_size: The rows in a step, over all ranks.
+            options: The DataLoader's other arguments, such as `num_workers` and `collate_fn`. Its
+                workers prefetch, and begin again when the ranks change.
+        """
+        size = checks.integer("batch_size", batch_size, at_least=1)
+        plan = BatchPlan(length_of(dataset), size, epochs, seed, shuffle, drop_last, pads=True)
+        self._loaders.add(loader := ShareLoader(self._loop, plan, dataset, options))
+        return loader
+
+    @_disable_dynamo
+    def evaluate(
+        self, dataset: Any, batch_size: int, function: Callable[[Any], Any], **options: Any
+    ) -> Any:
+        """Gives every rank the sums of what `function` returns, over each row exactly once.
+
+        Whole batches are dealt out to the ranks, and those of one that dies are dealt out again.
+        Meanwhile the model is in `eval()` mode, and gradients are off. Every rank calls this
+        between the same two steps. A newcomer never has to: until its first batch, it is alone.
+
+        Args:
+            function: Is given a batch. It returns sums over its rows: numbers or tensors, or a dict
+                or tuple of them. They come back as Python numbers and NumPy arrays.
+            options: The DataLoader's other arguments.
+        """
+
+        def results(batches: list[range]) -> Iterator[Any]:
+            return map(function, data_loader(dataset, list(map(list, batches)), options))
+
+        evaluation = Evaluation(length_of(dataset), batch_size, results)
+        with evaluating(self._model):
+            return self._loop.collective(evaluation)
+
+    @_disable_dynamo
+    def all_reduce(self, tensors: Any, op: str = "mean") -> None:
+        """Replaces a tensor, or each of a list or dict, with its "mean", "sum", "max" or "min".
+
+        It is over the ranks that survive it, and all get the same bits. Every rank calls it between
+        the same two steps. A newcomer never has to: before its first step, it is alone.
+        """
+        with on_host(tensors) as staged:
+            super().all_reduce(staged, op)
+
     def state_dict(self) -> dict[str, Any]:
         """In the wrapped optimizer's format under every strategy. It needs no other rank.
 
@@ -243,8 +313,8 @@ class DistributedOptimizer(BaseOptimizer[TorchReplica], OptimizerWrapper):
     def _check_carry(self, carried: list[Stateful], caller: CallingScaler | None) -> None:
         """Raises if a newcomer would start without something that the steps depend on."""
         missing = []
-        if (model := self._unchecked_model) is not None:  # for what was made after the wrapper
-            missing = uncarried(model, self.optimizer, carried)
+        if not self._carry_checked:  # for what was made after the wrapper
+            missing = uncarried(self._model, self.optimizer, carried)
         if caller is not None and caller.scaler is not None and caller.scaler not in carried:
             missing.append(caller.scaler)
         if missing:
@@ -252,12 +322,14 @@ class DistributedOptimizer(BaseOptimizer[TorchReplica], OptimizerWrapper):
                 f"a newcomer to this elastic job would begin its {type(missing[0]).__name__} "
                 "anew; create that before the DistributedOptimizer, and list it in carry="
             )
-        self._unchecked_model = None
+        self._carry_checked = True
 
     def _close(self, error: BaseException | None) -> None:
         self._blank = None
         if not self._inherited:
             self._hooks.remove()
+            for loader in self._loaders:
+                loader.close()
         try:
             self._loop.close(error)
         finally:

@@ -145,7 +145,7 @@ class TorchReplica(ModuleTensors, Replica):
 
     def averages_now(self, parameter: torch.Tensor) -> bool:
         """Whether to average its gradient now, which any of its wrappers' `no_sync()` stops."""
-        if not self.in_backward or self.passes.no_sync:
+        if not self.in_backward or self.passes.no_sync or self.passes.weight.lost:
             return False
         others = self.co_optimizers.others(self)
         return not any(each.passes.no_sync and id(parameter) in each.index_of for each in others)

@@ -1,0 +1,1 @@
+"""Feeds the wrappers from torch data sets, through DataLoader."""

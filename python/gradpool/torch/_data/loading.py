@@ -1,0 +1,34 @@
+"""A `DataLoader` whose rows gradpool chooses."""
+
+from collections.abc import Iterable, Mapping, Sized
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+_CHOOSE_ROWS = ("sampler", "batch_sampler", "shuffle", "drop_last")
+
+
+def length_of(dataset: object) -> int:
+    """Raises unless the data set's rows can be shared out by number."""
+    if isinstance(dataset, IterableDataset):
+        raise ValueError(
+            "an IterableDataset cannot be shared out, since a rank could not read the rows of one "
+            "that died, nor begin where the job is; use a Dataset with __len__ and __getitem__"
+        )
+    if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+        raise TypeError(
+            f"the data set must have __len__ and __getitem__, unlike a {type(dataset).__name__}"
+        )
+    return len(dataset)
+
+
+def data_loader(
+    dataset: Any, batches: Iterable[list[int]], options: Mapping[str, Any]
+) -> DataLoader[Any]:
+    """`options` are the user's."""
+    for name in _CHOOSE_ROWS:
+        if name in options:
+            raise ValueError(f"{name}= cannot be given, since gradpool chooses each batch's rows")
+    if not options.get("in_order", True):
+        raise ValueError("in_order=False cannot be given, since each batch has its own turn")
+    return DataLoader(dataset, batch_sampler=batches, **options)

@@ -1,0 +1,91 @@
+"""What `DistributedOptimizer.loader` returns."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..._training.batches import TrainingLoop
+from ..._training.plan import BatchPlan
+from .loading import data_loader
+
+
+class _Share(NamedTuple):
+    step: int
+    rank: int
+    ranks: int
+
+
+class _ShareSampler:
+    """Names a rank's rows from one share to the end of its epoch, as if no rank came or went."""
+
+    first: _Share
+
+    def __init__(self, plan: BatchPlan) -> None:
+        self._plan = plan
+
+    def __iter__(self) -> Iterator[list[int]]:
+        (first, rank, ranks), per_epoch = self.first, self._plan.per_epoch
+        steps = range(first, first - first % per_epoch + per_epoch)
+        return (self._plan.rows(step, rank, ranks).tolist() for step in steps)
+
+
+class ShareLoader:
+    """Yields this rank's shares of the batches that are left in the job's present epoch.
+
+    The DataLoader runs ahead, but only taking a share advances the job. If the job then wants
+    another share than the one that was prefetched, the DataLoader begins again from there.
+    """
+
+    def __init__(
+        self, loop: TrainingLoop[Any], plan: BatchPlan, dataset: Any, options: Mapping[str, Any]
+    ) -> None:
+        if not plan.per_epoch:
+            raise ValueError(f"{plan.described()} has no batch")
+        self.dataset, self._loop, self._plan = dataset, loop, plan
+        self._shares = _ShareSampler(plan)
+        self._data_loader = data_loader(dataset, self._shares, options)
+        loop.check_has_batches(plan)
+        self._prefetching: Iterator[Any] = iter(())
+        self._next: _Share | None = None  # that it will yield
+        self._programs_epoch = self.epoch  # which lags if the job has gone on without this rank
+
+    @property
+    def epoch(self) -> int:
+        """The job's, from 0. It is `epochs` for a newcomer to a job that has stopped."""
+        if self._loop.catching_up and self._loop.job.team.stop_agreed:
+            return self._plan.epochs
+        return min(self._loop.steps // self._plan.per_epoch, self._plan.epochs)
+
+    @property
+    def weight(self) -> int:
+        """The rows in the share that awaits its step, or 0 if they are another rank's."""
+        return self._loop.weight.rows or 0
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch."""
+        return self._plan.per_epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        loop, plan = self._loop, self._plan
+        epoch = self._programs_epoch = self._programs_epoch if loop.catching_up else self.epoch
+        try:
+            while loop.begin_batch(plan, min((epoch + 1) * plan.per_epoch, plan.end)):
+                share = _Share(loop.steps, loop.job.team.rank, loop.job.team.size)
+                if share != self._next:
+                    self._stop_prefetching()
+                    self._shares.first = share
+                    self._prefetching = iter(self._data_loader)
+                self._next = _Share(share.step + 1, share.rank, share.ranks)
+                yield next(self._prefetching)
+        finally:
+            self._stop_prefetching()
+        self._programs_epoch = epoch + 1
+        loop.end_epoch()
+
+    def close(self) -> None:
+        """Ends persistent workers too. Closing the optimizer does this."""
+        self._stop_prefetching()
+        self._data_loader._iterator = None
+
+    def _stop_prefetching(self) -> None:
+        """A DataLoader's workers end with the last reference to its iterator."""
+        self._prefetching, self._next = iter(()), None

@@ -1,0 +1,225 @@
+"""`Elastic(checkpoint=)`: a job saves whoever dies, and resumes when all have."""
+
+import errno
+import json
+import pathlib
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+import gradpool as gp
+import gradpool.torch
+from gradpool._server.storage import checkpoint_file
+from support import s3
+from support.elastic_jobs import COUNT, FEATURES, SIZE, arbiter, die, gradient, momentum_sgd
+from support.loader_jobs import build, check, one_process, train
+from support.ranks import Died, Ranks
+
+STORED = pathlib.Path(__file__).parents[1] / "stored" / "elastic-1.safetensors"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.safetensors"
+
+
+def saved_steps(path):
+    return json.loads(checkpoint_file.peek(str(path)).manifest)["steps"]
+
+
+def alone(checkpoint, hook=lambda where, opt: None, settings=None, **options):
+    """A job of one rank, with a server of its own."""
+    with arbiter() as (_, address):
+        elastic = gp.Elastic(address, checkpoint=checkpoint, **settings or {})
+        return train(hook, elastic=elastic, **options)
+
+
+def stop_at(step):
+    return lambda where, opt: (where, opt.steps) == ("step", step) and opt.stop()
+
+
+@pytest.mark.parametrize(("dies_at", "resumes_at"), [(7, 5), (13, 10)])
+def test_when_every_rank_has_died_the_same_script_resumes(path, dies_at, resumes_at):
+    def work(rank, life):
+        elastic = gp.Elastic(address, checkpoint=path, checkpoint_every=5, min_size=2)
+        doomed = lambda _, opt: (life, opt.steps) == (0, dies_at) and die()  # noqa: E731
+        return train(doomed, seed=life, elastic=elastic)
+
+    with arbiter() as (_, address):
+        with Ranks(2, work, 0) as ranks:
+            assert all(isinstance(each, Died) for each in ranks.outcomes())
+        with Ranks(3, work, 1) as ranks:
+            runs = [each for each in ranks.outcomes() if not isinstance(each, gp.WorkerLostError)]
+    check(runs)
+    assert min(run.began for run in runs) == resumes_at and saved_steps(path) == 15
+    tensors = safetensors.torch.load_file(path)
+    assert torch.cat([tensors["weight"][0], tensors["bias"]]).tolist() == runs[0].weights.tolist()
+
+
+@pytest.mark.parametrize("step", [8, 15], ids=["in mid-job", "at the end"])
+def test_if_rank_zero_dies_while_saving_its_successor_saves_that_step(path, step):
+    def work(_):
+        def write(draft, arrays, manifest):
+            original(draft, arrays, manifest)
+            if (steps := json.loads(manifest)["steps"]) == step and sizes[-1] == 2 and not ranks[0]:
+                die()
+            saves.append(steps)
+
+        def hook(where, opt):
+            ranks.append(opt.rank)
+            sizes.append(opt.world_size)
+
+        original, checkpoint_file.write = checkpoint_file.write, write
+        saves, ranks, sizes = [], [], []
+        return train(hook, elastic=gp.Elastic(address, checkpoint=path, checkpoint_every=4)), saves
+
+    with arbiter(founders=2) as (server, address), Ranks(2, work) as job:
+        ((run, saves),) = (each for each in job.outcomes() if not isinstance(each, Died))
+        assert not server.stats().elastic.lost_rank_zero
+    check([run])
+    assert saves == ([8, 12, 15] if step == 8 else [15]) and saved_steps(path) == 15
+
+
+def test_ranks_that_share_no_disk_resume_from_the_newest_of_their_files(tmp_path):
+    for rank, step in enumerate([3, 9]):
+        alone(tmp_path / str(rank), stop_at(step))
+
+    def work(rank):
+        return train(seed=5, elastic=gp.Elastic(address, checkpoint=tmp_path / str(rank)))
+
+    with arbiter(founders=3) as (_, address), Ranks(3, work) as ranks:
+        check(runs := ranks.outcomes())
+    assert [run.began for run in runs] == [9] * 3
+
+
+def resumes_from(url):
+    assert alone(url, stop_at(7)).steps == 7
+    check([run := alone(url, seed=1)])
+    assert run.began == 7 and alone(url).began == 15
+
+
+def resumes_from_a_bucket():
+    with s3.server():
+        resumes_from(f"s3://{s3.BUCKET}/job/run.safetensors")
+
+
+def test_a_checkpoint_may_be_a_file_url(path):
+    resumes_from(path.as_uri())
+    assert saved_steps(path) == 15
+
+
+@pytest.mark.slow
+def test_a_checkpoint_may_be_in_a_bucket():
+    s3.isolated(resumes_from_a_bucket)
+
+
+def test_the_file_of_version_one_resumes(path):
+    """It was written by `alone(path, stop_at(7))`."""
+    shutil.copy(STORED, path)
+    check([run := alone(path, seed=1)])
+    assert run.began == 7
+
+
+def test_the_numpy_wrapper_resumes_in_a_loop_without_batches(path):
+    sgd = gp.optim.SGD(0.05, momentum=0.9)
+    with gp.DistributedOptimizer([np.zeros(1)], sgd) as order:
+        batches = [(rows, order.step([None]))[0] for rows in order.batches(COUNT, SIZE)]
+
+    def life(weights, crash_at):
+        elastic = gp.Elastic(address, checkpoint=path, checkpoint_every=2)
+        with gp.DistributedOptimizer([weights], sgd, elastic=elastic) as opt:
+            for rows in batches[opt.steps :]:
+                opt.step([gradient(weights, rows)])
+                if opt.steps == crash_at:
+                    raise MemoryError
+        return weights
+
+    with arbiter() as (_, address):
+        with pytest.raises(MemoryError):
+            life(np.ones(FEATURES), 5)
+        assert saved_steps(path) == 4
+        weights = life(np.zeros(FEATURES), None)
+    np.testing.assert_allclose(weights, momentum_sgd(np.ones(FEATURES), 1))
+
+
+def test_buffers_strides_and_half_types_come_back_as_they_were(path):
+    def life():
+        layers = torch.nn.Conv2d(2, 3, 2), torch.nn.BatchNorm2d(3)
+        model = torch.nn.Sequential(*layers).to(torch.bfloat16, memory_format=torch.channels_last)
+        adam = torch.optim.Adam(model.parameters())
+        steps = torch.optim.lr_scheduler.MultiStepLR(adam, [1])
+        elastic = gp.Elastic(address, checkpoint=path)
+        with gradpool.torch.DistributedOptimizer(model, adam, elastic=elastic) as opt:
+            for _ in opt.batches(4, 2):
+                model(torch.randn(2, 2, 3, 3).bfloat16()).square().sum().backward()
+                opt.step()
+                steps.step()
+        return model.state_dict(), adam.state_dict()["state"], repr(steps.state_dict())
+
+    with arbiter() as (_, address):
+        first, second = life(), life()
+    torch.testing.assert_close(first[:2], second[:2], rtol=0, atol=0)
+    assert first[2] == second[2] and "Counter" in second[2]
+    assert torch.equal(safetensors.torch.load_file(path)["0.weight"], first[0]["0.weight"])
+
+
+def test_a_save_that_fails_is_logged_but_the_last_one_raises(path, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def hook(where, opt):
+        if opt.steps == 6:
+            monkeypatch.setattr(safetensors.numpy, "save_file", full)
+
+    with pytest.raises(gp.CheckpointError, match="No space left"):
+        alone(path, hook, {"checkpoint_every": 5})
+    assert "the job goes on" in caplog.text and saved_steps(path) == 5
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_file_that_does_not_fit_is_refused_and_kept(path):
+    alone(path, stop_at(7), {"job": "first"})
+    original = path.read_bytes()
+
+    def refused(message, call):
+        before = path.read_bytes()
+        with pytest.raises(gp.CheckpointError, match=message):
+            call()
+        assert path.read_bytes() == before
+
+    def wrap(model, optimizer, carry):
+        with arbiter() as (_, address):
+            elastic = gp.Elastic(address, checkpoint=path)
+            gradpool.torch.DistributedOptimizer(model, optimizer, elastic=elastic, carry=carry)
+
+    refused("of the job 'first'", lambda: alone(path, settings={"job": "second"}))
+    refused("batches of 8, with seed=0", lambda: alone(path, loading={"seed": 1}))
+    model, other = build()[0], torch.nn.Linear(4, 1)
+    sgd, adam = torch.optim.SGD(model.parameters()), torch.optim.AdamW(other.parameters())
+    refused("has AdamW and carries", lambda: wrap(model, sgd, []))
+    decay = torch.optim.lr_scheduler.ExponentialLR(adam, 0.9)
+    refused("is float64 of shape", lambda: wrap(other, adam, [decay]))
+
+    path.write_bytes(original[:-1] + bytes([original[-1] ^ 1]))
+    refused("checksum does not match", lambda: alone(path))
+    checkpoint_file.write(str(path), {}, '{"kind": "elastic job", "version": 2}')
+    refused("upgrade gradpool", lambda: alone(path))
+    (server := gp.ParameterServer()).initialize([np.ones(1)])
+    server.save(path)
+    refused("perhaps a server's", lambda: alone(path))
+    safetensors.numpy.save_file({"weight": np.ones(1)}, path)
+    refused("not a gradpool checkpoint", lambda: alone(path))
+    with pytest.raises(gp.CheckpointError, match="cannot write"):
+        alone(path.parent / "missing" / "run.safetensors")
+    with pytest.raises(ValueError, match="no effect without checkpoint="):
+        gp.Elastic("127.0.0.1:1", checkpoint_every=5)
+
+
+def test_a_job_that_has_stopped_saves_what_one_process_has_by_then(path):
+    alone(path, stop_at(7))
+    tensors = safetensors.numpy.load_file(path)
+    np.testing.assert_allclose([*tensors["weight"][0], *tensors["bias"]], one_process(7)[0])
