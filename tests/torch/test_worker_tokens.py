@@ -1,4 +1,4 @@
-"""Jobs give the root's bits under workers' tokens, across restarts and on shards."""
+"""Jobs give the root's bits under workers' tokens, across restarts and takeovers, and on shards."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -56,7 +56,7 @@ JOBS = {
 }
 
 
-def train(job, addresses, derived, between_steps):
+def train(job, addresses, derived, between_steps, refused=0):
     with gp.ParameterServerClient(addresses, token=ROOT) as root, ThreadPoolExecutor(2) as threads:
         root.initialize_parameters(JOBS[job][0])
         workers = []
@@ -69,7 +69,7 @@ def train(job, addresses, derived, between_steps):
             model = root.pull_parameters(min_version=step + 1)
             between_steps(step)
         list(threads.map(lambda worker: worker.close(), workers))
-        assert root.get_server_stats().rejected_updates == 0
+        assert root.get_server_stats().rejected_updates == refused
     return model
 
 
@@ -104,3 +104,25 @@ def test_diloco_is_refused_before_its_first_step_if_the_server_has_no_optimizer(
         with pytest.raises(gp.AuthenticationError, match="--optimizer sgd"):
             counters(endpoint.address, token=token, outer_optimizer=None)
         assert not server.stats().active_workers
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.__name__)
+def test_a_standby_takes_over_from_workers_with_their_own_tokens(job, tmp_path):
+    def serve(**options):
+        server = gp.ParameterServer(num_nodes=3, **JOBS[job][1])
+        return gp.serve(server, token=ROOT, deny_workers=[2], **options)
+
+    def stop_the_first(step):
+        if step == 1:
+            for endpoint in second, first:
+                with pytest.raises(gp.AuthenticationError, match="deny worker 2"):
+                    gp.ParameterServerClient(endpoint.address, token=denied)
+            first.close()
+
+    denied = gp.derive_token(ROOT, worker_id=2)
+    with serve() as steady:
+        expected = train(job, [steady.address], False, lambda step: None)
+    options = {"checkpoint": (tmp_path / "job").as_uri(), "standby": True}
+    with serve(**options) as first, serve(**options) as second:
+        actual = train(job, [f"{first.address}|{second.address}"], True, stop_the_first, refused=1)
+    assert_same_bits(actual, expected)

@@ -123,7 +123,7 @@ class _Collector(registry.Collector):
             ("pushes", "Accepted contributions.", stats.total_pushes),
             (
                 "rejected_updates",
-                "Refused pushes, and requests beyond a role.",
+                "Refused pushes, and refusals by role.",
                 stats.rejected_updates,
             ),
             ("pulls", "Pulls and snapshots served.", stats.total_pulls),

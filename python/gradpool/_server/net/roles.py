@@ -96,7 +96,8 @@ def counted(coordinator: Coordinator, claims: Claims) -> Iterator[None]:
         yield
     except AuthenticationError as error:
         node, count = claims.worker_id, coordinator.settings.num_nodes or math.inf
-        coordinator.count_refusal(None if node is None or node >= count else node, error)
+        if coordinator.serving.is_set():  # a standby's state is only ever the journal's
+            coordinator.count_refusal(None if node is None or node >= count else node, error)
         raise
 
 
