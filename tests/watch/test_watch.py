@@ -27,6 +27,9 @@ def test_it_opens_late_as_an_observer_and_only_to_whoever_has_the_key(tmp_path):
         client.submit_update(MODEL, report={"loss": 3})
         with Watch(endpoint.address, env={"GRADPOOL_TOKEN": gp.derive_token(ROOT)}) as watch:
             watch.sees("0", 3)
+            storage = watch.samples()[-1]["storage"]
+            assert (storage["journal"], storage["saved_version"]) == (True, 0)
+            assert storage["seconds_since_save"] > 0 and storage["standby"] is None
 
             sent, count = server.stats().bytes_sent, len(watch.samples())
             eventually(lambda: len(watch.samples()) > count + 1)
@@ -81,6 +84,26 @@ def test_it_follows_shards_through_a_restart_and_writes_each_point_once(tmp_path
     assert events.Scalars("workers/present")[-1].value == 1
     for tag in "job/rounds_per_second", "shard 1/bytes_in_per_second":
         assert max(each.value for each in events.Scalars(tag)) > 0
+
+
+@pytest.mark.slow
+def test_it_shows_the_standby_and_carries_on_through_a_takeover(tmp_path):
+    flags = "--workers", 1, "--checkpoint", tmp_path.as_uri(), "--standby", "--takeover-after", 2
+    with contextlib.ExitStack() as stack:
+        holder, standby = (stack.enter_context(ServerProcess(*flags)) for _ in range(2))
+        address = f"{standby.address}|{holder.address}"
+        client = stack.enter_context(gp.ParameterServerClient(address, 0))
+        client.initialize_parameters(MODEL)
+        client.submit_update(MODEL, report={"loss": 2})
+        watch = stack.enter_context(Watch(address))
+        watch.sees("0", 2)
+        eventually(lambda: watch.samples()[-1]["storage"]["standby"] == standby.address)
+
+        holder.kill()
+        client.submit_update(MODEL, report={"loss": 1})
+        watch.sees("0", 1)
+        assert (watch.reported("0"), watch.samples()[-1]["storage"]["standby"]) == ([2, 1], None)
+        assert sum(each["rounds"] for each in watch.samples()) == 2
 
 
 def test_a_mistake_is_one_line():

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -21,7 +23,7 @@ from .._server.net.endpoint import serve
 from .._server.parameter_server import ParameterServer
 from .._training.strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy, choose
 from .failures import TerseCommand
-from .run.launch import launch
+from .run.launch import guarded_group, launch
 from .run.replacements import Replacements
 
 _MOST_WORKERS = 64  # each needs an image for every batch of an epoch
@@ -46,6 +48,9 @@ _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
     is_flag=True,
     help="Kill a worker halfway with SIGKILL, carry on, and check that every batch counted once.",
 )
+@click.option(
+    "--watch", is_flag=True, help="As --kill, but slowly, and with the URL of a live page first."
+)
 @click.option("--json", "as_json", is_flag=True, help="End with the result as one line of JSON.")
 @click.option(
     "--plot",
@@ -54,11 +59,18 @@ _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
     help="Draw the learning curves into this file.",
 )
 def demo(
-    strategy: str | None, workers: int, kill: bool, as_json: bool, plot_path: Path | None
+    strategy: str | None,
+    workers: int,
+    kill: bool,
+    watch: bool,
+    as_json: bool,
+    plot_path: Path | None,
 ) -> None:
     """Train a classifier of handwritten digits in several processes."""
-    began = time.monotonic()
+    began, kill = time.monotonic(), kill or watch
     chosen = _strategy(strategy, workers, kill)
+    if watch:
+        from .watch import web  # noqa: F401 (names a missing extra before any training)
     if plot_path is not None:
         from .._demo import plot
 
@@ -70,7 +82,7 @@ def demo(
     with tempfile.TemporaryDirectory(prefix="gradpool-demo-") as folder:
         workspace = Workspace(folder)
         workspace.prepare(train, test)
-        if status := _run_workers(folder, chosen, workers, kill):
+        if status := _run_workers(folder, chosen, workers, kill, watch):
             sys.exit(status)
         reports = workspace.reports()
         audit = elastic.audit(workspace.ledgers(), train) if kill else None
@@ -93,6 +105,10 @@ def demo(
         )
     if audit is not None and not audit.exact:
         raise click.ClickException("the check failed: not every batch counted exactly once")
+    if watch and sys.stdout.isatty():
+        click.echo("The page stays open until Ctrl-C.", err=True)
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.pause()
 
 
 def _strategy(name: str | None, workers: int, kill: bool) -> GradientSyncStrategy:
@@ -113,16 +129,20 @@ def _strategy(name: str | None, workers: int, kill: bool) -> GradientSyncStrateg
     return chosen
 
 
-def _run_workers(folder: str, strategy: GradientSyncStrategy, workers: int, kill: bool) -> int:
+def _run_workers(
+    folder: str, strategy: GradientSyncStrategy, workers: int, kill: bool, watch: bool = False
+) -> int:
     """Returns the job's exit status."""
     workspace = Workspace(folder)
     command = [sys.executable, "-P", "-m", "gradpool._demo", folder, strategy.value]
-    with (
-        _server(strategy, workers) as addresses,
-        _PlannedLoss(workers, workspace) if kill else contextlib.nullcontext() as loss,
-        _progress(workspace),
-    ):
-        command += ["--kill"] if kill else addresses
+    with contextlib.ExitStack() as servers:
+        addresses = servers.enter_context(_server(strategy, workers))
+        loss = servers.enter_context(_PlannedLoss(workers, workspace)) if kill else None
+        if watch and loss is not None:
+            servers.enter_context(_watcher(loss.address))
+            click.get_current_context().with_resource(servers.pop_all())  # to outlast the job
+        servers.enter_context(_progress(workspace))
+        command += ["--watch"] if watch else ["--kill"] if kill else addresses
         return launch(workers, command, name="demo", variables=_ONE_THREAD, replacements=loss)
 
 
@@ -162,6 +182,23 @@ def _server(strategy: GradientSyncStrategy, workers: int) -> Iterator[list[str]]
     server = ParameterServer(num_nodes=workers, expected_updates_per_round=quorums[strategy])
     with serve(server) as endpoint:
         yield [endpoint.address]
+
+
+@contextlib.contextmanager
+def _watcher(address: str) -> Iterator[None]:
+    """Runs `gradpool watch`, and passes its URL on."""
+    command = [sys.executable, "-P", "-m", "gradpool", "watch", address]
+    with guarded_group() as group:
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=group)
+        with process:
+            try:
+                assert process.stdout is not None
+                if not (url := process.stdout.readline().strip()):
+                    sys.exit(1)  # it has said why
+                click.echo(url)
+                yield
+            finally:
+                process.kill()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A worker process. It is given the workspace, the strategy, and any server's address or --kill."""
+"""A worker process. It is given the workspace, the strategy, and a server's address or a flag."""
 
 import signal
 import sys
@@ -11,8 +11,8 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # without a traceback from every worker
     folder, strategy, *rest = sys.argv[1:]
     try:
-        if rest == ["--kill"]:
-            elastic.train(Workspace(folder), strategy)
+        if rest in (["--kill"], ["--watch"]):
+            elastic.train(Workspace(folder), strategy, watched=rest == ["--watch"])
         else:
             training.train(Workspace(folder), strategy, *rest)
     except GradpoolError as error:

@@ -23,6 +23,8 @@ STEPS = EPOCHS * STEPS_PER_EPOCH
 KILL_STEP = (STEPS + STEPS_PER_EPOCH) // 2  # the middle of an epoch, in the middle of the job
 # Far above float64's rounding, and far below the effect of one batch at the lowest rate.
 TOLERANCE = 1e-8
+# A watched step takes this long, as a larger model's would: on most ranks, and on the last.
+_STEP_SECONDS, _SLOW_STEP_SECONDS = 0.045, 0.08
 
 
 class Audit(msgspec.Struct):
@@ -52,17 +54,21 @@ class Audit(msgspec.Struct):
         return self.batches == STEPS and not self.miscounted_images and self.weight_gap <= TOLERANCE
 
 
-def train(workspace: Workspace, strategy: str) -> None:
+def train(workspace: Workspace, strategy: str, *, watched: bool = False) -> None:
     """One rank. The first to be rank 0 at `KILL_STEP` dies there, with its share of the batch."""
     training_set, test_set = workspace.data()
     model, shares = _initial(), list[AppliedShare]()
     with DistributedOptimizer(model, optim.AdamW(), strategy, elastic=Elastic()) as opt:
+        is_last = opt.rank == opt.world_size - 1
         for rows in _batches(opt, training_set):
             step = opt.steps
             if (step, opt.rank) == (KILL_STEP, 0) and workspace.killed_pid() is None:
                 workspace.hand_in(Ledger(os.getpid(), shares, weights=None))
                 os.kill(os.getpid(), signal.SIGKILL)
-            _step(opt, model, training_set.take(rows))
+            share = training_set.take(rows)
+            if watched:
+                time.sleep(_SLOW_STEP_SECONDS if is_last else _STEP_SECONDS)
+            _step(opt, model, share, _numbers(model, share, test_set) if watched else None)
             if opt.stepped:
                 shares.append(AppliedShare(step, rows.tolist(), time.monotonic()))
                 epoch, rest = divmod(step + 1, STEPS_PER_EPOCH)
@@ -118,8 +124,19 @@ def _batches(opt: DistributedOptimizer, training_set: Digits) -> Iterator[Array]
     return opt.batches(count, -(-count // STEPS_PER_EPOCH), epochs=EPOCHS)
 
 
-def _step(opt: DistributedOptimizer, model: dict[str, Array], share: Digits) -> None:
-    opt.step(network.gradients(model, share), optimizer=adamw_for(opt.steps // STEPS_PER_EPOCH + 1))
+def _step(
+    opt: DistributedOptimizer,
+    model: dict[str, Array],
+    share: Digits,
+    numbers: dict[str, float] | None = None,
+) -> None:
+    adamw = adamw_for(opt.steps // STEPS_PER_EPOCH + 1)
+    opt.step(network.gradients(model, share), optimizer=adamw, report=numbers)
+
+
+def _numbers(model: dict[str, Array], share: Digits, test_set: Digits) -> dict[str, float]:
+    accuracy = network.accuracy(model, test_set)
+    return {"loss": network.loss(model, share), "accuracy": accuracy}
 
 
 def _flat(model: dict[str, Array]) -> Array:

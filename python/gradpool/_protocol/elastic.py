@@ -11,7 +11,7 @@ import msgspec
 
 from .._base import limits
 from .._base.checks import LARGEST_ID
-from .pulse import Pulse
+from .pulse import Pulse, Seconds
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
 _Text = Annotated[str, msgspec.Meta(max_length=256)]
@@ -61,6 +61,7 @@ class RankReport(msgspec.Struct, tag=True, array_like=True):
     name: _Text = ""  # the job's, if the user gave it one
     pulse: Pulse | None = None
     bytes_sent: _Count = 0  # to other ranks, so far
+    saved: tuple[_Count, Seconds] | None = None  # the steps and the age of its last checkpoint
 
 
 class JobView(msgspec.Struct):

@@ -74,7 +74,7 @@ class JobSample(msgspec.Struct, gc=False):
 decode_sample = msgspec.msgpack.Decoder(JobSample).decode
 
 
-class _Encoded(NamedTuple):
+class _PackedSample(NamedTuple):
     start: float
     end: float
     encoded: bytes
@@ -90,7 +90,7 @@ class History:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._stored: list[_Encoded] = []
+        self._stored: list[_PackedSample] = []
         self._bytes = 0
 
     def add(self, sample: JobSample) -> None:
@@ -108,7 +108,7 @@ class History:
             return [each.encoded for each in self._stored if each.start >= start]
 
     def _splice(self, at: int, count: int, sample: JobSample) -> None:
-        new = _Encoded(sample.start, sample.end, msgspec.msgpack.encode(sample))
+        new = _PackedSample(sample.start, sample.end, msgspec.msgpack.encode(sample))
         old = self._stored[at : at + count]
         self._bytes += len(new.encoded) - sum(len(each.encoded) for each in old)
         self._stored[at : at + count] = [new]

@@ -84,6 +84,9 @@ class ElasticStats:
     """The last hundred, oldest first."""
     lost_rank_zero: bool = False
     """Whether rank 0 was lost, and no step has been taken since."""
+    saved_steps: int | None = None
+    """Of the last checkpoint that a rank has written."""
+    seconds_since_save: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,13 @@ from collections.abc import Callable, Mapping
 
 from .._base.stopwatch import KINDS, Spent
 from .._protocol.history import Attendance, History, JobSample, WorkerNews
-from .._protocol.stats import ElasticEvent, ElasticMember, ElasticStats, ParameterServerStats
+from .._protocol.stats import (
+    ElasticEvent,
+    ElasticMember,
+    ElasticStats,
+    ParameterServerStats,
+    StorageStats,
+)
 
 _SHARE = 0.005  # of a core at most, so that a server with hundreds of workers is sampled less often
 _LOST_SECONDS = 3600.0  # for which a lost rank is shown
@@ -95,7 +101,10 @@ def _of_ranks(
         states[name] = "lost" if rank.state == "lost" else "awaited" if holds_up else "present"
     states.pop(":0", None)  # has not reported to this run of the server
     rounds = max(after.steps - before.steps, 0) if before and earlier else 0
-    return JobSample(start, end, True, after.steps, rounds, 0, sent, states, news, None)
+    storage = StorageStats(
+        journal=False, saved_version=after.saved_steps, seconds_since_save=after.seconds_since_save
+    )
+    return JobSample(start, end, True, after.steps, rounds, 0, sent, states, news, storage)
 
 
 def _name(rank: ElasticMember | ElasticEvent) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from .._base import checks
+from .._base.stopwatch import by_kind
 from .._collective import Group, LayoutCache
 from .batches import RankWeight, TrainingLoop
 from .collectives import Reduction
@@ -50,7 +51,7 @@ def start_loop(
             "give the address to gp.Elastic"
         )
     # A first replica is made now, so that a mistake is raised before the job is disturbed.
-    return ElasticLoop(elastic, carry, make_replica(options), start_job, weight)
+    return ElasticLoop(elastic, carry, make_replica(options), start_job, weight, options.meter)
 
 
 class BaseOptimizer(Generic[_Replica]):
@@ -98,6 +99,15 @@ class BaseOptimizer(Generic[_Replica]):
     def dropped_steps(self) -> int:
         """This rank's asynchronous steps that were past the staleness limit, and only pulled."""
         return self._loop.job.strategy.dropped_steps
+
+    @property
+    def timings(self) -> dict[str, float]:
+        """The seconds so far spent in "compute", in "transfer", and in a "wait" for other ranks.
+
+        Transfer includes a server's step, and leaves out what overlaps the backward pass. A wait
+        includes the trip of the small message by which ranks tell each other that they are there.
+        """
+        return by_kind(self._loop.job.options.meter.read())
 
     @contextlib.contextmanager
     def weighted(self, weight: float) -> Iterator[None]:

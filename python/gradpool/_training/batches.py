@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from .._base.stopwatch import STOPPED
 from ..errors import NonFiniteError
 from .collectives import Collective
 from .job import Job
@@ -147,7 +148,10 @@ class TrainingLoop(Generic[_Replica]):
         self.job.strategy.load_state_dict(saved)
 
     def close(self, error: BaseException | None) -> None:
-        self.job.close(error)
+        try:
+            self.job.close(error)
+        finally:
+            self.job.options.meter.switch(STOPPED)
 
     def _reaches_batch(self, plan: BatchPlan, until: int) -> bool:
         team = self.job.team

@@ -14,6 +14,7 @@ import numpy as np
 
 from .. import _native
 from .._base import checks
+from .._base.stopwatch import TRANSFER
 from .._base.wording import quoted
 from .._collective import LayoutCache
 from .._tensors.arrays import FLOATS
@@ -49,7 +50,8 @@ class Reduction(Collective[Callable[[], None]]):
                     "'max' or 'min', or convert them to floats"
                 )
         reduced = layout.native.empty(None)
-        team.communicator.reduce(layout, output.tensors, reduced, op=op)
+        with team.stopwatch.held_up(TRANSFER):
+            team.communicator.reduce(layout, output.tensors, reduced, op=op)
 
         def write() -> None:
             for array, result in zip(output.tensors.arrays(), reduced.arrays(), strict=True):

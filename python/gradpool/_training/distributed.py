@@ -8,6 +8,7 @@ from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
 from .._client.remote_model import ServerOrClient
 from .._collective import Group
+from .._protocol.pulse import Report
 from .._protocol.settings import Staleness
 from .._tensors.arrays import ModelLike
 from .._tensors.compression import Compression
@@ -109,6 +110,7 @@ class DistributedOptimizer(BaseOptimizer[ArrayReplica], Closing):
         *,
         weight: float | None = None,
         optimizer: Optimizers | None = None,
+        report: Report | None = None,
     ) -> None:
         """Contributes gradients, and updates the parameters in place.
 
@@ -123,6 +125,8 @@ class DistributedOptimizer(BaseOptimizer[ArrayReplica], Closing):
                 its own, so any other weight has no effect, and warns.
             optimizer: Holds for this step alone, which is how schedules work. The lowest rank that
                 gives one decides.
+            report: Up to 16 named numbers, such as a loss, for `gradpool watch` and `status`. They
+                go to the job's server, if it has one.
 
         Raises:
             NonFiniteError: A NaN or an infinity. `steps` advances all the same.
@@ -131,6 +135,8 @@ class DistributedOptimizer(BaseOptimizer[ArrayReplica], Closing):
             ValueError: A parameter was edited after a server had stepped it.
         """
         self._loop.job.check_open()
+        if report is not None:
+            self._loop.job.options.meter.note(report)
         if self._loop.weight.rows == 0:
             gradients = {}
         self._loop.step(ArrayStep(gradients, optimizer), weight)

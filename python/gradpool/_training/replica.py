@@ -8,8 +8,8 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
+from .._base.stopwatch import TRANSFER
 from .._base.wording import listed
-from .._collective import Communicator
 from .._tensors.arrays import Array
 from .._tensors.layout import Indices, Layout, Output, Spec
 from .._tensors.trees import Leaf, bytes_of, flatten, unflatten, write_back
@@ -205,9 +205,10 @@ def copy_from(team: Team, replica: Replica, indices: Indices, root: int) -> None
         if indices is not None:  # a broadcast moves the whole of a layout
             layout = Layout(layout.specs[index] for index in indices)
             tensors = layout.write(tensors.arrays(), "parameter {}").tensors
-    if team.keeps_own_state:
-        return team.communicator.broadcast(layout, layout.native.empty(None), root)
-    team.communicator.broadcast(layout, tensors, root)
+    with team.stopwatch.held_up(TRANSFER):
+        if team.keeps_own_state:
+            return team.communicator.broadcast(layout, layout.native.empty(None), root)
+        team.communicator.broadcast(layout, tensors, root)
     if team.rank != root:
         output.finish()
 
@@ -226,20 +227,20 @@ def broadcast_tree(
     subclasses: bool = False,
 ) -> Any:
     """Gives every rank what `read` returns on the root. If that raises there, this does on all."""
-    is_root, communicator = team.rank == root, team.communicator
+    is_root = team.rank == root
     with RollCall(team, "the description of the state", everyone=True) as roll:
         if is_root:
             structure, leaves = flatten(tree := read(), subclasses=subclasses)
             roll.note = len(structure).to_bytes(8)
     # The structure holds all the plain values, so it may be too long for a note.
     encoded = bytearray(structure) if is_root else bytearray(int.from_bytes(roll.notes[root]))
-    _broadcast(communicator, [np.frombuffer(encoded, np.uint8)], root)
+    _broadcast(team, [np.frombuffer(encoded, np.uint8)], root)
     with RollCall(team, "the copying of the state", everyone=True):
         if not is_root:
             tree, leaves = unflatten(bytes(encoded), devices)
     for some in _in_groups(leaves):
         raws = list(map(bytes_of, some))
-        _broadcast(communicator, raws, root)
+        _broadcast(team, raws, root)
         for leaf, raw in () if is_root else zip(some, raws, strict=True):
             write_back(leaf, raw)
     return tree
@@ -258,11 +259,12 @@ def _in_groups(leaves: list[Leaf]) -> Iterator[list[Leaf]]:
         yield group
 
 
-def _broadcast(communicator: Communicator, raws: list[Array], root: int) -> None:
+def _broadcast(team: Team, raws: list[Array], root: int) -> None:
     layout, tensors = Layout.of(raws)
-    if communicator.rank != root:
+    if team.rank != root:
         tensors = layout.write(raws, "state {}").tensors
-    communicator.broadcast(layout, tensors, root)
+    with team.stopwatch.held_up(TRANSFER):
+        team.communicator.broadcast(layout, tensors, root)
 
 
 def snapshot(replica: Replica, indices: Indices) -> Callable[[], None]:

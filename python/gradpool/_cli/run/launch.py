@@ -47,7 +47,7 @@ def launch(
         environment |= (variables or {}) | (replacements.variables if replacements else {})
         processes: list[subprocess.Popen[bytes]] = []
         stack.callback(lambda: [process.wait() for process in processes])
-        group = stack.enter_context(_guarded_group())
+        group = stack.enter_context(guarded_group())
 
         def start(rank: int, **more: str) -> subprocess.Popen[bytes]:
             # Reading a terminal from outside its foreground group would freeze the whole job.
@@ -141,7 +141,7 @@ def _port() -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _guarded_group() -> Iterator[int]:
+def guarded_group() -> Iterator[int]:
     """The id of a new process group, which is killed when the block ends or this process dies."""
     pipe = subprocess.PIPE
     with subprocess.Popen(

@@ -69,6 +69,7 @@ class Arbiter:
         self._steps = 0
         self._name = ""  # the first that an admitted rank gave
         self._rank_zero_lost_at: int | None = None  # in steps
+        self._saved: tuple[int, float] | None = None  # the last checkpoint's steps, and its time
         self._launcher: object | None = None  # the connection that set `founders`
         self._past_jobs: collections.deque[str] = collections.deque(maxlen=_JOBS_REMEMBERED)
         self._finished_jobs: collections.deque[str] = collections.deque(maxlen=_JOBS_REMEMBERED)
@@ -103,6 +104,8 @@ class Arbiter:
             contact = self._contacts.setdefault(report.id, _Contact(report, now, connection))
             contact.report, contact.heard, contact.connection = report, now, connection
             self._learn_from(report, now)
+            if (saved := report.saved) and (self._saved is None or saved[0] > self._saved[0]):
+                self._saved = saved[0], now - saved[1]
             if report.farewell is not None:
                 self._take_farewell(contact, now)
                 return JobView()
@@ -142,6 +145,8 @@ class Arbiter:
                 waiting=waiting,
                 events=[dataclasses.replace(e, seconds_ago=now - at) for at, e in self._events],
                 lost_rank_zero=self._rank_zero_lost_at == self._steps,
+                saved_steps=None if self._saved is None else self._saved[0],
+                seconds_since_save=None if self._saved is None else now - self._saved[1],
             )
 
     @property
@@ -249,7 +254,7 @@ class Arbiter:
                     if id == self._members[0] and first.admits:
                         self._rank_zero_lost_at = ranks[0].report.steps
         if previous is None:
-            self._rank_zero_lost_at = None
+            self._rank_zero_lost_at = self._saved = None
             self._founded, self._finished, self._steps = False, False, ranks[0].report.steps
         for contact in ranks:
             if contact.report.id not in self._members:

@@ -9,6 +9,8 @@ from typing import Any, Generic, Literal, TypeVar
 
 from ... import errors
 from ..._base.checks import ClosedError
+from ..._base.stopwatch import STOPPED
+from ..._protocol.pulse import Meter
 from ..._transport import Cancelled, Deadline
 from ..job import Job
 from ..replica import Replica
@@ -43,6 +45,7 @@ class Generations(Generic[_Replica]):
         carry: Iterable[Stateful],
         replica: _Replica,
         start_job: StartJob[_Replica],
+        meter: Meter,
     ) -> None:
         self.job: Job[_Replica] | None = None
         self.closed = False
@@ -69,7 +72,7 @@ class Generations(Generic[_Replica]):
                 f"this thread already has an elastic optimizer at {settings.server}, and a server "
                 "holds one job at a time; close that one, or use parameter groups"
             )
-        self.membership = RankMembership(settings)
+        self.membership = RankMembership(settings, meter)
         weakref.finalize(self, self.membership.close)
         # So that of ranks with a file each, the one with the newest becomes rank 0, and loads it.
         self.membership.steps = max(settings.steps, saved_steps)
@@ -124,6 +127,7 @@ class Generations(Generic[_Replica]):
 
     def end(self, farewell: Literal["left", "finished"] | None) -> None:
         self.closed = True
+        self.membership.meter.switch(STOPPED)
         if _open.get(self._key) is self:
             del _open[self._key]
         self.membership.close(farewell)

@@ -18,6 +18,7 @@ from typing import Any, Literal, TypeVar
 from ... import errors
 from ..._client.user_warnings import warn
 from ..._collective import Group, communicator_of
+from ..._protocol.pulse import Meter
 from ..batches import RankWeight, TrainingLoop
 from ..collectives import Collective
 from ..job import Job
@@ -53,9 +54,10 @@ class ElasticLoop(TrainingLoop[_Replica]):
         replica: _Replica,
         start_job: StartJob[_Replica],
         weight: RankWeight,
+        meter: Meter,
     ) -> None:
         self._settings = settings
-        self._generations = generations = Generations(settings, carry, replica, start_job)
+        self._generations = generations = Generations(settings, carry, replica, start_job, meter)
         self._membership, self.carried = generations.membership, generations.carried
         self._rewind = Rewind(self.carried)
         self._has_stepped = False  # in this process
@@ -276,6 +278,7 @@ class ElasticLoop(TrainingLoop[_Replica]):
             plan, self._saved_at = self._plan, self.steps
             order = plan.order if plan and self.steps < plan.end else self._saved_order
             checkpoint.save(self.job.replica, self.steps, order)
+            self._membership.saved = self.steps, monotonic()
 
     def _advance(self, *, stepped: bool) -> None:
         super()._advance(stepped=stepped)

@@ -15,9 +15,11 @@ from ... import errors
 from ..._base import forks
 from ..._base.forks import ProcessBound
 from ..._base.long_wait import LongWait
+from ..._base.stopwatch import WAIT
 from ..._base.wording import printable
 from ..._collective import Group, communicator_of, keyed_group
 from ..._protocol.elastic import Application, Generation, JobView, RankReport, Standing
+from ..._protocol.pulse import Meter
 from ..._transport import Address, Credentials, Deadline, Expired
 from ..roll_call import Team
 from .reporter import Reporter
@@ -40,10 +42,14 @@ class RankMembership(ProcessBound):
         generation: The last that it was given a place in.
         team: The job that trains in that generation, once it has started.
         busy_since: When the rank's present call began, by `monotonic`; None between calls.
+        saved: The steps of the last checkpoint that this rank wrote, and when.
     """
 
-    def __init__(self, settings: Elastic) -> None:
+    def __init__(self, settings: Elastic, meter: Meter) -> None:
         super().__init__()
+        self.meter = meter
+        self.saved: tuple[int, float] | None = None
+        self._sent = 0  # bytes, in the groups of earlier generations
         self.standing: Standing = "new"
         self.steps = settings.steps
         self.generation: Generation | None = None
@@ -79,7 +85,7 @@ class RankMembership(ProcessBound):
         # The socket only reserves the port. If this becomes rank 0, its group listens there.
         port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         port.bind(("", 0))
-        with self._changed:
+        with self.meter.held_up(WAIT), self._changed:
             self._application = Application("", port.getsockname()[1], edited, closing, admits)
             self._view = JobView()
             self._reporter.hurry()
@@ -136,6 +142,7 @@ class RankMembership(ProcessBound):
     def abandon(self) -> None:
         """Leaves the present generation's group, so that the others give it up too."""
         with self._changed:
+            self._sent = self._bytes_sent()
             group, port = self._group, self._port
             self._group = self._port = self.team = None
         if group is not None:
@@ -187,7 +194,14 @@ class RankMembership(ProcessBound):
                 own and msgspec.structs.replace(own, ip=ip),
                 self._farewell,
                 self._settings.job or "",
+                self.meter.pulse(),
+                self._bytes_sent(),
+                (saved := self.saved) and (saved[0], monotonic() - saved[1]),
             )
+
+    def _bytes_sent(self) -> int:
+        group = self._group
+        return self._sent + (0 if group is None else sum(communicator_of(group).bytes_sent()))
 
     def _receive(self, report: RankReport, view: JobView) -> None:
         with self._changed:

@@ -12,6 +12,7 @@ from ..._base import checks
 from ..._base.fixed_settings import fixed_settings
 from ..._client.remote_model import ServerOrClient
 from ..._collective import Group
+from ..._protocol.pulse import Report
 from ..._protocol.settings import Staleness
 from ..._tensors.compression import Compression
 from ..._training.base_optimizer import BaseOptimizer, start_loop
@@ -134,7 +135,13 @@ class DistributedOptimizer(BaseOptimizer[TorchReplica], OptimizerWrapper):
         self._hooks = BackwardHooks(self._loop.job.replica.averageable.values(), self._listener)
 
     @wrapper_step
-    def step(self, closure: Closure | None = None, *, weight: float | None = None) -> Any:
+    def step(
+        self,
+        closure: Closure | None = None,
+        *,
+        weight: float | None = None,
+        report: Report | None = None,
+    ) -> Any:
         """Averages the buffers and any gradients that are still local, and takes one step.
 
         Args:
@@ -142,6 +149,8 @@ class DistributedOptimizer(BaseOptimizer[TorchReplica], OptimizerWrapper):
                 elastic job calls it once, before the step.
             weight: This rank's share of the mean. It makes the ranks average again, so prefer
                 `weighted()`.
+            report: Up to 16 named numbers, such as a loss, for `gradpool watch` and `status`. They
+                go to the job's server, if it has one.
 
         Raises:
             NonFiniteError: A NaN or an infinity in any rank's gradients, and nothing has changed.
@@ -155,6 +164,8 @@ class DistributedOptimizer(BaseOptimizer[TorchReplica], OptimizerWrapper):
         """
         loop, passes = self._loop, self._passes
         loop.job.check_open()
+        if report is not None:
+            loop.job.options.meter.note(report)
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # its scheduler looks
         renewed = self._hooks.refresh()
         passes.missed = [p for p in renewed if p.grad is not None] if renewed else []

@@ -72,7 +72,7 @@ function renderTiles(workers, last, rates) {
     ["Workers", [count(among("present") + among("awaited")), troubled.join(", ") || "none lost"]],
     ["Pace", [`${number(Number(rates.rounds.toPrecision(2)))} /s`, pace(round, rates.rounds)]],
     ["Traffic", [`${bytes(rates.bytes)}/s`, rates.note]],
-    ...storageTiles(),
+    ...storageTiles(last.elastic),
   ];
   draw.list($("#tiles"), "#tile", tiles, draw.tile);
 }
@@ -83,14 +83,15 @@ function pace(round, perSecond) {
 }
 
 // Of the shard that is worst off.
-function storageTiles() {
+function storageTiles(elastic) {
   const lasts = job.servers.map(({ samples }) => samples.at(-1));
   const stores = lasts.map((sample) => sample?.storage ?? {});
   const age = Math.max(...stores.map((each, i) => job.now - lasts[i]?.end + (each.seconds_since_save ?? NaN)));
   const journal = stores.every((each) => each.journal);
   const version = Math.min(...stores.map((each) => each.saved_version));
-  let save = [`${duration(Math.round(age))} ago`, `version ${count(version)}${journal ? ", and a journal" : ""}`];
-  if (Number.isNaN(age)) save = journal ? ["journal", "keeps every round"] : ["none", "by this server"];
+  const what = `${elastic ? "step" : "version"} ${count(version)}`;
+  let save = [`${duration(Math.round(age))} ago`, journal ? `${what}, and a journal` : what];
+  if (Number.isNaN(age)) save = journal ? ["journal", "keeps every round"] : ["none", elastic ? "by any rank" : "by this server"];
   const standbys = stores.map((each) => each.standby).filter(Boolean);
   const standby = standbys.length === stores.length ? "ready" : standbys.length ? "for some" : "none";
   return [
