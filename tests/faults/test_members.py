@@ -231,7 +231,7 @@ def test_half_an_upload_never_counts(wired, deterministic):
 
 @tcp_only
 def test_stalled_senders_hold_up_nobody(wired, monkeypatch):
-    monkeypatch.setattr("gradpool._server.net.uploads._BUDGET_BYTES", 1)
+    monkeypatch.setattr("gradpool._server.net.transfers._BUDGET_BYTES", 1)
     ones = {"w": np.ones(1 << 19, np.float32)}
     server = wired.start(ones, optimizer=SGD)
     stalled = [stall_upload(wired, node, ones, 1000) for node in range(3)]

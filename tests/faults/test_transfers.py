@@ -14,7 +14,7 @@ import torch
 import gradpool as gp
 import gradpool.torch
 from gradpool._base import limits
-from gradpool._client.channels.large_payloads import ChannelTransfers
+from gradpool._client.channels.transfers import ChannelTransfers
 from gradpool._protocol import messages as protocol
 from gradpool._transport import Connection, Deadline, frames, segments
 from support.processes import gradpool as command
@@ -168,7 +168,7 @@ def test_an_abandoned_upload_is_no_part_of_the_next(site):
 
 
 def test_cut_uploads_are_kept_within_the_budget_and_not_for_ever(site, monkeypatch):
-    monkeypatch.setattr("gradpool._server.net.uploads._BUDGET_BYTES", 1)
+    monkeypatch.setattr("gradpool._server.net.transfers._BUDGET_BYTES", 1)
     server = site.start(model(0), optimizer=SGD)
     for node in range(4):
         proxy, client = site.proxied(node, connect_timeout=1)
@@ -203,8 +203,8 @@ def test_a_prefix_is_copied_however_the_buffers_are_cut():
 
 @pytest.mark.parametrize(("nodes", "at_once"), [(5, 5), (None, 2)])
 def test_uploads_that_a_round_will_hold_do_not_queue(nodes, at_once, monkeypatch):
-    monkeypatch.setattr("gradpool._server.net.uploads._BUDGET_BYTES", 1)
-    monkeypatch.setattr("gradpool._server.net.uploads._STALL_SECONDS", 1000)
+    monkeypatch.setattr("gradpool._server.net.transfers._BUDGET_BYTES", 1)
+    monkeypatch.setattr("gradpool._server.net.transfers._STALL_SECONDS", 1000)
     with Site(secure=False) as site:
         server, proxies, pushes = site.start(model(0), num_nodes=nodes, optimizer=SGD), [], []
         for node in range(5):

@@ -14,6 +14,7 @@ import json
 import logging
 import os
 import pathlib
+import select
 import socket
 import struct
 import tempfile
@@ -31,7 +32,6 @@ from gradpool._protocol import messages as protocol
 from gradpool._protocol.pulse import Pulse
 from gradpool._server.net.session import Session
 from gradpool._server.net.socket_session import SocketSession
-from gradpool._server.net.uploads import Uploads
 from gradpool._server.parameter_server import coordinator_of
 from gradpool._server.storage import journal
 from gradpool._server.storage.schedule import Schedule
@@ -45,9 +45,11 @@ from gradpool._transport import (
     Claims,
     Connection,
     Credentials,
+    Deadline,
     Principal,
     frames,
     handshake,
+    lanes,
 )
 from gradpool._update.optimizers import OptimizerMap
 from gradpool._update.state import StateRecord, TensorState
@@ -103,6 +105,8 @@ def check_reach(outcomes):
             kinds = {type(reply) for replies in returned for reply in replies or ()}
             missing = {protocol.Accepted, protocol.Parameters, protocol.Failure} - kinds
             assert not missing, f"no input to {target.__name__} was answered with {missing}"
+        elif target in (purposes, ranges):
+            assert b"opening" in returned, f"no input to {target.__name__} was delivered"
         elif target in (token, checkpoint_parts, journal_bytes, journal_entries):
             assert True in returned and False in returned, f"{target.__name__} took all or none"
 
@@ -118,6 +122,49 @@ def stranger(variant, pieces):
         except (gp.AuthenticationError, gp.ProtocolError, Broken):
             return
     raise AssertionError("a stranger was admitted")
+
+
+def purposes(variant, pieces):
+    """What comes with a proof that holds. No made-up ticket makes a connection a lane."""
+    purpose = msgspec.Raw(pieces[0] if pieces and pieces[0] else b"\xc0")
+    messages = handshake.Greeting("server", b"", True), handshake.Proof(b"right", purpose)
+    data = b"".join([*(_frame(protocol.encode(each)) for each in messages), *pieces[1:]])[:8192]
+    credentials, tickets = Credentials(b"secret", tls=False), lanes.Tickets()
+    with (
+        _receiving(data) as (connection, _),
+        contextlib.closing(connection),
+        mock.patch.object(handshake, "_digest", lambda *_: b"right"),
+        contextlib.suppress(gp.AuthenticationError, gp.ProtocolError, Broken),
+    ):
+        assert handshake.admit(connection, "server", credentials, None, tickets=tickets)
+        return connection.receive(Deadline(30))
+
+
+def ranges(variant, pieces):
+    """Bytes on three lanes in turn. Each that comes out was sent for that place in the stream."""
+    wires = [b"".join(pieces[lane::3])[:8192] for lane in range(3)]
+    offered = collections.defaultdict(set)
+    for wire in wires:
+        while len(wire) >= lanes.HEADER.size:
+            offset, size, *_ = lanes.HEADER.unpack_from(wire)
+            wire = wire[lanes.HEADER.size :]
+            for place, byte in enumerate(wire[:size], offset):
+                offered[place].add(byte)
+            wire = wire[size:]
+    with contextlib.ExitStack() as stack:
+        pairs = [[stack.enter_context(end) for end in socket.socketpair()] for _ in wires]
+        for (near, far), wire in zip(pairs, wires, strict=True):
+            near.setblocking(False)
+            far.sendall(wire)
+        merged = stack.enter_context(contextlib.closing(lanes.Lanes(pairs[0][0])))
+        for near, _ in pairs[1:]:
+            merged.add(near)
+        received, target = b"", memoryview(bytearray(1 + variant))
+        with contextlib.suppress(ConnectionError):
+            while merged.poll(select.POLLIN, 0):
+                received += target[: merged.recv_into(target)]
+    assert all(byte in offered[place] for place, byte in enumerate(received))
+    return received
 
 
 def stream(variant, pieces):
@@ -232,6 +279,7 @@ TARGETS = [
     *(stranger, stream, requests),
     *(checkpoint_bytes, checkpoint_parts, journal_bytes, journal_entries),
     *(rows, worker, token),
+    *(purposes, ranges),
 ]
 
 
@@ -254,7 +302,7 @@ def _serve(server, data, claims=None, check=lambda server: None):
         connection.trust()
         if claims is not None:  # which come only over TCP
             connection.principal, connection.is_local = Principal(claims=claims), False
-        SocketSession(connection, server._coordinator, Uploads()).serve()
+        SocketSession(connection, server._coordinator).serve()
         replies = Connection(far, "the server")
         replies.trust()
         with contextlib.suppress(Broken):
@@ -361,6 +409,10 @@ def seeds():
         yield seed(stranger, 0, [_frame(protocol.encode(message)) for message in greeting])
         yield seed(token, 0, [text[:-64], text[-64:]])
     yield seed(token, 0, [b"gp1:worker=1:max-weight=inf:" + bytes(32).hex().encode()])
+    for purpose in (b"opening", False), (b"opening", True), (b"", False, bytes(32)):
+        yield seed(purposes, 0, [protocol.encode(handshake.Purpose(*purpose))])
+    parts = {4: b"ing", 0: b"op", 2: b"en"}
+    yield seed(ranges, 2, [lanes.HEADER.pack(at, len(b), 8, 32) + b for at, b in parts.items()])
     yield seed(journal_bytes, 0, [path.read_bytes() for path in sorted(_JOURNAL.glob("*.[0-9]"))])
     for variant in range(len(ROW_SETTINGS)):
         for tensor, width, skip, ids in (0, 3, 0, [0, 1]), (1, 2, 1, [0, 2]), (0, 3, 0, [0, 99]):

@@ -76,7 +76,7 @@ class Coordinator:
         self.setup = ShardSetup(state)
         self.arbiter = Arbiter()  # apart from `state`: it is relearnt after a restart, not saved
         self.pulses, self.sampler = Pulses(), Sampler()  # which only watchers need
-        self.transfers = Transfers()
+        self.transfers = Transfers(state)
         self.previews = Previews(state, self.read, self.transfers)
         self.submitters = Submitters()
         self.decoding = threading.RLock()

@@ -43,12 +43,13 @@ _STARVED_ROUND_TRIPS = 2
 _QUEUE = 1.25  # a round trip this much above the least shows that the link is full
 _BUFFER_BOUND_BYTES = 2 << 20  # in flight, from which the socket's buffer is about to set the rate
 _GROWTH = 8
+_SHARE_SECONDS = 1.0  # how often a stream works out its share of the budget
 _RETRY_SECONDS = 10.0  # after a lane could not be opened
 
 _streams: "weakref.WeakValueDictionary[int, Lanes]" = weakref.WeakValueDictionary()  # all open ones
 
 
-class _Lane:
+class _LaneSocket:
     """One non-blocking socket, with the range that is going out on it and the one coming in."""
 
     def __init__(self, sock: socket.socket) -> None:
@@ -82,12 +83,14 @@ class Lanes:
         """`dial`, on the client's side, opens one more lane or raises OSError."""
         self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)  # a lane has been added
         weakref.finalize(self, os.close, self._wake).atexit = False
-        self._lanes = [_Lane(first)]
+        self._lanes = [_LaneSocket(first)]
         self._life = Deadline()  # cancelled when the stream is interrupted or closed
         self.failure: str | None = None  # why the first lane broke
 
         self._sent = 0  # the offset of the next range
-        self._roomy: list[_Lane] = []  # those that had room at the last poll, and have had no range
+        self._roomy: list[
+            _LaneSocket
+        ] = []  # those that had room at the last poll, and have had no range
         self._unflushed = 0  # the size of a frame's last range, until the kernel has all the frame
 
         self._received = 0  # the offset of the next byte to hand over
@@ -99,6 +102,7 @@ class Lanes:
         self._next_dial = 0.0
         self._wanted = 1  # by this side
         self._peer_wants, self._peer_affords = 1, 1
+        self._affords, self._affords_until = 1, 0.0
         self._starved = 0.0  # for how many round trips more lanes would have helped
         self._sampled_at = monotonic()
         _streams[id(self)] = self
@@ -107,7 +111,7 @@ class Lanes:
         return len(self._lanes)
 
     def add(self, sock: socket.socket) -> None:
-        self._lanes.append(_Lane(sock))
+        self._lanes.append(_LaneSocket(sock))
         if self._life.cancelled:
             sock.close()
         os.eventfd_write(self._wake, 1)
@@ -217,22 +221,22 @@ class Lanes:
                 elif not self._unflushed:
                     self._roomy.append(lane)
 
-    def _send_range(self, lane: _Lane, data: memoryview) -> int:
+    def _send_range(self, lane: _LaneSocket, data: memoryview) -> int:
         """Little is queued on each lane, or the whole frame would wait for the slowest one."""
         unsent = max(TcpState.of(lane.socket).congestion_window // 2, _LEAST_UNSENT)
         lane.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, unsent)
         size = min(len(data), unsent // 2 - HEADER.size)
-        header = HEADER.pack(self._sent, size, self._wanted, _affordable())
+        header = HEADER.pack(self._sent, size, self._wanted, self._affordable())
         lane.unsent, self._sent = memoryview(header + data[:size]), self._sent + size
         lane.flush()
         return size
 
-    def _may_read(self, lane: _Lane) -> bool:
+    def _may_read(self, lane: _LaneSocket) -> bool:
         """A lane's offsets only rise, so the next byte is never behind one that must wait."""
         has_room = self._held < _REORDER_BYTES * len(self._lanes)
         return has_room or not lane.left or lane.offset == self._received
 
-    def _read(self, lane: _Lane) -> None:
+    def _read(self, lane: _LaneSocket) -> None:
         most = self._held + _READ_BYTES
         with contextlib.suppress(*WOULD_BLOCK):
             while self._held < most and self._may_read(lane):
@@ -248,7 +252,7 @@ class Lanes:
                 else:
                     self._begin_range(lane, header)
 
-    def _begin_range(self, lane: _Lane, header: bytes) -> None:
+    def _begin_range(self, lane: _LaneSocket, header: bytes) -> None:
         offset, size, self._peer_wants, self._peer_affords = HEADER.unpack(header)
         if not size or offset < max(lane.offset, self._received):
             raise ConnectionError(f"the peer sent an empty or repeated range, at byte {offset}")
@@ -271,11 +275,20 @@ class Lanes:
         if self._wanted > len(self._lanes):
             self._open_lanes()
 
+    def _affordable(self) -> int:
+        """How many lanes this stream may have: an equal share of the budget, while that lasts."""
+        if (now := monotonic()) >= self._affords_until:
+            added = [len(each) - 1 for ref in _streams.valuerefs() if (each := ref())]
+            share, spare = _budget() // max(len(added), 1), _budget() - sum(added)
+            self._affords = max(min(1 + share, len(self) + spare, limits.LANES), 1)
+            self._affords_until = now + _SHARE_SECONDS
+        return self._affords
+
     def _open_lanes(self) -> None:
         if self._dial is None or monotonic() < self._next_dial:
             return
         self._dialling = [thread for thread in self._dialling if thread.is_alive()]
-        goal = min(max(self._wanted, self._peer_wants), self._peer_affords, _affordable())
+        goal = min(max(self._wanted, self._peer_wants), self._peer_affords, self._affordable())
         for _ in range(goal - len(self._lanes) - len(self._dialling)):
             thread = threading.Thread(target=self._open_lane, name="gradpool-lane", daemon=True)
             with contextlib.suppress(RuntimeError):  # out of threads
@@ -337,8 +350,3 @@ def _is_starved(state: TcpState, bbr: bool) -> bool:
 def _budget() -> int:
     """How many lanes this process may add. Its other connections and its files come first."""
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, limits.ALL_LANES)
-
-
-def _affordable() -> int:
-    """How many lanes a stream may have: an equal share of the budget."""
-    return min(1 + _budget() // max(len(_streams), 1), limits.LANES)

@@ -14,8 +14,8 @@ from ..._transport import Address, Broken, Connection, Credentials, Deadline, di
 from ..._transport.segments import LARGE_BYTES
 from ...errors import ProtocolError
 from .failover import ServerAddresses
-from .large_payloads import ChannelTransfers
 from .shared_memory import Arenas, Planes
+from .transfers import ChannelTransfers
 
 _log = logging.getLogger("gradpool.client")
 

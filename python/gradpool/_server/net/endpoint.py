@@ -19,7 +19,6 @@ from ..parameter_server import ParameterServer, coordinator_of
 from ..report import report
 from .roles import Gate
 from .socket_session import SocketSession
-from .uploads import Uploads
 
 _log = logging.getLogger("gradpool.server")
 
@@ -44,7 +43,6 @@ class Endpoint(ProcessBound, Closing):
         super().__init__()
         self._coordinator = coordinator = coordinator_of(server)
         self._schedule = schedule
-        self._uploads = Uploads()
         self._lock = threading.Lock()
         self._connections: set[Connection] = set()
         self._closing = threading.Event()
@@ -154,7 +152,7 @@ class Endpoint(ProcessBound, Closing):
             with self._gate.place_for(connection.principal.claims) as has_room:
                 if not has_room:
                     return connection.close()
-                SocketSession(connection, self._coordinator, self._uploads).serve()
+                SocketSession(connection, self._coordinator).serve()
         finally:
             with self._lock:
                 self._connections.remove(connection)

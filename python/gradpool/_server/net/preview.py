@@ -25,8 +25,10 @@ from typing import Any
 import numpy as np
 
 from ..._native import Pinned, Tensors
+from ..._protocol import messages as protocol
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Layout, Spec
+from ..._transport import Connection
 from ..._update.optimizers import OptimizerMap
 from ..._update.state import TensorState
 from ..._update.stepper import Stepper
@@ -36,21 +38,20 @@ from ..machine.model import ServedModel
 from ..machine.payloads import PushedTensors
 from ..machine.records import Contribution
 from ..machine.state import ServerState
-from .transfers import Transfer, Transfers
+from .transfers import Transfers, Upload
 
 _log = logging.getLogger("gradpool.server")
 
 _ALIGNMENT = 64  # of tensors in a payload, and so of the ranges
 _LEAST_BYTES, _MOST_BYTES = 128 << 10, 8 << 20  # in one step
+_FRAME_BYTES = 64 << 10  # small, since a client stops sending while it reads one
 _MOST_ARRAYS = 100_000  # contributors times tensors, past which the bookkeeping costs too much
 _LOOK_SECONDS = 0.01  # between two attempts to start a preview
 # An upload is slow once it has taken this many seconds at under this many bytes a second. On a fast
 # link the second pass would cost more than it saves, and loopback is slow only for want of a CPU.
 _SLOW, _SLOW_ON_LOOPBACK = (0.01, 300e6), (0.1, 60e6)
 
-_Source = tuple[
-    Contribution, PushedTensors, Transfer | None
-]  # with its upload, unless it is all there
+_Source = tuple[Contribution, PushedTensors, Upload | None]  # None if it is all there
 
 
 class Preview:
@@ -191,7 +192,7 @@ class Previews:
         if now < self._next_look:
             return None
         self._next_look = now + _LOOK_SECONDS
-        if uploads := [each for each in self._transfers.current() if each.draft is not None]:
+        if uploads := [each for each in self._transfers.uploads() if each.draft is not None]:
             slow = any(_is_slow(each, now) for each in uploads)
             self.links_are_slow |= slow
             if slow:
@@ -199,7 +200,7 @@ class Previews:
                 return started
         return None
 
-    def _start(self, uploads: list[Transfer]) -> Preview | None:
+    def _start(self, uploads: list[Upload]) -> Preview | None:
         state, rounds, settings = self._state, self._state.rounds, self._state.settings
         if (preview := self._latest()) is not None and preview.version == rounds.version:
             return preview
@@ -240,7 +241,32 @@ class Previews:
         return preview
 
 
-def _is_slow(upload: Transfer, now: float) -> bool:
+class PreviewSender:
+    """Streams the preview of one push's reply, on its connection's thread."""
+
+    def __init__(self, previews: Previews, connection: Connection, size: int) -> None:
+        self._previews, self._connection, self._size = previews, connection, size
+        self._preview: Preview | None = None
+        self._sent = 0
+
+    def send_more(self) -> None:
+        """Sends as much of the coming version as is known, and as the socket takes at once."""
+        preview = self._preview or self._previews.current()
+        if preview is not None and preview.size == self._size:
+            self._preview = preview
+            while (ready := preview.ready(self._sent)) and self._connection.writable():
+                part = ready[:_FRAME_BYTES]
+                self._connection.send(protocol.encode(protocol.PreviewPart()), None, [part])
+                self._sent += len(part)
+
+    def came_true(self, real: Tensors) -> int:
+        """How many bytes at the start of the real reply the client has already."""
+        if self._preview is None or not isinstance(real, Pinned):
+            return 0
+        return min(self._sent, self._preview.confirmed(real))
+
+
+def _is_slow(upload: Upload, now: float) -> bool:
     connection = upload.connection
     if connection is None or connection.is_local:
         return False

@@ -9,15 +9,16 @@ from ..._base import limits
 from ..._native import Pinned, Region, Tensors
 from ..._protocol import messages as protocol
 from ..._tensors.layout import Indices, Layout
-from ..._transport import Broken, Claims, Connection, Deadline, Expired, Stalled
+from ..._transport import Broken, Claims, Connection, Deadline, Expired, Stalled, segments
 from ..._transport.segments import LARGE_BYTES
 from ...errors import AuthenticationError, GradpoolError, ProtocolError
 from ..coordinator import Coordinator
 from ..machine.payloads import Push, Staged
 from ..runner import JournalFailedError
-from . import roles, standby, uploads
-from .large_payloads import SessionTransfers
+from . import roles, standby
+from .preview import PreviewSender
 from .session import Answer, Session
+from .transfers import Download, Transfer, Upload
 
 _log = logging.getLogger("gradpool.server")
 
@@ -29,14 +30,13 @@ _PREVIEW_SECONDS = 0.02  # how often a client that waits for a round is sent mor
 class SocketSession:
     """Lives on its connection's thread."""
 
-    _large: SessionTransfers  # once the client has said hello
+    _hello: protocol.Hello  # once the client has said it
 
-    def __init__(
-        self, connection: Connection, coordinator: Coordinator, turns: uploads.Uploads
-    ) -> None:
+    def __init__(self, connection: Connection, coordinator: Coordinator) -> None:
         self._connection = connection
         self._coordinator = coordinator
-        self._turns = turns
+        self._may_resume = False  # a transfer that was cut, in the connection's first request
+        self._preview: PreviewSender | None = None  # from a push until the reply to its pull
         self._claims = connection.principal.claims  # None for the root
         self._arenas: dict[int, tuple[Region, Tensors]] = {}  # the client's memory, mapped here
         self._leases: dict[int, Pinned] = {}
@@ -60,8 +60,7 @@ class SocketSession:
             if not isinstance(hello, protocol.Hello):
                 return self._coordinator.arbiter.serve(connection, hello)
             session = Session(self._coordinator, hello, self._check_client, self._tell_client)
-            self._large = SessionTransfers(connection, self._coordinator, self._turns, hello)
-            session.welcome.uploaded = self._large.uploaded
+            self._take_over(hello, session.welcome)
             connection.send(protocol.encode(session.welcome), None)
             while self._exchange(session):
                 pass
@@ -80,11 +79,18 @@ class SocketSession:
             self._leases.clear()
             self._arenas.clear()
             if stalled:  # a suspended worker is not lost, so its session stays open meanwhile
-                self._large.expect_preview(0)
+                self._preview = None
                 connection.outlast_stall()
             if session is not None:
                 session.close(dropped=True)
             connection.close()
+
+    def _take_over(self, hello: protocol.Hello, welcome: protocol.Welcome) -> None:
+        """Finds what the client's last connection left unfinished."""
+        kept = self._coordinator.transfers.take_over(hello)
+        self._hello, self._may_resume = hello, kept is not None
+        if isinstance(kept, Upload):
+            welcome.uploaded = kept.sequence, kept.done
 
     def _exchange(self, session: Session) -> bool:
         connection = self._connection
@@ -98,9 +104,12 @@ class SocketSession:
             connection.skip_payload(None)
             connection.send(protocol.encode(verdict), None)
             return True
-        large = self._large
-        resumed = large.resumed_download(request) if large.may_resume else None
-        reply, tensors = resumed or self._answer(session, request)
+        kept = self._coordinator.transfers.claim(self._hello, request) if self._may_resume else None
+        resumed = kept if isinstance(kept, Download) and not connection.payload_left else None
+        reply, tensors = (
+            (resumed.reply, resumed.tensors) if resumed else self._answer(session, request, kept)
+        )
+        self._may_resume = False
 
         fds: list[int] = []
         try:
@@ -118,7 +127,10 @@ class SocketSession:
                 and type(reply) is protocol.Parameters
                 and tensors.nbytes >= LARGE_BYTES
             ):
-                session.traffic.sent += large.send(request, reply, tensors)
+                download = resumed or Download(
+                    client=self._hello, size=tensors.nbytes, reply=reply, tensors=tensors
+                )
+                session.traffic.sent += self._download(request, download)
             else:
                 message = protocol.encode(reply)
                 session.traffic.sent += len(message)
@@ -127,8 +139,6 @@ class SocketSession:
             for fd in fds:
                 os.close(fd)
         session.finish()
-        if large.may_resume:
-            large.drop_kept()
         return not isinstance(request, protocol.Goodbye)
 
     def _screen(
@@ -144,9 +154,9 @@ class SocketSession:
                 _log.warning("refused %s: %s", self._connection.peer, error)
             return session.refuse(request, error)
 
-    def _answer(self, session: Session, request: protocol.Request) -> Answer:
+    def _answer(self, session: Session, request: protocol.Request, kept: Transfer | None) -> Answer:
         try:
-            payload = self._receive(session, request)
+            payload = self._receive(session, request, kept)
         except ProtocolError:
             raise  # its payload may be of any size, and is not worth waiting for
         except (GradpoolError, ValueError, TypeError, MemoryError, OSError) as error:
@@ -162,17 +172,18 @@ class SocketSession:
             for region, _ in self._arenas.values():
                 region.evict()
 
-    def _receive(self, session: Session, request: protocol.Request) -> Tensors | Staged | None:
+    def _receive(
+        self, session: Session, request: protocol.Request, kept: Transfer | None
+    ) -> Tensors | Staged | None:
         size = self._connection.payload_left
         if isinstance(request, protocol.Contribute):
-            if self._large.wants_preview:
-                self._large.expect_preview(0)
+            self._preview = None
             if request.arena is not None and not size:
                 return self._in_arena(request, request.arena)
             request.checked = False  # only a client that shares its memory is taken at its word
         expected = session.payload_layout(request)
         wanted = 0 if expected is None else expected[0].native.packed_bytes(expected[1])
-        resumes = self._large.may_resume and 0 < size < wanted >= LARGE_BYTES
+        resumes = self._may_resume and 0 < size < wanted >= LARGE_BYTES
         if size != wanted and not resumes:
             raise ProtocolError(f"{type(request).__name__} came with {size} bytes, not {wanted}")
         if expected is None:
@@ -182,20 +193,51 @@ class SocketSession:
             self._connection.receive_into(staged.tensors.segments(), None)
             return staged
 
-        def draft(tensors: Tensors) -> Push | None:
-            if not isinstance(request, protocol.Contribute) or not previewable:
-                return None
-            try:
-                return session.push_of(request, tensors, None)
-            except (GradpoolError, ValueError, TypeError):
-                return None  # it will be refused in the same words once it has come
+        transfers = self._coordinator.transfers
+        if size == wanted:
+            kept = transfers.new_upload(self._hello, request, size)
+        elif not isinstance(kept, Upload) or kept.size != wanted or kept.done < wanted - size:
+            raise Broken("the start of this upload is no longer kept")
+        return self._upload(session, request, kept, *expected)
 
+    def _upload(
+        self,
+        session: Session,
+        request: protocol.Request,
+        upload: Upload,
+        layout: Layout,
+        indices: Indices,
+    ) -> Staged:
+        """Takes a large payload, and meanwhile sends the preview if there is one to be had."""
+        previews, model = self._coordinator.previews, self._coordinator.state.model
         # Of the model's own layout, and so not compressed.
-        model = self._coordinator.state.model
-        previewable = self._coordinator.previews.possible and model and expected[0] is model.layout
-        if previewable and isinstance(request, protocol.Contribute) and request.preview:
-            self._large.expect_preview(wanted)
-        return self._large.receive(request, wanted, lambda: self._stage(request, *expected), draft)
+        plain = previews.possible and model is not None and layout is model.layout
+        if plain and isinstance(request, protocol.Contribute) and request.preview:
+            self._preview = PreviewSender(previews, self._connection, upload.size)
+
+        def stage() -> tuple[Staged, Push | None]:
+            staged = self._stage(request, layout, indices)
+            if plain and isinstance(request, protocol.Contribute):
+                # It will be refused in the same words once it has come.
+                with contextlib.suppress(GradpoolError, ValueError, TypeError):
+                    return staged, session.push_of(request, staged.tensors, None)
+            return staged, None
+
+        meanwhile = self._preview.send_more if self._preview else lambda: None
+        return self._coordinator.transfers.receive(upload, self._connection, stage, meanwhile)
+
+    def _download(self, request: protocol.Request, download: Download) -> int:
+        """Sends a large reply, less the bytes that the client has. Returns the message's size."""
+        pull, tensors, offset = protocol.pull_of(request), download.tensors, 0
+        if pull is not None and pull.resume is not None:
+            # The digest decides, since a version's number does not always fix its bytes.
+            _, count, digest = pull.resume
+            if count <= tensors.nbytes and segments.digest(tensors.segments(), count) == digest:
+                offset = count
+        elif self._preview is not None:
+            offset = self._preview.came_true(tensors)
+        self._preview = None
+        return self._coordinator.transfers.send(download, self._connection, offset)
 
     def _stage(self, request: protocol.Request, layout: Layout, indices: Indices) -> Staged:
         if isinstance(request, protocol.Contribute):
@@ -258,9 +300,9 @@ class SocketSession:
         if self._connection.readable():
             raise Broken("the client hung up while it waited")
         self._evict_if_summed()
-        if self._large.wants_preview:
+        if self._preview is not None:
             self._connection.tolerate_full_window()
-            self._large.send_preview()
+            self._preview.send_more()
             if self._coordinator.previews.links_are_slow:  # but less often in a large round
                 return min(
                     max(_PREVIEW_SECONDS, len(self._coordinator.state.rounds.pending) / 1000),

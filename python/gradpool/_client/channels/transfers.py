@@ -6,12 +6,14 @@ the reply to a push, which the server sends while the push is still arriving. It
 its own, and reaches the caller's arrays only as far as the real reply leaves those bytes out.
 """
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
 
 import numpy as np
 
+from ..._base.progress_bar import progress_bar
 from ..._protocol import messages as protocol
 from ..._transport import Broken, Connection, Deadline, Expired, segments
 from ...errors import ProtocolError
@@ -39,6 +41,7 @@ class ChannelTransfers:
         self._preview: _Prefix | None = None
         self._preview_bytes = 0  # the most that the last push's preview can have
         self._cut: tuple[protocol.Pull, int, _Prefix] | None = None  # with the version
+        self._has_downloaded = False  # only the first download, of the model, shows a progress bar
 
     def connected(self, welcome: protocol.Welcome) -> None:
         self._uploaded, self._preview, self._preview_bytes = welcome.uploaded, None, 0
@@ -131,8 +134,11 @@ class ChannelTransfers:
         def progress(count: int) -> None:
             prefix.count += count
 
+        bar = progress_bar(f"Downloading from {self._name}", size, lambda: prefix.count)
         try:
-            connection.receive_into(segments.after(target, skipped), deadline, progress)
+            with contextlib.nullcontext() if self._has_downloaded else bar:
+                connection.receive_into(segments.after(target, skipped), deadline, progress)
+            self._has_downloaded = True
         except (Broken, Expired) as error:
             if isinstance(error, Broken):
                 self._cut, self.holds_something = (pull, version, prefix), True
