@@ -32,7 +32,8 @@ class Sampler:
             if time.monotonic() < self._due:
                 return
             began, after, end = time.thread_time(), read(), time.monotonic()
-            if self._last is not None:
+            # A standby only keeps up, so that its first sample has the pushes that waited for it.
+            if self._last is not None and not (after.storage and after.storage.standing_by):
                 self.history.add(sample_between(self._last[1], after, self._last[0], end))
             self._last, self._due = (end, after), end + (time.thread_time() - began) / _SHARE
 
@@ -42,7 +43,8 @@ def sample_between(
 ) -> JobSample:
     """What happened between two readings. A server with no model shows its elastic job."""
     if after.elastic is not None and not after.num_parameters:
-        return _of_ranks(before.elastic, after.elastic, start, end)
+        standby = None if after.storage is None else after.storage.standby
+        return _of_ranks(before.elastic, after.elastic, start, end, standby)
     earlier = {each.worker_id: each for each in before.workers}
     awaited = after.waiting_for if after.pending_updates else []
     states: dict[str, Attendance] = dict.fromkeys(map(str, awaited), "awaited")
@@ -70,8 +72,8 @@ def sample_between(
         elastic=False,
         version=after.current_version,
         rounds=max(min(after.current_version - before.current_version, most), 0),
-        received=after.bytes_received - before.bytes_received,
-        sent=after.bytes_sent - before.bytes_sent,
+        received=max(after.bytes_received - before.bytes_received, 0),
+        sent=max(after.bytes_sent - before.bytes_sent, 0),
         states=states,
         news=news,
         storage=after.storage,
@@ -79,7 +81,7 @@ def sample_between(
 
 
 def _of_ranks(
-    before: ElasticStats | None, after: ElasticStats, start: float, end: float
+    before: ElasticStats | None, after: ElasticStats, start: float, end: float, standby: str | None
 ) -> JobSample:
     # A rank's counts begin with its second reading, since it may be older than this server.
     earlier = {_name(each): each for each in before.members if each.pid} if before else {}
@@ -102,7 +104,10 @@ def _of_ranks(
     states.pop(":0", None)  # has not reported to this run of the server
     rounds = max(after.steps - before.steps, 0) if before and earlier else 0
     storage = StorageStats(
-        journal=False, saved_version=after.saved_steps, seconds_since_save=after.seconds_since_save
+        journal=False,
+        saved_version=after.saved_steps,
+        seconds_since_save=after.seconds_since_save,
+        standby=standby,
     )
     return JobSample(start, end, True, after.steps, rounds, 0, sent, states, news, storage)
 

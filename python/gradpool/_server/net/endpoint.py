@@ -158,8 +158,7 @@ class Endpoint(ProcessBound, Closing):
                 self._connections.remove(connection)
 
     def _sample(self) -> None:
-        if self._coordinator.serving.is_set():
-            self._coordinator.sampler.tick(lambda: report(self._coordinator))
+        self._coordinator.sampler.tick(lambda: report(self._coordinator))
 
     def _keep_house(self) -> None:
         while not self._closing.wait(_TICK_SECONDS):
