@@ -164,6 +164,7 @@ def test_a_fault_ends_it_and_leaves_no_process(fault, flags):
         assert not any(worker.is_running() for worker in workers)
 
 
+@pytest.mark.slow
 def test_kill_ends_one_rank_by_sigkill_and_the_rest_count_every_batch_once():
     done = under(WATCHING, "demo", "--kill", "--json")
     assert done.returncode == 0, done.stderr

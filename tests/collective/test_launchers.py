@@ -78,6 +78,7 @@ def test_plain_python_is_a_group_of_one(launch):
     assert launch(sys.executable) == ["0 of 1: 1"]
 
 
+@pytest.mark.slow
 def test_gradpool_run_serves_torch_distributed_too(launch):
     pytest.importorskip("torch")
     lines = launch(sys.executable, "-m", "gradpool", "run", "-n", "2", args=["torch"])

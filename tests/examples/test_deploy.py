@@ -62,6 +62,7 @@ with gp.Group(connect_timeout=30) as group:
     assert printed.splitlines() == ["4 True"] * 4
 
 
+@pytest.mark.slow
 def test_the_slurm_script_saves_in_a_new_home_and_resumes_when_requeued(run_recipe, tmp_path):
     train = """
 import sys, numpy as np, gradpool as gp

@@ -20,6 +20,7 @@ def losses(*command):
     return [float(figure) for figure in re.findall(r"loss (\d\.\d+)", done.stdout)]
 
 
+@pytest.mark.slow
 def test_spawned_ranks_learn_with_ddp_on_the_backend():
     first, *_, last = losses(sys.executable, EXAMPLES / "torch_backend.py")
     assert last < min(first, 0.01)
@@ -37,6 +38,7 @@ def test_a_program_may_exit_with_its_group_open_and_calls_unfinished():
         script.succeeds()
 
 
+@pytest.mark.slow
 def test_jax_learns_on_two_ranks_what_it_learns_alone(monkeypatch):
     pytest.importorskip("jaxlib")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")

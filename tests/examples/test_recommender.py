@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "recommender.py"
 
 
+@pytest.mark.slow
 def test_workers_on_shards_reach_one_processs_error():
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(

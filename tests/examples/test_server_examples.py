@@ -32,6 +32,7 @@ def test_local_replicas_learn_the_digits_alike(tmp_path):
     assert others == [first] * 3
 
 
+@pytest.mark.slow
 def test_four_workers_reach_95_percent_with_and_without_waiting(tmp_path):
     synchronous, asynchronous = accuracies("slow_worker.py", tmp_path)
     assert min(synchronous, asynchronous) >= 95

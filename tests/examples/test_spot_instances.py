@@ -12,6 +12,7 @@ from support.modules import tiny_gpt2
 
 
 @pytest.mark.timeout(300)  # the imports alone are slow on a busy machine
+@pytest.mark.slow
 def test_streaming_diloco_learns_while_workers_join_die_and_leave_and_the_server_vanishes(tmp_path):
     with namespaces.loopback_only():  # which skips the test where there can be none
         text, plot = tiny_gpt2(tmp_path), tmp_path / "plot.png"

@@ -9,6 +9,7 @@ import pytest
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.slow
 def test_what_passes_on_gloo_passes_on_gradpool():
     path = os.pathsep.join([str(pathlib.Path(__file__).parents[1]), *sys.path])
     done = subprocess.run(

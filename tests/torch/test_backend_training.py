@@ -117,6 +117,7 @@ def distributed_tensors(rank):
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.slow
 def test_ddp_fully_shard_and_checkpoints_give_what_they_give_on_gloo(hosts, tmp_path):
     def main(rank, gloo):
         data_parallel(rank, gloo)
@@ -153,6 +154,7 @@ def test_a_sharded_module_is_refused_by_name(tmp_path):
     alone(check, tmp_path)
 
 
+@pytest.mark.slow
 def test_torch_compile_traces_nothing_of_gradpools(tmp_path):
     def check():
         plain, hooked = (DistributedDataParallel(nn.Linear(2, 1)) for _ in range(2))

@@ -20,6 +20,7 @@ def figures(output):
     return [float(figure) for figure in re.findall(r"\d\.\d{3}$", output, re.MULTILINE)]
 
 
+@pytest.mark.slow
 def test_the_convolutional_network_learns_digits_under_torchrun():
     options = (
         "--nproc-per-node=2 --local-addr=127.0.0.1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
