@@ -55,6 +55,7 @@ chaos: $(VENV)/has-gradpool
 	PYTHONPATH=tests $(BIN)/python -m support.chaos --no-journal $(ARGS)
 	PYTHONPATH=tests $(BIN)/python -m support.bucket_chaos $(ARGS)
 	PYTHONPATH=tests $(BIN)/python -m support.elastic_chaos $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m support.loader_chaos $(ARGS)
 
 fuzz: $(VENV)/has-gradpool $(VENV)/group-fuzz
 	mkdir -p $(BUILD)/fuzz

@@ -5,17 +5,20 @@ the next applied one, less an ordinary step's. A batch is lost if its step is ne
 step without a failure is on two ranks, against the same job with fixed ranks.
 """
 
+import contextlib
 import operator
 import os
 import signal
 import time
+
+import numpy as np
 
 import gradpool as gp
 
 from ..harness.processes import rank, ranks, require, run
 from ..harness.rows import GRADPOOL, Contestant, Row
 from ..harness.timing import time_steps
-from ..harness.work import Work
+from ..harness.work import Array, Work, verify
 from . import elastic_peer
 from .elastic_work import (
     BATCH,
@@ -23,10 +26,13 @@ from .elastic_work import (
     VICTIM,
     build,
     cost_of_kill,
+    loss,
     train,
     verify_training,
     whole_batches,
 )
+
+_LOADER_BATCH, _EPOCHS = 64, 3
 
 
 def _step_rank(work: Work, elastic: bool) -> list[float]:
@@ -58,6 +64,51 @@ def _kill_rank(work: Work) -> dict[str, float]:
                 os.kill(os.getpid(), signal.SIGKILL)
     verify_training(work, model, whole_batches(work))
     return cost_of_kill(work, ends)
+
+
+class _Decoded:
+    """A data set whose rows take about as long to make as a small image to decode."""
+
+    def __init__(self, work: Work) -> None:
+        self._count, self._width = _LOADER_BATCH * work.steps, work.shapes[0][1]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, row: int) -> Array:
+        pixels = np.random.default_rng(row).standard_normal((32, self._width), np.float32)
+        return np.asarray(pixels.mean(0))
+
+
+def _epoch_rank(work: Work, elastic: bool) -> list[float]:
+    """Each epoch's seconds, with the start of its workers."""
+    import torch
+
+    import gradpool.torch
+
+    (model, optimizer), data, seconds = build(work), _Decoded(work), []
+    with contextlib.ExitStack() as stack:
+        if elastic:
+            optimizer = gradpool.torch.DistributedOptimizer(model, optimizer, elastic=gp.Elastic())
+            stack.enter_context(optimizer)
+            loader = optimizer.loader(data, _LOADER_BATCH, epochs=_EPOCHS, num_workers=4)
+        else:
+            loader = torch.utils.data.DataLoader(data, _LOADER_BATCH, True, num_workers=4)  # type: ignore[arg-type]
+        for _ in range(_EPOCHS):
+            began, total = time.perf_counter(), 0
+            for rows in loader:
+                optimizer.zero_grad()
+                loss(model, rows).backward()
+                optimizer.step()
+                total += rows.double().sum(0).numpy()
+            seconds.append(time.perf_counter() - began)
+    verify([np.asarray(total)], (1, [sum(data[row].astype(float) for row in range(len(data)))]))
+    return seconds
+
+
+def _epoch(work: Work, elastic: bool) -> list[float]:
+    require("torch")
+    return run(_epoch_rank, work, elastic, launcher=[*ranks(1), *["--elastic"] * elastic])
 
 
 def _step(work: Work, elastic: bool) -> list[float]:
@@ -103,6 +154,14 @@ ROWS = [
         "Elastic training step, 21 MB, no failure",
         Contestant(GRADPOOL, _step, _WORK, (True,)),
         (Contestant(f"{GRADPOOL}, fixed ranks", _step, _WORK, (False,)),),
+        target=1.05,
+        kind="cost",
+    ),
+    Row(
+        "elastic/loader",
+        "An epoch through loader with 4 workers, 21 MB, no failure",
+        Contestant(GRADPOOL, _epoch, _WORK, (True,)),
+        (Contestant("a plain DataLoader", _epoch, _WORK, (False,)),),
         target=1.05,
         kind="cost",
     ),

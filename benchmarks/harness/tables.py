@@ -29,6 +29,7 @@ SELECTION = (
     "links/encrypted-upload",
     "links/diloco",
     "elastic/step",
+    "elastic/loader",
     "journal/20mb",
     "bucket/20mb",
     "bucket/takeover",

@@ -64,8 +64,11 @@ def one_process(steps):
     return weights
 
 
-def rank_main(address, founder, transport, last_step, downloading, results):
-    """SIGUSR1 makes it die in its next reduction, and SIGUSR2 cuts one of its links."""
+def arm(downloading):
+    """SIGUSR1 makes this rank die in its next reduction, and SIGUSR2 cuts one of its links.
+
+    Returns the function to call with its optimizer.
+    """
     reduce, broadcast, doomed = Communicator.reduce, Communicator.broadcast, []
 
     def reduce_or_die(self, *args, **options):
@@ -79,17 +82,22 @@ def rank_main(address, founder, transport, last_step, downloading, results):
             downloading.value = 1
             time.sleep(0.05)  # between the model and the optimizer's state
 
-    def cut(*_):
+    def cut(opt):
         if peers := list(opt._loop.job.team.communicator._network._peers.values()):
             random.choice(peers).control.interrupt()
 
     Communicator.reduce, Communicator.broadcast = reduce_or_die, announced_broadcast
     signal.signal(signal.SIGUSR1, lambda *_: doomed.append(True))
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    return lambda opt: signal.signal(signal.SIGUSR2, lambda *_: cut(opt))
+
+
+def rank_main(address, founder, transport, last_step, downloading, results):
+    watch = arm(downloading)
     weights = np.zeros(LENGTH) if founder else np.random.default_rng().normal(size=LENGTH)
     elastic = gp.Elastic(address, transport=transport, lost_after=LOST_AFTER, timeout=PATIENCE)
     with gp.DistributedOptimizer([weights], SGD, elastic=elastic) as opt:
-        signal.signal(signal.SIGUSR2, cut)
+        watch(opt)
         for rows in opt.batches(COUNT, SIZE, epochs=10**6):
             if opt.steps >= last_step.value:
                 break
@@ -99,6 +107,11 @@ def rank_main(address, founder, transport, last_step, downloading, results):
 
 
 class ChaosJob(contextlib.ExitStack):
+    faults = RANK_FAULTS
+    preloaded = ("gradpool", "numpy.random")
+    further_steps = 300  # after the last fault
+    one_process = staticmethod(one_process)
+
     def __init__(self, generator, results):
         super().__init__()
         self.random, self.results = generator, results
@@ -114,10 +127,13 @@ class ChaosJob(contextlib.ExitStack):
     def start(self, founder=False, downloading=None):
         transport = self.random.choice(["auto", "auto", "tcp"])
         arguments = self.server.address, founder, transport, self.last_step, downloading
-        process = CONTEXT.Process(target=rank_main, args=(*arguments, self.results))
+        process = self.process(*arguments, self.results)
         process.start()
         self.alive[process.pid] = process
         return process.pid
+
+    def process(self, *arguments):
+        return CONTEXT.Process(target=rank_main, args=arguments)
 
     def kill(self, *pids):
         for pid in pids:
@@ -144,8 +160,11 @@ class ChaosJob(contextlib.ExitStack):
         while len(self.alive) < RANKS:
             self.start()
         members = self.settled()
-        one, other = self.random.sample(members, 2)
         time.sleep(self.random.uniform(0, 0.01))
+        self.inflict(fault, members)
+
+    def inflict(self, fault, members):
+        one, other = self.random.sample(members, 2)
         match fault:
             case "kill" | "kill rank 0":
                 self.kill(one if fault == "kill" else members[0])
@@ -183,7 +202,7 @@ class ChaosJob(contextlib.ExitStack):
         self.settled()
         for pid in self.alive:  # so that none is past the last step before it knows of it
             os.kill(pid, signal.SIGSTOP)
-        steps = self.last_step.value = self.stats().steps + 300
+        steps = self.last_step.value = self.stats().steps + self.further_steps
         for pid in self.alive:
             os.kill(pid, signal.SIGCONT)
         for process in self.alive.values():
@@ -191,14 +210,14 @@ class ChaosJob(contextlib.ExitStack):
             assert process.exitcode == 0, process
         ends = [np.load(os.path.join(self.results, f"{pid}.npy")) for pid in self.alive]
         assert len({end.tobytes() for end in ends}) == 1, "the survivors differ"
-        np.testing.assert_allclose(ends[0], one_process(steps), rtol=1e-8, atol=1e-10)
+        np.testing.assert_allclose(ends[0], self.one_process(steps), rtol=1e-8, atol=1e-10)
         return steps
 
 
-def run(faults, seed):
+def run(faults, seed, kind=ChaosJob):
     """One job that meets these faults in turn. Returns how many steps it took."""
-    CONTEXT.set_forkserver_preload(["gradpool", "numpy.random"])
-    with tempfile.TemporaryDirectory() as results, ChaosJob(random.Random(seed), results) as job:
+    CONTEXT.set_forkserver_preload(list(kind.preloaded))
+    with tempfile.TemporaryDirectory() as results, kind(random.Random(seed), results) as job:
         job.start(founder=True)
         job.settled()
         for fault in faults:
@@ -206,17 +225,17 @@ def run(faults, seed):
         return job.finish()
 
 
-def main():
+def main(kind=ChaosJob):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     arguments, _ = parser.parse_known_args()
     generator, met = random.Random(arguments.seed), collections.Counter()
-    faults = generator.choices(RANK_FAULTS, k=arguments.faults)
+    faults = generator.choices(kind.faults, k=arguments.faults)
     for first in range(0, len(faults), FAULTS_PER_JOB):
         own = faults[first : first + FAULTS_PER_JOB]
         own.insert(generator.randrange(len(own)), RESTART)
-        steps = run(own, arguments.seed + first)
+        steps = run(own, arguments.seed + first, kind)
         met.update(own)
         print(f"an elastic job of {steps:,} steps was exact after {len(own)} faults", flush=True)
     print(f"{met.pop(RESTART, 0)} restarts of the server, and {met.total()} faults of ranks:")

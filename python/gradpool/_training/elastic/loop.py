@@ -74,7 +74,8 @@ class ElasticLoop(TrainingLoop[_Replica]):
         assert handover is not None and generations.job is not None
         super().__init__(generations.job, weight)
         self._take_up(handover)
-        self._saved_at = self.steps  # or was resumed at, or last tried to save
+        # The last step that this rank tried to save, or that the job began or resumed at.
+        self._saved_at = 0 if handover.first.standing == "member" else self.steps
         if generations.checkpoint is not None:
             with self._leaving_on_error():
                 generations.checkpoint.flat_state(self.job.replica)

@@ -280,7 +280,7 @@ class DistributedOptimizer(BaseOptimizer[TorchReplica], OptimizerWrapper):
         """
 
         def results(batches: list[range]) -> Iterator[Any]:
-            return map(function, data_loader(dataset, list(map(list, batches)), options))
+            return map(function, data_loader(dataset, map(list, batches), options))
 
         evaluation = Evaluation(length_of(dataset), batch_size, results)
         with evaluating(self._model):
