@@ -1,4 +1,4 @@
-"""DiLoCo for Hugging Face's Trainer."""
+"""DiLoCo and elastic jobs for Hugging Face's Trainer."""
 
 import copy
 import inspect
@@ -16,6 +16,7 @@ with needs("huggingface", "gradpool.huggingface"):
     from accelerate.optimizer import AcceleratedOptimizer
     from transformers.optimization import GreedyLR
 
+    from ._callbacks.elastic_trainer import ElasticTrainer
     from ._callbacks.epochs import (
         check_plateau,
         ending_missed_epoch,
@@ -24,9 +25,12 @@ with needs("huggingface", "gradpool.huggingface"):
         skipping_ahead,
     )
     from ._callbacks.follower import Follower
+    from ._callbacks.lone_accelerate import hide_elastic_launcher
     from .torch import DiLoCo
 
-__all__ = ["DiLoCoCallback"]
+hide_elastic_launcher()
+
+__all__ = ["DiLoCoCallback", "ElasticTrainer"]
 
 
 class DiLoCoCallback(transformers.TrainerCallback):
