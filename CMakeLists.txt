@@ -40,6 +40,7 @@ add_library(
   cpp/kernels/pool.cpp
   cpp/kernels/scratch.cpp
   cpp/step/combination.cpp
+  cpp/step/drift.cpp
   cpp/step/optimizer.cpp
   cpp/step/passes.cpp
   cpp/step/rows.cpp

@@ -7,6 +7,7 @@
 
 #include "bindings/bindings.h"
 #include "kernels/float_mode.h"
+#include "step/drift.h"
 
 namespace gradpool::python {
 namespace {
@@ -114,6 +115,13 @@ py::dict optimizer_codes() {
 }  // namespace
 
 void bind_step(py::module_& module) {
+  module.def("write_drift", [](const Tensors& anchors, const Tensors& now, const Tensors& target) {
+    const Views& to = target.for_writing();
+    run_pass(target.bytes(), [&] {
+      const DefaultFloatMode float_mode;
+      write_drift(anchors.views, now.views, to);
+    });
+  });
   using py::arg;
   module.attr("OPTIMIZERS") = optimizer_codes();
   module.attr("MASTER_SLOT") = kMasterSlot;

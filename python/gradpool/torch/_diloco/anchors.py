@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 import numpy as np
 import torch
 
-from ..._native import Tensors
+from ..._native import Tensors, write_drift
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Output
 from .._model.arrays import as_tensor
@@ -80,12 +80,7 @@ class Anchors:
 
     def write_drift(self, target: Arrays) -> None:
         """Fills `target` with each parameter's drift, and each buffer's values."""
-        current = self._model(list(target)).tensors.arrays()
-        for (index, out), now in zip(target.items(), current, strict=True):
-            if index in self._layout.buffers:
-                np.copyto(out, now)
-            else:
-                torch.sub(as_tensor(self._arrays[index]), as_tensor(now), out=as_tensor(out))
+        write_drift(self.tensors, self._model(list(target)).tensors, self.bound(target).tensors)
 
     def reset_model(self, indices: list[int]) -> None:
         """Gives some of the model's tensors the values of their anchors."""
