@@ -11,7 +11,8 @@ import gradpool as gp
 import gradpool.torch as gpt
 from gradpool._server.net.session import Session
 from support.diloco import PLAIN, run, together
-from support.servers import assert_same_bits, eventually
+from support.proxy import Proxy
+from support.servers import Rig, assert_same_bits, eventually
 
 SIZE = 1 << 19
 
@@ -21,7 +22,7 @@ def worker(rig, number, size=SIZE, server=None, **options):
     model = nn.ParameterDict({"w": torch.zeros(size), "frozen": torch.ones(3)})
     model["frozen"].requires_grad_(False)
     model.register_buffer("mask", torch.ones(2))
-    generator = torch.Generator().manual_seed(number)
+    generator = torch.Generator().manual_seed(number or 0)
     model["w"].grad = torch.randn(size, generator=generator)
     inner = optim.SGD([model["w"]], 1)
     opt = gpt.DiLoCo(model, inner, server or rig.target(), number, **{"sync_every": 1} | options)
@@ -52,6 +53,24 @@ def test_a_sync_is_one_request(rig, requests, options):
     requests.clear()
     together(rig, *(functools.partial(run, each, 4) for each in workers))
     assert requests == ["Contribute"] * 8
+
+
+@pytest.mark.parametrize("options", [{}, {"fragments": 2, "sync_every": 2}], ids=str)
+def test_a_start_is_five_requests(rig, requests, options):
+    rig.start()
+    worker(rig, None, 100, **options)
+    assert requests == ["Enrol", "ClaimId", "Initialize", "Enrol", "Pull"]
+    requests.clear()
+    worker(rig, None, 100, **options)
+    assert requests == ["Enrol", "ClaimId", "Pull", "GetChanges", "Membership"]
+
+
+def test_a_worker_takes_its_id_on_the_connection_that_it_came_by():
+    with Rig("tcp") as rig:
+        rig.start()
+        proxy = rig.enter_context(Proxy(rig.target()))
+        worker(rig, None, 100, proxy.address, transport="tcp")
+        assert proxy.round_trips == 8  # of which two connect, and one takes the id
 
 
 @pytest.mark.parametrize("shards", [1, 2])

@@ -145,12 +145,18 @@ class ClientCore(ProcessBound):
 
     # Whole calls
 
-    def connect(self, scope: Deadline | None = None) -> None:
-        """Reaches every server within `connect_timeout`. After a failure it may be tried again."""
+    def connect(self, scope: Deadline | None = None, *, visiting: bool = False) -> None:
+        """Reaches every server within `connect_timeout`. After a failure it may be tried again.
+
+        A client that is `visiting` has no worker id until `arrive`, which should come at once.
+        """
         seconds = self.options.connect_timeout + GRACE_SECONDS
         cut_short = scope is not None and scope.remaining() < seconds
         try:
-            self.backend.connect(Deadline(seconds) if scope is None else scope.within(seconds))
+            deadline = Deadline(seconds) if scope is None else scope.within(seconds)
+            if visiting:
+                self._begin_as(None, deadline)
+            self.backend.connect(deadline)
         except BaseException as error:
             self.backend.close(dropped=False)
             self.options = dataclasses.replace(self.options, instance=secrets.token_bytes(16))
@@ -159,6 +165,12 @@ class ClientCore(ProcessBound):
                 reason = str(error) or "no reply"
                 raise ServerUnavailableError(f"connect_timeout passed: {reason}") from None
             raise
+
+    def arrive(self, node: int) -> protocol.JobStatus | None:
+        """Takes a worker id after a visit. Unless there are shards, see `Hello.arriving`."""
+        with self.call() as call:
+            self._begin_as(node, call)
+            return self.backend.proxies[0].arrival
 
     def ask(
         self, request: protocol.Request, expected: type[Answer], scope: Deadline | None = None
@@ -394,6 +406,11 @@ class ClientCore(ProcessBound):
             return change(*arguments)
         finally:
             self._changing = False
+
+    def _begin_as(self, node: int | None, deadline: Deadline) -> None:
+        self.options = dataclasses.replace(self.options, node=node)
+        for proxy in self.backend.proxies:
+            proxy.begin_as(self.options, node is not None and not self.sharded, deadline)
 
     def _new_backend(self, options: ClientOptions) -> Backend:
         channels: list[Channel] = [

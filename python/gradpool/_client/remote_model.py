@@ -80,6 +80,7 @@ class RemoteModel:
         compression: Compression = None,
         pull_compression: PullCompression = None,
         scope: Deadline | None = None,
+        connect_with: Callable[[ClientCore, Deadline | None], None] = ClientCore.connect,
         **options: Any,
     ) -> Self:
         """Makes a connection, or borrows a ready client's and so never closes it.
@@ -90,6 +91,7 @@ class RemoteModel:
                 warns if that has others.
             source: Where those come from, for that warning.
             compression, pull_compression: None leaves a ready client's as they are.
+            connect_with: Connects a new client.
             options: The client's other arguments, which a ready client has no use for.
         """
         worker_id = checks.integer("worker_id", worker_id)
@@ -102,7 +104,7 @@ class RemoteModel:
             remote._owns_core = True
         try:
             if remote._owns_core:
-                remote.core.connect(scope)
+                connect_with(remote.core, scope)
             check(remote.core.settings)
             if staleness is not None and staleness.limit is not None and remote.core.sharded:
                 raise ValueError(

@@ -76,6 +76,9 @@ class Requester(abc.ABC):
         self.restarts = 0  # of the server, that this client has met
         self.version = 0  # the server's, in the last reply that gave one
         self.earlier_pushes = 0  # as in the first `Welcome`
+        self.welcomed: protocol.Description | None = None  # as in the last, until it is used
+        self.arrival: protocol.JobStatus | None = None  # as in the `Welcome` to `begin_as`
+        self._arriving = False
         self._options = options
         self._plain_settings: PlainSettings | None = None  # as in the last `Welcome`
         self._state = DISCONNECTED
@@ -117,6 +120,18 @@ class Requester(abc.ABC):
         finally:
             if interrupts:
                 self._state = INTERRUPTED
+
+    def begin_as(self, options: ClientOptions, arriving: bool, deadline: Deadline) -> None:
+        """Becomes a new client, on the same connection if there is one. See `Hello.arriving`."""
+        self._options, self.run, self._arriving = options, b"", arriving
+        self._forget_run()
+        try:
+            if self._state is IDLE:
+                with contextlib.suppress(Broken):
+                    self._greet(deadline)
+            self.connect(deadline)
+        finally:
+            self._arriving = False
 
     def ask(self, request: protocol.Request, expected: type[Answer], deadline: Deadline) -> Answer:
         """`exchange` for a request without tensors, with the bookkeeping that its kind needs."""
@@ -307,6 +322,9 @@ class Requester(abc.ABC):
     def _connect(self, deadline: Deadline) -> None:
         """Replaces the connection, and learns from the greeting what became of the last request."""
         self._disconnect()
+        self._greet(deadline)
+
+    def _greet(self, deadline: Deadline) -> None:
         if self._closed:  # by a signal handler, in the middle of this call
             raise Cancelled
         deadline.slice()
@@ -314,6 +332,7 @@ class Requester(abc.ABC):
         hello = protocol.Hello(
             options.instance, options.node, number, self.run or None, options.created, self._left
         )
+        hello.arriving = self._arriving
         try:
             self._state = IN_REQUEST
             welcome = self.channel.open(hello, deadline)
@@ -338,7 +357,10 @@ class Requester(abc.ABC):
             self.restarts, self.applied, self.version = self.restarts + 1, 0, 0
         if not self.run:
             self.earlier_pushes = welcome.earlier_pushes
-        self.run = welcome.run
+        self.run, self.welcomed = welcome.run, welcome.description
+        if welcome.status is not None:
+            self.arrival = welcome.status
+            self._left = 0 if welcome.status.may_step_aside else None
         self._learn_applied(welcome.applied)
 
     def _take_settings(self, plain: PlainSettings) -> None:

@@ -38,6 +38,8 @@ class ServerProxy(Requester):
         super().__init__(channel, options)
         self.description: protocol.Description | None = None  # of this run, once it has a model
         self._is_shard = is_shard
+        # Whether the `Welcome` is recent enough to decide if a model is worth offering.
+        self._just_begun = False
         self._layout: Layout | None = None
         self._compressor: Compressor | None = None
         self._receiver: ChangeReceiver | None = None  # for pulls of changes
@@ -56,10 +58,13 @@ class ServerProxy(Requester):
 
     # The model
 
+    def begin_as(self, options: ClientOptions, arriving: bool, deadline: Deadline) -> None:
+        super().begin_as(options, arriving, deadline)
+        self._just_begun = not self._is_shard
+
     def describe(self, deadline: Deadline, wait: bool = False) -> Layout | None:
         if self.description is None:
-            request = protocol.Describe(time_to_wait(deadline) if wait else None)
-            description = self.exchange(request, protocol.Description, deadline)
+            description = self._latest_description(deadline, wait)
             if description.specs is None:
                 return None
             if description.shard is not None and not self._is_shard:
@@ -82,8 +87,10 @@ class ServerProxy(Requester):
         return self._layout
 
     def initialize(self, layout: Layout, values: Tensors, deadline: Deadline) -> bool:
-        self.description = None  # so that the version is asked for again
-        created = self.describe(deadline) is None and self.offer(layout, values, deadline)
+        if not self._just_begun:
+            self.description = self.welcomed = None  # so that the version is asked for again
+        is_empty, self._just_begun = self.describe(deadline) is None, False
+        created = is_empty and self.offer(layout, values, deadline)
         self.take_initial_version(created)
         return created
 
@@ -97,10 +104,21 @@ class ServerProxy(Requester):
     ) -> bool:
         """Sends a first model, and returns whether the server took it."""
         request = protocol.Initialize(self._number(), list(layout.specs), shard, replaces)
-        taken = self.exchange(request, protocol.Done, deadline, values).effective
-        self.description = None
+        done = self.exchange(request, protocol.Done, deadline, values)
+        self.description, self.welcomed = None, done.description
         self.describe(deadline)
-        return taken
+        return done.effective
+
+    def _latest_description(self, deadline: Deadline, wait: bool) -> protocol.Description:
+        """The one that came unasked, if it still holds: a shard's or an empty server's may not."""
+        told = self.welcomed
+        if told is not None and told.specs is None and self._just_begun and not wait:
+            return told
+        self.welcomed = None
+        if told is not None and told.specs is not None and not self._is_shard:
+            return told
+        request = protocol.Describe(time_to_wait(deadline) if wait else None)
+        return self.exchange(request, protocol.Description, deadline)
 
     def take_initial_version(self, created: bool) -> None:
         """Sets `version` after an initialisation, whoever won it."""
@@ -361,6 +379,7 @@ class ServerProxy(Requester):
 
     def _forget_run(self) -> None:
         self.description = self._weights = None
+        self._just_begun = False
 
 
 def _without_excess_repeats(

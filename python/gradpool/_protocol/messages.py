@@ -101,12 +101,17 @@ class JobPosition(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Hello(Message):
+    """Opens a connection. Sent again, it begins a new session there, as under another id."""
+
     instance: Identity  # drawn at random by each client
     node: Count | None
     attempt: Count = 0  # counts this client's connections, which can overtake each other
     run: Identity | None = None  # the server's run that this client knew before, if any
     created: int = 0  # by the client's clock
     left: Count | None = None  # if it has left, the last sequence number that it used before
+    # From a DiLoCo worker that has yet to download the model: it begins as if it had left, where
+    # rounds can spare it, and is told the job's status.
+    arriving: bool = False
 
 
 class AwaitServing(Message):
@@ -188,6 +193,7 @@ class Force(Message):
 
 class Membership(Message):
     member: bool  # False leaves; True joins again
+    asks_status: bool = False  # for the `JobStatus` afterwards, in place of `Done`
 
 
 class GetStats(Message):
@@ -321,6 +327,9 @@ class Welcome(Message):
     earlier_pushes: Count = 0
     # Of an upload that was cut: its sequence number, and the bytes that a resend may leave out.
     uploaded: tuple[Count, Count] | None = None
+    # These save a new client a round trip each. A long description is left out.
+    description: "Description | None" = None
+    status: "JobStatus | None" = None  # if it is `arriving`
 
 
 class Serving(Message):
@@ -340,6 +349,7 @@ class Description(Message):
 
 class Done(Message):
     effective: bool = True  # False if a model that was offered came too late to change anything
+    description: Description | None = None  # after an `Initialize`
 
 
 class Accepted(Message):

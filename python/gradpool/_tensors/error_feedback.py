@@ -37,7 +37,7 @@ class ErrorFeedbackState(NamedTuple):
     accepted: bool = False  # whether the push that left those has counted
 
 
-class _Encoded(NamedTuple):
+class _EncodedPush(NamedTuple):
     """A push's gradients, and what encoding them again takes."""
 
     gradients: Tensors
@@ -67,7 +67,7 @@ class Compressor:
             for spec in layout.specs
         )
         self._state = ErrorFeedbackState({}, {}, {})
-        self._loan: _Encoded | None = None
+        self._loan: _EncodedPush | None = None
         self._lock = threading.RLock()  # since a checkpoint may end a loan from another thread
 
     @property
@@ -102,7 +102,7 @@ class Compressor:
             _scale(state.residual[index], state.scales.pop(index))
         payload = self._encoding.payload_layout(self._layout, indices).native.empty(None)
         spike = math.inf if clip_norm is None else _SPIKE * clip_norm / state.unit
-        push = _Encoded(gradients, offered, payload, spike)
+        push = _EncodedPush(gradients, offered, payload, spike)
         if lent:
             self._state = state._replace(pending={})
             self._encode(push, None)
@@ -171,7 +171,10 @@ class Compressor:
         return np.zeros(spec.shape, spec.dtype)
 
     def _encode(
-        self, push: _Encoded, after: dict[int, Array] | None, shares: tuple[float, float] = (0, 1)
+        self,
+        push: _EncodedPush,
+        after: dict[int, Array] | None,
+        shares: tuple[float, float] = (0, 1),
     ) -> None:
         """Fills the payload, and writes the residual that results into `after`."""
 
@@ -182,13 +185,15 @@ class Compressor:
         before, result = bound(self._state.residual), None if after is None else bound(after)
         self._encoding.encode(push.gradients, push.payload, before, result, push.spike, shares)
 
-    def _encode_pending(self, push: _Encoded) -> None:
+    def _encode_pending(self, push: _EncodedPush) -> None:
         if list(self._state.pending) != push.indices:  # so that fragments cost only a fragment more
             self._state = self._state._replace(pending={})
             self._state = self._state._replace(pending={i: self._zeros(i) for i in push.indices})
         self._encode(push, self._state.pending)
 
-    def _settle(self, weights: tuple[float, float] | None, loan: _Encoded | None = None) -> None:
+    def _settle(
+        self, weights: tuple[float, float] | None, loan: _EncodedPush | None = None
+    ) -> None:
         """Takes in the last push's residual, if that was accepted."""
         state = self._state
         if not state.accepted:

@@ -34,7 +34,8 @@ class Channel(Protocol):
     def resumed_bytes(self) -> int:
         """A count that grows whenever a transfer has come further between two cuts."""
 
-    def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply: ...
+    def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply:
+        """Begins a session. An idle connection that has not been dropped is used again."""
 
     def hung_up(self) -> bool:
         """Whether an open, idle channel is known to be broken."""
@@ -75,6 +76,8 @@ class LocalChannel:
         self._tensors: Tensors | None = None
 
     def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply:
+        if self._session is not None:
+            self._session.close(dropped=False)
         self._watch = _Watch()
         self._session = Session(
             coordinator_of(self._server), hello, self._watch.check, self._watch.tell

@@ -44,6 +44,10 @@ class SocketChannel:
         return self._large.moved
 
     def open(self, hello: protocol.Hello, deadline: Deadline) -> Reply:
+        if (connection := self._connection) is not None:
+            connection.send(protocol.encode(hello), deadline)
+            return self._reply(connection, deadline)
+
         def reach(address: Address, limit: Deadline) -> Connection:
             place = address, protocol.SERVICE, self._credentials, self._wanted
             return dial(*place, limit, protocol.encode(hello), lanes=True)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from ..._base import checks
 from ..._base.wording import quoted
 from ..._native import Tensors
@@ -36,6 +38,7 @@ Answer = tuple[Reply, Tensors | None]  # with the reply's payload
 Expected = tuple[Layout, Indices]  # the tensors that come with a request
 
 _DONE: Answer = protocol.Done(), None
+_MOST_WELCOMED = 4096  # tensors, in a description that no client has asked for
 
 
 class Session:
@@ -58,6 +61,9 @@ class Session:
         self._tell_caller = tell_caller
         self._caller = check_caller, lambda news: tell_caller(protocol.StillWaiting(news))
         self._was_optional = state.rounds.can_spare(hello.node)
+        if hello.arriving:  # at an empty server, there is no job yet for it to hold up
+            self._was_optional &= state.model is not None
+            hello = replace(hello, left=0) if self._was_optional else hello
         self._connection = coordinator.connect(hello)
         if hello.node is not None and hello.run is None:
             coordinator.pulses.begin_client(hello.node)
@@ -72,6 +78,10 @@ class Session:
             state.rounds.version,
             worker.compressed_pushes if worker and succeeds else 0,
         )
+        if hello.run is None and (state.model is None or len(state.model.layout) <= _MOST_WELCOMED):
+            self.welcome.description = self._description()
+        if hello.arriving:
+            self.welcome.status = self._status()
         self._runner.sync()
 
     def close(self, dropped: bool) -> None:
@@ -335,8 +345,11 @@ class Session:
         if wait is not None and (lacking := self._runner.wait_for(0, wait, *self._caller)):
             return protocol.NotYet(lacking, monotonic() - began), None
         self._runner.tick(may_run_rule=False)
+        return self._description(monotonic() - began), None
+
+    def _description(self, waited: float = 0.0) -> protocol.Description:
         if (model := self._state.model) is None:
-            return protocol.Description(None), None
+            return protocol.Description(None)
         return protocol.Description(
             list(model.layout.specs),
             model.store.version,
@@ -345,8 +358,8 @@ class Session:
             self._coordinator.setup.progress(),
             self._state.job.lineages,
             self._coordinator.resumed,
-            waited=monotonic() - began,
-        ), None
+            waited=waited,
+        )
 
     # The model and its optimizer state
 
@@ -358,7 +371,7 @@ class Session:
             raise ValueError("a model needs at least one tensor")
         numbered = self._connection, request.sequence
         created = self._coordinator.initialize(layout, values, shard, numbered, request.replaces)
-        return protocol.Done(created), None
+        return protocol.Done(created, self._description()), None
 
     def _complete_setup(self, request: protocol.CompleteSetup) -> Answer:
         self._coordinator.setup.complete = self._state.model is not None
@@ -407,7 +420,7 @@ class Session:
 
     def _set_member(self, request: protocol.Membership) -> Answer:
         self._coordinator.set_member(self._connection, request.member)
-        return _DONE
+        return (self._status(), None) if request.asks_status else _DONE
 
     def _claim_id(self, request: protocol.ClaimId) -> Answer:
         return protocol.Claimed(self._coordinator.claim_id(self._instance, request.preferred)), None
@@ -425,8 +438,11 @@ class Session:
 
     def _job_status(self, request: protocol.GetJobStatus) -> Answer:
         self._runner.tick(may_run_rule=False)
+        return self._status(), None
+
+    def _status(self) -> protocol.JobStatus:
         hello = self._connection.hello
-        return self._runner.read(job_status, self._coordinator, hello, self._was_optional), None
+        return self._runner.read(job_status, self._coordinator, hello, self._was_optional)
 
     def _expect_ranks(self, request: protocol.ExpectRanks) -> Answer:
         self._coordinator.arbiter.expect(request.count, request.first, self._connection)

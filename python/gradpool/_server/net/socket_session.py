@@ -59,11 +59,14 @@ class SocketSession:
                 standby.hold(connection, self._coordinator, hello)
             if not isinstance(hello, protocol.Hello):
                 return self._coordinator.arbiter.serve(connection, hello)
-            session = Session(self._coordinator, hello, self._check_client, self._tell_client)
-            self._take_over(hello, session.welcome)
-            connection.send(protocol.encode(session.welcome), None)
-            while self._exchange(session):
-                pass
+            request: protocol.Request = hello
+            while not isinstance(request, protocol.Goodbye):
+                if isinstance(request, protocol.Hello):
+                    caller = self._check_client, self._tell_client
+                    earlier, session = session, Session(self._coordinator, request, *caller)
+                    self._welcome(session, request, earlier)
+                assert session is not None
+                request = self._exchange(session)
         except Stalled as error:
             _log.info("ending the connection from %s: %s", connection.peer, error)
             stalled = session is not None
@@ -85,25 +88,34 @@ class SocketSession:
                 session.close(dropped=True)
             connection.close()
 
-    def _take_over(self, hello: protocol.Hello, welcome: protocol.Welcome) -> None:
-        """Finds what the client's last connection left unfinished."""
+    def _welcome(self, session: Session, hello: protocol.Hello, earlier: Session | None) -> None:
+        """Takes over what the client's last session left unfinished, and answers its `Hello`."""
+        if earlier is not None:
+            earlier.close(dropped=False)
         kept = self._coordinator.transfers.take_over(hello)
-        self._hello, self._may_resume = hello, kept is not None
+        self._hello, self._may_resume, self._preview = hello, kept is not None, None
         if isinstance(kept, Upload):
-            welcome.uploaded = kept.sequence, kept.done
+            session.welcome.uploaded = kept.sequence, kept.done
+        self._connection.send(protocol.encode(session.welcome), None)
 
-    def _exchange(self, session: Session) -> bool:
+    def _exchange(self, session: Session) -> protocol.Request:
+        """Returns the next request, which it has answered unless it is another `Hello`."""
         connection = self._connection
         message = connection.receive(None)
         request = protocol.decode_request(message)
         session.traffic.received += len(message)
+        if isinstance(request, protocol.Hello):
+            if self._claims is None:
+                return request
+            with roles.counted(self._coordinator, self._claims):
+                return roles.check_opening(self._claims, request)
         if isinstance(request, protocol.Release):
             self._release(request)
-            return True
+            return request
         if self._claims is not None and (verdict := self._screen(session, request, self._claims)):
             connection.skip_payload(None)
             connection.send(protocol.encode(verdict), None)
-            return True
+            return request
         kept = self._coordinator.transfers.claim(self._hello, request) if self._may_resume else None
         resumed = kept if isinstance(kept, Download) and not connection.payload_left else None
         reply, tensors = (
@@ -139,7 +151,7 @@ class SocketSession:
             for fd in fds:
                 os.close(fd)
         session.finish()
-        return not isinstance(request, protocol.Goodbye)
+        return request
 
     def _screen(
         self, session: Session, request: protocol.Request, claims: Claims

@@ -28,10 +28,12 @@ class Enrolment:
 
     Attributes:
         began: The digests of the parameters that the job began with, as far as its server knows.
+        arrival: The job's status as this worker took its id, if its own client asked for that.
     """
 
     def __init__(self, replica: ModuleReplica, job: object) -> None:
         self.began: Digests = {}
+        self.arrival: JobStatus | None = None
         self._replica = replica
         self._name = checks.job_name(job)
         self._base = _digests(replica.inventory.left_out)

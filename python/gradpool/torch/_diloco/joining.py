@@ -8,6 +8,7 @@ from ..._client.remote_model import RemoteModel, ServerOrClient
 from ..._client.user_warnings import warn
 from ..._protocol.messages import Claimed, ClaimId
 from ..._protocol.settings import Settings
+from ..._transport import Deadline
 from ...errors import AuthenticationError
 from .enrolment import Enrolment
 
@@ -37,6 +38,21 @@ def connect(
     def check(settings: Settings) -> None:
         _check(settings, fragments, sharded)
 
+    def visit_then_arrive(core: ClientCore, scope: Deadline | None) -> None:
+        # Without an id, so that a worker that is refused takes nobody's, and holds up no round.
+        core.connect(scope, visiting=True)
+        check(core.settings)
+        assert not isinstance(server, ParameterServerClient)
+        is_restricted = id_in_token(server, options.get("token")) is not None
+        if is_restricted and core.settings.optimizer is None:  # now, not at the first sync
+            raise AuthenticationError(
+                "a worker's token cannot bring an outer optimizer; start the server with one, "
+                "such as --optimizer sgd --lr 0.7 --momentum 0.9 --nesterov"
+            )
+        enrolment.apply(core)
+        node = core.ask(ClaimId(preferred_id), Claimed).node if worker_id is None else worker_id
+        enrolment.arrival = core.arrive(int(node))
+
     if isinstance(server, ParameterServerClient):
         sharded = core_of(server).sharded
         if connection:
@@ -48,27 +64,12 @@ def connect(
             raise ValueError("the client has no worker_id; give it one, or pass the address")
     elif not by_address and (unused := [name for name in _NETWORK if name in options]):
         raise ValueError(f"{unused[0]}= has no effect on a server in this process; leave it out")
-    else:
-        # Without an id, so that a worker that is refused takes nobody's, and holds up no round.
-        visitor = ClientCore(server, None, **connection)
-        try:
-            visitor.connect()
-            check(visitor.settings)
-            is_restricted = id_in_token(server, options.get("token")) is not None
-            if is_restricted and visitor.settings.optimizer is None:  # now, not at the first sync
-                raise AuthenticationError(
-                    "a worker's token cannot bring an outer optimizer; start the server with one, "
-                    "such as --optimizer sgd --lr 0.7 --momentum 0.9 --nesterov"
-                )
-            enrolment.apply(visitor)
-            worker_id = (
-                visitor.ask(ClaimId(preferred_id), Claimed).node if worker_id is None else worker_id
-            )
-        finally:
-            visitor.close()
     if by_address and fragments > 1:  # shared memory would hold a whole model, for no gain in speed
         options = {"transport": "tcp"} | options
-    remote = RemoteModel.connect(server, worker_id, check=check, **options)
+    node = 0 if worker_id is None else worker_id  # which `arrive` replaces
+    remote = RemoteModel.connect(
+        server, node, check=check, connect_with=visit_then_arrive, **options
+    )
     core = remote.core
     if isinstance(server, ParameterServerClient):
         remote.retrying(lambda: enrolment.apply(core))

@@ -85,12 +85,16 @@ class Sibling:
         to this round. The sibling then leaves its job, until its own next sync.
         """
         core = self.remote.core
+
+        def has_ended() -> bool:
+            status = job_status(core)
+            return status.version >= version or status.awaits_lost
+
         with core.call(scope) as call:  # for the client's timeout
-            while others:
+            while others and not has_ended():  # first, since a sibling's server may be gone
                 # In this order, so that a worker that has passed this round is not taken for stuck.
                 awaited = [other for other in others if other._is_awaited()]
-                status = job_status(core)
-                if status.version >= version or status.awaits_lost:
+                if awaited and has_ended():
                     return
                 for other in awaited:
                     other.remote.core.set_member(False)

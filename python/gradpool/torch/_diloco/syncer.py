@@ -13,7 +13,7 @@ from ..._base.job_thread import JobThread
 from ..._base.stopwatch import TRANSFER, WAIT, Spent
 from ..._client.base_versions import VersionVector
 from ..._client.remote_model import RemoteModel
-from ..._protocol.messages import JobPosition, JobStatus, SyncNote, Turn
+from ..._protocol.messages import JobPosition, JobStatus, Membership, SyncNote, Turn
 from ..._protocol.pulse import Meter
 from ..._tensors.error_feedback import Residuals
 from ..._transport import Deadline
@@ -119,11 +119,12 @@ class Syncer:
         local = sorted(set(range(len(layout))).difference(self._shared))
         for indices in (*self.fragments.members, local):
             anchors.copy_model(anchors.of(indices))
-        found = remote.retrying(lambda: job_status(remote.core))
+        arrival = self.enrolment.arrival
+        found = arrival or remote.retrying(lambda: job_status(remote.core))
         self._check_fragments(found)
         # A ready client was perhaps connected early, so that the first round would wait for it.
         aside = found.may_step_aside and (owns_client or found.version > 0)
-        if aside:
+        if aside and arrival is None:
             remote.retrying(lambda: remote.core.set_member(False))
         with self._held_up():
             created = remote.attach(layout, anchors.tensors)
@@ -135,7 +136,7 @@ class Syncer:
             if aside:
                 self._pull_changes(remote.versions)
 
-        self._refresh(download, rejoin=aside)
+        self._refresh(download, rejoin=aside, known=None if aside else arrival)
         anchors.reset_model(local)
         self.written.update(local)
         self.adopt_server_model()
@@ -370,23 +371,35 @@ class Syncer:
         self.trained.note()
 
     def _refresh(
-        self, pull: Callable[[], None], restarted: bool = False, *, rejoin: bool = False
+        self,
+        pull: Callable[[], None],
+        restarted: bool = False,
+        *,
+        rejoin: bool = False,
+        known: JobStatus | None = None,
     ) -> None:
-        """Calls `pull`, which writes the anchors, and learns where the job is."""
+        """Calls `pull`, which writes the anchors, and learns where the job is.
+
+        A member's `known` status will do for that, if it is of the version that is pulled.
+        """
         remote = self.remote
 
         def attempt() -> None:
-            nonlocal restarted
+            nonlocal restarted, known
             if restarted:
+                known = None
                 out = self.anchors.bound(self.anchors.of(self._shared))
                 remote.recover(self.anchors.tensors, out, self._lifetime, self._anchors_position)
             else:
                 restarted = True  # if this is tried again
                 remote.enrol()
                 pull()
-            if rejoin or self.fragments.plan:  # first, or a round could pass and change the turn
-                remote.core.set_member(True)
-            self.status = job_status(remote.core)
+            if known is not None and [known.version] == list(remote.versions.values()):
+                self.status = known
+            elif rejoin or self.fragments.plan:  # or a round could pass and change the turn
+                self.status = remote.core.ask(Membership(True, asks_status=True), JobStatus)
+            else:
+                self.status = job_status(remote.core)
             if not self.fragments.plan:  # a whole model's push is cheapest from this memory
                 self._scratch = remote.gradient_tensors().arrays()
 
