@@ -14,7 +14,7 @@ from .harness import report, tables
 from .harness.measuring import run_rows
 from .harness.processes import ROOT
 from .harness.rows import Row
-from .network import diloco, duplex, encryption, lora, overlap
+from .network import diloco, duplex, encryption, lora, overlap, syncs
 from .serving import bucket, growth, journal, load, memory, server, sparse
 
 _GROUPS = (
@@ -30,6 +30,7 @@ _GROUPS = (
     distant,
     elastic,
     diloco,
+    syncs,
     load,
     journal,
     bucket,

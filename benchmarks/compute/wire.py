@@ -15,7 +15,7 @@ from gradpool._tensors.layout import Layout
 from ..harness.processes import run
 from ..harness.rows import GRADPOOL, Contestant, Row
 from ..harness.timing import time_steps
-from ..harness.work import MB, Array, Work, verify
+from ..harness.work import MB, Array, Disagreement, Work, verify
 from ..serving.server import serving
 
 # The most that one push may be off, relative to its largest gradient.
@@ -29,6 +29,12 @@ def _gradient(work: Work) -> Array:
 
 def _verify(decoded: Array, gradient: Array, compression: Compression) -> None:
     """Checks a first push, to which error feedback has added nothing yet."""
+    if isinstance(compression, gp.SparseLoCo):  # a bin's mean keeps its sum, and its members' sign
+        sent = decoded != 0
+        if not 1 <= sent.mean() / compression.density < 2 or (decoded * gradient < 0).any():
+            raise Disagreement("SparseLoCo has sent other elements than the largest")
+        sums = (np.abs(each[sent]).sum(dtype=float, keepdims=True) for each in (decoded, gradient))
+        decoded, gradient = sums
     if isinstance(compression, gp.TopK):
         magnitudes = np.abs(gradient)
         least = np.sort(magnitudes)[-math.ceil(compression.fraction * gradient.size)]
@@ -77,6 +83,30 @@ def _pull_each_round(work: Work, address: str, compression: PullCompression) -> 
     return counts
 
 
+def _changed_bytes(work: Work, mode: PullCompression, share: float, counter: str) -> list[float]:
+    return run(_publish_and_pull, work, mode, share, counter)
+
+
+def _publish_and_pull(work: Work, mode: PullCompression, share: float, counter: str) -> list[float]:
+    """A learner changes a share of its weights, and an actor follows. Gives one way's bytes."""
+    [weights], random = work.parameters(), np.random.default_rng(0)
+    server, counts = gp.ParameterServer(), []
+    server.initialize([weights])
+    with (
+        gp.serve(server) as endpoint,
+        gp.ParameterServerClient(endpoint.address, 0, transport="tcp", compression=mode) as learner,
+        gp.ParameterServerClient(endpoint.address, transport="tcp", pull_compression=mode) as actor,
+    ):
+        for _ in range(1 + work.steps):
+            weights.view(np.uint16)[random.random(weights.shape) < share] ^= 1
+            before = getattr(server.stats(), counter)
+            learner.submit_update([weights], base_version=server.current_round())
+            if actor.pull_parameters()["0"].tobytes() != weights.tobytes():
+                raise Disagreement("the actor's bits are not the learner's")
+            counts.append(getattr(server.stats(), counter) - before)
+    return counts[1:]
+
+
 def _encoding_speed(work: Work, compression: Compression) -> list[float]:
     return run(_encode, work, compression)
 
@@ -109,6 +139,7 @@ _KINDS: dict[str, Compression] = {
     "int8": "int8",
     "int4": "int4",
     "top-1%": gp.TopK(0.01),
+    "sparseloco": gp.SparseLoCo(),
 }
 
 ROWS = [
@@ -140,4 +171,18 @@ ROWS += [
         unit="B",
     )
     for kind, target in (("int8", 3.6), ("int4", 6.5))
+]
+_BF16 = Work.of(4 * MB, steps=5, dtype="bfloat16")
+ROWS += [
+    Row(
+        f"compression/lossless-{way}-{name}",
+        f"Bytes on the wire for a lossless {way} of 4 MB of bf16, with {share:.2%} changed",
+        Contestant(GRADPOOL, _changed_bytes, _BF16, ("lossless", share, counter)),
+        (Contestant(f"{GRADPOOL}, uncompressed", _changed_bytes, _BF16, (None, share, counter)),),
+        target,
+        "cost" if share == 1 else "gain",
+        unit="B",
+    )
+    for way, counter in (("pull", "bytes_sent"), ("submission", "bytes_received"))
+    for name, share, target in (("few", 0.0075, 60), ("all", 1, 1.02))
 ]
