@@ -373,6 +373,32 @@ def test_training_goes_on_without_the_server_and_membership_after_its_restart():
     assert (job["finished"], job["steps"]) == (True, 14)
 
 
+@pytest.mark.slow
+def test_ranks_find_the_standby_of_a_server_that_has_frozen(tmp_path):
+    def work(rank, begun, replaced):
+        def each_batch(opt):
+            if opt.steps == 2:
+                begun.set()
+                assert replaced.wait(PATIENCE)
+            if (rank, opt.steps) == (0, 9):
+                die()
+
+        return train(address, each_batch, START, min_size=1 + (rank == 0))
+
+    events = begun, replaced = [CONTEXT.Event() for _ in range(2)]
+    flags = "--checkpoint", tmp_path.as_uri(), "--standby", "--takeover-after", 2
+    with ServerProcess(*flags) as first, ServerProcess(*flags) as second:
+        address = f"{first.address}|{second.address}"
+        with Ranks(2, work, *events) as ranks:
+            assert begun.wait(PATIENCE)
+            first.process.send_signal(signal.SIGSTOP)
+            eventually(lambda: "over, at version" in second.log)
+            replaced.set()
+            survivors(ranks.outcomes(), 1)
+        job = json.loads(command("status", "--json", "--timeout", 30, address).stdout)["elastic"]
+    assert (job["finished"], job["steps"]) == (True, 14)
+
+
 @pytest.mark.parametrize("strategy", ["all_reduce", "hierarchical"])
 def test_across_hosts_with_tls_only_the_half_that_reaches_the_server_goes_on(strategy):
     authority = trustme.CA()

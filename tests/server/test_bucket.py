@@ -64,7 +64,6 @@ class Job(contextlib.ExitStack):
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "_CHORE_SECONDS", 0.05)
     monkeypatch.setattr(keeper, "_STANDBY_SECONDS", 0.1)
     monkeypatch.setattr("os.fsync", lambda fd: None)
     with Job(tmp_path / "job") as job:
@@ -135,7 +134,6 @@ def test_a_replaced_server_acknowledges_and_shows_nothing_though_all_its_objects
     for _ in range(3):
         both.push_gradients([f32(-1)])
         new.server.save(job.url)
-    eventually(lambda: len(job.names("checkpoints")) == 1)
     assert (job.folder / "journal" / job.names("journal")[0]).stat().st_size == 0  # the fence
 
     looks = [only_old.pull_parameters, old.server.snapshot, old.server.current_round]
@@ -179,8 +177,9 @@ def test_a_standby_that_was_long_away_cannot_take_a_number_that_deleting_has_fre
         holder = job.serve()
         before = set(job.names("journal"))
         holder.server.submit_update(0, [f32(2)])
-        holder.server.save(job.url)
-        eventually(lambda: not before & set(job.names("journal")))
+        for _ in range(2):
+            holder.server.save(job.url)
+        assert not before & set(job.names("journal"))
         back.set()
         eventually(lambda: late.server.stats().current_version == 2)
     assert not is_serving(late)
@@ -212,8 +211,8 @@ def test_a_standby_that_fell_behind_the_deleting_loads_a_checkpoint(job):
     before = set(job.names("journal"))
     for value in range(3):
         first.server.submit_update(0, [f32(value)])
-    first.server.save(job.url)
-    eventually(lambda: not before & set(job.names("journal")))
+        first.server.save(job.url)
+    assert not before & set(job.names("journal"))
     standby.reachable.set()
     eventually(lambda: standby.server.stats().current_version == 3)
     assert not is_serving(standby)
@@ -320,14 +319,17 @@ def test_a_push_that_fails_never_reaches_the_store(job, error):
 @pytest.mark.parametrize("size", [1, 70_000])
 def test_the_prefix_stays_within_a_few_checkpoints(job, size, monkeypatch):
     monkeypatch.setattr(layout, "_INLINE_BYTES", 100_000)  # so that the larger goes apart
-    monkeypatch.setattr(saves, "_LEAST_BATCHES", 20)
+    monkeypatch.setattr(saves, "_LEAST_BATCHES", 10)
+    monkeypatch.setattr(saves, "_LEAST_BYTES", 1 << 20)
     model = [np.zeros(size, "f")]
     server = job.serve(model).server
     for step in range(1, 101):
         server.submit_update(0, [model[0] + step])
+        assert len(job.names("checkpoints")) <= 3
+        assert size == 1 or len(job.names("large")) <= 20
     assert (gp.ParameterServer.load(job.url).snapshot()["0"] == 100).all()
-    eventually(lambda: len(job.names("checkpoints")) == 1 and len(job.names("journal")) <= 30)
-    assert size == 1 or eventually(lambda: len(job.names("large")) <= 7)
+    job.endpoints[0].close()
+    assert len(job.names("checkpoints")) == 1 and len(job.names("journal")) <= 2
 
 
 def test_an_overflow_leaves_the_last_good_checkpoint(job, caplog):

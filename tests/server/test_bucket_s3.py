@@ -51,6 +51,9 @@ def the_same_command_twice():
         eventually(lambda: status(second.address)["current_version"] == 5)
         assert status(second.address)["storage"]["standing_by"]
         eventually(lambda: status(both)["storage"]["standby"] == second.address)
+        assert (
+            "this one is its standby" in gradpool("status", "--timeout", 30, second.address).stdout
+        )
         refused = gradpool("serve", *flags)
         assert refused.returncode == 1 and "in use by another server" in refused.stderr
 

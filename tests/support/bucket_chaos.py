@@ -45,7 +45,15 @@ WEIGHTS = {
     "interrupt_worker": 8,
     "kill_worker": 2,
 }
+_LATENCY_SECONDS = 0.02  # as a cloud's, which also leaves the CPU to the servers that are starting
 REPLACED = "over, so this one has stopped"
+
+
+class Relaunched(ServerProcess):
+    def relaunch(self):
+        """Does not wait for it, so later faults also meet servers that are still starting."""
+        self.kill()
+        self._launch("--bind", self.address)
 
 
 class Member:
@@ -53,7 +61,8 @@ class Member:
 
     def __init__(self, stack, port, flags):
         self.relay = stack.enter_context(s3.Relay(port))
-        self.server = stack.enter_context(ServerProcess(*flags, env=self.relay.env))
+        self.relay.fault = lambda *_: _LATENCY_SECONDS
+        self.server = stack.enter_context(Relaunched(*flags, env=self.relay.env))
         self.proxy = stack.enter_context(Proxy(self.server.address))
 
 
@@ -89,7 +98,7 @@ class Trio:
         for each in self.members:
             if (status := each.server.process.poll()) is not None:
                 assert status == 1 and REPLACED in each.server.log.splitlines()[-1], each.server.log
-                each.server.restart()
+                each.server.relaunch()
 
 
 class BucketTrial(chaos.Trial):
@@ -127,7 +136,7 @@ class BucketTrial(chaos.Trial):
 
     def kill_holder(self, index, details):
         self._audit()
-        self.trio.holder().server.restart()  # as a third standby for itself, at first
+        self.trio.holder().server.relaunch()  # as a third standby for itself, at first
         return True
 
     def kill_holder_and_lose_replies(self, index, details):
@@ -138,17 +147,17 @@ class BucketTrial(chaos.Trial):
                 stack.enter_context(_failing(each, _puts_without_reply(details.randint(1, 3))))
             holder.server.kill()
             self.trio.holder(self.trio.others(holder))
-        holder.server.restart()
+        holder.server.relaunch()
         return True
 
     def kill_standby(self, index, details):
-        details.choice(self.trio.others(self.trio.holder())).server.restart()
+        details.choice(self.trio.others(self.trio.holder())).server.relaunch()
         return True
 
     def stop_holder(self, index, details):
         server = self.trio.holder().server
         assert server.stop() == 0 or REPLACED in server.log.splitlines()[-1], server.log
-        server.restart()
+        server.relaunch()
         return True
 
     def suspend_holder(self, index, details):

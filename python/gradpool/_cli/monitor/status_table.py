@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..._base.wording import listed, printable
-from ..._protocol.stats import ParameterServerStats, TransferStats, WorkerStats
+from ..._protocol.stats import ParameterServerStats, StorageStats, TransferStats, WorkerStats
 from .status_elastic import elastic_tables
 from .status_progress import progress_table
 
@@ -72,10 +72,24 @@ def _summary(stats: ParameterServerStats) -> Table:
         ("traffic", f"{received} in, {sent} out, {stats.total_pulls:,} pulled"),
         ("memory", filesize.decimal(round(stats.memory_usage_mb * 2**20))),
         ("gradient norm", "-" if norm is None else f"{norm:.4g}"),
+        *([("kept", _kept(stats.storage))] if stats.storage else []),
         ("settings", _settings(stats.settings) or "-"),
     ):
         table.add_row(*row)
     return table
+
+
+def _kept(storage: StorageStats) -> str:
+    if storage.standing_by:
+        return "by another server; this one is its standby"
+    parts = ["with a journal" if storage.journal else "without a journal"]
+    if storage.seconds_since_save is not None:
+        parts.append(
+            f"version {storage.saved_version:,} saved {storage.seconds_since_save:,.0f} s ago"
+        )
+    if storage.standby is not None:
+        parts.append(f"a standby at {printable(storage.standby)}")
+    return ", ".join(parts)
 
 
 def _settings(settings: Mapping[str, Any]) -> str:

@@ -17,6 +17,7 @@ from ..._base.forks import ProcessBound
 from ..._base.long_wait import LongWait
 from ..._base.stopwatch import WAIT
 from ..._base.wording import printable
+from ..._client.channels.failover import ServerAddresses
 from ..._collective import Group, communicator_of, keyed_group
 from ..._protocol.elastic import Application, Generation, JobView, RankReport, Standing
 from ..._protocol.pulse import Meter
@@ -56,7 +57,7 @@ class RankMembership(ProcessBound):
         self.team: Team | None = None
         self.busy_since: float | None = None
         self._settings = settings
-        self._server = Address.parse(settings.server)
+        self._server = ServerAddresses.parse(settings.server)
         self._credentials = Credentials.of(settings.token, settings.tls, settings.insecure)
         self._id, self._host = secrets.token_hex(8), socket.gethostname()
         self._replacement = bool(os.environ.get(REPLACEMENT))
@@ -111,8 +112,8 @@ class RankMembership(ProcessBound):
         generation, settings = self.generation, self._settings
         assert generation is not None
         rank = generation.members.index(self._id)
-        everywhere = "::" if ":" in self._server.host else "0.0.0.0"
-        host = generation.ip or (self._server.host if rank else everywhere)
+        everywhere = "::" if ":" in self._reporter.host else "0.0.0.0"
+        host = generation.ip or (self._reporter.host if rank else everywhere)
         self._group = keyed_group(
             rank,
             len(generation.members),

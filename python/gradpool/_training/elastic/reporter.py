@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from ..._client.channels.failover import ServerAddresses
 from ..._protocol import messages
 from ..._protocol.elastic import JobView, RankReport
 from ..._transport import (
@@ -42,18 +43,20 @@ class Reporter:
         receive: Is given each report with its answer. Both are called on the thread.
 
     Attributes:
+        host: That of the server, or of the one among several that last served.
         problem: Why the server cannot be reached now, or None if it can.
     """
 
     def __init__(
         self,
-        address: Address,
+        address: ServerAddresses,
         credentials: Credentials,
         patience: float,
         compose: Callable[[str], RankReport | None],
         receive: Callable[[RankReport, JobView], None],
     ) -> None:
         self.problem: Exception | None = None
+        self.host = address.addresses[0].host
         self._address = address
         self._credentials = credentials
         self._patience = max(patience, 1.0)
@@ -95,8 +98,13 @@ class Reporter:
                 self._wake.clear()
 
     def _dial(self) -> Connection:
-        limit = self._lifetime.within(self._patience)
-        return dial(self._address, messages.SERVICE, self._credentials, "tcp", limit)
+        def reach(address: Address, limit: Deadline) -> Connection:
+            self.host = address.host
+            return dial(address, messages.SERVICE, self._credentials, "tcp", limit)
+
+        return self._address.connect(
+            self._credentials, self._lifetime.within(self._patience), reach
+        )
 
     def _report(self, connection: Connection) -> None:
         """Returns once there is nothing more to report."""

@@ -5,8 +5,9 @@ import os
 
 from ..._base import checks, limits
 from ..._base.wording import quoted
+from ..._client.channels.failover import ServerAddresses
 from ..._server.storage.bucket.store import checked_url, is_url
-from ..._transport import Address, Credentials, Tls, check_transport
+from ..._transport import Credentials, Tls, check_transport
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Elastic:
                 "an elastic job needs a server: pass the address of a `gradpool serve`, set "
                 "$GRADPOOL_SERVER, or start the script with `gradpool run --elastic`"
             )
-        Address.parse(server)
+        ServerAddresses.parse(server)
         Credentials.of(self.token, self.tls, self.insecure).warn_if_unverified(stacklevel=3)
         checkpoint, every = self.checkpoint, self.checkpoint_every
         if checkpoint is None and every is not None:

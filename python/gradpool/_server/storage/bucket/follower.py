@@ -6,6 +6,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import Literal
 
@@ -22,6 +23,7 @@ from .layout import Batch, Named
 from .store import ObjectStore
 
 _ATTEMPTS = 50  # while the holder deletes objects faster than they can be read
+_AHEAD, _AHEAD_BYTES = 16, 64 << 20  # the objects that a load asks for at once
 _POLL_SECONDS = 0.25
 _OUTAGE_SECONDS = 1.0
 _MISSED_BEATS = 3  # at least, whatever this server's own patience
@@ -96,9 +98,9 @@ class JournalReader:
             missing = "the checkpoint that it continues"
             with contextlib.suppress(_Overtaken):
                 if any(map(self._begin_at, reversed(checkpoints))):
-                    while self.number <= journal[-1].number:
+                    for stored in self._fetched([e for e in journal if e.number >= self.number]):
                         missing = layout.batch_name(self.number)
-                        if not self._read_next():
+                        if not self._take_in(stored):
                             raise _Overtaken
                     return
             if seen[-3:] == [checkpoints] * 3:  # so no holder's deleting explains it
@@ -113,6 +115,16 @@ class JournalReader:
                     state = restore(*model, Settings.from_plain(model[0].settings))
                 self._replay = Replay(state, self._store.url)
                 return
+
+    def _fetched(self, listed: list[Named]) -> Iterator[memoryview | None]:
+        """Each object from the next to the last that was listed, several at a time."""
+        if listed:
+            numbers = range(self.number, listed[-1].number + 1)
+            count = max(1, min(_AHEAD, _AHEAD_BYTES // max(1, *(each.size for each in listed))))
+            with ThreadPoolExecutor(count, "gradpool-load") as threads:
+                for start in range(0, len(numbers), count):
+                    names = map(layout.batch_name, numbers[start : start + count])
+                    yield from threads.map(self._store.get, names)
 
     def _begin_at(self, checkpoint: Named) -> bool:
         """Loads a checkpoint and its head, unless it is one that the journal does not name."""
@@ -143,8 +155,11 @@ class JournalReader:
             return manifest.capture(), manifest.in_order(arrays)
 
     def _read_next(self) -> bool:
+        return self._take_in(self._store.get(layout.batch_name(self.number)))
+
+    def _take_in(self, stored: memoryview | None) -> bool:
         """Takes in the next object, and returns whether there was one."""
-        if (stored := self._store.get(layout.batch_name(self.number))) is None:
+        if stored is None:
             return False
         if not stored:
             self.number, self.holder = self.number + 1, "fenced"
@@ -204,15 +219,25 @@ class JournalReader:
         store, poll = self._store, min(_POLL_SECONDS, patience / 8)
         beat, beat_read = layout.read_heartbeat(store), monotonic()
         silent = idle = 0.0  # the seconds without a sign of life, and of those with nothing to read
+        checked = False  # whether this silence is known not to come from lagging behind
         while not stop.is_set():
             began, failures, term, before = monotonic(), store.failures, self.term, beat
             if began >= beat_read + poll:
                 beat, beat_read = layout.read_heartbeat(store), began
             beats = beat != before and beat is not None and beat.term >= self.term
-            found = self._follow(may_lag=beat is not None and beat.next > self.number)
+            doubts = not checked and silent > min(_OUTAGE_SECONDS, patience / 2)
+            try:
+                found = self._read_next()
+                lags = doubts or (beat is not None and beat.next > self.number)
+                if not found and lags and self.is_overtaken():
+                    raise _Overtaken
+                checked |= doubts and not found
+            except _Overtaken:
+                self._reread()
+                found, idle = True, 0.0
             took = monotonic() - began
             if beats or self.term != term or (found and idle and self.holder == "holding"):
-                silent = idle = 0.0
+                silent, idle, checked = 0.0, 0.0, False
                 if self.holder != "none":
                     on_life()
             elif store.failures != failures and took > _OUTAGE_SECONDS:
@@ -237,15 +262,6 @@ class JournalReader:
             if self._store.create(layout.batch_name(self.number), b"") == "taken":
                 return False
             self.number, self.holder = self.number + 1, "fenced"
-        return True
-
-    def _follow(self, may_lag: bool) -> bool:
-        with contextlib.suppress(_Overtaken):
-            if self._read_next():
-                return True
-            if not (may_lag and self.is_overtaken()):
-                return False
-        self._reread()
         return True
 
     def is_overtaken(self) -> bool:

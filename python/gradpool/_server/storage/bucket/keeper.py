@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import math
 import secrets
@@ -33,7 +32,6 @@ _log = logging.getLogger("gradpool.checkpoint")
 
 TAKEOVER_SECONDS = 10.0
 _HEARTBEAT_SECONDS = 0.5  # at most, so that a standby with less patience than the holder can work
-_CHORE_SECONDS = 0.5  # which is also the least time that a follower has to read what will go
 _STANDBY_SECONDS = 2.0  # between its notes to the holder, which are only for `status`
 
 Adjust = Callable[[Settings], Settings]
@@ -136,7 +134,7 @@ class BucketKeeper:
         self._coordinator.storage = self
         self._store.persist(True)
         host = socket.gethostname() if address.host in ("0.0.0.0", "::") else address.host
-        self._spawn(lambda: self._do_chores(str(Address(host, address.port))))
+        self._spawn(lambda: self._pass_notes(str(Address(host, address.port))))
 
     def flush(self) -> None:
         """The runner's own flushes are enough."""
@@ -293,23 +291,18 @@ class BucketKeeper:
             # Clients must not take a later run for the one that the prefix resumes.
             coordinator.run, coordinator.term = secrets.token_bytes(16), 0
 
-    def _do_chores(self, address: str) -> None:
-        deleted = floor = 0
-        note, store = None, self._store
+    def _pass_notes(self, address: str) -> None:
+        """A standby says that it is there, and the holder listens."""
+        note = None
         with contextlib.suppress(CheckpointError):  # the store gives up only once it is closing
-            for count in itertools.count():
-                is_due = count % round(_STANDBY_SECONDS / _CHORE_SECONDS) == 0
-                if self._held is None and is_due:
-                    store.put(layout.STANDBY, f"{secrets.token_hex(4)} {address}".encode())
-                elif self._held is not None:
-                    if is_due:
-                        before, note = note, bytes(store.get(layout.STANDBY) or b"").strip()
-                        if note and before not in (None, note):
-                            self._standby = note, monotonic()
-                    if floor > deleted:
-                        saves.delete_before(store, deleted := floor)
-                    floor = self._held[1].floor
-                if self._stopping.wait(_CHORE_SECONDS) or self.failure:
+            while self.failure is None:
+                if self._held is None:
+                    self._store.put(layout.STANDBY, f"{secrets.token_hex(4)} {address}".encode())
+                else:
+                    before, note = note, bytes(self._store.get(layout.STANDBY) or b"").strip()
+                    if note and before not in (None, note):
+                        self._standby = note, monotonic()
+                if self._stopping.wait(_STANDBY_SECONDS):
                     return
 
     def _spawn(self, work: Callable[[], None]) -> None:

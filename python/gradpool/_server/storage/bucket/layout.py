@@ -62,6 +62,10 @@ def checkpoint_name(number: int, token: bytes) -> str:
     return f"{CHECKPOINTS}/{number:020}-{token.hex()}.safetensors"
 
 
+def number_in(name: str) -> int:
+    return int(name.partition("/")[2].partition("-")[0])
+
+
 def listing(store: ObjectStore, folder: str) -> list[Named]:
     """A folder's numbered objects, in order."""
     found = ((_NAME.fullmatch(name), size) for name, size in store.sizes(folder).items())

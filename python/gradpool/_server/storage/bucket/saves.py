@@ -27,7 +27,7 @@ from .store import ObjectStore
 _log = logging.getLogger("gradpool.checkpoint")
 
 _CHECKPOINT_SIZES = 4  # how much is journalled between checkpoints
-_LEAST_BYTES = 1 << 20
+_LEAST_BYTES = 4 << 20
 # However small an object is, reading it takes about as long as reading this much. So it counts as
 # that towards the next checkpoint, or as less if checkpoints would come too few objects apart.
 _BATCH_BYTES = 1 << 20
@@ -66,10 +66,11 @@ class CheckpointUpload:
 class Saves:
     """One holder's checkpoints, each sent by a thread of its own. It is a `Recorder`.
 
-    They begin as a round closes, when there is no open one to carry over.
+    They begin as a round closes, when there is no open one to carry over. The checkpoint before
+    the last stays, with its journal, for whoever is still reading that.
 
     Attributes:
-        floor: The objects with a lower number than this are no longer needed.
+        floor: The number of the last checkpoint.
         saved: The version of the last checkpoint, and when it was in place.
     """
 
@@ -82,7 +83,7 @@ class Saves:
         last: tuple[str, set[str]] | None,
     ) -> None:
         """`last` is the checkpoint before, with the arrays in it that are not finite."""
-        self.floor = 0
+        self.floor = 0 if last is None else min(layout.number_in(last[0]), log.term - 1)
         self.saved: tuple[int, float] | None = None
         self._store, self._coordinator, self._log, self._every = store, coordinator, log, every
         self.last = last
@@ -156,8 +157,9 @@ class Saves:
         if number > self.floor:
             if self.last is not None:
                 keep_if_spoiled(self._store, self.last, upload)
-            self.floor, self.saved = number, (version, monotonic())
+            before, self.floor, self.saved = self.floor, number, (version, monotonic())
             self.last = name, upload.non_finite
+            delete_before(self._store, before)
         _log.debug("saved version %d to %r", version, self._store.url)
 
 
