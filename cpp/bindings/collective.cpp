@@ -79,24 +79,27 @@ Op op_of(uint8_t code) {
 // What repeated reductions of one array in place have in common. Setting it up anew would take
 // longer than a small reduction does. Used by one thread at a time.
 struct ArrayPlan {
-  ArrayPlan(Schema& of, uint8_t op, bool hierarchical)
+  ArrayPlan(Schema& of, uint8_t op, bool hierarchical, uint64_t call)
       : schema(of.shared_from_this()),
         views{of.layout, {0}, {nullptr}},
-        options{.op = op_of(op), .hierarchical = hierarchical} {
+        options{.op = op_of(op), .hierarchical = hierarchical},
+        signature(call) {
     if (of.layout->size() != 1) throw std::invalid_argument("a plan is for one tensor");
   }
 
   std::shared_ptr<Schema> schema;
   Views views;
   ReduceOptions options;
+  uint64_t signature;
   std::optional<Reduction> reduction;
 };
 
-bool reduce_array(Exchange& exchange, py::handle network, uint64_t signature, ArrayPlan& plan,
-                  py::handle array) {
-  if (!plan.schema->usable(0, array, true)) throw py::type_error("unusable array");
+// Whether the ranks agreed, or nothing for an array that the plan is not for.
+std::optional<bool> reduce_array(ArrayPlan& plan, Exchange& exchange, py::handle network,
+                                 py::handle array) {
+  if (!plan.schema->usable(0, array, true)) return std::nullopt;
   plan.views.data[0] = reinterpret_cast<std::byte*>(py::detail::array_proxy(array.ptr())->data);
-  return run(exchange, network, signature, [&](const Call& call) {
+  return run(exchange, network, plan.signature, [&](const Call& call) {
     return reduce(call, plan.views, plan.views, plan.options, &plan.reduction).has_value();
   });
 }
@@ -143,7 +146,8 @@ void bind_collective(py::module_& module) {
       .def_readonly("indices", &Reduced::indices)
       .def_readonly("refused", &Reduced::refused);
 
-  py::class_<ArrayPlan>(module, "ArrayPlan").def(py::init<Schema&, uint8_t, bool>());
+  py::class_<ArrayPlan>(module, "ArrayPlan").def(py::init<Schema&, uint8_t, bool, uint64_t>());
+  module.def("reduce_array", reduce_array);
 
   py::class_<Exchange>(module, "Exchange")
       .def(py::init([](uint32_t rank, std::vector<std::shared_ptr<Region>> mailboxes,
@@ -168,7 +172,6 @@ void bind_collective(py::module_& module) {
                return reduce(call, source.views, target.for_writing(), options);
              });
            })
-      .def("reduce_array", reduce_array)
       .def("broadcast",
            [](Exchange& self, py::handle network, uint64_t signature, const Tensors& tensors,
               uint32_t root) {

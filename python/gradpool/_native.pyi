@@ -209,7 +209,12 @@ class Reduced:
 class ArrayPlan:
     """What repeated reductions of one array in place have in common."""
 
-    def __init__(self, layout: Layout, op: int, hierarchical: bool, /) -> None: ...
+    def __init__(self, layout: Layout, op: int, hierarchical: bool, signature: int, /) -> None: ...
+
+def reduce_array(
+    plan: ArrayPlan, exchange: Exchange, network: object, array: Any, /
+) -> bool | None:
+    """Whether the ranks agreed. None, with nothing sent, if the plan is not for such an array."""
 
 class Exchange:
     """One rank's end of a group, with its collectives. See cpp/collective.
@@ -249,9 +254,6 @@ class Exchange:
         check: bool,
         /,
     ) -> Reduced | None: ...
-    def reduce_array(
-        self, network: object, signature: int, plan: ArrayPlan, array: NDArray[Any], /
-    ) -> bool: ...
     def broadcast(
         self, network: object, signature: int, tensors: Tensors, root: int, /
     ) -> bool: ...

@@ -12,7 +12,6 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from time import monotonic
 from typing import Any, NoReturn, Self, TypeVar
 
 import msgspec
@@ -22,7 +21,7 @@ from .._base import limits
 from .._base.checks import ClosedError
 from .._base.forks import ProcessBound
 from .._base.wording import printable
-from .._native import OPS, ArrayPlan, Exchange, Reduced, Tensors
+from .._native import OPS, ArrayPlan, Exchange, Reduced, Tensors, reduce_array
 from .._tensors.arrays import Array
 from .._tensors.layout import Layout, Spec
 from .._transport import too_long
@@ -125,15 +124,35 @@ class Communicator(ProcessBound):
             call, layout, Exchange.reduce, source, target, OPS[op], weight, hierarchical, check
         )
 
-    def array_reducer(self, layout: Layout, op: str, hierarchical: bool) -> Callable[[Array], Any]:
+    def array_reducer(self, layout: Layout, op: str, hierarchical: bool) -> Callable[[Array], bool]:
         """A function that does what `reduce` does to one array in place, with less to set up.
 
-        The array must be writable and contiguous, with the dtype and shape of the layout's tensor.
+        It returns False, having done nothing, unless the array is writable and contiguous, with the
+        dtype and shape of the layout's tensor.
         """
         call = _with_options("all_reduce", op, hierarchical, False)
-        plan = ArrayPlan(layout.native, OPS[op], hierarchical)
-        signature = self._signature(call, layout)
-        return functools.partial(self._run_as, signature, call, layout, Exchange.reduce_array, plan)
+        signature, network, lock = self._signature(call, layout), self._network, self._lock
+        plan = ArrayPlan(layout.native, OPS[op], hierarchical, signature)
+
+        def reduce(array: Array) -> bool:
+            # This is `_run` written out, since for a small array each Python call shows.
+            with lock:
+                if (exchange := self._exchange) is None or self._failure is not None:
+                    self._raise_unusable()
+                network.call = call
+                try:
+                    if agreed := reduce_array(plan, exchange, network, array):
+                        network.completed += 1
+                        return True
+                    if agreed is None:
+                        return False
+                    mismatch = self._explain(exchange, call, layout, signature)
+                except BaseException as error:
+                    self.abort(error)
+                    raise
+            raise mismatch
+
+        return reduce
 
     def compare_reductions(self, layout: Layout, op: str, hierarchical: bool) -> None:
         """Stands in for an all-reduce that each rank refuses, and raises if their calls differ."""
@@ -250,40 +269,37 @@ class Communicator(ProcessBound):
     ) -> _T:
         """Calls a method of `Exchange`, whose result is false if the ranks' signatures differ."""
         self._check_process()
-        return self._run_as(self._signature(call, layout), call, layout, collective, *args)
+        signature, network = self._signature(call, layout), self._network
+        with self._lock:
+            if (exchange := self._exchange) is None or self._failure is not None:
+                self._raise_unusable()
+            network.call = call
+            try:
+                if result := collective(exchange, network, signature, *args):
+                    network.completed += 1
+                    return result
+                mismatch = self._explain(exchange, call, layout, signature)
+            except BaseException as error:
+                self.abort(error)
+                raise
+        raise mismatch
+
+    def _explain(
+        self, exchange: Exchange, call: str, layout: Layout | None, signature: int
+    ) -> errors.TensorMismatchError:
+        """Follows a call whose signatures differed, as every rank has found."""
+        network = self._network
+        network.completed += 1
+        own = _spell_out(call, layout, signature)
+        calls = exchange.all_gather(network, 0, own, limits.MESSAGE_BYTES)
+        assert calls is not None
+        network.completed += 1
+        return _mismatch([msgspec.msgpack.decode(each, type=_SpelledCall) for each in calls])
 
     def _signature(self, call: str, layout: Layout | None) -> int:
         if layout is None:
             return _call_digest(call)
         return _call_digest(call) ^ (self._digests.get(layout) or self._remember(layout))
-
-    def _run_as(
-        self,
-        signature: int,
-        call: str,
-        layout: Layout | None,
-        collective: Callable[..., _T | None],
-        *args: Any,
-    ) -> _T:
-        network = self._network
-        with self._lock:
-            exchange = self._exchange
-            if exchange is None or self._failure is not None:
-                self._raise_unusable()
-            network.call, network.began = call, monotonic()
-            try:
-                result = collective(exchange, network, signature, *args)
-                network.completed += 1
-                if result:
-                    return result
-                own = _spell_out(call, layout, signature)
-                calls = exchange.all_gather(network, 0, own, limits.MESSAGE_BYTES)
-                assert calls is not None  # every rank found the mismatch
-                network.completed += 1
-            except BaseException as error:
-                self.abort(error)
-                raise
-        raise _mismatch([msgspec.msgpack.decode(each, type=_SpelledCall) for each in calls])
 
     def _remember(self, layout: Layout) -> int:
         digest = self._digests[layout] = _digest(msgspec.msgpack.encode(layout.specs))

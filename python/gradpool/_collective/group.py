@@ -35,13 +35,26 @@ class Group(ProcessBound, Closing):
     """Processes, called ranks, that reduce and broadcast tensors among themselves.
 
     Construction returns once every rank has joined. Every rank must then call the same collectives
-    in the same order; ranks that do not all raise `TensorMismatchError`, and may go on. A rank that
-    dies or leaves makes the others raise `WorkerLostError`, which ends the group.
+    in the same order; ranks that do not all raise `TensorMismatchError`, with nothing written, and
+    may go on. So may ranks of which one had a bad argument.
+
+    A rank that dies or leaves makes the others raise `WorkerLostError` within five seconds, or
+    about 17 if its host vanishes. That ends the group, as a timeout does, and may leave arrays
+    partly written. A rank that is only slow, or holds the GIL, is never taken for lost.
+
+    A job may have several groups at one address, if every rank constructs them in the same order.
+    Ranks may be threads. A group cannot be pickled, nor used in a forked child. It has at most
+    1,024 ranks, each of which holds two descriptors for every rank on another host, and under
+    30 MB of buffers. On long links that becomes up to 16 connections more, and 128 MB, for the
+    program's collectives and again for overlap's. Nothing listens once the group has formed.
 
     Args:
-        rank, world_size: by default from `gradpool run`, torchrun, mpirun or Slurm. With no
-            launcher, the group is this process alone.
-        address: where rank 0 listens. By default $GRADPOOL_ADDRESS, else derived from the launcher.
+        rank, world_size: by default from the first of `gradpool run` or torchrun, mpirun and srun
+            whose variables are set. With no launcher, the group is this process alone.
+        address: where rank 0 listens. By default $GRADPOOL_ADDRESS, or else $MASTER_ADDR or any
+            Slurm node, at a port from 20000 to 29399 that follows from the job. With a token, rank
+            0 listens on every interface if its own name is loopback to it, or if a derived address
+            is on none of its interfaces, as behind NAT.
         advertise: the "host:port" at which the others reach this rank, as behind NAT or a firewall.
             It listens on that port of every interface. The host "0.0.0.0" or the port 0 keeps the
             default, which is the IP address by which it reaches rank 0, and any port. Rank 0 is
@@ -89,7 +102,9 @@ class Group(ProcessBound, Closing):
     def _open(self, place: Placement, settings: GroupSettings) -> None:
         self._communicator = Communicator.form(place, settings)
         self._layouts = LayoutCache()
-        self._reducers: dict[Hashable, Callable[[Array], Any]] = {}  # for lone arrays seen before
+        self._reducers: dict[Hashable, Callable[[Array], bool]] = {}  # for lone arrays seen before
+        # The last of those to be used, after its options. Trying it costs less than finding one.
+        self._last: tuple[str, bool, Callable[[Array], bool]] = "", False, lambda array: False
 
     @property
     def rank(self) -> int:
@@ -102,17 +117,26 @@ class Group(ProcessBound, Closing):
     def all_reduce(self, tensors: Any, op: str = "mean", *, hierarchical: bool = False) -> None:
         """Replaces an array, or each array of a model, with its "mean", "sum", "max" or "min".
 
-        Every rank ends with the same bits. The mean of only integers or booleans is refused. Beside
-        floats, as a model's counters are, they take their maximum. `hierarchical` reduces inside
-        each host first, so that one copy per host crosses the network.
+        They are NumPy arrays or CPU tensors, and mappings match by name. Pass a whole model in one
+        call, since its tensors then travel together. Those that are not contiguous, or that
+        overlap, take a temporary copy.
+
+        Every rank ends with the same bits: sums run in rank order, with half types in float32.
+        NaNs pass through, and integer sums wrap. The mean of only integers or booleans is refused.
+        Beside floats, as a model's counters are, they take their maximum. `hierarchical` reduces
+        inside each host first, so that one copy per host crosses the network; it rounds otherwise.
         """
         self._check_process()
         kind = None
-        if type(tensors) is np.ndarray and type(op) is str and type(hierarchical) is bool:
-            kind = tensors.shape, tensors.dtype, op, hierarchical
-            if (reducer := self._reducers.get(kind)) and tensors.flags.carray:
-                reducer(tensors)
+        if type(tensors) is np.ndarray:
+            last_op, last_hierarchical, reducer = self._last
+            if op is last_op and hierarchical is last_hierarchical and reducer(tensors):
                 return
+            if type(op) is str and type(hierarchical) is bool:
+                kind = tensors.shape, tensors.dtype, op, hierarchical
+                if (known := self._reducers.get(kind)) and known(tensors):
+                    self._last = op, hierarchical, known
+                    return
         try:
             if not isinstance(op, str) or op not in _native.OPS:
                 raise ValueError(f"op must be 'mean', 'sum', 'max' or 'min', not {quoted(op)}")

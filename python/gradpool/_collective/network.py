@@ -45,8 +45,7 @@ class Network(ProcessBound):
 
     def __init__(self, rank: int, peers: dict[int, RankLink], timeout: float) -> None:
         super().__init__()
-        self.call = "a collective"  # the one in progress, and when it began
-        self.began = 0.0
+        self.call = "a collective"  # the one in progress
         self.completed = 0  # how many collectives this rank has finished
         self._rank = rank
         self._peers = peers
@@ -63,7 +62,8 @@ class Network(ProcessBound):
         self._verdict: RankGoodbye | None = None  # why a collective failed, to tell the others
         self._moved = 0.0  # when a socket last made progress
         self._left = False
-        self._long_wait = self.began, LongWait()  # of the last collective that had to wait
+        # A collective's time counts from its first check, so that a quick one reads no clock.
+        self._timed, self._began, self._long_wait = -1, 0.0, LongWait()
 
     def carry(self, transfers: list[tuple[int, list[memoryview], memoryview]]) -> None:
         """Sends each rank its buffers and fills its inbox, all at once so that none blocks."""
@@ -159,23 +159,22 @@ class Network(ProcessBound):
             self._check_open()
             self._read_goodbyes()
             now = monotonic()
+            if self._timed != self.completed:
+                self._timed, self._began, self._long_wait = self.completed, now, LongWait()
             self._vanished = {r for r, each in self._departed.items() if each.goodbye is None}
             needed = list(hopeless)
             for rank, (goodbye, noticed) in self._departed.items():
-                stalled = now - max(noticed, self.began, self._moved) > _GRACE_SECONDS
+                stalled = now - max(noticed, self._began, self._moved) > _GRACE_SECONDS
                 if goodbye.completed <= self.completed if goodbye else stalled:
                     needed.append(rank)
             if needed:
                 raise self._failure(needed)
-            if awaited and now - self.began > self.timeout:
+            if awaited and now - self._began > self.timeout:
                 reason = f"{self.call} timed out after {self.timeout:g} s, waiting for "
                 self._verdict = RankGoodbye("timeout", reason + named(awaited), awaited)
                 raise errors.TimeoutError(self._verdict.reason)
-        if awaited:
-            if self._long_wait[0] != self.began:
-                self._long_wait = self.began, LongWait()
-            if self._long_wait[1].is_due(waited := now - self.began):
-                messages.log_wait(self._rank, waited, awaited, f"in {self.call}")
+        if awaited and self._long_wait.is_due(waited := now - self._began):
+            messages.log_wait(self._rank, waited, awaited, f"in {self.call}")
 
     def _check_open(self) -> None:
         if self._left:
