@@ -77,9 +77,9 @@ class DistributedOptimizer(BaseOptimizer[TorchReplica], OptimizerWrapper):
             values, or nothing if they are "local". "auto" is the mean for normalisation layers'
             statistics, and otherwise the first rank's values.
         overlap: Whether gradients travel while `backward()` runs, which never changes the result.
-            None means where the ranks are on several hosts and train at least 512 KiB. True needs
-            a collective strategy and `average="backward"`. It takes a thread and a second set of
-            links; if those cannot be made, None logs a warning and True raises.
+            None means where the ranks are on several hosts, and are far apart or train at least
+            512 KiB. True needs a collective strategy and `average="backward"`. It takes a thread
+            and a second set of links; without those, None logs a warning and True raises.
     """
 
     # Or GradScaler would skip step() on a rank that overflowed, and leave the others waiting.
