@@ -101,7 +101,10 @@ function storageTiles(elastic) {
 }
 
 function renderReports(workers, period) {
-  const names = [...new Set(workers.flatMap(({ reports }) => [...reports.keys()]))];
+  // The most widely told come first, so that one worker's many names crowd out no other's.
+  const tellers = new Map();
+  for (const { reports } of workers) for (const name of reports.keys()) tellers.set(name, (tellers.get(name) ?? 0) + 1);
+  const names = [...tellers.keys()].sort((a, b) => tellers.get(b) - tellers.get(a));
   const charts = names.slice(0, MOST_CHARTS).map((name) => {
     const telling = workers.filter(({ reports }) => reports.has(name));
     const points = ({ reports }) => reports.get(name);
@@ -170,7 +173,7 @@ function renderWorkers(workers, covered, period, last) {
   const shown = showAll ? found : mostTelling(found);
   const colours = Object.fromEntries(["present", "awaited", "away", "lost", "absent"].map((x) => [x, draw.colour(x)]));
   const rows = shown.map((worker) => {
-    const latest = [...worker.reports].map(([name, points]) => `${name} ${number(points.at(-1)[1])}`);
+    const latest = [...worker.reports].slice(0, MOST_CHARTS).map(([name, points]) => `${name} ${number(points.at(-1)[1])}`);
     const detail = last.elastic ? "" : worker.host;
     return [`worker ${worker.name}`, { ...worker, detail, workers: [worker], latest: latest.join(", ") }];
   });
