@@ -274,9 +274,29 @@ def test_a_worker_cannot_block_a_round_with_another_kind_of_push(site):
     bad, good = site.client(worker(0)), site.client(worker(1))
     for client in bad, good:
         client.submit_update(ONES)
-    with refused("open a round of gradients"):
+    with refused("send gradients"):
         bad.push_gradients(ONES)
     good.submit_update(ONES)
+    with refused("send gradients"):  # before its payload, which it could hold for the next round
+        bad.push_gradients(ONES)
+    assert server.pending_updates_count() == 1
+
+
+def test_a_worker_cannot_change_how_a_job_syncs_while_the_others_are_away(site):
+    def sync(node, sequence, weighted=False, plan=7, count=2):
+        version = server.current_round()
+        turn = protocol.Turn(plan, count, version if plan == 7 else 0, version)
+        note = protocol.SyncNote(1, 1.0, weighted, turn, "", {})
+        asks[node](protocol.Contribute(sequence, False, None, sync=note), 64)
+
+    server = site.start(num_nodes=2, optimizer=SGD)
+    asks = [site.raw(worker(i), protocol.Hello(b"raw", i)) for i in range(2)]
+    sync(0, 1), sync(1, 1)
+    asks[1](protocol.Goodbye())
+    for change in {"weighted": True}, {"plan": 8}, {"count": 3}:
+        with refused("change the job's fragments"):
+            sync(0, 2, **change)
+    sync(0, 2)
     assert server.pending_updates_count() == 1
 
 
@@ -335,7 +355,9 @@ def test_a_worker_has_few_connections_whichever_of_its_tokens_it_uses(site, says
 def test_a_worker_cannot_add_to_a_job_that_has_begun(site):
     server = site.start(num_nodes=1)
     ask = site.raw(worker(0), protocol.Hello(b"raw", 0))
-    assert ask(protocol.Enrol("", {"base": 1})).began == {"base": 1}
+    with refused("base model in over"):
+        ask(protocol.Enrol("", {"x" * (16 << 20): 1}))
+    assert ask(protocol.Enrol("", {"base": 1, "w": 5})).began == {"base": 1}
     assert ask(protocol.Enrol("", {"base": 1, "more": 2})).began == {"base": 1}
     with pytest.raises(ValueError, match="base model differs"):
         ask(protocol.Enrol("", {"base": 2}))
@@ -355,6 +377,24 @@ def test_a_token_expires_on_a_connection_that_is_open_too(site):
         for call in client.pull_parameters, lambda: site.client(token):
             with refused("has expired"):
                 call()
+
+
+def test_no_wait_for_a_later_version_outlasts_the_token(site):
+    site.start()
+    token = worker(0, expires=timedelta(hours=1))
+    ask, end = site.raw(token, protocol.Hello(b"raw", 0)), tokens.claims_of(token.encode()).expires
+    with mock.patch.object(tokens, "time", time=lambda: end / 1000 - 0.01):
+        assert isinstance(ask(protocol.Pull(None, 1, 1e6)), protocol.NotYet)
+
+
+def test_a_token_expires_on_a_standby(site, tmp_path):
+    serving = {"checkpoint": (tmp_path / "job").as_uri(), "standby": True}
+    site.start(serving=serving)
+    site.start(None, serving)
+    client = site.client(gp.derive_token(ROOT, expires=timedelta(hours=1)))
+    client.get_server_stats()
+    with mock.patch.object(tokens, "time", time=lambda: 1e12), refused("has expired"):
+        client.get_server_stats()
 
 
 def test_a_denied_worker_is_shut_out_and_no_round_waits_for_it(site):

@@ -7,11 +7,13 @@ which look at what it holds. All that is decided before its payload is given any
 import collections
 import contextlib
 import enum
+import itertools
 import math
 import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeAlias
 
+import msgspec
 from msgspec.structs import replace
 
 from ..._protocol import messages as protocol
@@ -24,6 +26,7 @@ from ..machine.state import ServerState
 
 # Of one holder. Each can keep a message, a payload and a version of the model in memory.
 MOST_CONNECTIONS = 16
+_MOST_BASE_BYTES = 16 << 20  # of digests, which every checkpoint's header then holds
 
 # How a refusal puts what a role lacks, and its remedy.
 _WORDING: dict[type, tuple[str, ...]] = {
@@ -103,6 +106,7 @@ def counted(coordinator: Coordinator, claims: Claims) -> Iterator[None]:
 
 def check_opening(claims: Claims, opening: object) -> protocol.Hello:
     """Judges a connection's first message, and returns the one to act on."""
+    _check_unexpired(claims)
     if not isinstance(opening, protocol.Hello):
         raise _forbidden(claims, "join an elastic job")
     if opening.node not in (None, claims.worker_id):
@@ -119,6 +123,8 @@ def check_role(claims: Claims, request: protocol.Request, needed: Role) -> None:
     if needed > (Role.OBSERVER if claims.worker_id is None else Role.WORKER):
         unworded = f"send {type(request).__name__}", f"use a {needed.name.lower()} token"
         raise _forbidden(claims, *_WORDING.get(type(request), unworded))
+    if pull := protocol.pull_of(request):  # or it would be given versions from after its expiry
+        pull.wait = min(pull.wait, claims.seconds_left)
 
 
 def _check_unexpired(claims: Claims) -> None:
@@ -151,6 +157,8 @@ def guard_push(state: ServerState, claims: Claims, push: protocol.Contribute) ->
     known = state.initialized().row_skips
     if any(known.get(each.tensor, each.skip) != each.skip for each in push.rows or ()):
         raise _forbidden(claims, "cut a table's rows otherwise than earlier rounds did")
+    if push.sync is not None or state.any_synced:
+        _check_sync(state, claims, push.sync)
     # It could outvote the others, or fill the server's memory while the round waits for them.
     once = settings.repeats and (settings.averaging.replaces_mean or settings.quorum is None)
     if once and node in rounds.contributors:
@@ -170,9 +178,27 @@ def guard_trial(
             remedy = "set it on the server (--optimizer), and give the worker none"
             raise _forbidden(claims, "bring an optimizer other than the server's", remedy)
     kind = "parameter" if push.parameters else "gradient"
-    opens_round = not state.rounds.pending and state.rounds.quorum != 1
-    if opens_round and model.last_kind not in (None, kind):
-        raise _forbidden(claims, f"open a round of {kind}s after one of {model.last_kind}s")
+    # Also while a round is open, since that may have closed when the payload is in.
+    usual = next((first.kind for first, _ in state.rounds.pending.values()), model.last_kind)
+    if state.rounds.quorum != 1 and usual not in (None, kind):
+        raise _forbidden(claims, f"send {kind}s to a job whose rounds hold {usual}s")
+
+
+def _check_sync(state: ServerState, claims: Claims, note: protocol.SyncNote | None) -> None:
+    """The others are held to the way that a round's first push is cut and weighed."""
+    rounds, rows = state.rounds, state.members.by_id.values()
+    latest = itertools.chain(
+        (first.sync for first, _ in rounds.pending.values()),
+        (row.last_sync for row in rows if row.target_version == rounds.version > 0),
+    )
+    if _manner(note) != _manner(next(latest, note)):
+        action = "change the job's fragments=, or whether its steps have a weight="
+        raise _forbidden(claims, action, "sync as the last round did, or use the root token")
+
+
+def _manner(note: protocol.SyncNote | None) -> object:
+    turn = note and note.turn
+    return turn and (turn.plan, turn.count), bool(note and note.weighted)
 
 
 def _limit_weight(state: ServerState, claims: Claims, push: protocol.Contribute) -> None:
@@ -222,5 +248,10 @@ def guard_enrol(state: ServerState, claims: Claims, request: protocol.Enrol) -> 
         raise _forbidden(claims, "say what model the job began with")
     if has_begun or job.began:
         request.base = {name: request.base[name] for name in request.base.keys() & job.began.keys()}
+    elif (model := state.model) is not None:  # a base is what the server does not hold
+        served = {spec.name for spec in (model.shard or model.layout).specs}
+        request.base = {name: each for name, each in request.base.items() if name not in served}
+    if len(msgspec.json.encode(request.base)) > _MOST_BASE_BYTES:
+        raise _forbidden(claims, f"describe a base model in over {_MOST_BASE_BYTES >> 20} MiB")
     if has_begun and not job.name:
         request.name = ""

@@ -6,6 +6,7 @@ from ..._protocol import messages as protocol
 from ..._transport import Broken, Connection
 from ..coordinator import Coordinator
 from ..report import report
+from . import roles
 
 _LOOK_SECONDS = 0.25
 _NEWS = protocol.StillWaiting(
@@ -36,6 +37,8 @@ def hold(connection: Connection, coordinator: Coordinator, opening: object) -> N
             if isinstance(request, protocol.Goodbye):
                 reply = protocol.Done()
             elif isinstance(request, protocol.GetStats) and not coordinator.serving.is_set():
+                if (claims := connection.principal.claims) is not None:
+                    roles.check_role(claims, request, roles.Role.OBSERVER)
                 reply = protocol.Stats(report(coordinator))
             else:
                 break
