@@ -12,12 +12,14 @@ import pytest
 from click.testing import CliRunner
 
 import gradpool as gp
+from gradpool._base import limits
 from gradpool._cli import main
 from gradpool._client.client import core_of
 from gradpool._protocol import elastic
 from gradpool._protocol import messages as protocol
 from gradpool._server.net.roles import MOST_CONNECTIONS
 from gradpool._server.net.session import HANDLERS
+from gradpool._tensors.changes import CatchUp, HeldMoves
 from gradpool._tensors.layout import Layout
 from gradpool._transport import Address, Broken, Credentials, Deadline, dial, frames, tokens
 from support.processes import ServerProcess
@@ -385,6 +387,33 @@ def test_no_wait_for_a_later_version_outlasts_the_token(site):
     ask, end = site.raw(token, protocol.Hello(b"raw", 0)), tokens.claims_of(token.encode()).expires
     with mock.patch.object(tokens, "time", time=lambda: end / 1000 - 0.01):
         assert isinstance(ask(protocol.Pull(None, 1, 1e6)), protocol.NotYet)
+
+
+def test_a_push_is_refused_if_its_token_expires_during_the_upload(site):
+    model = {"w": np.zeros(1 << 20, np.float32)}
+    server, size = site.start(model, optimizer=SGD), model["w"].nbytes
+    token = worker(0, expires=timedelta(hours=1))
+    connection = site.raw(token, protocol.Hello(b"raw", 0)).connection
+    head = frames.encode(protocol.encode(protocol.Contribute(1, False, None)), size)
+    connection.socket.sendall(head + bytes(100))
+    eventually(lambda: server.stats().transfers)
+    with mock.patch.object(tokens, "time", time=lambda: 1e12):
+        connection.socket.settimeout(30)
+        connection.socket.sendall(bytes(size - 100))
+        connection.socket.setblocking(False)
+        assert "has expired" in protocol.decode_reply(connection.receive(Deadline(30))).message
+    assert server.current_round() == 0
+
+
+def test_no_request_that_can_wait_holds_a_list_longer_than_any_model():
+    many = [0] * (limits.TENSORS + 1)
+    for request in (
+        protocol.Pull(many, 1, 1e6),
+        protocol.Pull(None, 1, 1e6, held=HeldMoves(0, many)),
+        protocol.Contribute(1, True, None, changes=CatchUp(HeldMoves(0, []), b"", many)),
+    ):
+        with pytest.raises(gp.ProtocolError, match="length"):
+            protocol.decode_request(protocol.encode(request))
 
 
 def test_a_token_expires_on_a_standby(site, tmp_path):

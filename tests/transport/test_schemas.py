@@ -11,7 +11,7 @@ from gradpool._protocol import elastic, messages
 from gradpool._transport import frames, handshake
 
 # After a change to a released protocol, raise _VERSION in frames.pyx, and then pin the new pair.
-PINNED = 2, "ae6c5e2434af96d0"
+PINNED = 2, "0cbad389f3f3dc37"
 
 MESSAGES = [
     messages.Request,

@@ -13,6 +13,7 @@ from typing import Annotated, Literal, TypeAlias, TypeVar
 import msgspec
 
 from .. import errors
+from .._base import limits
 from .._base.checks import LARGEST_ID, LONGEST_JOB_NAME
 from .._base.wording import printable
 from .._tensors.changes import CatchUp, HeldMoves, MissingBaseError
@@ -30,6 +31,9 @@ UNACKNOWLEDGED_SECONDS = 30  # after which a TCP connection with data in flight 
 STANDBY_TICK_SECONDS = 0.5  # between the signs of life that `AwaitServing` gets
 MOST_FRAGMENTS = 1 << 16
 MOST_LINEAGES = 1024
+
+# Once decoded, a list takes many times its bytes, and a request may keep it through a long wait.
+_PER_TENSOR = msgspec.Meta(max_length=limits.TENSORS)
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
 Sequence = Annotated[int, msgspec.Meta(ge=1, le=LARGEST_ID)]
@@ -136,7 +140,7 @@ class CompleteSetup(Message):
 
 
 class Pull(Message):
-    indices: list[Index] | None
+    indices: Annotated[list[Index], _PER_TENSOR] | None
     min_version: Count | None  # None is the version that holds this node's last contribution
     wait: float  # seconds
     encoding: Encoding | None = None
@@ -146,7 +150,8 @@ class Pull(Message):
     held: HeldMoves | None = None  # what the client has of these tensors, in a pull of changes
     # Of a reply that was cut: its version, how many bytes the client has, and their digest.
     resume: tuple[Count, Count, Identity] | None = None
-    rows: list[tuple[RowSet, bytes]] | None = None  # only these of each tensor, and their int64 ids
+    # Only these of each tensor, and their int64 ids.
+    rows: Annotated[list[tuple[RowSet, bytes]], _PER_TENSOR] | None = None
 
 
 class Contribute(Message):
@@ -154,7 +159,7 @@ class Contribute(Message):
 
     sequence: Sequence
     parameters: bool  # or else gradients
-    indices: list[Index] | None
+    indices: Annotated[list[Index], _PER_TENSOR] | None
     weight: float | None = None
     base: Count | None = None
     optimizer: bytes | None = None  # OptimizerMap.encoded
@@ -169,7 +174,8 @@ class Contribute(Message):
     staleness_exponent: float = 0.0  # 0 leaves the server's
     preview: bool = False  # a pull of the same tensors will follow, so `PreviewPart`s are welcome
     sync: SyncNote | None = None
-    rows: list[RowSet] | None = None  # of tensors other than `indices`; see _tensors/row_payload.py
+    # Of tensors other than `indices`; see _tensors/row_payload.py.
+    rows: Annotated[list[RowSet], _PER_TENSOR] | None = None
     pulse: Pulse | None = None
     changes: CatchUp | None = None  # what the payload holds instead, in a lossless submission
     padding: bytes = b""  # ignored; see `encode_padded`
@@ -179,7 +185,7 @@ class CheckPush(Message):
     """Fails as a `Contribute` would for its kind or its optimizer, and changes nothing."""
 
     parameters: bool
-    indices: list[Index] | None
+    indices: Annotated[list[Index], _PER_TENSOR] | None
     optimizer: bytes | None
 
 

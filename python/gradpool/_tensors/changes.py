@@ -13,6 +13,7 @@ from typing import Annotated
 import msgspec
 
 from .. import _native
+from .._base import limits
 from .._base.checks import LARGEST_ID
 from .._native import Tensors
 from ..errors import GradpoolError, ProtocolError
@@ -20,6 +21,7 @@ from .compression import LOSSLESS, Encoding, bytes_layout
 from .layout import Indices, Layout
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_ID)]
+_PerTensor = Annotated[list[_Count], msgspec.Meta(max_length=limits.TENSORS)]
 
 MOST_SUBMITTERS = 2  # whose last parameters a server keeps
 
@@ -28,7 +30,7 @@ class HeldMoves(msgspec.Struct, array_like=True):
     """How many of the numbered changes, or *moves*, of some tensors a replica has applied."""
 
     history: _Count  # names the sender's copy; 0 is none
-    moves: list[_Count]  # of each tensor
+    moves: _PerTensor  # of each tensor
 
 
 class CatchUp(msgspec.Struct, array_like=True):
@@ -36,7 +38,7 @@ class CatchUp(msgspec.Struct, array_like=True):
 
     reached: HeldMoves
     sent: bytes  # for each tensor: how many moves, or 255 for the whole tensor
-    sizes: list[_Count] = []  # of each tensor's part, if it is lossless
+    sizes: _PerTensor = []  # of each tensor's part, if it is lossless
 
     def payload_layout(self, model: Layout) -> Layout:
         """That of a lossless payload for a whole model."""

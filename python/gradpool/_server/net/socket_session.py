@@ -174,6 +174,10 @@ class SocketSession:
         except (GradpoolError, ValueError, TypeError, MemoryError, OSError) as error:
             self._connection.skip_payload(None)
             return session.refuse(request, error), None
+        # Again, since a sender can hold its payload back until its token or the round has ended.
+        claims = None if payload is None else self._claims
+        if claims is not None and (verdict := self._screen(session, request, claims)):
+            return verdict, None
         answer = session.handle(request, payload)
         self._evict_if_summed()
         return answer
