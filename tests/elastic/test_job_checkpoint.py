@@ -4,6 +4,7 @@ import errno
 import json
 import pathlib
 import shutil
+import tempfile
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import torch
 
 import gradpool as gp
 import gradpool.torch
-from gradpool._server.storage import checkpoint_file
+from gradpool._server.storage import checkpoint_file, files
 from support import s3
 from support.elastic_jobs import COUNT, FEATURES, SIZE, arbiter, die, gradient, momentum_sgd
 from support.loader_jobs import build, check, one_process, train
@@ -178,6 +179,21 @@ def test_a_save_that_fails_is_logged_but_the_last_one_raises(path, monkeypatch, 
     with pytest.raises(gp.CheckpointError, match="No space left"):
         alone(path, hook, {"checkpoint_every": 5})
     assert "the job goes on" in caplog.text and saved_steps(path) == 5
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_one_rank_does_not_clear_away_the_draft_that_another_is_beginning(path, monkeypatch):
+    make = tempfile.mkdtemp
+
+    def make_and_be_interrupted(*arguments):
+        monkeypatch.undo()
+        made = make(*arguments)
+        with files.drafted(str(path)):
+            return made
+
+    monkeypatch.setattr(tempfile, "mkdtemp", make_and_be_interrupted)
+    with files.drafted(str(path)) as (_, publish):
+        publish()
     assert list(path.parent.iterdir()) == [path]
 
 

@@ -11,7 +11,6 @@ import time
 
 import numpy as np
 import torch
-import torch._dynamo  # so that ranks are forked with it
 from torch.utils.data import TensorDataset
 
 import gradpool as gp
@@ -76,11 +75,12 @@ def rank_main(address, founder, transport, last_step, downloading, results, trap
     with gradpool.torch.DistributedOptimizer(model, sgd, elastic=elastic) as opt:
         watch(opt)
         workers = {"num_workers": 1, "multiprocessing_context": "fork", "persistent_workers": True}
-        loader = opt.loader(TensorDataset(_ROWS), SIZE, epochs=EPOCHS, **workers)
+        # As arrays, since the shared memory of tensors makes a killed rank's worker complain.
+        loader = opt.loader(_ROWS.tolist(), SIZE, epochs=EPOCHS, collate_fn=np.array, **workers)
         for _ in range(loader.epoch, EPOCHS):
-            for (rows,) in loader:
+            for rows in loader:
                 opt.zero_grad()
-                loss(model[0], rows).backward()
+                loss(model[0], torch.from_numpy(rows)).backward()
                 opt.step()
                 time.sleep(0.01)  # or the ranks would leave a newcomer no processor to start on
             total = opt.evaluate(TensorDataset(_HELD_OUT), 4, validate)
@@ -92,7 +92,7 @@ def rank_main(address, founder, transport, last_step, downloading, results, trap
 
 class LoaderChaosJob(ChaosJob):
     faults = (*ChaosJob.faults, *_TRAPS, "kill every rank")
-    preloaded = (*ChaosJob.preloaded, "support.loader_chaos")
+    preloaded = (*ChaosJob.preloaded, "gradpool.torch", "torch._dynamo")
     further_steps = 3 * PER_EPOCH
 
     def __init__(self, generator, results):
@@ -132,6 +132,4 @@ class LoaderChaosJob(ChaosJob):
 
 
 if __name__ == "__main__":
-    from support import loader_chaos  # by the name that the ranks know it by
-
-    elastic_chaos.main(loader_chaos.LoaderChaosJob)
+    elastic_chaos.main(LoaderChaosJob)

@@ -10,9 +10,11 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 
 _SCRATCH = ".partial"
+_LOCKING_SECONDS = 3600  # by which a scratch directory is surely locked, though clocks differ
 # How a file system says that it does not offer a call. Any other error is a failure of the disk.
 _NOT_OFFERED = {
     errno.EACCES,
@@ -103,6 +105,9 @@ def scratch_beside(path: str) -> Iterator[str]:
         if re.fullmatch(rf"{re.escape(prefix)}\w{{8}}{re.escape(_SCRATCH)}", entry):
             stale = os.path.join(parent, entry)
             with contextlib.suppress(OSError):
+                is_empty = set(os.listdir(stale)) <= {"lock"}
+                if is_empty and time.time() < os.stat(stale).st_mtime + _LOCKING_SECONDS:
+                    continue  # another process has just made it, and is about to lock it
                 with open(os.path.join(stale, "lock"), "ab") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while a save has it
                 shutil.rmtree(stale)  # only now, since NFS cannot remove an open file
