@@ -15,6 +15,8 @@ MUTATIONS = {
     "requests": 1500,
     "worker": 600,
     "token": 3000,
+    "lossless": 2000,
+    "sparse_loco": 2000,
     "checkpoint_parts": 800,
     "journal_entries": 800,
 }

@@ -36,8 +36,8 @@ from gradpool._server.parameter_server import coordinator_of
 from gradpool._server.storage import journal
 from gradpool._server.storage.schedule import Schedule
 from gradpool._server.storage.segment import SegmentReader
-from gradpool._tensors.changes import HeldMoves
-from gradpool._tensors.compression import Encoding
+from gradpool._tensors.changes import CatchUp, ChangeReceiver, HeldMoves
+from gradpool._tensors.compression import LOSSLESS, Encoding
 from gradpool._tensors.layout import Layout, Spec
 from gradpool._tensors.row_payload import RowSet
 from gradpool._transport import (
@@ -105,6 +105,8 @@ def check_reach(outcomes):
             kinds = {type(reply) for replies in returned for reply in replies or ()}
             missing = {protocol.Accepted, protocol.Parameters, protocol.Failure} - kinds
             assert not missing, f"no input to {target.__name__} was answered with {missing}"
+        elif target in (lossless, sparse_loco):
+            assert True in returned and False in returned, f"{target.__name__} took all or none"
         elif target in (purposes, ranges):
             assert b"opening" in returned, f"no input to {target.__name__} was delivered"
         elif target in (token, checkpoint_parts, journal_bytes, journal_entries):
@@ -275,11 +277,48 @@ def journal_entries(variant, pieces):
     return _load(checkpoint, {number: segment})
 
 
+def lossless(variant, pieces):
+    """A plan and a payload of changes, to a receiver that holds the model. Returns if they fit."""
+    layout, values = Layout.of(MODEL)
+    receiver, target = ChangeReceiver(layout, LOSSLESS), layout.native.empty(None)
+    arrays = values.arrays()
+    whole = CatchUp(HeldMoves(1, [1] * 4), b"\xff" * 4, [array.nbytes for array in arrays])
+    receiver.receive(
+        whole, target, functools.partial(_filled, b"".join(map(np.ndarray.tobytes, arrays)))
+    )
+    plan, payload = [*pieces, b"", b""][:2]
+    try:
+        plan = msgspec.msgpack.decode(plan, type=CatchUp)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return False
+    with contextlib.suppress(gp.ProtocolError):
+        return receiver.receive(plan, target, functools.partial(_filled, payload))
+    return False
+
+
+def sparse_loco(variant, pieces):
+    """A payload for two blocks. One that is taken sets no more elements than its density allows."""
+    layout, encoding = Layout([Spec("w", "float32", (4200,))]), Encoding("sparseloco", 1 / 64)
+    target = layout.native.empty(None)
+    try:
+        encoding.decode(_filled(b"".join(pieces), encoding.payload_layout(layout, None)), target)
+    except gp.ProtocolError:
+        return False
+    assert np.count_nonzero(target.arrays()[0]) <= 64 + 2
+    return True
+
+
+def _filled(data, layout):
+    """A payload of this layout, which begins with `data` and goes on with zeros."""
+    [size] = layout.specs[0].shape
+    return layout.read([np.frombuffer(data[:size].ljust(size, b"\0"), np.uint8)], "{}")
+
+
 TARGETS = [
     *(stranger, stream, requests),
     *(checkpoint_bytes, checkpoint_parts, journal_bytes, journal_entries),
     *(rows, worker, token),
-    *(purposes, ranges),
+    *(purposes, ranges, lossless, sparse_loco),
 ]
 
 
@@ -414,6 +453,11 @@ def seeds():
     parts = {4: b"ing", 0: b"op", 2: b"en"}
     yield seed(ranges, 2, [lanes.HEADER.pack(at, len(b), 8, 32) + b for at, b in parts.items()])
     yield seed(journal_bytes, 0, [path.read_bytes() for path in sorted(_JOURNAL.glob("*.[0-9]"))])
+    plan = protocol.encode(CatchUp(HeldMoves(1, [2] * 4), b"\x01" * 4, [10, 3, 0, 9]))
+    for gap in 0, 9:  # the second of which is past the tensor's end
+        yield seed(lossless, 0, [plan, bytes([1, 7, 7, 7, 7, gap])])
+    for bitmap in b"\x55" * 16, b"\xff" * 16:  # a position in each 64, or too many
+        yield seed(sparse_loco, 0, [np.ones(4, "f").tobytes(), bytes(range(0, 256, 4)), bitmap])
     for variant in range(len(ROW_SETTINGS)):
         for tensor, width, skip, ids in (0, 3, 0, [0, 1]), (1, 2, 1, [0, 2]), (0, 3, 0, [0, 99]):
             wanted, encoded = RowSet(tensor, 2, width, skip), np.array(ids).tobytes()
@@ -457,11 +501,24 @@ def _scripts(initialized):
     yield [protocol.Contribute(1, False, None, arena=0, attach=True), protocol.NoteRefusal()]
     for encoding in Encoding("fp16"), Encoding("int8"), Encoding("int4"), Encoding("topk", 0.1):
         yield [protocol.Contribute(1, False, None, None, 0, groups, None, encoding), pull]
-    for kind in "int8", "int4":
+    sparse = Encoding("sparseloco", 0.5, 0.9)
+    yield [protocol.Contribute(1, False, None, None, 0, groups, None, sparse), pull]
+    whole = CatchUp(HeldMoves(1, [1] * 4), b"\xff" * 4, [a.nbytes for a in MODEL.values()])
+    moved = CatchUp(HeldMoves(1, [2] * 4), b"\x01" * 4, [10, 3, 0, 9])
+    first, second = (protocol.Contribute(n, True, None, None, n - 1) for n in (1, 2))
+    first.changes, second.changes = whole, moved
+    yield [
+        first,
+        second,
+        protocol.Hello(b"fuzz", 1, 1, arriving=True),
+        protocol.Membership(True, True),
+    ]
+    for kind in "int8", "int4", "lossless":
         changes = protocol.Pull([0, 2], None, 1.0, Encoding(kind), held=HeldMoves(1, [1, 1]))
         yield [changes, protocol.Contribute(1, False, [0], None, 0, groups, None, None, changes)]
     note = protocol.SyncNote(3, 0.5, False, protocol.Turn(1, 2, 0, 0), "host", {"loss": 1.0})
     fragment = protocol.Contribute(1, False, [0], None, 0, groups, sync=note)
+    yield [protocol.Contribute(1, False, [0], None, 0, groups, pull=pull, sync=note)]
     yield [protocol.ClaimId(), protocol.GetJobStatus(), fragment]
     position = protocol.JobPosition(5, 40, began={"w": 1})
     yield [protocol.Enrol("job", {"base": 1}, {"w": 2}), protocol.HandBack(1, position), pull]
