@@ -28,6 +28,8 @@ SELECTION = (
     "links/server-step",
     "links/encrypted-upload",
     "links/diloco",
+    "syncs/sparseloco-up",
+    "compression/lossless-pull-few",
     "elastic/step",
     "elastic/loader",
     "journal/20mb",

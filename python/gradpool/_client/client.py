@@ -52,16 +52,23 @@ class ParameterServerClient(ClientCalls, Closing):
             Unix sockets are allowed. A derived token always uses TCP.
         timeout: The most seconds that a whole call may take.
         connect_timeout: The most seconds to spend connecting or reconnecting.
-        compression: For dense gradients: "fp16", "bf16", "int8", "int4" or `TopK`. What a push
-            leaves out is added to later ones (error feedback), at its own share of a round but
-            without its damping. That costs two float32 copies of the model, and ends with the
-            client, so keep one for the whole job. Under `clip_grad_norm`, the remains of a spike
-            over 1,024 times that norm are dropped.
+        compression: For dense gradients: "fp16", "bf16", "int8", "int4", `TopK` or `SparseLoCo`.
+            What a push leaves out is added to later ones (error feedback), at its own share of a
+            round but without its damping. That costs two float32 copies of the model, and ends with
+            the client, so keep one for the whole job. Under `clip_grad_norm`, the remains of a
+            spike over 1,024 times that norm are dropped. For `submit_update`, "lossless" sends the
+            elements whose bits differ from this client's last one, and costs it a copy of the model
+            and a byte an element. A server keeps the last parameters of two workers at most, the
+            busiest; the others, and all after a restart, send whole tensors.
         pull_compression: For pulled parameters, buffers aside: "fp16" or "bf16", or "int8" or
             "int4". Those two carry each round's quantised change, whose error does not build up,
             and cost the client a copy of the model. A tensor comes whole at its first pull, after
             a restart, and when that is smaller: in float32, from 4 missed rounds of int8 or 8 of
-            int4. So asynchronous workers save more with "bf16".
+            int4. So asynchronous workers save more with "bf16". "lossless" is exact, for buffers
+            too: it carries the elements whose bits have changed since this client's last pull, or
+            the whole tensor if that is smaller, or if others have meanwhile pulled 255 changed
+            versions of it. It costs the client a copy of the model, and the server one and a byte
+            an element, however many clients it has.
 
     Raises:
         ServerUnavailableError: No server answered within `connect_timeout`, here or in any call.
