@@ -306,6 +306,81 @@ def test_an_outage_of_the_store_times_no_round_out(job, monkeypatch):
     assert clients[1].push_pull([f32(-4)])["0"] == 3
 
 
+def test_a_slow_upload_of_a_checkpoint_times_no_round_out(job, monkeypatch):
+    monkeypatch.setattr(log, "_STALL_SECONDS", 0)
+    monkeypatch.setattr(saves, "_LEAST_BYTES", 1)
+    only = job.serve(num_nodes=2, min_updates_per_round=1, round_timeout=1)
+    clients, uploads = [job.client(node) for node in range(2)], threading.Event()
+    job.callback(uploads.set)
+    send = saves.CheckpointUpload.send
+    monkeypatch.setattr(saves.CheckpointUpload, "send", lambda *a: uploads.wait() and send(*a))
+    for client in *clients, clients[0]:  # the first round begins a checkpoint
+        client.push_gradients([f32(-2)])
+    held_up = job.threads.submit(clients[1].push_pull, [f32(-4)])
+    assert not only.wait(1.6) and not held_up.done()
+    uploads.set()
+    assert held_up.result()["0"] == 2 + 3
+
+
+def test_a_store_that_refuses_only_writes_costs_no_server(job, monkeypatch):
+    monkeypatch.setattr(store, "_OUTAGE_SECONDS", 0.05)
+    monkeypatch.setattr(store, "_LONGEST_PAUSE", 0.05)
+    first, standby = job.serve(), job.serve(options={"takeover_after": 1})
+    with mock.patch.object(store._Folder, "_draft", side_effect=OSError("503")):
+        assert not first.wait(1.6)
+    assert not first.wait(0.3) and not is_serving(standby)
+    first.server.submit_update(0, [f32(1)])
+
+
+def test_a_server_that_is_behind_saves_nothing_over_the_job(job, tmp_path):
+    first, second = job.serve(), job.serve()
+    never = job.serve(options={"takeover_after": 60})
+    with pytest.raises(gp.CheckpointError, match="is a standby"):
+        never.server.save(tmp_path / "model.safetensors")
+    never.close()
+    first.close()
+    eventually(lambda: is_serving(second))
+    second.server.submit_update(0, [f32(5)])
+    second.close()
+    with pytest.raises(gp.NotInitializedError):
+        never.server.save(job.url)
+    with pytest.raises(gp.CheckpointError, match="another server has written"):
+        first.server.save(job.url)
+    second.server.save(job.url)
+    assert gp.ParameterServer.load(job.url).snapshot()["0"] == 5
+
+
+def test_a_server_that_learns_while_closing_that_it_was_replaced_shows_and_saves_nothing(job):
+    old, new = job.serve(), job.serve()
+    old.reachable.clear()
+    eventually(lambda: is_serving(new))
+    new.server.submit_update(0, [f32(5)])
+    new.close()
+    coordinator_of(old.server).storage._threads.clear()  # or closing would wait for its notes
+    closing = job.threads.submit(old.close)
+    eventually(lambda: coordinator_of(old.server).runner.log is None)
+    old.reachable.set()
+    assert isinstance(closing.exception(), gp.CheckpointError)
+    for call in old.server.snapshot, lambda: old.server.save(job.url):
+        with pytest.raises(gp.CheckpointError, match="another server has taken"):
+            call()
+
+
+def test_a_folders_listing_never_lacks_both_an_object_and_its_successor(tmp_path):
+    objects, listdir = store.ObjectStore(tmp_path.as_uri()), store.os.listdir
+    objects.put("a/1", b"x")
+
+    def outdated(path):
+        if (names := listdir(path)) == ["1"]:
+            (path / "1").rename(path / "2")
+        return names
+
+    with mock.patch("os.listdir", outdated):
+        assert objects.sizes("a") == {"a/2": 1}
+    with pytest.raises(gp.CheckpointError, match="cannot list"):
+        objects.sizes("a/2")
+
+
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
 def test_a_push_that_fails_never_reaches_the_store(job, error):
     server = job.serve().server

@@ -235,9 +235,12 @@ class ParameterServer(ProcessBound):
         if there is room for it and two models, and otherwise straight to the file.
 
         Raises `CheckpointError`, and keeps the file, if another server is using it, or if the save
-        would replace finite values with NaNs or infinities. Buffers may hold infinities.
+        would replace finite values with NaNs or infinities. Buffers may hold infinities. A prefix
+        is also kept if another server has written it since this one used it.
         """
-        self._coordinator.initialized()
+        if self._coordinator.following is not None:
+            self._core.runner.sync()  # which a standby refuses, since its model is not the job's
+        self._core.initialized()
         if is_url(path):
             return bucket.save(self._core, self._checkpointer, str(path))
         self._checkpointer.save(self._core, path)

@@ -25,7 +25,7 @@ from .store import ObjectStore
 _ATTEMPTS = 50  # while the holder deletes objects faster than they can be read
 _AHEAD, _AHEAD_BYTES = 16, 64 << 20  # the objects that a load asks for at once
 _POLL_SECONDS = 0.25
-_OUTAGE_SECONDS = 1.0
+_DOUBT_SECONDS = 1.0  # of silence, after which it looks whether it has only fallen behind
 _MISSED_BEATS = 3  # at least, whatever this server's own patience
 
 
@@ -220,12 +220,13 @@ class JournalReader:
         beat, beat_read = layout.read_heartbeat(store), monotonic()
         silent = idle = 0.0  # the seconds without a sign of life, and of those with nothing to read
         checked = False  # whether this silence is known not to come from lagging behind
+        outages = store.outages
         while not stop.is_set():
-            began, failures, term, before = monotonic(), store.failures, self.term, beat
+            began, term, before = monotonic(), self.term, beat
             if began >= beat_read + poll:
                 beat, beat_read = layout.read_heartbeat(store), began
             beats = beat != before and beat is not None and beat.term >= self.term
-            doubts = not checked and silent > min(_OUTAGE_SECONDS, patience / 2)
+            doubts = not checked and silent > min(_DOUBT_SECONDS, patience / 2)
             try:
                 found = self._read_next()
                 lags = doubts or (beat is not None and beat.next > self.number)
@@ -240,8 +241,8 @@ class JournalReader:
                 silent, idle, checked = 0.0, 0.0, False
                 if self.holder != "none":
                     on_life()
-            elif store.failures != failures and took > _OUTAGE_SECONDS:
-                silent = idle = 0.0  # the holder may have been just as unable to reach the store
+            elif store.outages != outages:  # the holder may have been just as unable to use it
+                silent, idle, outages = 0.0, 0.0, store.outages
             elif found:
                 silent += took
             if not found:

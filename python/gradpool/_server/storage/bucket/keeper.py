@@ -32,7 +32,7 @@ _log = logging.getLogger("gradpool.checkpoint")
 
 TAKEOVER_SECONDS = 10.0
 _HEARTBEAT_SECONDS = 0.5  # at most, so that a standby with less patience than the holder can work
-_STANDBY_SECONDS = 2.0  # between its notes to the holder, which are only for `status`
+_STANDBY_SECONDS = 2.0  # at most, between its notes to the holder
 
 Adjust = Callable[[Settings], Settings]
 
@@ -125,9 +125,7 @@ class BucketKeeper:
         else:
             _log.info("standing by for the server that holds %r", self.url)
             if self._known.pop(self.url, None):  # what it has loaded would only take up memory
-                self._runner.read(
-                    coordinator.adopt, ServerState(coordinator.settings), coordinator.run
-                )
+                self._drop_model()
             self._runner.log = _StandingBy(self.url)
             coordinator.stand_by(self._followed)
             self._spawn(lambda: self._stand_by(on_serving))
@@ -165,6 +163,7 @@ class BucketKeeper:
         if self._held is not None:
             self._release(*self._held)
         elif self._coordinator.following is not None:
+            self._drop_model()  # or it would pass for the job's, and could be saved over that
             self._runner.log = None
             self._coordinator.stand_down()
         if self.failure is not None:
@@ -185,8 +184,12 @@ class BucketKeeper:
             if not self._stopping.is_set():
                 self._failure = CheckpointError(f"the standby has stopped: {error or repr(error)}")
 
+    def _drop_model(self) -> None:
+        coordinator = self._coordinator
+        self._runner.read(coordinator.adopt, ServerState(coordinator.settings), coordinator.run)
+
     def _followed(self) -> tuple[bytes, Capture | None]:
-        return self._follower.run, self._follower.capture()
+        return self._follower.run or self._coordinator.run, self._follower.capture()
 
     def _check_followed(self) -> None:
         """It is better to fail now than at the takeover."""
@@ -280,19 +283,22 @@ class BucketKeeper:
                 checkpoints.join()
                 known = KnownPrefix(log.token, coordinator.run, revision, checkpoints.last)
                 self._known[self.url] = known
-                if (
-                    self.stats().standby is None
-                ):  # or else it may still be reading, and will do this
+                if self.stats().standby is None:  # which may still be reading, and will do this
                     saves.delete_before(self._store, checkpoints.floor)
         finally:
             self._store.close()
             log.join()
             checkpoints.join()
+            if log.failure is not None:  # it may have learnt only now that it was replaced
+                self._runner.log = log
             # Clients must not take a later run for the one that the prefix resumes.
             coordinator.run, coordinator.term = secrets.token_bytes(16), 0
 
     def _pass_notes(self, address: str) -> None:
-        """A standby says that it is there, and the holder listens."""
+        """A standby says that it is there, and the holder listens, for `status`.
+
+        So a standby also learns when the store refuses writes alone, heartbeats among them.
+        """
         note = None
         with contextlib.suppress(CheckpointError):  # the store gives up only once it is closing
             while self.failure is None:
@@ -302,7 +308,7 @@ class BucketKeeper:
                     before, note = note, bytes(self._store.get(layout.STANDBY) or b"").strip()
                     if note and before not in (None, note):
                         self._standby = note, monotonic()
-                if self._stopping.wait(_STANDBY_SECONDS):
+                if self._stopping.wait(min(_STANDBY_SECONDS, max(self._patience / 4, 0.1))):
                     return
 
     def _spawn(self, work: Callable[[], None]) -> None:
@@ -396,10 +402,16 @@ def save(coordinator: Coordinator, checkpointer: Checkpointer, url: str) -> None
     follower = JournalReader(store := ObjectStore(url))
     if isinstance(keeper := coordinator.storage, BucketKeeper) and keeper.url == store.url:
         return keeper.save()
-    coordinator.runner.sync()  # which a standby refuses
+    coordinator.runner.sync()  # which a server that was replaced refuses
     store.probe()
     follower.skip_to_end()
     _await_silence(follower, store.url, TAKEOVER_SECONDS)
+    known = checkpointer.prefixes.get(store.url)
+    if known and follower.token not in (None, known.token):
+        raise InUseError(
+            f"another server has written {store.url!r} since this one used it, and saving would "
+            "overwrite that; load it again, or choose another prefix"
+        )
     upload, token = coordinator.read(saves.CheckpointUpload, coordinator), secrets.token_bytes(16)
     if not follower.fence():
         _refuse_in_use(store.url)
@@ -411,7 +423,7 @@ def save(coordinator: Coordinator, checkpointer: Checkpointer, url: str) -> None
     taken = store.create(layout.batch_name(follower.number), stored) == "taken"
     if taken or follower.is_overtaken():
         _refuse_in_use(store.url)
-    if (known := checkpointer.prefixes.get(store.url)) and known.checkpoint:
+    if known and known.checkpoint:
         saves.keep_if_spoiled(store, known.checkpoint, upload)
     saves.delete_before(store, follower.number)
     revision, checkpoint = (upload.capture.version, 0), (name, upload.non_finite)

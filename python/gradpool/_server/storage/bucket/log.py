@@ -85,7 +85,7 @@ class ObjectLog:
         return full and not self._ended.is_set()
 
     def make_room(self, size: int) -> None:
-        self._await(lambda: not self.lacks_room(size))
+        self._await(lambda: not self.lacks_room(size), stalled_at=monotonic())
 
     def propose(self, record: Record, payload: Payload) -> None:
         if self.failure is None:  # or else nothing is acknowledged, and so nothing need be refused
@@ -251,8 +251,12 @@ class ObjectLog:
             self._note_reply(-math.inf)
 
     def _await(
-        self, condition: Callable[[], bool], news: threading.Condition | None = None
+        self,
+        condition: Callable[[], bool],
+        news: threading.Condition | None = None,
+        stalled_at: float = math.inf,
     ) -> None:
+        """`stalled_at` is for a wait on other requests than the log's, such as a checkpoint's."""
         while True:
             with self._lock:
                 if self.failure is not None:
@@ -260,7 +264,7 @@ class ObjectLog:
                 if condition():
                     return
                 # No round times out, and no worker is lost, for the time that the store costs.
-                if monotonic() - self._busy_since > _STALL_SECONDS:
+                if monotonic() - min(self._busy_since, stalled_at) > _STALL_SECONDS:
                     self._coordinator.runner.stop_clock()
                 (news or self._replied).wait(_LOOK_SECONDS)
 

@@ -32,6 +32,7 @@ _PATIENCE_SECONDS = 30.0
 # is doubled each time it runs out, since the link may just be slow.
 _REQUEST_SECONDS, _REQUEST_BYTES = 10.0, 16 << 20
 _LONGEST_PAUSE = 0.5
+_OUTAGE_SECONDS = 1.0
 _DRAFT_SECONDS = 600.0
 _PART_BYTES = 8 << 20
 _PARTS_AT_ONCE = 8
@@ -77,7 +78,7 @@ class ObjectStore:
     def __init__(self, url: str) -> None:
         self.url = url = checked_url(url)
         self._store = _Folder(url) if url.startswith("file:") else _Cloud(url)
-        self.failures = 0  # of single attempts
+        self.outages = 0  # grows with each failure of a request that has taken a while
         self._persists = False
         self._closed = threading.Event()
 
@@ -143,12 +144,14 @@ class ObjectStore:
 
     def _retried(self, verb: str, request: Callable[..., _Result], *arguments: Any) -> _Result:
         began, pause, long_wait, warned = math.inf, 0.02, LongWait(), False
+        asked = monotonic()
         while True:
             try:
                 return request(*arguments)
             except OSError as error:
                 failure = f"cannot {verb} {self.url!r}: {printable(error.strerror or str(error))}"
-                began, self.failures = min(began, monotonic()), self.failures + 1
+                began = min(began, monotonic())
+                self.outages += monotonic() - asked > _OUTAGE_SECONDS
                 waited = monotonic() - began
                 hopeless = isinstance(error, _Hopeless) or waited > _PATIENCE_SECONDS
                 if (hopeless and not self._persists) or self._closed.wait(pause):
@@ -287,11 +290,15 @@ class _Folder:
 
     @_refusing
     def sizes(self, folder: str) -> dict[str, int]:
-        sizes = {}
-        for path in (self._root / folder).glob("[!.]*"):
+        path = self._root / folder
+        while True:
+            try:
+                names = os.listdir(path)
+            except FileNotFoundError:
+                return {}
+            # One that has gone meanwhile may have a successor, which these names lack.
             with contextlib.suppress(FileNotFoundError):
-                sizes[f"{folder}/{path.name}"] = path.stat().st_size
-        return sizes
+                return {f"{folder}/{name}": (path / name).lstat().st_size for name in names}
 
     @_refusing
     def create(self, name: str, data: Data) -> bool:
