@@ -34,9 +34,15 @@ def congestion_control(connection):
     return name.rstrip(b"\0").decode()
 
 
-@pytest.mark.parametrize("hosts, expected", [("cubic", "bbr"), ("lock cubic", "cubic")])
-def test_both_ends_use_bbr_unless_it_is_denied(hosts, expected):
-    with namespaces.cluster(2, congestion=hosts) as (a, b), connected(a, b, a.ip) as ends:
+@pytest.mark.parametrize(
+    ("rtt_ms", "hosts", "expected"),
+    [(5, "cubic", "bbr"), (5, "lock cubic", "cubic"), (0, "cubic", "cubic")],
+)
+def test_both_ends_of_a_long_link_use_bbr_unless_it_is_denied(rtt_ms, hosts, expected):
+    with (
+        namespaces.cluster(2, rtt_ms=rtt_ms, congestion=hosts) as (a, b),
+        connected(a, b, a.ip) as ends,
+    ):
         assert [congestion_control(end) for end in ends] == [expected] * 2
 
 

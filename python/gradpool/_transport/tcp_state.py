@@ -66,12 +66,13 @@ class TcpState(NamedTuple):
 
 
 def ask_for_bbr(sock: socket.socket) -> None:
-    """Asks for BBR on a connected socket that leaves this host. Many machines deny it.
+    """Asks for BBR on a connected socket whose peer is far. Many machines deny it.
 
-    Cubic takes every lost packet for congestion, and so uses a twentieth of a long, lossy link.
+    Cubic takes every lost packet for congestion, and so uses a twentieth of a long, lossy link. On
+    a LAN it is the faster of the two, since BBR's pacing takes processor time.
     """
     with contextlib.suppress(AttributeError, OSError):
-        if _leaves_host(sock):
+        if peer_is_far(sock):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
 
 
