@@ -106,6 +106,7 @@ REQUESTS = {
         (protocol.Membership(False), 0),
         (protocol.SkipRound(), 0),
         (protocol.ClaimId(), 0),
+        (protocol.TakeRows(8, 0), 0),
         (protocol.Enrol("job", {}), 0),
     ],
     "root": [

@@ -222,6 +222,13 @@ class GetJobStatus(Message):
     """Asks how far a DiLoCo job has come."""
 
 
+class TakeRows(Message):
+    """Asks for the next stretch of a DiLoCo job's data. A repeated request only skips some rows."""
+
+    count: Count
+    at_least: Count  # where it may begin, if the server has lost its count
+
+
 class ClaimId(Message):
     """Asks for a node id that no worker has, which is then kept for this one for a while."""
 
@@ -307,6 +314,7 @@ Request: TypeAlias = (
     | GetChanges
     | GetJobStatus
     | ClaimId
+    | TakeRows
     | GetWeights
     | CompleteSetup
     | SkipRound
@@ -445,6 +453,10 @@ class Enrolled(Message):
     began: Digests  # of the parameters that the job began with, where those are known
 
 
+class RowsTaken(Message):
+    start: Count
+
+
 class Claimed(Message):
     node: Count
 
@@ -501,6 +513,7 @@ Reply: TypeAlias = (
     | JobStatus
     | Enrolled
     | Claimed
+    | RowsTaken
     | Weighed
     | LastPushes
     | SavedState

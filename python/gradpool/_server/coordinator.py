@@ -12,7 +12,17 @@ from collections.abc import Callable
 from typing import Protocol
 
 from .._native import Tensors
-from .._protocol.messages import Accepted, Enrol, Enrolled, HandBack, Hello, Kind, PushId, Shard
+from .._protocol.messages import (
+    Accepted,
+    Enrol,
+    Enrolled,
+    HandBack,
+    Hello,
+    Kind,
+    PushId,
+    Shard,
+    TakeRows,
+)
 from .._protocol.settings import Settings
 from .._protocol.stats import StorageStats
 from .._tensors.arrays import Array
@@ -199,6 +209,15 @@ class Coordinator:
                 _log.info("a DiLoCo worker has come, so each round now waits for every worker")
             self.runner.apply(record)
             return Enrolled(self.settings.plain(), self.state.job.began)
+
+        return self.runner.change(step)
+
+    def take_rows(self, request: TakeRows) -> int:
+        """Returns where they begin."""
+
+        def step() -> int:
+            self.runner.apply(job.take_rows(self.state, request))
+            return self.state.job.rows - request.count
 
         return self.runner.change(step)
 

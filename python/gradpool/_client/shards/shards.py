@@ -31,7 +31,7 @@ from .partition import Part
 
 _LOOK_SECONDS = 1.0  # how long a shard waits for its round before the others are looked at
 # What must be decided once for a whole job, the first shard decides.
-_FOR_THE_FIRST = protocol.GetJobStatus, protocol.ClaimId, protocol.ExpectRanks
+_FOR_THE_FIRST = protocol.TakeRows, protocol.GetJobStatus, protocol.ClaimId, protocol.ExpectRanks
 
 
 class Shards:

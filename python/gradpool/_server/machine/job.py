@@ -2,9 +2,18 @@
 
 from msgspec.structs import replace
 
+from ..._base.checks import LARGEST_ID
 from ..._base.wording import listed, quoted
 from ..._native import Tensors
-from ..._protocol.messages import MOST_LINEAGES, Digests, Enrol, HandBack, PushId, SyncNote
+from ..._protocol.messages import (
+    MOST_LINEAGES,
+    Digests,
+    Enrol,
+    HandBack,
+    PushId,
+    SyncNote,
+    TakeRows,
+)
 from ...errors import StaleUpdateError
 from . import records
 from .records import Contribution, Receipt
@@ -36,6 +45,13 @@ def enrol(state: ServerState, request: Enrol) -> records.JobChanged | None:
     began = job.began | request.base | request.began
     changed = replace(job, name=job.name or request.name, began=began)
     return records.JobChanged(changed, sets_quorum) if changed != job or sets_quorum else None
+
+
+def take_rows(state: ServerState, request: TakeRows) -> records.JobChanged:
+    end = max(state.job.rows, request.at_least) + request.count
+    if end > LARGEST_ID:
+        raise ValueError(f"a job cannot hand out {end} rows; the most is {LARGEST_ID}")
+    return records.JobChanged(replace(state.job, rows=end), False)
 
 
 def other_job(held: str, given: str) -> str:

@@ -86,6 +86,7 @@ class JobState(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     replaced_at: Count = 0  # the version that a worker last handed back; older bases are void
     publisher: Count | None = None  # the first node to send parameters, while there is no quorum
     lineages: list[Count] = []  # as in messages.py; files from before 0.2 have none
+    rows: Count = 0  # of the data, that DiLoCo's loaders have been handed
 
 
 class _Record(Stored, array_like=True, gc=False):

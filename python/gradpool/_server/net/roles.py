@@ -26,6 +26,7 @@ from ..machine.state import ServerState
 
 # Of one holder. Each can keep a message, a payload and a version of the model in memory.
 MOST_CONNECTIONS = 16
+_MOST_ROWS, _FURTHEST_ROW = 1 << 30, 1 << 50  # that a worker may take at once, and skip to
 _MOST_BASE_BYTES = 16 << 20  # of digests, which every checkpoint's header then holds
 
 # How a refusal puts what a role lacks, and its remedy.
@@ -239,6 +240,13 @@ def guard_realign(state: ServerState, claims: Claims, _: object) -> protocol.Rep
 def guard_claim_id(state: ServerState, claims: Claims, _: object) -> protocol.Reply:
     assert claims.worker_id is not None
     return protocol.Claimed(claims.worker_id)
+
+
+def guard_take_rows(state: ServerState, claims: Claims, request: protocol.TakeRows) -> None:
+    """One worker must not use up the count, and so stop the others' loaders."""
+    request.at_least = min(request.at_least, max(state.job.rows, _FURTHEST_ROW))
+    if request.count > _MOST_ROWS:
+        raise _forbidden(claims, f"take more than {_MOST_ROWS} rows at once")
 
 
 def guard_enrol(state: ServerState, claims: Claims, request: protocol.Enrol) -> None:

@@ -436,6 +436,9 @@ class Session:
     def _enrol(self, request: protocol.Enrol) -> Answer:
         return self._coordinator.enrol(request), None
 
+    def _take_rows(self, request: protocol.TakeRows) -> Answer:
+        return protocol.RowsTaken(self._coordinator.take_rows(request)), None
+
     def _job_status(self, request: protocol.GetJobStatus) -> Answer:
         self._runner.tick(may_run_rule=False)
         return self._status(), None
@@ -494,6 +497,7 @@ HANDLERS: dict[type[Request], Handler] = {
     protocol.ClaimId: Handler(Role.WORKER, Session._claim_id, guard=roles.guard_claim_id),
     protocol.Goodbye: Handler(Role.OBSERVER, Session._goodbye),
     protocol.Enrol: Handler(Role.WORKER, Session._enrol, guard=roles.guard_enrol),
+    protocol.TakeRows: Handler(Role.WORKER, Session._take_rows, guard=roles.guard_take_rows),
     protocol.GetJobStatus: Handler(Role.OBSERVER, Session._job_status),
     protocol.ExpectRanks: Handler(Role.ROOT, Session._expect_ranks),
     protocol.GetStats: Handler(Role.OBSERVER, Session._stats),

@@ -82,7 +82,11 @@ class Manifest(Capture, kw_only=True):
             "staleness_exponent": settings.staleness_exponent,
             "repeats": settings.repeats,
             "fragments": job.plan,
-            "job": job.name or job.began or job.replaced_at or job.publisher is not None,
+            "job": job.name
+            or job.began
+            or job.replaced_at
+            or job.rows
+            or job.publisher is not None,
             "origin": job.lineages or self.origin is not None,
             "journal": self.journal and self.journal.required,
         }

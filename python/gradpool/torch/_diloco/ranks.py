@@ -39,7 +39,7 @@ class HostRanks:
                 "process_group must be a torch.distributed group that this rank is in, such as "
                 f"torch.distributed.group.WORLD, not {quoted(group)}"
             )
-        self.is_first = group.rank() == 0
+        self.rank, self.is_first = group.rank(), group.rank() == 0
         self.size = group.size()
         self._group = group
         self._source = dist.get_global_rank(group, 0)

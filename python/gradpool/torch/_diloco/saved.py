@@ -48,6 +48,7 @@ class SavedPosition(msgspec.Struct):
     flight: SavedFlight | None = None
     residuals: list[SavedResiduals] = []
     synced_steps: Count | None = None  # the job's at the worker's last round, or fewer
+    rows: Count = 0  # that the job's loaders had been handed, or more
 
     def __post_init__(self) -> None:
         if not len(self.anchors) == len(self.covered) == len(self.weights):

@@ -2,7 +2,8 @@
 
 import contextlib
 import datetime
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from ..._tensors.names import plain_name
 from ..._training.options import BufferSync
 from ..._transport import Tls
 from ..._update.optimizers import OptimizerMap, Optimizers
+from .._data.loading import data_loader, length_of
 from .._model.module import ModuleReplica
 from .._wrapping.combined import as_one_optimizer
 from .._wrapping.wrapper import Closure, OptimizerWrapper, parameters_of, unscale, wrapper_step
@@ -30,6 +32,7 @@ from .farewell import is_success
 from .fragments import Fragments, FragmentsArgument, count_fragments
 from .joining import connect
 from .ranks import HostRanks, Outcome, wider_ddp_group, without_ddp
+from .rows import RowCounter, endless_batches
 from .saved import KEY, SavedPosition
 from .schedule import SyncSchedule
 from .siblings import check_no_clash
@@ -153,6 +156,8 @@ class DiLoCo(OptimizerWrapper):
         self._refusal: ValueError | None = None  # that the other ranks have yet to hear of
         trained = Trained(replica, self._own, getattr(self.optimizer, "parts", [self.optimizer]))
 
+        self._rows = RowCounter(server, options)
+
         def join() -> None:
             check_no_clash(replica, server)
             enrolment = Enrolment(replica, job)
@@ -250,10 +255,34 @@ class DiLoCo(OptimizerWrapper):
                 self.dropped_syncs, syncer.dropped = self.dropped_syncs + syncer.dropped, 0
         self._meter.switch(STOPPED)
 
+    def loader(
+        self, dataset: Any, batch_size: int, *, seed: int = 0, shuffle: bool = True, **options: Any
+    ) -> Iterator[Any]:
+        """Yields this worker's batches without end, through a `DataLoader`.
+
+        No two workers get the same row in one pass over the data, so a faster one reads more. The
+        server keeps the count with its model, so neither a joiner nor a resumed job reads again
+        what has been handed out. Rows that a worker was handed and never read wait for the next
+        pass. If the server has lost its count, the workers skip ahead by an estimate.
+
+        Args:
+            dataset, seed: The same on every worker. The data set has a length and rows by number.
+            batch_size: For each rank of a `process_group`, whose ranks all make this call.
+            options: The DataLoader's other arguments, such as `num_workers` and `collate_fn`.
+        """
+        size = checks.integer("batch_size", batch_size, at_least=1)
+        if not (count := length_of(dataset)):
+            raise ValueError("the data set is empty")
+        order = checks.integer("seed", seed) if checks.flag("shuffle", shuffle) else None
+        batches = endless_batches(lambda number: self._take_rows(number * size), count, size, order)
+        # Chained, so that no row is taken before the first is wanted, and after any resume.
+        return itertools.chain.from_iterable([data_loader(dataset, batches, options)])
+
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more entry that plain optimizers ignore."""
         syncer = None if self._inherited else self._syncer
         saved = SavedPosition(self.steps) if syncer is None else resuming.save(syncer)
+        saved.rows = self._rows.upper_bound
         return {**super().state_dict(), KEY: saved.entry()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -268,6 +297,7 @@ class DiLoCo(OptimizerWrapper):
         saved = SavedPosition.of(state_dict[KEY])
         self._check_process()
         super().load_state_dict({key: each for key, each in state_dict.items() if key != KEY})
+        self._rows.floor = max(self._rows.floor, saved.rows)
         if not self._now.ended:
             self._drive(lambda syncer: resuming.resume(syncer, saved))
             self._resumed = True
@@ -333,6 +363,15 @@ class DiLoCo(OptimizerWrapper):
             syncer.trained.begin_step()
         self._stepping = self._stepped = True
 
+    def _take_rows(self, count: int) -> int:
+        """Where this rank's next rows begin."""
+        self._check_open()
+        if (ranks := self._ranks) is None:
+            return self._rows.take(count)
+        starts = []
+        self._on_first_rank(lambda: starts.append(self._rows.take(count * ranks.size)))
+        return int(ranks.total(sum(starts))) + count * ranks.rank
+
     def _take_loaded(self, syncer: Syncer) -> None:
         resuming.take_loaded(syncer, untouched=not (self._stepped or self._resumed))
 
@@ -394,7 +433,10 @@ class DiLoCo(OptimizerWrapper):
                 del error  # or its traceback would keep this frame, and so itself
 
     def _close(self, error: BaseException | None) -> None:
-        if self._now.ended or self._inherited:
+        if self._inherited:
+            return
+        self._rows.close()
+        if self._now.ended:
             return
         try:
             if error is None:
