@@ -41,7 +41,7 @@ class Rank:
         self.report = RankReport(id, "host", 1, 1, 10.0, False, "new", 0, name=name)
 
     def apply(self):
-        self.report.application = Application("127.0.0.1", 1)
+        self.report.application = Application()
         view = self.speak()
         if view.generation not in (None, self.report.generation):
             self.report.generation, self.report.application = view.generation, None

@@ -7,6 +7,7 @@ import pytest
 
 import gradpool as gp
 from gradpool._client.remote_model import RemoteModel
+from gradpool._collective import Communicator
 from gradpool._collective.forming import rendezvous
 from support.ranks import run_threads
 
@@ -63,3 +64,23 @@ def test_a_refused_push_frees_the_ranks_that_wait_on_the_server(monkeypatch, sha
         at = [stack.enter_context(each).address for each in servers]
         results = run_threads(4, work, hosts="abcd")
     assert results == [pytest.approx([-5, -8.75, -8.75 - 7 / 3])] * 4
+
+
+@pytest.mark.parametrize(("tensors", "broadcasts"), [(1, 2), (900, 3)])
+def test_a_short_description_of_the_state_needs_no_hop_of_its_own(tensors, broadcasts, monkeypatch):
+    broadcast, ranks = Communicator.broadcast, []
+
+    def counting(self, *args, **options):
+        ranks.append(self.rank)
+        broadcast(self, *args, **options)
+
+    def work(group):
+        model, sgd = [np.zeros(1) for _ in range(tensors)], gp.optim.SGD(1, momentum=0.5)
+        with gp.DistributedOptimizer(model, sgd, group=group) as opt:
+            opt.step([np.ones(1)] * tensors)
+            opt.load_state_dict({"state": {}} if group.rank else opt.state_dict())
+            return len(opt.state_dict()["state"])
+
+    monkeypatch.setattr(Communicator, "broadcast", counting)
+    assert run_threads(2, work, hosts="ab") == [tensors] * 2
+    assert ranks.count(0) == broadcasts

@@ -36,11 +36,16 @@ class Generation(msgspec.Struct, frozen=True):
     port: _Port
 
 
+class RankAddress(msgspec.Struct, frozen=True, array_like=True):
+    """Where the other ranks would dial one."""
+
+    host: _Text
+    port: _Port
+
+
 class Application(msgspec.Struct, frozen=True):
     """A rank's request for a place in the next generation."""
 
-    ip: _Text  # where it would listen as rank 0
-    port: _Port
     edited: bool = False  # it has loaded a state, which the others are to take
     closing: bool = False  # it only wants to bring the others up to date before it leaves
     admits: bool = True  # it is at a point of its program where a newcomer could begin
@@ -62,6 +67,10 @@ class RankReport(msgspec.Struct, tag=True, array_like=True):
     pulse: Pulse | None = None
     bytes_sent: _Count = 0  # to other ranks, so far
     saved: tuple[_Count, Seconds] | None = None  # the steps and the age of its last checkpoint
+    address: RankAddress = RankAddress("", 0)
+    answers: bool = False  # probes of that address, which it cannot while its group forms
+    # The probes that have ended, by the other rank's id: why it was not reached, or "" if it was.
+    probed: Annotated[dict[_Text, _Text], msgspec.Meta(max_length=limits.RANKS)] = {}
 
 
 class JobView(msgspec.Struct):
@@ -73,4 +82,6 @@ class JobView(msgspec.Struct):
     broken: bool = False  # some member is silent or gone, or has given this generation up
     waiting_for: str = ""  # why there is no next generation yet
     refusal: str = ""  # why this rank will never be admitted
-    misfit: bool = False  # the refusal is because it belongs to another job
+    misfit: bool = False  # the refusal is because it belongs to another job, or is out of reach
+    probes: dict[str, RankAddress] = {}  # to try, by id. An empty host is the server's machine.
+    probed: bool = False  # some rank is to probe this one

@@ -56,7 +56,10 @@ class DistributedOptimizer(BaseOptimizer[ArrayReplica], Closing):
         staleness: For "asynchronous": how late gradients are damped and dropped. It replaces the
             server's, with a warning if they differ. Where neither damps, a gradient that is s steps
             late is divided by 1 + s; `Staleness()` turns that off.
-        compression: For the server strategies, as for the client.
+        compression: For the server strategies, as for the client. The collective ones take "bf16",
+            "int8" or "int4", in which dense gradients then cross between hosts, with error
+            feedback. Each host first averages its own ranks' exactly. Under clipping, what is left
+            of a gradient that was far larger than the next is dropped.
         elastic: In place of `group`, for the collective strategies: lets ranks die, leave and join.
         carry: With `elastic`, whatever else changes as you train and has `state_dict()` and
             `load_state_dict()`, for a newcomer to take. Nothing is pickled, so states may hold
@@ -158,8 +161,9 @@ class DistributedOptimizer(BaseOptimizer[ArrayReplica], Closing):
         """A copy of the optimizer state, as dicts of strings, integers and arrays.
 
         It needs no other rank, works after a clean close, and loads under any strategy and world
-        size. It has neither the parameters nor compression's residuals. After a WorkerLostError,
-        call it inside the `with`, and on rank 0 if that hosts the server.
+        size. It does not have the parameters. It has compression's residuals only under a
+        collective strategy, and only the rank that saved them takes them up. After a
+        WorkerLostError, call it inside the `with`, and on rank 0 if that hosts the server.
         """
         return self._loop.job.state_dict()
 

@@ -23,6 +23,7 @@ from .roll_call import RollCall, Team
 
 # Of the leaves in one broadcast. That bounds what is staged from a GPU, unless one leaf is larger.
 _MOST_BYTES, _MOST_LEAVES = 32 << 20, 1024
+_NOTE_BYTES = 16 << 10  # a structure this short travels in the roll call, which saves a hop
 
 
 # ruff: noqa: B027 (the methods that do nothing are optional)
@@ -231,10 +232,12 @@ def broadcast_tree(
     with RollCall(team, "the description of the state", everyone=True) as roll:
         if is_root:
             structure, leaves = flatten(tree := read(), subclasses=subclasses)
-            roll.note = len(structure).to_bytes(8)
-    # The structure holds all the plain values, so it may be too long for a note.
-    encoded = bytearray(structure) if is_root else bytearray(int.from_bytes(roll.notes[root]))
-    _broadcast(team, [np.frombuffer(encoded, np.uint8)], root)
+            # The structure holds all the plain values, so it may be too long for a note.
+            roll.note = len(structure).to_bytes(8) + structure * (len(structure) <= _NOTE_BYTES)
+    length, encoded = int.from_bytes(roll.notes[root][:8]), bytearray(roll.notes[root][8:])
+    if len(encoded) < length:
+        encoded = bytearray(structure if is_root else length)
+        _broadcast(team, [np.frombuffer(encoded, np.uint8)], root)
     with RollCall(team, "the copying of the state", everyone=True):
         if not is_root:
             tree, leaves = unflatten(bytes(encoded), devices)

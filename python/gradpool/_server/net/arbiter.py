@@ -6,9 +6,7 @@ cannot both go on. It saves nothing: after a restart it learns the generation fr
 """
 
 import collections
-import contextlib
 import dataclasses
-import ipaddress
 import logging
 import secrets
 import threading
@@ -27,6 +25,7 @@ from ..._protocol.pulse import finite
 from ..._protocol.stats import ElasticEvent, ElasticMember, ElasticStats
 from ..._transport import Connection
 from ..machine.job import other_job
+from .vetting import Check, checks_for, is_loopback
 
 _log = logging.getLogger("gradpool.elastic")
 
@@ -45,6 +44,7 @@ class _Contact:
     heard: float
     connection: object | None  # that brought it; None once that has ended
     refusal: str = ""
+    unreachable: bool = False  # which is why it is refused
 
 
 class Arbiter:
@@ -62,6 +62,7 @@ class Arbiter:
         self._lock = threading.Lock()
         self._started = clock()
         self._contacts: dict[str, _Contact] = {}  # members and applicants, oldest first
+        self._unvetted: set[str] = set()  # the newcomers that wait for a probe
         self._current: Generation | None = None
         self._learnt = self._started  # when `_current` was made, or taken from a report
         self._founded = False  # whether some rank has held the job's model
@@ -114,8 +115,12 @@ class Arbiter:
                 contact.refusal = "the elastic job has finished without this rank"
             if self._is_stranger(report):
                 contact.refusal = other_job(self._name, report.name)
+            checks = self._vet_newcomers(now)
             waiting_for = self._advance(now) if report.application is not None else ""
-            return self._view_for(contact, now, waiting_for)
+            view = self._view_for(contact, now, waiting_for)
+            view.probes = {c.target.id: c.address for c in checks if c.prober is report}
+            view.probed = any(check.target is report for check in checks)
+            return view
 
     def hung_up(self, connection: object) -> None:
         with self._lock:
@@ -210,7 +215,7 @@ class Arbiter:
         name = self._name or next((c.report.name for c in applicants if c.report.name), "")
         applicants = [contact for contact in applicants if contact.report.name in ("", name)]
         if not applicants:
-            return "a rank"
+            return "a probe of its port" if self._unvetted else "a rank"
         all_died = self._current is not None and self._founded and not holders
         if all_died and self._may_come_back(now):
             return "the job's members, which have fallen silent"
@@ -243,7 +248,8 @@ class Arbiter:
         further on, `_learn_from` then goes back to that.
         """
         previous, ids = None if anew else self._current, [contact.report.id for contact in ranks]
-        first, *others = [c.report.application for c in ranks if c.report.application]
+        first, *others = [contact.report.address for contact in ranks]
+        wish = ranks[0].report.application
         self.founders = 1
         for id in self._members:
             if id not in ids:
@@ -251,7 +257,7 @@ class Arbiter:
                 if gone is None or gone.report.farewell is None:
                     self._note(now, "lost", gone)
                     # A successor that is still in a step or an evaluation does all that follows.
-                    if id == self._members[0] and first.admits:
+                    if id == self._members[0] and wish and wish.admits:
                         self._rank_zero_lost_at = ranks[0].report.steps
         if previous is None:
             self._rank_zero_lost_at = self._saved = None
@@ -261,14 +267,14 @@ class Arbiter:
                 self._note(now, "joined", contact)
         self._steps = ranks[0].report.steps
         # A rank that reaches this server by loopback knows no address that the others could use.
-        hidden = _is_loopback(first.ip) and not all(_is_loopback(each.ip) for each in others)
+        hidden = is_loopback(first.host) and not all(is_loopback(each.host) for each in others)
         self._learnt = now
         self._current = Generation(
             job=previous.job if previous else secrets.token_hex(8),
             number=previous.number + 1 if previous else 1,
             key=secrets.token_hex(32),
             members=ids,
-            ip="" if hidden else first.ip,
+            ip="" if hidden else first.host,
             port=first.port,
         )
 
@@ -282,7 +288,7 @@ class Arbiter:
                 excluded=excluded,
                 waiting_for=waiting_for,
                 refusal=contact.refusal,
-                misfit=self._is_stranger(report),
+                misfit=self._is_stranger(report) or contact.unreachable,
             )
         return JobView(
             generation=self._current,
@@ -339,9 +345,24 @@ class Arbiter:
             and self._is_present(id, now)
         ]
 
+    def _vet_newcomers(self, now: float) -> list[Check]:
+        """Refuses those that have failed a check. Returns the checks that the ranks are to make."""
+        newcomers, wanted = [each.report for each in self._newcomers(now)], []
+        members = (self._contacts.get(id) for id in self._members if self._is_present(id, now))
+        self._unvetted = set()
+        for id, checks in checks_for(newcomers, (each.report for each in members if each)).items():
+            contact = self._contacts[id]
+            if failed := [check for check in checks if check.result]:
+                contact.refusal, contact.unreachable = failed[0].refusal(contact.report), True
+                _log.warning("elastic job: told a newcomer that %s", contact.refusal)
+            elif any(check.result is None for check in checks):
+                self._unvetted.add(id)
+            wanted += [check for check in checks if check.target.answers]
+        return wanted
+
     def _admissible(self, now: float) -> list[_Contact]:
-        """The newcomers, less those whose `min_size` would halt a job that has members."""
-        newcomers = self._newcomers(now)
+        """The vetted newcomers, less those whose `min_size` would halt a job that has members."""
+        newcomers = [each for each in self._newcomers(now) if each.report.id not in self._unvetted]
         members = sum(self._is_present(id, now) for id in self._members) if newcomers else 0
         newcomers.sort(key=lambda contact: contact.report.min_size)
         while members and newcomers and newcomers[-1].report.min_size > members + len(newcomers):
@@ -375,9 +396,3 @@ def _member(
         timings={} if pulse is None else by_kind(pulse.spent),
         bytes_sent=report.bytes_sent,
     )
-
-
-def _is_loopback(ip: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(ip).is_loopback
-    return False

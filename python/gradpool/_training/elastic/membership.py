@@ -9,20 +9,18 @@ import threading
 from time import monotonic
 from typing import Literal
 
-import msgspec
-
 from ... import errors
-from ..._base import forks
 from ..._base.forks import ProcessBound
 from ..._base.long_wait import LongWait
 from ..._base.stopwatch import WAIT
 from ..._base.wording import printable
 from ..._client.channels.failover import ServerAddresses
 from ..._collective import Group, communicator_of, keyed_group
-from ..._protocol.elastic import Application, Generation, JobView, RankReport, Standing
+from ..._protocol.elastic import Application, Generation, JobView, RankAddress, RankReport, Standing
 from ..._protocol.pulse import Meter
 from ..._transport import Address, Credentials, Deadline, Expired
 from ..roll_call import Team
+from .reachability import OwnPort, Probes
 from .reporter import Reporter
 from .settings import Elastic
 
@@ -69,10 +67,13 @@ class RankMembership(ProcessBound):
         self._closed = False
         self._forming = Deadline()  # cancelled to end the forming of `generation`
         self._group: Group | None = None
-        self._port: socket.socket | None = None  # keeps the port that this rank offered
-        self._reporter = Reporter(
-            self._server, self._credentials, settings.lost_after, self._compose, self._receive
-        )
+        self._advertised = Address.parse(settings.advertise or "0.0.0.0:0")
+        self._port: OwnPort | None = None
+        self._probes = Probes()
+        with self._changed:  # so that its thread waits for the attribute
+            self._reporter = Reporter(
+                self._server, self._credentials, settings.lost_after, self._compose, self._receive
+            )
 
     def apply(
         self, deadline: Deadline, *, edited: bool, closing: bool, admits: bool
@@ -82,12 +83,9 @@ class RankMembership(ProcessBound):
         Returns None for a `closing` rank that the job has gone on without.
         """
         self.abandon()
-        port = self._port = forks.close_in_children(socket.socket())
-        # The socket only reserves the port. If this becomes rank 0, its group listens there.
-        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        port.bind(("", 0))
+        port = OwnPort(self._advertised.port)
         with self.meter.held_up(WAIT), self._changed:
-            self._application = Application("", port.getsockname()[1], edited, closing, admits)
+            self._port, self._application = port, Application(edited, closing, admits)
             self._view = JobView()
             self._reporter.hurry()
             began, long_wait = monotonic(), LongWait()
@@ -114,6 +112,13 @@ class RankMembership(ProcessBound):
         rank = generation.members.index(self._id)
         everywhere = "::" if ":" in self._reporter.host else "0.0.0.0"
         host = generation.ip or (self._reporter.host if rank else everywhere)
+        advertised = None
+        with self._changed:
+            assert self._port is not None
+            self._port.lend()
+            if settings.advertise is not None:
+                advertised = Address(self._advertised.host, self._port.number)
+                host = host if rank else everywhere
         self._group = keyed_group(
             rank,
             len(generation.members),
@@ -125,6 +130,7 @@ class RankMembership(ProcessBound):
             connect_timeout=max(settings.lost_after, _LEAST_FORMING_SECONDS),
             lost_after=settings.lost_after,
             scope=self._forming,
+            advertise=advertised,
         )
         return self._group
 
@@ -136,6 +142,8 @@ class RankMembership(ProcessBound):
         """
         with self._changed:
             self.team, self.steps, self.standing = team, steps, "member"
+            if self._port is not None:
+                self._port.lent = False
             self._reporter.hurry()
             self._changed.wait_for(lambda: self._known_as_member, self._settings.lost_after / 2)
             self._known_as_member = True
@@ -181,7 +189,7 @@ class RankMembership(ProcessBound):
         with self._changed:
             if self._closed and self._farewell is None:
                 return None
-            own = self._application
+            port, named = self._port, self._advertised.host not in ("0.0.0.0", "::")
             return RankReport(
                 self._id,
                 self._host,
@@ -192,12 +200,17 @@ class RankMembership(ProcessBound):
                 self.standing,
                 self.steps,
                 self.generation,
-                own and msgspec.structs.replace(own, ip=ip),
+                self._application,
                 self._farewell,
                 self._settings.job or "",
                 self.meter.pulse(),
                 self._bytes_sent(),
                 (saved := self.saved) and (saved[0], monotonic() - saved[1]),
+                address=RankAddress(
+                    self._advertised.host if named else ip, port.number if port else 0
+                ),
+                answers=port is not None and not port.lent,
+                probed=self._probes.results(),
             )
 
     def _bytes_sent(self) -> int:
@@ -206,6 +219,9 @@ class RankMembership(ProcessBound):
 
     def _receive(self, report: RankReport, view: JobView) -> None:
         with self._changed:
+            self._probes.follow(view.probes, self._reporter.host, self._reporter.hurry)
+            if self._port is not None:
+                self._port.answer(view.probed)
             if report.standing == "member" and not self._known_as_member:
                 self._known_as_member = True
                 self._changed.notify_all()

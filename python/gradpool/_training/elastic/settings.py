@@ -7,7 +7,7 @@ from ..._base import checks, limits
 from ..._base.wording import quoted
 from ..._client.channels.failover import ServerAddresses
 from ..._server.storage.bucket.store import checked_url, is_url
-from ..._transport import Credentials, Tls, check_transport
+from ..._transport import Address, Credentials, Tls, check_transport
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +41,12 @@ class Elastic:
         job: The job's name, by default $GRADPOOL_JOB. A server refuses any but the first.
         token, tls, insecure: As for a client of that server. The links between ranks are encrypted
             as that connection is.
-        transport: Between the ranks, as for a `Group`. They connect at the IP address by which each
-            reaches the server, on ports that the system chooses.
+        advertise: The "host:port" at which the other ranks reach this one, as behind NAT or a
+            firewall. It listens on that port of every interface. The host "0.0.0.0" or the port 0
+            keeps the default, which is the IP address by which it reaches the server, and any port.
+            A newcomer and a rank on another machine first probe each other. If either fails, the
+            newcomer raises ValueError within a few seconds, and the job is never held up.
+        transport: Between the ranks, as for a `Group`.
         lost_after: The seconds of silence after which a rank or a link counts as lost.
         timeout: The seconds that a call may wait for slow ranks, for more ranks or for the server.
     """
@@ -57,6 +61,7 @@ class Elastic:
     token: str | bytes | None = dataclasses.field(default=None, repr=False)
     tls: Tls = None
     insecure: bool = False
+    advertise: str | None = None
     transport: str = "auto"
     lost_after: float = 10.0
     timeout: float = 1800.0
@@ -69,6 +74,8 @@ class Elastic:
                 "$GRADPOOL_SERVER, or start the script with `gradpool run --elastic`"
             )
         ServerAddresses.parse(server)
+        if self.advertise is not None:
+            Address.parse(self.advertise)
         Credentials.of(self.token, self.tls, self.insecure).warn_if_unverified(stacklevel=3)
         checkpoint, every = self.checkpoint, self.checkpoint_every
         if checkpoint is None and every is not None:
