@@ -13,10 +13,10 @@ def _mirror(work: Work, device: str) -> list[float]:
     """What a wrapper does around its exchange: every tensor to the mirror, and back."""
     import torch
 
-    from gradpool.torch._model.module import ModuleReplica
+    from gradpool.torch._model.module import ModuleTensors
 
     model = torch.nn.ParameterList(map(torch.from_numpy, work.parameters())).to(device)
-    replica = ModuleReplica(model)
+    replica = ModuleTensors(model)
     seconds = time_steps(lambda: replica.bind_mirror(None).finish(), work)
 
     # A round trip that copied nothing would leave the same values, so change them on the way.

@@ -17,7 +17,7 @@ import gradpool as gp
 import gradpool.torch as gpt
 from gradpool.torch._model import cuda as _cuda
 from gradpool.torch._model.mirror import Mirror
-from gradpool.torch._model.module import ModuleReplica
+from gradpool.torch._model.module import ModuleTensors
 from support.devices import StandIn
 from support.diloco import counters, run, together, values
 from support.modules import Awkward, assert_equal, copied, linear, noise, seeded, take_step
@@ -324,7 +324,7 @@ def test_a_server_step_downloads_nothing_that_its_pull_overwrites(stand_in, stra
 
 def test_only_a_pull_after_the_push_writes_where_the_gradients_wait(stand_in):
     """A recovery, or a reply that overlaps a push, must leave a resend its own values."""
-    replica = ModuleReplica(linear())
+    replica = ModuleTensors(linear())
     slots = replica.mirror.download({i: torch.ones_like(p) for i, p in replica.parameters.items()})
     recovery, reply = replica.bind(), replica.bind_target(None, while_pushing=True)
     for array in (*recovery.arrays(), *reply.arrays()):

@@ -11,7 +11,7 @@ from ..._native import Tensors, write_drift
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Output
 from .._model.arrays import as_tensor
-from .._model.module import ModuleReplica
+from .._model.module import ModuleTensors
 
 Arrays = dict[int, Array]  # some of a model's tensors, by increasing index
 
@@ -22,7 +22,7 @@ class Anchors:
     A parameter's drift is its anchor minus its values now.
     """
 
-    def __init__(self, replica: ModuleReplica) -> None:
+    def __init__(self, replica: ModuleTensors) -> None:
         self._replica = replica
         self._layout = replica.layout
         self.tensors = self._layout.native.empty(None)

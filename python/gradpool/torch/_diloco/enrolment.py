@@ -20,7 +20,7 @@ from ..._protocol.messages import (
 )
 from ..._transport import Deadline
 from ...errors import NotInitializedError
-from .._model.module import ModuleReplica
+from .._model.module import ModuleTensors
 
 
 class Enrolment:
@@ -31,7 +31,7 @@ class Enrolment:
         arrival: The job's status as this worker took its id, if its own client asked for that.
     """
 
-    def __init__(self, replica: ModuleReplica, job: object) -> None:
+    def __init__(self, replica: ModuleTensors, job: object) -> None:
         self.began: Digests = {}
         self.arrival: JobStatus | None = None
         self._replica = replica

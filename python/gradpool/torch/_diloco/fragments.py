@@ -11,7 +11,7 @@ import torch
 from ..._base import checks
 from ..._base.wording import listed, quoted
 from ..._protocol.messages import MOST_FRAGMENTS
-from .._model.module import ModuleReplica
+from .._model.module import ModuleTensors
 
 FragmentsArgument: TypeAlias = int | Sequence[torch.nn.Module] | torch.nn.ModuleList
 
@@ -24,7 +24,7 @@ class Fragments:
         plan: Stands for the partition, so that workers can compare theirs. 0 is a single fragment.
     """
 
-    def __init__(self, replica: ModuleReplica, given: FragmentsArgument) -> None:
+    def __init__(self, replica: ModuleTensors, given: FragmentsArgument) -> None:
         trained = [i for i, parameter in replica.parameters.items() if parameter.requires_grad]
         others = sorted({*replica.parameters, *replica.buffers}.difference(trained))
         count = count_fragments(given)
@@ -50,7 +50,7 @@ def count_fragments(given: object) -> int:
     return checks.integer("the number of fragments", given, at_least=1, at_most=MOST_FRAGMENTS)
 
 
-def _by_bytes(replica: ModuleReplica, count: int, indices: list[int]) -> dict[int, int]:
+def _by_bytes(replica: ModuleTensors, count: int, indices: list[int]) -> dict[int, int]:
     """Gives each tensor, the largest first, to the fragment that is smallest so far.
 
     Names break ties, so the order in which a worker's module lists its tensors does not matter.
@@ -65,7 +65,7 @@ def _by_bytes(replica: ModuleReplica, count: int, indices: list[int]) -> dict[in
 
 
 def _by_module(
-    replica: ModuleReplica, modules: list[torch.nn.Module], trained: list[int], others: list[int]
+    replica: ModuleTensors, modules: list[torch.nn.Module], trained: list[int], others: list[int]
 ) -> dict[int, int]:
     """A buffer or a frozen parameter goes with the first module that holds it, if any does."""
     holders: dict[int, list[int]] = {}

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ..._base.wording import quoted
 from ..._protocol.messages import Failure
-from .._model.module import ModuleReplica
+from .._model.module import ModuleTensors
 
 _HEARTBEAT_SECONDS = 0.5
 
@@ -33,7 +33,7 @@ class Outcome(msgspec.Struct, array_like=True):
 class HostRanks:
     """Hands the first rank's results on. Each method is a collective, which all ranks call."""
 
-    def __init__(self, group: dist.ProcessGroup, replica: ModuleReplica) -> None:
+    def __init__(self, group: dist.ProcessGroup, replica: ModuleTensors) -> None:
         if not isinstance(group, dist.ProcessGroup):
             raise TypeError(
                 "process_group must be a torch.distributed group that this rank is in, such as "
@@ -94,7 +94,7 @@ class HostRanks:
         dist.broadcast(tensor, self._source, self._group)
 
 
-def wider_ddp_group(replica: ModuleReplica, ranks: int) -> "dist.ProcessGroup | None":
+def wider_ddp_group(replica: ModuleTensors, ranks: int) -> "dist.ProcessGroup | None":
     """The group over which DistributedDataParallel averages the model, if it has more ranks.
 
     A module does not know what wraps it, so this looks through the process's objects.

@@ -12,14 +12,14 @@ from ..._client.client import ParameterServerClient, core_of
 from ..._client.remote_model import RemoteModel
 from ..._transport import Deadline
 from ...errors import GradpoolError
-from .._model.module import ModuleReplica
+from .._model.module import ModuleTensors
 from .enrolment import job_status
 
 _open: "weakref.WeakSet[Sibling]" = weakref.WeakSet()
 _lock = threading.Lock()
 
 
-def check_no_clash(replica: ModuleReplica, server: object) -> None:
+def check_no_clash(replica: ModuleTensors, server: object) -> None:
     """Raises if a new wrapper would spoil one that is open. One that nobody holds leaves first."""
     if _clash(replica, server):
         gc.collect()
@@ -32,7 +32,7 @@ def check_no_clash(replica: ModuleReplica, server: object) -> None:
             raise ValueError(f"another open DiLoCo {problem}; or close that one first")
 
 
-def _clash(replica: ModuleReplica, server: object) -> str | None:
+def _clash(replica: ModuleTensors, server: object) -> str | None:
     with _lock:
         others = list(_open)
     return next(filter(None, (other.clash(replica, server) for other in others)), None)
@@ -41,7 +41,7 @@ def _clash(replica: ModuleReplica, server: object) -> str | None:
 class Sibling:
     """One open DiLoCo wrapper. Its siblings are the others that were created on its thread."""
 
-    def __init__(self, remote: RemoteModel, replica: ModuleReplica) -> None:
+    def __init__(self, remote: RemoteModel, replica: ModuleTensors) -> None:
         self.remote, self.thread = remote, threading.current_thread()
         self.ending = False
         self.await_farewell: Callable[[], None] = lambda: None
@@ -49,7 +49,7 @@ class Sibling:
         with _lock:
             _open.add(self)
 
-    def clash(self, replica: ModuleReplica, server: object) -> str | None:
+    def clash(self, replica: ModuleTensors, server: object) -> str | None:
         """What is wrong with a new wrapper beside this one. Both may hold a frozen parameter."""
         if self._pid != os.getpid():
             return None

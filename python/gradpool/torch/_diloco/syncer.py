@@ -19,7 +19,7 @@ from ..._tensors.error_feedback import Residuals
 from ..._transport import Deadline
 from ..._update.optimizers import OptimizerMap
 from ...errors import NonFiniteError, ServerRestartedError, StaleUpdateError
-from .._model.module import ModuleReplica
+from .._model.module import ModuleTensors
 from .anchors import Anchors
 from .enrolment import Enrolment, job_status
 from .farewell import Farewell
@@ -52,7 +52,7 @@ class Syncer:
 
     def __init__(
         self,
-        replica: ModuleReplica,
+        replica: ModuleTensors,
         trained: Trained,
         remote: RemoteModel,
         enrolment: Enrolment,

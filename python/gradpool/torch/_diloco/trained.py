@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._model.inventory import OptimizerInventory
-from .._model.module import ModuleReplica
+from .._model.module import ModuleTensors
 from .samples import Change, Sample, differ, picks
 
 _SMALL_BYTES = 8 << 20  # a model that is cheap to copy at every step
@@ -25,7 +25,7 @@ class Trained:
     """
 
     def __init__(
-        self, replica: ModuleReplica, own: OptimizerInventory, optimizers: list[Any]
+        self, replica: ModuleTensors, own: OptimizerInventory, optimizers: list[Any]
     ) -> None:
         self._replica, self._own, self._optimizers = replica, own, optimizers
         self.loaded = self._stepping = False

@@ -23,7 +23,7 @@ from ..._training.options import BufferSync
 from ..._transport import Tls
 from ..._update.optimizers import OptimizerMap, Optimizers
 from .._data.loading import data_loader, length_of
-from .._model.module import ModuleReplica
+from .._model.module import ModuleTensors
 from .._wrapping.combined import as_one_optimizer
 from .._wrapping.wrapper import Closure, OptimizerWrapper, parameters_of, unscale, wrapper_step
 from . import resuming
@@ -126,7 +126,7 @@ class DiLoCo(OptimizerWrapper):
         super().__init__(as_one_optimizer(inner_optimizer))
         schedule = SyncSchedule.of(sync_every, count_fragments(fragments), delay, mix)
         model = without_ddp(model)
-        replica = ModuleReplica(model, share_frozen=share_frozen, buffer_sync=buffer_sync)
+        replica = ModuleTensors(model, share_frozen=share_frozen, buffer_sync=buffer_sync)
         self._replica, self._own = replica, replica.inventory_of(self.optimizer)
         parts = Fragments(replica, fragments)
         if isinstance(given := outer_optimizer, Mapping):

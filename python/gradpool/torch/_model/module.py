@@ -189,9 +189,6 @@ class ModuleTensors:
         self.mirror = Mirror(layout, orders) if on_gpu else None
 
 
-ModuleReplica = ModuleTensors
-
-
 class _ModuleOutput(Output):
     """A module's tensors for writing. Those at the indices in `staged` are copies on the host."""
 
