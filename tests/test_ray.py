@@ -135,6 +135,7 @@ def test_mistakes_raise_in_the_caller(on_ray, tmp_path):
             ({"shards": 2, "clip_grad_norm": 1.0}, ValueError, "cannot have clip_grad_norm"),
             ({"checkpoint_every": 5}, ValueError, "needs checkpoint_dir"),
             ({"journal": True}, ValueError, "needs checkpoint_dir"),
+            ({"deny_workers": [0]}, ValueError, "needs a token"),
             ({"tls": "no"}, TypeError, "tls must be"),
             ({"token": 5}, TypeError, "token must be"),
             ({"checkpoint_dir": tmp_path}, gp.CheckpointError, "cannot load"),
@@ -243,6 +244,15 @@ def test_a_shard_has_the_threads_of_a_server_started_by_hand(on_ray):
         with serve() as shards:
             threads = shards._actors[0].__ray_call__.remote(lambda _: gp._native.num_threads())
             assert ray.get(threads) == by_hand
+
+
+def test_every_shard_denies_a_worker(on_ray):
+    @on_ray
+    def _(cluster):
+        with serve(2, token="secret", deny_workers=[3]) as shards:
+            for address in shards.addresses:
+                with pytest.raises(gp.AuthenticationError, match="deny worker 3"):
+                    gp.ParameterServerClient(address, token=gp.derive_token("secret", worker_id=3))
 
 
 def test_a_token_encrypts_unless_tls_is_turned_off(on_ray):

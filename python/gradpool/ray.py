@@ -9,7 +9,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from . import errors
@@ -102,6 +102,7 @@ def serve(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     journal: bool | None = None,
+    deny_workers: Collection[int] = (),
     **settings: Any,
 ) -> Deployment:
     """Starts shards over the cluster's nodes, and returns once all of them listen.
@@ -121,12 +122,14 @@ def serve(
         checkpoint_every: Also save at each multiple of this many versions; 100 without a journal.
         journal: With `checkpoint_dir` each shard keeps a journal, so that one that dies loses
             nothing, and its clients notice only a pause. False leaves only the periodic saves.
+        deny_workers: Ids whose tokens from `derive_token` are refused. No round waits for them.
         settings: The arguments of `gp.ParameterServer`. They override the saved ones.
     """
     shards = checks.integer("shards", shards, at_least=1, at_most=len(_PORTS))
     checked = coordinator_of(ParameterServer(**settings)).settings
     if shards > 1:
         check_shardable(checked)
+    denied = [checked.check_node(each, "a denied worker") for each in deny_workers]
     if checkpoint_every is not None and checkpoint_dir is None:
         raise ValueError("checkpoint_every needs checkpoint_dir=, where to save")
     if journal is not None and checks.flag("journal", journal) and checkpoint_dir is None:
@@ -161,7 +164,18 @@ def serve(
     shard = ray.remote(**_RESOURCES, max_restarts=-1, max_task_retries=-1)(_ShardActor)
     actors = [
         shard.options(scheduling_strategy=place).remote(
-            _Plan(index, shards, public, port, credentials, directory, every, journal, settings)
+            _Plan(
+                index,
+                shards,
+                public,
+                port,
+                credentials,
+                denied,
+                directory,
+                every,
+                journal,
+                settings,
+            )
         )
         for index, (place, port) in enumerate(zip(places, ports, strict=True))
     ]
@@ -204,6 +218,7 @@ class _Plan:
     public: bool
     port: int
     credentials: Credentials
+    denied: list[int]
     directory: str | None
     every: int | None
     journal: bool | None
@@ -276,7 +291,7 @@ def _start(plan: _Plan) -> Endpoint:
     while True:
         server, schedule = _load(plan)  # each time, since the dying process may yet have saved
         try:
-            return Endpoint(server, address, plan.credentials, False, schedule)
+            return Endpoint(server, address, plan.credentials, False, schedule, plan.denied)
         except (OSError, InUseError) as error:
             busy = not isinstance(error, OSError) or error.errno == errno.EADDRINUSE
             if not busy or time.monotonic() > end:
