@@ -485,6 +485,23 @@ def test_a_client_names_what_each_address_is(job):
     eventually(lambda: all(each.name != "gradpool-failover" for each in threading.enumerate()))
 
 
+def test_addresses_that_serve_two_jobs_are_refused_at_once_or_when_the_second_appears(
+    job, tmp_path
+):
+    with gp.serve(gp.ParameterServer()) as later:
+        pass
+    job.serve()
+    job.endpoints.append(later)
+    early = job.client(0, connect_timeout=3)
+    early.push_gradients([f32(-1)])
+    with Job(tmp_path / "mistyped") as other:
+        other.serve(options={"address": later.address})
+        with pytest.raises(ValueError, match="both serve, and not the same job"):
+            job.client(1)
+        with pytest.raises(ValueError, match="both serve, and not the same job"):
+            eventually(lambda: early.pull_parameters()["0"] != 1)
+
+
 def test_a_put_that_succeeded_but_lost_its_reply_is_recognised(tmp_path):
     objects, create = store.ObjectStore(tmp_path.as_uri()), store._Folder.create
     replies = iter([OSError("no reply")])

@@ -348,6 +348,7 @@ class Welcome(Message):
 
 class Serving(Message):
     term: Count | None  # greater for each server that takes over; None is "not yet", and more come
+    run: Identity = b""  # as in `Welcome`. A takeover keeps it, so it tells jobs apart
 
 
 class Description(Message):

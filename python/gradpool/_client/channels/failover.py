@@ -4,6 +4,9 @@ A machine that vanishes or is suspended breaks no connection. So a client asks e
 to say when it serves, takes the first that does, and leaves the question open at the others. When
 one of those answers with a later term, it ends the connection, and the client reconnects as after
 any other break.
+
+Workers must not split between two jobs, as after a mistyped prefix. So the first connection, and
+any after a sign of another job, waits briefly for every address, and refuses if two are served.
 """
 
 import contextlib
@@ -32,14 +35,16 @@ _MOST_ADDRESSES = 16
 _SILENT_SECONDS = 5 * protocol.STANDBY_TICK_SECONDS  # after which a question is asked anew
 _CONNECT_SECONDS = 10.0  # to a server that has just said that it serves
 _REFUSAL_SECONDS = 1.0  # for another address to answer, after one has refused the client
+_COMPARE_SECONDS = 1.0  # for the others to answer, so that their jobs can be compared
 _PAUSE_SECONDS = 0.2
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class ServerAddresses:
     """Where one server may be: its address, and those of its standbys."""
 
     addresses: tuple[Address, ...]
+    compared: bool = False  # whether they have been found to serve one job
 
     @classmethod
     def parse(cls, text: object) -> Self:
@@ -84,7 +89,9 @@ class _Search(Deadline):
         super().__init__()
         self._where, self._credentials, self._call = where, credentials, call
         self._changed = threading.Condition()
-        self._first: tuple[Address, int] | None = None  # to answer, and its term
+        self._first: tuple[Address, int, bytes] | None = None  # to serve, its term and its run
+        self._unheard = set(where.addresses)
+        self._stranger: Address | None = None  # that serves another job than the first
         self._superseded = False
         self._reasons = dict.fromkeys(where.addresses, "no answer")
         self._refusal: tuple[Exception, Deadline] | None = None
@@ -111,6 +118,8 @@ class _Search(Deadline):
                     break
                 self._changed.wait(self._call.slice())
         if self._first is not None:
+            if not self._where.compared:
+                self._compare(self._first[0])
             return self._first[0]
         if self._refusal is not None:
             raise self._refusal[0]
@@ -119,6 +128,19 @@ class _Search(Deadline):
             f"no gradpool server serves at {self._where} after {time.monotonic() - began:.1f} s "
             f"({reasons})"
         )
+
+    def _compare(self, first: Address) -> None:
+        limit = self._call.within(min(_COMPARE_SECONDS, self._call.remaining() / 3))
+        with self._changed:
+            with contextlib.suppress(Expired):
+                while self._unheard and self._stranger is None:
+                    self._changed.wait(limit.slice())
+            if self._stranger is not None:
+                raise ValueError(
+                    f"{first} and {self._stranger} both serve, and not the same job, so neither is "
+                    "the other's standby; start both with the same --checkpoint URL and --standby"
+                )
+            self._where.compared = True
 
     def begin_attempt(self) -> Deadline:
         with self._changed:
@@ -138,7 +160,7 @@ class _Search(Deadline):
             while True:
                 pause = _PAUSE_SECONDS
                 try:
-                    if self._note(address, self._term_of(address)):
+                    if self._note(address, *self._await_serving(address)):
                         return
                     pause = _SILENT_SECONDS  # it is the same server, or an older one
                 except (Broken, Expired, ServerUnavailableError, OSError) as error:
@@ -151,8 +173,8 @@ class _Search(Deadline):
                     while True:
                         time.sleep(rest.slice())
 
-    def _term_of(self, address: Address) -> int:
-        """Waits until the server there serves."""
+    def _await_serving(self, address: Address) -> tuple[int, bytes]:
+        """The term and the run of the server there, once it serves."""
         limit = self.within(_SILENT_SECONDS)
         connection = dial(address, protocol.SERVICE, self._credentials, "tcp", limit)
         with contextlib.closing(connection):
@@ -164,18 +186,24 @@ class _Search(Deadline):
                 if not isinstance(reply, protocol.Serving):
                     raise ProtocolError(f"the server at {address} sent {type(reply).__name__}")
                 if reply.term is not None:
-                    return reply.term
-                self._reasons[address] = "it is a standby"
+                    return reply.term, reply.run
+                with self._changed:
+                    self._reasons[address] = "it is a standby"
+                    self._unheard.discard(address)
+                    self._changed.notify_all()
 
-    def _note(self, address: Address, term: int) -> bool:
+    def _note(self, address: Address, term: int, run: bytes) -> bool:
         """Takes an answer. Returns False if it changes nothing."""
         with self._changed:
+            self._unheard.discard(address)
+            self._changed.notify_all()
             if self._first is None:
-                self._first = address, term
-                self._changed.notify_all()
-            elif term <= self._first[1]:
+                self._first = address, term, run
+            elif term <= self._first[1] and run == self._first[2]:
                 return False
             else:
+                if run != self._first[2]:  # the next search sees whether the first still serves
+                    self._stranger, self._where.compared = address, False
                 self._superseded = self._attempt.cancelled = True
                 if self._connection is not None and (connection := self._connection()):
                     connection.interrupt()

@@ -19,7 +19,7 @@ def announce(connection: Connection, coordinator: Coordinator) -> None:
     """Answers `AwaitServing`, once this server serves, and has confirmed that with its store."""
     _await_takeover(connection, coordinator, protocol.encode(protocol.Serving(None)))
     coordinator.runner.sync()
-    connection.send(protocol.encode(protocol.Serving(coordinator.term)), None)
+    connection.send(protocol.encode(protocol.Serving(coordinator.term, coordinator.run)), None)
 
 
 def hold(connection: Connection, coordinator: Coordinator, opening: object) -> None:

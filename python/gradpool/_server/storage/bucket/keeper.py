@@ -31,7 +31,9 @@ from .store import ObjectStore
 _log = logging.getLogger("gradpool.checkpoint")
 
 TAKEOVER_SECONDS = 10.0
-_HEARTBEAT_SECONDS = 0.5  # at most, so that a standby with less patience than the holder can work
+_HEARTBEAT_SECONDS = (
+    1.0  # less only with little patience, since GCS allows an object a write a second
+)
 _STANDBY_SECONDS = 2.0  # at most, between its notes to the holder
 
 Adjust = Callable[[Settings], Settings]
