@@ -111,3 +111,22 @@ def test_a_gradscaler_changes_no_bit_though_it_overflows_and_grows(overlap):
         return torch.equal(flat(model), flat(unscaled)), scaler.get_scale()
 
     assert run_threads(2, work, hosts="ab") == [(True, 2.0**8)] * 2
+
+
+@pytest.mark.parametrize("cause", ["a scaler that is gone", "a spike that was clipped"])
+def test_a_resume_does_not_repay_what_is_out_of_scale(cause):
+    def work(group):
+        scaler = torch.amp.GradScaler("cpu", enabled="scaler" in cause)
+        with wrapped(model := new_model(), group) as opt:
+            scaler.scale(loss(model, group.rank, 0) * (1e6 if "spike" in cause else 1)).backward()
+            if "spike" in cause:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(opt)
+            scaler.update()
+            saved = opt.state_dict()
+        with wrapped(model := new_model(), group) as opt:
+            opt.load_state_dict(saved)
+            plain(opt, model, group.rank, [1])
+        return flat(model)
+
+    assert (run_threads(2, work, hosts="ab")[0] - exact([1], 2)).abs().max() < 2 / 7

@@ -208,3 +208,21 @@ def test_elastic_survivors_keep_their_residuals(monkeypatch):
     assert_same_bits([first, second])
     expected = {n: a + unpaid[n].reshape(a.shape) for n, a in exact([range(3)] * 3).items()}
     assert distance(first, expected) < 2e-5
+
+
+def test_an_elastic_job_that_goes_back_forgets_what_it_owed(monkeypatch):
+    monkeypatch.setattr(gp._collective.group, "detect_host", lambda: str(threading.get_ident()))
+
+    def work(rank, _):
+        model, elastic = zeros(), gp.Elastic(address, timeout=60)
+        with gp.DistributedOptimizer(model, SGD, elastic=elastic, compression="int4") as opt:
+            saved = opt.state_dict()
+            opt.step({name: 1e6 * array for name, array in gradients(rank, 0).items()})
+            for array in model.values():
+                array[...] = 0
+            opt.load_state_dict(saved)
+            opt.step(zeros())
+        return model
+
+    with arbiter(founders=2) as (_, address):
+        assert_same_bits([*thread_outcomes(2, work), zeros()])

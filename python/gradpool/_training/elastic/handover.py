@@ -151,6 +151,8 @@ class Handover(Generic[_Replica]):
         self.jumped = resumed or (team.rank != 0 and not own.follows(first))
         team.already_equal, team.has_newcomer = not self.any_jumps, self.any_jumps
         team.keeps_own_state = team.rank != 0 and not self.jumped
+        if self.jumped or first.place.edited:  # so what it owes is of steps that no longer count
+            job.options.residuals.clear()
         if own.steps == first.steps and not resumed:
             self._undo_batch()
         # A newcomer without steps has nothing to lose, unless it might yet begin the job.

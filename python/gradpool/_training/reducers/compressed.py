@@ -152,9 +152,11 @@ class CompressedReducer:
     def _owed(self, indices: Sequence[int], spans: list[slice], values: Array) -> Array:
         flat, residuals = np.zeros_like(values), self._residuals
         for index, span in zip(indices, spans, strict=True):
-            if (owed := residuals.owed.get(self._model.names[index])) is None:
+            if (owed := residuals.owed.get(name := self._model.names[index])) is None:
                 continue
-            if not (residuals.clipped and 0 < _SPIKE * _norm(values[span]) < _norm(owed)):
+            if not (
+                residuals.may_be_spike(name) and 0 < _SPIKE * _norm(values[span]) < _norm(owed)
+            ):
                 flat[span] = owed
         return flat
 

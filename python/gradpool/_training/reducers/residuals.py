@@ -33,6 +33,12 @@ class Residuals:
         self.pending: dict[str, Array] = {}
         self.share = self._pending_share = 0.0
         self._scale = 1.0  # by which the loss behind `owed` was multiplied
+        # Loaded from a program that clipped, or that scaled its loss as this one may not.
+        self._doubtful: set[str] = set()
+
+    def may_be_spike(self, name: str) -> bool:
+        """Whether a residual that dwarfs its tensor's gradient is to be dropped."""
+        return self.clipped or name in self._doubtful
 
     def propose(self, pending: dict[str, Array], share: float) -> None:
         """Notes what the latest mean would leave, in place of any earlier one's."""
@@ -44,6 +50,7 @@ class Residuals:
             names, self.share = list(self.pending), max(self.share, self._pending_share)
         if counted := {name: self.pending.pop(name) for name in names if name in self.pending}:
             self.owed = self.owed | counted
+            self._doubtful.difference_update(counted)
 
     def note_scale(self, read_scale: Callable[[], float]) -> None:
         """Is given a GradScaler's `get_scale`, while that is the scale of the latest mean."""
@@ -61,7 +68,9 @@ class Residuals:
         """For a `state_dict()`. `wrap` gives a copied array the type that suits it."""
         self.follow_scale()
         arrays = {name: wrap(array.copy()) for name, array in self.owed.items()}
-        return {"rank": rank, "share": self.share, "scale": self._scale, "arrays": arrays}
+        doubtful = self.clipped or bool(self._doubtful) or self._scale != 1
+        numbers = {"rank": rank, "share": self.share, "scale": self._scale, "doubtful": doubtful}
+        return numbers | {"arrays": arrays}
 
     def loader(self, saved: Any, rank: int, layout: Layout) -> Callable[[], None]:
         """Checks an `export`, or None, and returns a function that takes it up.
@@ -72,6 +81,7 @@ class Residuals:
             return self.clear
         try:
             share, scale = float(saved["share"]), float(saved["scale"])
+            doubtful = bool(saved["doubtful"])
             own: Mapping[str, Any] = saved["arrays"] if saved["rank"] == rank else {}
             owed = {n: np.array(as_array(a, "a residual"), np.float32) for n, a in own.items()}
         except (AttributeError, KeyError, TypeError, ValueError):
@@ -86,5 +96,6 @@ class Residuals:
         def load() -> None:
             self.clear()
             self.owed, self.share, self._scale = owed, share if owed else 0.0, scale
+            self._doubtful = set(owed if doubtful else ())
 
         return load
