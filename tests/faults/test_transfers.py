@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import socket
+import sys
 import threading
 
 import ml_dtypes
@@ -122,6 +123,26 @@ def test_a_call_ends_on_a_link_that_never_carries_a_whole_payload(
         assert cuts >= 1
     assert server.stats().total_pushes == 2
     assert direction == UP or "was cut at" in caplog.text
+
+
+@pytest.mark.parametrize("far", [False, True], ids=["near", "lanes"])
+def test_lossless_changes_are_exact_through_cuts_with_shards(far, monkeypatch):
+    monkeypatch.setattr(sys.modules["gradpool._transport.dial"], "peer_is_far", lambda sock: far)
+    rng, values = np.random.default_rng(0), {"w": np.zeros(MB, "f")}
+    with Site(secure=False) as site:
+        servers = [site.start(), site.start()]
+        proxies = [site.relay(server) for server in servers]
+        client = site.behind(proxies, compression="lossless", pull_compression="lossless")
+        client.initialize_parameters(values)
+        for step, share in enumerate([1, 0.6, 0.6, 0.001], start=1):
+            if step == 3:  # so the changes are refused, and come again whole under their number
+                servers[1]._coordinator.submitters._kept.clear()
+            values["w"][rng.random(MB) < share] += 1
+            _, up = cutting(site, proxies[1], UP, 600_001, lambda: client.submit_update(values))
+            pulled, down = cutting(site, proxies[1], DOWN, 600_001, client.pull_parameters)
+            assert_same_bits(pulled, values)
+            assert bool(up) == bool(down) == (share > 0.5)
+            assert [server.current_round() for server in servers] == [step, step]
 
 
 def test_an_upload_goes_on_from_its_cut(site):
