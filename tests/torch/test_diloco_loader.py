@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing
 
 import pytest
 import torch
@@ -42,8 +43,11 @@ def test_workers_of_any_speed_and_a_joiner_share_each_pass(shards):
 
 def test_a_long_data_set_is_taken_in_stretches_and_prefetched():
     server = gp.ParameterServer()
+    before = multiprocessing.active_children()
     with worker(server) as first:
-        rows = read(first.loader(range(10**8), 8, num_workers=2), 100)
+        loader = first.loader(range(10**8), 8, num_workers=2, persistent_workers=True)
+        rows = read(loader, 100)
+    assert multiprocessing.active_children() == before
     with worker(server) as second:
         later = read(second.loader(range(10**8), 8, shuffle=False), 1)
     assert len(set(rows)) == 800 and max(rows) > 10**7

@@ -1,6 +1,10 @@
 """A `DataLoader` whose rows gradpool chooses."""
 
-from collections.abc import Iterable, Mapping, Sized
+import functools
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -31,4 +35,22 @@ def data_loader(
             raise ValueError(f"{name}= cannot be given, since gradpool chooses each batch's rows")
     if not options.get("in_order", True):
         raise ValueError("in_order=False cannot be given, since each batch has its own turn")
-    return DataLoader(dataset, batch_sampler=batches, **options)
+    start = functools.partial(_start_worker, options.get("worker_init_fn"))
+    return DataLoader(dataset, batch_sampler=batches, **{**options, "worker_init_fn": start})
+
+
+def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
+    """Makes a worker end with its rank.
+
+    By itself, a killed rank's worker waits for ever to write a batch that is too long for its pipe.
+    """
+
+    def end_with_rank() -> None:
+        rank = multiprocessing.parent_process()
+        assert rank is not None
+        rank.join()
+        os._exit(1)
+
+    threading.Thread(target=end_with_rank, name="gradpool-loader", daemon=True).start()
+    if users_own is not None:
+        users_own(number)

@@ -4,9 +4,11 @@ The passes over the data, each shuffled, form one endless sequence. The server c
 has been handed out, and a worker takes a stretch at a time.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from ..._base.checks import ClosedError
 from ..._client.client import ParameterServerClient, core_of
 from ..._client.core import ClientCore
 from ..._client.remote_model import RemoteModel, ServerOrClient
@@ -68,6 +70,22 @@ class RowCounter:
             core.connect()
             self._core = core
         return self._core
+
+
+class EndlessLoader(Iterator[Any]):
+    """Takes no row before the first is wanted, and so not before a resume."""
+
+    def __init__(self, data_loader: Iterable[Any]) -> None:
+        self._batches: Iterator[Any] | None = itertools.chain.from_iterable([data_loader])
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            raise ClosedError("this optimizer is closed")
+        return next(self._batches)
+
+    def close(self) -> None:
+        """A DataLoader's workers end with the last reference to it and its iterator."""
+        self._batches = None
 
 
 def endless_batches(

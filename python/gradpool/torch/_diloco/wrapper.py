@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,7 +32,7 @@ from .farewell import is_success
 from .fragments import Fragments, FragmentsArgument, count_fragments
 from .joining import connect
 from .ranks import HostRanks, Outcome, wider_ddp_group, without_ddp
-from .rows import RowCounter, endless_batches
+from .rows import EndlessLoader, RowCounter, endless_batches
 from .saved import KEY, SavedPosition
 from .schedule import SyncSchedule
 from .siblings import check_no_clash
@@ -157,6 +157,7 @@ class DiLoCo(OptimizerWrapper):
         trained = Trained(replica, self._own, getattr(self.optimizer, "parts", [self.optimizer]))
 
         self._rows = RowCounter(server, options)
+        self._loaders: weakref.WeakSet[EndlessLoader] = weakref.WeakSet()
 
         def join() -> None:
             check_no_clash(replica, server)
@@ -275,8 +276,8 @@ class DiLoCo(OptimizerWrapper):
             raise ValueError("the data set is empty")
         order = checks.integer("seed", seed) if checks.flag("shuffle", shuffle) else None
         batches = endless_batches(lambda number: self._take_rows(number * size), count, size, order)
-        # Chained, so that no row is taken before the first is wanted, and after any resume.
-        return itertools.chain.from_iterable([data_loader(dataset, batches, options)])
+        self._loaders.add(loader := EndlessLoader(data_loader(dataset, batches, options)))
+        return loader
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more entry that plain optimizers ignore."""
@@ -435,6 +436,8 @@ class DiLoCo(OptimizerWrapper):
     def _close(self, error: BaseException | None) -> None:
         if self._inherited:
             return
+        for loader in self._loaders:
+            loader.close()
         self._rows.close()
         if self._now.ended:
             return
