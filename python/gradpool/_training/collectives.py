@@ -5,6 +5,7 @@ with other ranks.
 """
 
 import abc
+import hashlib
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
@@ -23,6 +24,11 @@ from .roll_call import RollCall, Team
 
 _Result = TypeVar("_Result")
 
+_NO_MEAN = (
+    "the mean of integers or booleans would not fit their dtype; pass op='sum', 'max' or 'min', or "
+    "convert them to floats"
+)
+
 
 class Collective(abc.ABC, Generic[_Result]):
     @abc.abstractmethod
@@ -40,15 +46,19 @@ class Reduction(Collective[Callable[[], None]]):
         self._tensors, self._op, self._layouts = tensors, op, layouts
 
     def attempt(self, team: Team) -> Callable[[], None]:
-        with RollCall(team, "all_reduce()", everyone=True):
+        with RollCall(team, "all_reduce()", everyone=True) as roll:
             if not isinstance(op := self._op, str) or op not in _native.OPS:
                 raise ValueError(f"op must be 'mean', 'sum', 'max' or 'min', not {quoted(op)}")
             layout, output = self._layouts.write(self._tensors, read_first=True)
-            if op == "mean" and layout.specs and all(s.dtype not in FLOATS for s in layout.specs):
-                raise ValueError(
-                    "the mean of integers or booleans would not fit their dtype; pass op='sum', "
-                    "'max' or 'min', or convert them to floats"
-                )
+            if op == "mean":
+                pairs = zip(layout.specs, output.tensors.arrays(), strict=True)
+                integers = [array.tobytes() for spec, array in pairs if spec.dtype not in FLOATS]
+                if integers and len(integers) == len(layout.specs):
+                    raise ValueError(_NO_MEAN)
+                roll.note = hashlib.sha256(b"".join(integers)).digest()
+        # Beside floats they may be a model's counters, which are equal and so their own mean.
+        if len(set(roll.notes.values()) - {b""}) > 1:
+            raise ValueError(_NO_MEAN)
         reduced = layout.native.empty(None)
         with team.stopwatch.held_up(TRANSFER):
             team.communicator.reduce(layout, output.tensors, reduced, op=op)
