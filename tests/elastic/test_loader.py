@@ -92,6 +92,22 @@ def test_the_loader_takes_a_data_loaders_arguments_and_leaves_no_worker():
     assert (len(loader), loader.epoch) == (2, 2) and multiprocessing.active_children() == before
 
 
+def test_a_share_that_is_left_without_a_step_comes_again():
+    def work(group):
+        with wrapped(group=group) as opt:
+            loader, seen = opt.loader(range(12), 4, shuffle=False), []
+            for _ in range(3):
+                for number, rows in enumerate(loader):
+                    if number == 1:
+                        break
+                    seen += rows.tolist()
+                    opt.step()
+                assert opt.evaluate(HELD_OUT, 4, lambda batch: len(batch[0])) == len(HELD_OUT)
+        return seen
+
+    assert run_threads(2, work) == [[0, 1, 4, 5, 8, 9], [2, 3, 6, 7, 10, 11]]
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(range(9))
@@ -145,6 +161,9 @@ def test_all_reduce_writes_in_place_and_a_mistake_raises_on_every_rank():
             opt.all_reduce(counts, "sum")
             with pytest.raises(ValueError, match="mean of integers"):
                 opt.all_reduce(counts["rows"])
+            opt.all_reduce([loss, counts["rows"]])  # equal integers are their own mean
+            with pytest.raises(ValueError, match="mean of integers"):
+                opt.all_reduce([loss, torch.tensor(group.rank)])
             with pytest.raises(ValueError, match="op must be"):
                 opt.all_reduce(loss, "product" if group.rank else "sum")
         return loss.item(), counts["rows"].tolist(), counts["other"].tolist()

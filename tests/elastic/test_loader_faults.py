@@ -9,9 +9,23 @@ import pytest
 import torch
 
 import gradpool as gp
+import gradpool.torch
 from gradpool._collective import Communicator
+from gradpool._training.plan import BatchPlan
 from support.elastic_jobs import arbiter, die
-from support.loader_jobs import EPOCHS, HELD_OUT, PER_EPOCH, check, train
+from support.loader_jobs import (
+    DATA,
+    EPOCHS,
+    HELD_OUT,
+    PER_EPOCH,
+    SIZE,
+    build,
+    check,
+    errors,
+    flat,
+    one_process,
+    train,
+)
 from support.ranks import CONTEXT, PATIENCE, Died, Ranks
 from support.servers import eventually
 
@@ -155,3 +169,102 @@ def test_a_newcomer_to_a_job_that_has_stopped_ends_with_it():
     with arbiter() as (_, address), Ranks(2, work, invited := CONTEXT.Event()) as ranks:
         check(runs := survivors(ranks.outcomes(), 2), PER_EPOCH)
     assert invited.is_set() and runs[1].evaluated == 0
+
+
+def test_a_newcomer_ends_with_ranks_that_all_break_after_an_evaluation(tmp_path):
+    def work(rank, invited):
+        assert rank < 2 or invited.wait(PATIENCE)
+        model, adam, scheduler = build(rank // 2)
+        elastic = gp.Elastic(address, checkpoint=tmp_path / "run.safetensors")
+        with gradpool.torch.DistributedOptimizer(model, adam, elastic=elastic) as opt:
+            loader = opt.loader(DATA, SIZE, epochs=EPOCHS)
+            next(iter(loader), None)  # a look at the data, which takes no step
+            for _ in range(loader.epoch, EPOCHS):
+                for x, y in loader:
+                    opt.zero_grad()
+                    errors(model, x, y).mean().backward()
+                    opt.step()
+                    scheduler.step()
+                if opt.evaluate(HELD_OUT, 4, len):
+                    invited.set()
+                    rank == 2 or eventually(lambda: opt._loop.job.team.newcomer_seen_here)
+                    break
+        return flat(model)
+
+    with arbiter(founders=2) as (_, address), Ranks(3, work, _ := CONTEXT.Event()) as ranks:
+        for weights in survivors(ranks.outcomes(), 3):
+            torch.testing.assert_close(weights, one_process(PER_EPOCH)[0])
+
+
+def test_the_workers_of_a_killed_rank_end_although_nobody_reads_their_batches():
+    def work(_, loading):
+        with gradpool.torch.DistributedOptimizer(*build()[:2]) as opt:
+            rows = [bytes(1 << 20)] * 20  # too long for a pipe
+            for _ in opt.loader(rows, 2, num_workers=2, multiprocessing_context="fork"):
+                loading.set()
+                signal.pause()
+
+    def alive():
+        return [each for each in workers if each.is_running() and each.status() != "zombie"]
+
+    with Ranks(1, work, loading := CONTEXT.Event()) as ranks:
+        assert loading.wait(PATIENCE)
+        workers = psutil.Process(ranks.processes[0].pid).children()
+        assert len(workers) == 2
+        ranks.signal(0)
+        try:
+            eventually(lambda: not alive(), 15)
+        finally:
+            for worker in alive():
+                worker.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compression", [None, "int8"])
+def test_a_scaler_goes_through_a_death_a_newcomer_and_a_resume(tmp_path, compression):
+    def work(rank, invited, epochs):
+        assert rank != 2 or invited.wait(PATIENCE)
+        model, adam, scheduler = build(rank // 2)
+        model.float()
+        scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+        elastic = gp.Elastic(address, checkpoint=tmp_path / "run.safetensors")
+        options = {"elastic": elastic, "carry": [scaler], "compression": compression}
+        with gradpool.torch.DistributedOptimizer(model, adam, **options) as opt:
+            loader = opt.loader(DATA, SIZE, epochs=epochs)
+            for _ in range(loader.epoch, epochs):
+                for x, y in loader:
+                    if epochs == 2 and (opt.steps, rank) == (2, 0):
+                        die()
+                    opt.zero_grad()
+                    loss = errors(model, x.float(), y.float()).mean()
+                    scaler.scale(loss * (torch.inf if opt.steps in (2, 9) else 1)).backward()
+                    scaler.step(opt)
+                    scaler.update()
+                    if opt.stepped:
+                        scheduler.step()
+                if opt.steps == PER_EPOCH and epochs == 2:
+                    invited.set()
+                    eventually(lambda: opt._loop.job.team.newcomer_seen_here)
+                opt.evaluate(HELD_OUT, 4, len)
+        return flat(model), scaler.state_dict(), scheduler.last_epoch
+
+    invited = CONTEXT.Event()
+    for count, epochs in (3, 2), (2, EPOCHS):
+        with arbiter(founders=2) as (_, address), Ranks(count, work, invited, epochs) as ranks:
+            first, second = survivors(ranks.outcomes(), 2)
+        torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+    model, adam, scheduler = build()
+    model.float()
+    scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+    plan = BatchPlan(len(DATA), SIZE, EPOCHS, seed=0)
+    for step in range(plan.end):
+        adam.zero_grad()
+        loss = errors(model, *(each.float() for each in DATA[plan.rows(step, 0, 1)])).mean()
+        scaler.scale(loss * (torch.inf if step in (2, 9) else 1)).backward()
+        scaler.step(adam)
+        scaler.update()
+        if step not in (2, 9):
+            scheduler.step()
+    assert first[1:] == (scaler.state_dict(), scheduler.last_epoch)
+    torch.testing.assert_close(first[0], flat(model), rtol=0, atol=0.01 if compression else 1e-5)

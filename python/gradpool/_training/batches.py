@@ -111,6 +111,11 @@ class TrainingLoop(Generic[_Replica]):
         team.batch = f"batch {self.steps} of {plan.described(with_epochs=False)}"
         return True
 
+    def drop_batch(self) -> None:
+        """For a share that the program has left without a step. The batch then comes again."""
+        self.job.team.batch = ""
+        self.weight.reset()
+
     def end_epoch(self) -> None:
         self._poll_due |= not self.catching_up
 

@@ -60,6 +60,7 @@ class Place(msgspec.Struct, array_like=True):
     stopping: bool = False
     admits: bool = True  # see `Application`
     edited: bool = False  # whether it has just loaded a state
+    ending: bool = False  # whether it closes after an epoch or a collective, as after a `break`
 
 
 class RankPosition(msgspec.Struct, array_like=True):

@@ -120,6 +120,11 @@ class ElasticLoop(TrainingLoop[_Replica]):
             elif self._regroup() == "overtaken":
                 self.weight.lost = True
 
+    def drop_batch(self) -> None:
+        self._next_batch_is_lost |= self.weight.lost  # as it is for the other ranks
+        self._averaged = False
+        super().drop_batch()
+
     def collective(self, work: Collective[_Result]) -> _Result:
         """A two-phase commit, as a step is. So a rank that others have passed has its result."""
         self.job.check_open()
@@ -195,7 +200,7 @@ class ElasticLoop(TrainingLoop[_Replica]):
                         with RollCall(team, "the last save", everyone=True):
                             self._save()
                     return "finished"
-            place = self._place(admits=not finished)
+            place = self._place(admits=not finished, closing=True)
             if not (handover := self._generations.advance(place, lambda: None, closing=True)):
                 return "left"
             self._take_up(handover)
@@ -307,7 +312,7 @@ class ElasticLoop(TrainingLoop[_Replica]):
             self._generations.end("left")
             raise
 
-    def _place(self, *, admits: bool, edited: bool = False) -> Place:
+    def _place(self, *, admits: bool, edited: bool = False, closing: bool = False) -> Place:
         return Place(
             self._jobs_plan or self._own_plan,
             self.weight.rows is not None,
@@ -316,6 +321,7 @@ class ElasticLoop(TrainingLoop[_Replica]):
             self._stop_asked or self.job.team.stop_agreed,
             admits,
             edited,
+            closing and self._poll_due,
         )
 
     def _regroup(
@@ -352,7 +358,9 @@ class ElasticLoop(TrainingLoop[_Replica]):
 
         team = self.job.team
         team.stop_asked = self._stop_asked
-        team.stop_agreed = any(each.place.stopping for each in everyone)
+        # If every member has ended the job, a newcomer must not train on and save over its result.
+        ended = all(each.place.ending for each in handover.continuing)
+        team.stop_agreed = ended or any(each.place.stopping for each in everyone)
         # The server did not wait for enough ranks if it could admit none.
         too_few = team.size < max(each.setup.min_size for each in everyone)
         self._below_min_size = too_few and not all(each.place.admits for each in everyone)

@@ -66,6 +66,8 @@ class ShareLoader:
 
     def __iter__(self) -> Iterator[Any]:
         loop, plan = self._loop, self._plan
+        if loop.weight.rows is not None:  # after a break before step(), or a look at one batch
+            loop.drop_batch()
         epoch = self._programs_epoch = self._programs_epoch if loop.catching_up else self.epoch
         try:
             while loop.begin_batch(plan, min((epoch + 1) * plan.per_epoch, plan.end)):
