@@ -522,6 +522,7 @@ def _scripts(initialized):
     yield [protocol.ClaimId(), protocol.GetJobStatus(), fragment]
     position = protocol.JobPosition(5, 40, began={"w": 1})
     yield [protocol.Enrol("job", {"base": 1}, {"w": 2}), protocol.HandBack(1, position), pull]
+    yield [protocol.TakeRows(8, 0), protocol.TakeRows(1 << 31, 1 << 60), protocol.SkipRound()]
     yield [protocol.ExpectRanks(2, True), protocol.GetStats()]
     pulse = Pulse((3.0, 2.0, 1.0), "host", {"loss": 0.5})
     yield [protocol.GetHistory(60.0), protocol.Goodbye(pulse)]
