@@ -240,7 +240,7 @@ class GetWeights(Message):
 
 
 class SkipRound(Message):
-    """Lets the open round close without this node, whose push reached only other shards."""
+    """Lets the open round close without this node, whose push was refused or went astray."""
 
 
 class GetLastPushes(Message):

@@ -367,9 +367,7 @@ class Coordinator:
     def skip_round(self, connection: ClientConnection) -> None:
         def step() -> None:
             if connection.current and (record := decide.skip_round(self.state, connection.hello)):
-                _log.warning(
-                    "worker %d's push reached only other shards; going on without", record.node
-                )
+                _log.warning("worker %d has no push for this round; going on without", record.node)
                 self.runner.apply(record)
 
         self.runner.change_soon(step)

@@ -197,7 +197,7 @@ def realign(
 
 
 def skip_round(state: ServerState, asker: Hello) -> records.Excused | None:
-    """Lets a round that has begun close without a node, whose push reached only other shards."""
+    """Lets a round that has begun close without a node whose push was refused or went astray."""
     rounds, node = state.rounds, asker.node
     if node is None or not state.members.owned_by(node, asker.instance):
         return None
