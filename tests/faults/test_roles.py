@@ -21,6 +21,7 @@ from gradpool._server.net.roles import MOST_CONNECTIONS
 from gradpool._server.net.session import HANDLERS
 from gradpool._tensors.changes import CatchUp, HeldMoves
 from gradpool._tensors.layout import Layout
+from gradpool._tensors.row_payload import RowSet
 from gradpool._transport import Address, Broken, Credentials, Deadline, dial, frames, tokens
 from support.processes import ServerProcess
 from support.servers import assert_same_bits, eventually, f32
@@ -285,6 +286,22 @@ def test_a_worker_cannot_block_a_round_with_another_kind_of_push(site):
     assert server.pending_updates_count() == 1
 
 
+@pytest.mark.parametrize("journal", [False, True])
+def test_what_rounds_have_settled_holds_after_a_restart(site, tmp_path, journal):
+    path, serving = tmp_path / "job", {"checkpoint": tmp_path / "job", "journal": journal}
+    with Site() as before:
+        server = before.start({"w": np.zeros((8, 2), "f")}, serving, num_nodes=2, optimizer=SGD)
+        for node in range(2):
+            before.client(worker(node)).push_gradients({"w": gp.Rows([node], np.ones((1, 2), "f"))})
+        assert server.current_round() == 1
+    site.address = site.enter_context(gp.serve(gp.ParameterServer.load(path), token=ROOT)).address
+    ask = site.raw(worker(0), protocol.Hello(b"raw", 0))
+    with refused("send parameters"):
+        ask(protocol.Contribute(1, True, None), 64)
+    with refused("cut a table's rows"):
+        ask(protocol.Contribute(1, False, [], rows=[RowSet(0, 1, 2, 1)]), 128)
+
+
 def test_a_worker_cannot_change_how_a_job_syncs_while_the_others_are_away(site):
     def sync(node, sequence, weighted=False, plan=7, count=2):
         version = server.current_round()
@@ -417,6 +434,23 @@ def test_no_request_that_can_wait_holds_a_list_longer_than_any_model():
             protocol.decode_request(protocol.encode(request))
 
 
+def test_a_long_request_is_refused_undecoded_unless_it_grows_with_the_model(site):
+    site.start(optimizer=SGD)
+    many = SPECS * 100_000
+    for request, size in [
+        (protocol.Initialize(1, many), 1 << 22),
+        (protocol.SetState(1, many), 0),  # which would be malformed, were it decoded
+        (protocol.Realign(dict.fromkeys(range(20_000), (bytes(64), 1))), 0),
+    ]:
+        for opening in None, protocol.Hello(b"raw", None):
+            with refused("in over 1 MiB"):
+                site.raw(worker(0), opening)(request, size)
+    push = protocol.Contribute(1, False, None, padding=bytes(2 << 20))
+    with refused("in over 1 MiB"):
+        site.raw(OBSERVER, protocol.Hello(b"raw", None))(push, 64)
+    assert site.raw(worker(1), protocol.Hello(b"raw", 1))(push, 64).closed
+
+
 def test_a_token_expires_on_a_standby(site, tmp_path):
     serving = {"checkpoint": (tmp_path / "job").as_uri(), "standby": True}
     site.start(serving=serving)
@@ -458,6 +492,30 @@ def test_a_restart_can_deny_a_worker_that_the_open_round_awaits_and_admit_it_aga
         assert server.current_round() == 1
         returned.submit_update(MODEL)
         assert server.current_round() == 2
+
+
+@pytest.mark.parametrize("early", [[], [1], [1, 2]])
+def test_a_denied_workers_pending_push_is_withdrawn_for_good(tmp_path, early):
+    path = tmp_path / "job"
+
+    def restart(site, **serving):
+        site.server = gp.ParameterServer.load(path)
+        endpoint = gp.serve(site.server, token=ROOT, checkpoint=path, **serving)
+        site.address = site.enter_context(endpoint).address
+
+    with Site() as site:
+        site.start(serving={"checkpoint": path}, num_nodes=4)
+        site.client(worker(0)).submit_update({"w": ONES["w"] * 1000})
+        for node in early:
+            site.client(worker(node)).submit_update(ONES)
+    with Site() as site:
+        restart(site, deny_workers=[0])
+        assert site.server.pending_updates_count() == len(early)
+    with Site() as site:
+        restart(site)
+        for node in {1, 2, 3}.difference(early):
+            site.client(worker(node)).submit_update(ONES)
+        assert_same_bits(site.server.snapshot(), ONES)
 
 
 def test_refusals_show_in_the_status_and_the_log_and_no_token_does(site, caplog):

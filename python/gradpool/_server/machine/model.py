@@ -29,8 +29,6 @@ class ServedModel:
         running_sum: Under `deterministic=False`, of the open round's tensors, so that memory does
             not grow with the nodes. Otherwise the round holds each contribution whole.
         rounded: The quantised copies, for int8 and int4 pulls.
-        last_kind: Of the last round since the server loaded it.
-        row_skips: By table, the `RowSet.skip` in those rounds.
     """
 
     def __init__(
@@ -67,8 +65,6 @@ class ServedModel:
         self.rounded = RoundedCopies(layout)
         self.store = _native.Store(values, version, shared)
         self.writes = WriteHistory(layout, self.store)
-        self.last_kind: Kind | None = None
-        self.row_skips: dict[int, int] = {}
         self._round: _RoundSummary | None = None
         self._own_fit = False  # a cache: the state is known to suit the server's own optimizers
 
@@ -183,9 +179,7 @@ class ServedModel:
             norm = self.stepper.commit_rows(
                 self.store, with_rows, self.running_sum, optimizers, averaging.trim
             )
-            skips = {rows.tensor: rows.skip for _, pushed in pushes for rows in pushed.rows}
-            self.rounded.pause(skips)
-            self.row_skips |= skips
+            self.rounded.pause({rows.tensor for _, pushed in pushes for rows in pushed.rows})
         else:
             norm = self.stepper.commit(
                 self.store,
@@ -196,7 +190,6 @@ class ServedModel:
                 clip=kind == "gradient" or averaging.optimizer is None,
                 trim=averaging.trim,
             )
-        self.last_kind = kind
         if optimizers is not None:
             self.gradient_norm = norm if math.isfinite(norm) else None
         if written is not None:

@@ -87,6 +87,9 @@ class JobState(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     publisher: Count | None = None  # the first node to send parameters, while there is no quorum
     lineages: list[Count] = []  # as in messages.py; files from before 0.2 have none
     rows: Count = 0  # of the data, that DiLoCo's loaders have been handed
+    # What earlier rounds have settled, and a worker's token cannot change.
+    kind: Kind | None = None  # of the last round
+    row_skips: dict[Index, Count] = {}  # by table, its `RowSet.skip`
 
 
 class _Record(Stored, array_like=True, gc=False):
@@ -178,6 +181,12 @@ class RoundCombined(RoundClosed, tag="combined"):
 
 class Excused(_Record, tag="excused"):
     """The open round, and no other, may close without this node."""
+
+    node: Count
+
+
+class Withdrawn(_Record, tag="withdrawn"):
+    """A denied node's contributions were taken out of the open round."""
 
     node: Count
 
@@ -276,6 +285,7 @@ Record: TypeAlias = (
     | RoundClosed
     | RoundCombined
     | Excused
+    | Withdrawn
     | Answered
     | Refused
     | MemberRecord

@@ -47,6 +47,13 @@ class Rounds:
         self.contributors.add(new.node)
         self.pending[new.node, new.number] = push
 
+    def withdraw(self, node: int) -> None:
+        """Takes out a node's contributions. If that leaves none, the round has not begun."""
+        self.pending = {key: push for key, push in self.pending.items() if key[0] != node}
+        self.contributors.discard(node)
+        if not self.pending:
+            self.excused, self._expires = set(), math.inf
+
     def close(self, version: int) -> None:
         """The open round has become `version`."""
         self.version = version

@@ -190,6 +190,9 @@ def update_tables(state: ServerState, record: Record, payload: Payload) -> Seque
         case records.Excused(node):
             state.rounds.excused.add(node)
             return [FewerAwaited()]
+        case records.Withdrawn(node):
+            _withdraw(state, node)
+            return [DeadlinesMoved()]
         case records.Answered(receipt):
             _remember(state, receipt)
             return ()
@@ -243,11 +246,24 @@ def _close_round(
                     state.members.row(each.node).last_weights = each.weight, total
         if state.any_synced:
             state.job = _job_after(state.job, closed)
+        for each in closed:
+            if each.rows or each.kind != state.job.kind:
+                skips = state.job.row_skips | {rows.tensor: rows.skip for rows in each.rows or ()}
+                state.job = replace(state.job, kind=each.kind, row_skips=skips)
     state.model.end_round()
     state.rounds.close(record.version)
     if record.receipt is not None:
         _remember(state, record.receipt)
     return (Published(record.version, closed),)
+
+
+def _withdraw(state: ServerState, node: int) -> None:
+    model = state.initialized()
+    state.members.row(node).target_version = 0  # or its next pull would wait for this round
+    state.rounds.withdraw(node)
+    model.end_round()
+    for contribution, _ in state.rounds.pending.values():
+        model.note_pending(contribution)
 
 
 def _count(state: ServerState, new: Contribution, target_version: int, now: float) -> None:

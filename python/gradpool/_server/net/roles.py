@@ -8,6 +8,7 @@ import collections
 import contextlib
 import enum
 import itertools
+import logging
 import math
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -24,10 +25,16 @@ from ..coordinator import Coordinator
 from ..machine import records
 from ..machine.state import ServerState
 
+_log = logging.getLogger("gradpool.server")
+
 # Of one holder. Each can keep a message, a payload and a version of the model in memory.
 MOST_CONNECTIONS = 16
 _MOST_ROWS, _FURTHEST_ROW = 1 << 30, 1 << 50  # that a worker may take at once, and skip to
 _MOST_BASE_BYTES = 16 << 20  # of digests, which every checkpoint's header then holds
+
+_LONGEST_PLAIN_REQUEST = 1 << 20
+# These name tensors or rows, so they grow with the model.
+_MAY_BE_LONG = "Pull", "Contribute", "CheckPush", "Enrol", "HandBack"
 
 # How a refusal puts what a role lacks, and its remedy.
 _WORDING: dict[type, tuple[str, ...]] = {
@@ -59,15 +66,20 @@ class Gate:
         self._connections = collections.Counter[object]()  # only the root can add a holder
 
     def dismiss_denied(self) -> None:
-        """Has the denied workers leave, so that no round waits for them."""
-        runner = self._coordinator.runner
+        """Has the denied workers leave, so that no round counts them or waits for them."""
+        runner, state = self._coordinator.runner, self._coordinator.state
 
         def step() -> None:
+            for node in self._denied & state.rounds.contributors:  # before a leaving closes it
+                if state.settings.deterministic:
+                    runner.apply(records.Withdrawn(node))
+                else:
+                    _log.warning("denied worker %d's last push is already in a running sum", node)
             for node in self._denied:
                 runner.apply(records.Left(node, (b"", None), runner.now()))
                 runner.apply(records.Disconnected(b"", 0, node, "goodbye", runner.now()))
 
-        runner.change(step)
+        runner.change(step, of_round=True)
 
     def check_claims(self, claims: Claims) -> None:
         """For the handshake."""
@@ -103,6 +115,23 @@ def counted(coordinator: Coordinator, claims: Claims) -> Iterator[None]:
         if coordinator.serving.is_set():  # a standby's state is only ever the journal's
             coordinator.count_refusal(None if node is None or node >= count else node, error)
         raise
+
+
+class _Tagged(msgspec.Struct, array_like=True):
+    """Any message, of which the decoder builds only the name."""
+
+    name: str
+
+
+def check_length(claims: Claims, message: bytes) -> None:
+    """Judges a message before it is decoded, which takes many times its bytes."""
+    if len(message) <= _LONGEST_PLAIN_REQUEST:
+        return
+    with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
+        name = msgspec.msgpack.decode(message, type=_Tagged).name
+        if claims.worker_id is not None and name in _MAY_BE_LONG:
+            return
+    raise _forbidden(claims, f"send this request in over {_LONGEST_PLAIN_REQUEST >> 20} MiB")
 
 
 def check_opening(claims: Claims, opening: object) -> protocol.Hello:
@@ -155,7 +184,7 @@ def guard_push(state: ServerState, claims: Claims, push: protocol.Contribute) ->
         action = f"claim base version {push.base}, while the server is at {rounds.version}"
         raise _forbidden(claims, action, "pull, then go on")
     _limit_weight(state, claims, push)
-    known = state.initialized().row_skips
+    known = state.job.row_skips
     if any(known.get(each.tensor, each.skip) != each.skip for each in push.rows or ()):
         raise _forbidden(claims, "cut a table's rows otherwise than earlier rounds did")
     if push.sync is not None or state.any_synced:
@@ -180,7 +209,7 @@ def guard_trial(
             raise _forbidden(claims, "bring an optimizer other than the server's", remedy)
     kind = "parameter" if push.parameters else "gradient"
     # Also while a round is open, since that may have closed when the payload is in.
-    usual = next((first.kind for first, _ in state.rounds.pending.values()), model.last_kind)
+    usual = next((first.kind for first, _ in state.rounds.pending.values()), state.job.kind)
     if state.rounds.quorum != 1 and usual not in (None, kind):
         raise _forbidden(claims, f"send {kind}s to a job whose rounds hold {usual}s")
 

@@ -49,7 +49,10 @@ class SocketSession:
         connection, session, stalled = self._connection, None, False
         try:
             connection.break_when_unacknowledged(protocol.UNACKNOWLEDGED_SECONDS)
-            hello = protocol.decode_opening(connection.receive(Deadline(limits.STALL_SECONDS)))
+            opening = connection.receive(Deadline(limits.STALL_SECONDS))
+            if self._claims is not None:
+                self._check_length(self._claims, opening)
+            hello = protocol.decode_opening(opening)
             if isinstance(hello, protocol.AwaitServing):
                 return standby.announce(connection, self._coordinator)
             if self._claims is not None:
@@ -102,6 +105,8 @@ class SocketSession:
         """Returns the next request, which it has answered unless it is another `Hello`."""
         connection = self._connection
         message = connection.receive(None)
+        if self._claims is not None:
+            self._check_length(self._claims, message)
         request = protocol.decode_request(message)
         session.traffic.received += len(message)
         if isinstance(request, protocol.Hello):
@@ -152,6 +157,14 @@ class SocketSession:
                 os.close(fd)
         session.finish()
         return request
+
+    def _check_length(self, claims: Claims, message: bytes) -> None:
+        try:
+            roles.check_length(claims, message)
+        except AuthenticationError:
+            with roles.counted(self._coordinator, claims):
+                self._connection.skip_payload(None)  # or its sender would not read the refusal
+                raise
 
     def _screen(
         self, session: Session, request: protocol.Request, claims: Claims

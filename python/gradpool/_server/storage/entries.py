@@ -142,6 +142,10 @@ def decode_payload(state: ServerState, record: Record, stored: Array) -> Payload
             raise ValueError("the quorum is set twice")
         case records.Excused() if not rounds.pending:
             raise ValueError("a worker is excused from a round that has not begun")
+        case records.Withdrawn(node) if (
+            node not in rounds.contributors or not state.settings.deterministic
+        ):
+            raise ValueError("a contribution is withdrawn that the round does not hold whole")
         case records.Resumed(grace) if not grace.keys() <= state.members.by_id.keys():
             raise ValueError("it waits for a worker that it does not know")
     return None

@@ -87,7 +87,7 @@ class Manifest(Capture, kw_only=True):
             or job.replaced_at
             or job.rows
             or job.publisher is not None,
-            "origin": job.lineages or self.origin is not None,
+            "origin": job.lineages or self.origin is not None or job.kind,
             "journal": self.journal and self.journal.required,
         }
         features = {feature for feature, used in uses.items() if used}
