@@ -1,4 +1,4 @@
-"""Groups whose ranks are far apart: several streams, large rounds, and a lane made in advance."""
+"""Groups whose ranks are far apart: several streams, large rounds, and a track made in advance."""
 
 import numpy as np
 import pytest
@@ -70,7 +70,7 @@ def test_an_all_reduce_takes_a_hop_or_two(far, hops, hosts, megabytes, expected)
     assert len(hops) == expected
 
 
-def test_the_first_background_lane_costs_no_hop_and_later_ones_are_made_on_demand(far, hops):
+def test_the_first_background_track_costs_no_hop_and_later_ones_are_made_on_demand(far, hops):
     def work(group):
         parent = communicator_of(group)
         first = Background.open(parent)

@@ -4,9 +4,9 @@ from .collective_thread import CollectiveThread
 from .communicator import Communicator
 from .gathering import gather_arrays
 from .group import Group, GroupStats, communicator_of, keyed_group
-from .lanes import Background
 from .layouts import LayoutCache
 from .messenger import Messenger
+from .tracks import Background
 
 __all__ = [
     "Background",

@@ -27,7 +27,7 @@ from .._tensors.layout import Layout, Spec
 from .._transport import too_long
 from . import messages
 from .forming.launchers import Placement, detect_host
-from .forming.mesh import GroupSettings, Mesh, MeshLane
+from .forming.mesh import GroupSettings, Mesh, MeshTrack
 from .forming.rendezvous import form
 from .forming.store import KeyValueStore, locate_in_store
 from .network import Network
@@ -43,7 +43,7 @@ class _SpelledCall(msgspec.Struct, array_like=True):
 
 
 class Communicator(ProcessBound):
-    """One rank's end of one lane of a formed group.
+    """One rank's end of one track of a formed group.
 
     Calls are serialised, and every rank must make the same ones in the same order.
 
@@ -55,22 +55,22 @@ class Communicator(ProcessBound):
         hosts: each rank's host label.
         address: where this rank reached rank 0, or on rank 0 where it listened; None in a group of
             one. Another service of rank 0's should listen on, and be dialled at, `address.host`.
-        mesh: shared by the communicators of all the group's lanes.
+        mesh: shared by the communicators of all the group's tracks.
         settings: this rank's `credentials`, `insecure`, `transport`, `timeout`, `connect_timeout`.
     """
 
-    def __init__(self, mesh: Mesh, lane: MeshLane, timeout: float) -> None:
+    def __init__(self, mesh: Mesh, track: MeshTrack, timeout: float) -> None:
         super().__init__()
         self.rank, self.world_size = mesh.rank, mesh.size
         self.mesh, self.settings = mesh, mesh.settings
         self.address = mesh.address if mesh.size > 1 else None
         self.hosts = [member.host for member in mesh.members]
-        self._exchange: Exchange | None = mesh.exchange(lane)
-        self._network = Network(self.rank, lane.peers, timeout)
+        self._exchange: Exchange | None = mesh.exchange(track)
+        self._network = Network(self.rank, track.peers, timeout)
         self._sent = self._exchange.bytes_sent  # kept for after the close
         self._lock = threading.Lock()
         self._failure: Exception | None = None
-        self._children: list[Communicator] = []  # on the group's other lanes
+        self._children: list[Communicator] = []  # on the group's other tracks
         self._spare: Communicator | None = None  # one of them that nobody uses yet
         self._on_close: list[Callable[[], object]] = []
         self._digests: weakref.WeakKeyDictionary[Layout, int] = weakref.WeakKeyDictionary()
@@ -81,8 +81,8 @@ class Communicator(ProcessBound):
         """Returns once every rank has joined."""
         mesh, (first, *others) = form(place, settings)
         self = cls(mesh, first, settings.timeout)
-        for lane in others:
-            self._spare = self.adopt(lane)
+        for track in others:
+            self._spare = self.adopt(track)
         return self
 
     @classmethod
@@ -229,15 +229,15 @@ class Communicator(ProcessBound):
         self._network.leave(error)
 
     def bytes_sent(self) -> list[int]:
-        """How many bytes this rank has sent to each rank, on this lane and its adopted ones."""
+        """How many bytes this rank has sent to each rank, on this track and its adopted ones."""
         exchange = self._exchange
         own = self._sent if exchange is None else exchange.bytes_sent
         others = (child.bytes_sent() for child in self._children)
         return list(map(sum, zip(own, *others, strict=True)))
 
-    def adopt(self, lane: MeshLane) -> "Communicator":
-        """A communicator on another lane, with no timeout, which ends when this one does."""
-        self._children.append(child := Communicator(self.mesh, lane, math.inf))
+    def adopt(self, track: MeshTrack) -> "Communicator":
+        """A communicator on another track, with no timeout, which ends when this one does."""
+        self._children.append(child := Communicator(self.mesh, track, math.inf))
         return child
 
     def take_spare(self) -> "Communicator | None":

@@ -55,7 +55,7 @@ class LinkRequest(_RankMessage):
     """Opens a connection between two ranks. On a Unix socket it brings the sender's mailbox."""
 
     rank: int
-    lane: int
+    track: int
     stream: int | None = None  # or the control connection
 
 

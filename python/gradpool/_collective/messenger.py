@@ -6,7 +6,7 @@
     receiver: Acknowledgement
 
 So large messages go straight into their receive's memory, and what waits unreceived is bounded by
-the sends that are unfinished. They cannot share a lane, on which all ranks move in
+the sends that are unfinished. They cannot share a track, on which all ranks move in
 step: a rank dials each rank that it writes to, and only ever writes on that connection.
 """
 
@@ -28,7 +28,7 @@ from .._base.job_thread import JobThread
 from .._base.wording import printable
 from .._transport import Broken, Cancelled, Connection, Deadline, Expired
 from .communicator import Communicator
-from .lanes import listen_again
+from .tracks import listen_again
 
 _SMALL_BYTES = 16 << 10  # a message this small travels with its offer, which saves a round trip
 _DIAL_SECONDS = 60.0

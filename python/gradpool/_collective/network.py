@@ -1,4 +1,4 @@
-"""The sockets of one lane: moves a round's bytes, and tells a lost rank from a slow one.
+"""The sockets of one track: moves a round's bytes, and tells a lost rank from a slow one.
 
 Nothing here runs between collectives. A rank is gone only when the kernel ends its connection or it
 says goodbye, so one that computes for an hour with the GIL held is merely awaited.

@@ -1,4 +1,4 @@
-"""The connections between two ranks, in one lane.
+"""The connections between two ranks, in one track.
 
 A pair on one host has a Unix socket, through which each gets the other's mailbox: the shared memory
 in which a rank leaves its part of a collective. Any other pair has TCP connections. The streams
@@ -81,7 +81,7 @@ class RankLink:
 
     def _introduce(self, connection: Connection, stream: int | None, deadline: Deadline) -> None:
         fds = [self._own_mailbox.fd] if connection.is_local and self._own_mailbox else []
-        request = LinkRequest(self._own.rank, self._own.lane, stream)
+        request = LinkRequest(self._own.rank, self._own.track, stream)
         messages.send(connection, request, deadline, fds)
 
     def _attach(self, connection: Connection) -> None:

@@ -1,7 +1,7 @@
-"""The mesh: where each of a group's ranks listens, and the numbered lanes that they make.
+"""The mesh: where each of a group's ranks listens, and the numbered tracks that they make.
 
-A lane is a link between every two ranks, for one sequence of collectives. Lane 0 is the group's
-own, and others are for collectives in the background. A rank listens only while lanes are being
+A track is a link between every two ranks, for one sequence of collectives. Track 0 is the group's
+own, and others are for collectives in the background. A rank listens only while tracks are being
 made, or for as long as it takes point-to-point messages.
 """
 
@@ -58,7 +58,7 @@ class GroupSettings(NamedTuple):
         return self.credentials.insecure
 
 
-class MeshLane(NamedTuple):
+class MeshTrack(NamedTuple):
     peers: dict[int, RankLink]
     mailbox: Region  # this rank's
 
@@ -90,7 +90,7 @@ class Mesh:
         self._arrivals = queue.SimpleQueue()
         self._greeting = Deadline()  # cancelled when the listener stops
         self._bound = self.address  # what the last listener was given, where 0 is any port
-        self._lanes = 0
+        self._tracks = 0
 
     def introduce(self, members: list[RankInfo]) -> None:
         far = [member.round_trip for member in members if member.host != members[0].host]
@@ -152,41 +152,41 @@ class Mesh:
 
     def link(
         self, count: int, deadline: Deadline, look: Callable[[set[int]], None]
-    ) -> list[MeshLane]:
-        """Makes the next `count` lanes, as every rank must. They must all be listening.
+    ) -> list[MeshTrack]:
+        """Makes the next `count` tracks, as every rank must. They must all be listening.
 
         `look` is called often with the ranks that are not yet linked, and may raise.
         """
-        numbers, self._lanes = range(self._lanes, self._lanes + count), self._lanes + count
-        lanes = {number: self._new_lane(number) for number in numbers}
-        links = [pair for lane in lanes.values() for pair in lane.peers.items()]
+        numbers, self._tracks = range(self._tracks, self._tracks + count), self._tracks + count
+        tracks = {number: self._new_track(number) for number in numbers}
+        links = [pair for track in tracks.values() for pair in track.peers.items()]
         dialling = deadline.within(deadline.remaining())
         diallers = self._start_dialling(links, dialling)
         try:
             while missing := {rank for rank, link in links if not link.linked}:
                 look(missing)
                 with contextlib.suppress(queue.Empty):
-                    self._take(self._arrivals.get(timeout=deadline.slice()), lanes, deadline)
+                    self._take(self._arrivals.get(timeout=deadline.slice()), tracks, deadline)
         except BaseException:
             dialling.cancelled = True
             for dialler in diallers:
                 dialler.join(0.5)
-            for lane in lanes.values():
-                lane.close()
+            for track in tracks.values():
+                track.close()
             raise
         for dialler in diallers:
             dialler.join()
         if self.settings.lost_after is not None:
             for _, link in links:
                 link.break_when_silent(self.settings.lost_after)
-        return list(lanes.values())
+        return list(tracks.values())
 
-    def exchange(self, lane: MeshLane) -> Exchange:
-        """The native object that runs a lane's collectives."""
+    def exchange(self, track: MeshTrack) -> Exchange:
+        """The native object that runs a track's collectives."""
         numbers: dict[str, int] = {}
         hosts = [numbers.setdefault(member.host, len(numbers)) for member in self.members]
         mailboxes = [
-            lane.mailbox if rank == self.rank else lane.peers[rank].mailbox
+            track.mailbox if rank == self.rank else track.peers[rank].mailbox
             for rank in range(self.size)
         ]
         plan, slot = self.plan, self._slot_bytes()
@@ -218,7 +218,7 @@ class Mesh:
         largest_host = max(collections.Counter(member.host for member in members).values())
         return max(min(slot, Exchange.largest_part(largest_host)), self.plan.part_bytes)
 
-    def _new_lane(self, number: int) -> MeshLane:
+    def _new_track(self, number: int) -> MeshTrack:
         allocate = Region.allocate if self.me.transport == "tcp" else Region.allocate_shared
         mailbox = allocate(Exchange.mailbox_bytes(self.size, self._slot_bytes()))
         own, streams = LinkRequest(self.rank, number), self.plan.streams
@@ -227,7 +227,7 @@ class Mesh:
             for member in self.members
             if member.rank != self.rank
         }
-        return MeshLane(peers, mailbox)
+        return MeshTrack(peers, mailbox)
 
     def _start_dialling(
         self, links: list[tuple[int, RankLink]], deadline: Deadline
@@ -270,17 +270,17 @@ class Mesh:
     def _take(
         self,
         arrival: tuple[LinkRequest, Connection] | Exception | None,
-        lanes: dict[int, MeshLane],
+        tracks: dict[int, MeshTrack],
         deadline: Deadline,
     ) -> None:
         """Acts on one of `_arrivals`. A rank that is gone is for `look` to report, with why."""
         if isinstance(arrival, tuple):
             request, connection = arrival
-            lane = lanes.get(request.lane)
-            if lane is None or request.rank not in lane.peers:
+            track = tracks.get(request.track)
+            if track is None or request.rank not in track.peers:
                 return connection.close()
             with contextlib.suppress(Broken):
-                lane.peers[request.rank].accept(connection, request.stream, deadline)
+                track.peers[request.rank].accept(connection, request.stream, deadline)
         elif arrival is not None and not isinstance(arrival, Broken):
             raise arrival
 

@@ -2,7 +2,7 @@
 
 1. Each rank dials rank 0 and sends its `RankInfo`. These bootstrap connections last until step 4.
 2. Rank 0 answers `Waiting` until all have joined, and then sends everyone the `RankList`.
-3. The ranks make their first lanes (mesh.py), and each rank then tells rank 0 that it is `Ready`.
+3. The ranks make their first tracks (mesh.py), and each rank then tells rank 0 that it is `Ready`.
 4. Rank 0 stops listening and answers `Ready`. The job's next group can now use the same address.
 
 A failure anywhere becomes a `RankGoodbye`, which rank 0 passes on, so all raise the same error.
@@ -24,17 +24,17 @@ from .. import messages
 from ..messages import SERVICE, GroupMessage, RankGoodbye, RankInfo, RankList, Ready, Waiting, named
 from .distance import measure_round_trip
 from .launchers import Placement
-from .mesh import GroupSettings, Mesh, MeshLane, every_interface, may_share
+from .mesh import GroupSettings, Mesh, MeshTrack, every_interface, may_share
 
 _TELL_SECONDS = 1.0  # to send a message; apart from the deadline, since a timeout is told too
 _LINGER_SECONDS = 5.0  # for which rank 0 tells ranks that are still starting why the group failed
 _NOT_THIS_MACHINE = (errno.EADDRNOTAVAIL, socket.EAI_NONAME, socket.EAI_AGAIN)  # from a bind
 
 
-def form(place: Placement, settings: GroupSettings) -> tuple[Mesh, list[MeshLane]]:
+def form(place: Placement, settings: GroupSettings) -> tuple[Mesh, list[MeshTrack]]:
     """Returns once every rank is linked to every other.
 
-    On long links there is a second lane, for the background: it would take longer to make later.
+    On long links there is a second track, for the background: it would take longer to make later.
     """
     mesh = Mesh(place, settings)
     if place.address is None:
@@ -78,14 +78,14 @@ class _Rendezvous(abc.ABC):
         """A likely cause of a timeout, to add to its message."""
         return ""
 
-    def run(self) -> list[MeshLane]:
+    def run(self) -> list[MeshTrack]:
         """Forms the group, or tells the other ranks why not and raises."""
-        lanes: list[MeshLane] = []
+        tracks: list[MeshTrack] = []
         try:
             try:
                 self.mesh.introduce(self.gather())
                 self.step = "link up with the rest of"
-                lanes = self.mesh.link(1 + self.mesh.plan.long, self.deadline, self._look)
+                tracks = self.mesh.link(1 + self.mesh.plan.long, self.deadline, self._look)
                 self.conclude()
             except (Expired, errors.ServerUnavailableError) as error:
                 raise errors.TimeoutError(
@@ -96,14 +96,14 @@ class _Rendezvous(abc.ABC):
                 ) from None
         except BaseException as error:
             self.tell(self.bootstrap.values(), self.goodbye(error))
-            for lane in lanes:
-                lane.close()
+            for track in tracks:
+                track.close()
             raise
         finally:
             self.mesh.stop_listening()
             for connection in self.bootstrap.values():
                 connection.close()
-        return lanes
+        return tracks
 
     def read_bootstrap(self, seconds: float) -> None:
         """Handles the messages on the bootstrap connections, waiting up to `seconds` for one."""

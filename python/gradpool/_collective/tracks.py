@@ -1,4 +1,4 @@
-"""What a formed group adds to its mesh: lanes for the background, and a listener for messages."""
+"""What a formed group adds to its mesh: tracks for the background, and a listener for messages."""
 
 import logging
 import weakref
@@ -13,7 +13,7 @@ from .._base.wording import printable
 from .._transport import Connection, Deadline, Expired
 from .collective_thread import CollectiveThread
 from .communicator import Communicator
-from .forming.mesh import MeshLane
+from .forming.mesh import MeshTrack
 
 _log = logging.getLogger("gradpool.training")
 
@@ -26,9 +26,9 @@ class LinkError(errors.GradpoolError):
 
 
 class Background:
-    """A communicator on a lane of its own, and the thread that uses it.
+    """A communicator on a track of its own, and the thread that uses it.
 
-    On the group's own lane, a collective in the background would reach different ranks in a
+    On the group's own track, a collective in the background would reach different ranks in a
     different order with those that the program makes meanwhile. This one has no timeout, since a
     rank may start long before the others; `result` applies the group's. It ends with the group.
     """
@@ -47,7 +47,7 @@ class Background:
         If they are `required`, every rank raises instead.
         """
         try:
-            return cls(parent, parent.take_spare() or parent.adopt(_open_lane(parent)))
+            return cls(parent, parent.take_spare() or parent.adopt(_open_track(parent)))
         except LinkError as error:
             if required:
                 raise LinkError(f"overlap needs a second set of links, but: {error}") from None
@@ -93,8 +93,8 @@ def listen_again(
         raise
 
 
-def _open_lane(parent: Communicator) -> MeshLane:
-    call, mesh, lanes = "the start of overlap", parent.mesh, list[MeshLane]()
+def _open_track(parent: Communicator) -> MeshTrack:
+    call, mesh, tracks = "the start of overlap", parent.mesh, list[MeshTrack]()
 
     def check_ranks(_: object) -> None:
         if error := parent.lost():
@@ -103,7 +103,7 @@ def _open_lane(parent: Communicator) -> MeshLane:
     def link() -> int:
         deadline = Deadline(parent.settings.connect_timeout, parent.settings.scope)
         try:
-            lanes.extend(mesh.link(1, deadline, check_ranks))
+            tracks.extend(mesh.link(1, deadline, check_ranks))
         finally:
             mesh.stop_listening()
         return 0
@@ -112,10 +112,10 @@ def _open_lane(parent: Communicator) -> MeshLane:
     try:
         _on_every_rank(parent, call, link)
     except BaseException:
-        for lane in lanes:
-            lane.close()
+        for track in tracks:
+            track.close()
         raise
-    return lanes[0]
+    return tracks[0]
 
 
 def _on_every_rank(communicator: Communicator, call: str, attempt: Callable[[], int]) -> list[int]:
