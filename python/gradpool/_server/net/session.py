@@ -5,31 +5,28 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ..._base import checks
-from ..._base.wording import quoted
 from ..._native import Tensors
 from ..._protocol import messages as protocol
 from ..._protocol.messages import Reply, Request
-from ..._protocol.settings import Staleness
-from ..._tensors.changes import CatchUp, MissingBaseError
+from ..._tensors.changes import MissingBaseError
 from ..._tensors.layout import Indices, Layout
-from ..._tensors.rows import TableRows
 from ..._transport import Broken, Cancelled, Claims
 from ..._update.optimizers import OptimizerMap
 from ..._update.state import join_state, split_state, state_layout
-from ...errors import GradpoolError, NonFiniteError, ProtocolError, TensorMismatchError
+from ...errors import GradpoolError, ProtocolError
 from ..connections import Traffic
 from ..coordinator import Coordinator
-from ..machine.payloads import Push, PushedTensors, Staged
+from ..machine.payloads import Staged
 from ..machine.records import Contribution
 from ..report import job_status, report
 from . import roles
+from .pushes import push_of
 from .roles import Role
 
 _log = logging.getLogger("gradpool.server")
@@ -181,13 +178,13 @@ class Session:
         try:
             try:
                 if request.encoding is None:
-                    push = self.push_of(request, tensors, staged)
+                    push = push_of(coordinator, sender.hello, request, tensors, staged)
                     checked = request.checked
                     accepted = coordinator.contribute(*push, sender, checked=checked, lent=waits)
                 else:
                     summed = not settings.deterministic
                     with coordinator.decoding if summed else contextlib.nullcontext():
-                        push = self.push_of(request, tensors, staged)
+                        push = push_of(coordinator, sender.hello, request, tensors, staged)
                         accepted = coordinator.contribute(*push, sender, checked=True, lent=waits)
             except Exception as error:
                 if not isinstance(error, MissingBaseError):  # after which it comes again, whole
@@ -213,68 +210,6 @@ class Session:
             written_since = self._state.initialized().writes.written_since
             reply.written = self._runner.read(written_since, request.base)
         return reply, tensors
-
-    def _reconstruct(self, node: int, changes: CatchUp, payload: Tensors) -> Staged:
-        """The parameters of a lossless submission."""
-        coordinator, state = self._coordinator, self._state
-        layout, worker = state.initialized().layout, state.members.by_id.get(node)
-        rounds = worker.target_version if worker else 0, state.rounds.version + 1
-        receiver = coordinator.submitters.receiver(node, layout, *rounds)
-        decoded = coordinator.staging.take(layout, None)
-        if not receiver.receive(changes, decoded.tensors, lambda _: payload):
-            raise MissingBaseError(f"the server does not hold worker {node}'s last parameters")
-        return decoded
-
-    def push_of(
-        self, request: protocol.Contribute, tensors: Tensors, staged: Staged | None
-    ) -> Push:
-        """What a request contributes. Its payload is read only to decode it or check its rows."""
-        if (node := self._node) is None:
-            raise ValueError("a client without a worker_id cannot contribute")
-        partial = request.parameters and request.indices is not None
-        # A resend of what has been applied comes without its tensors.
-        if partial and request.sequence != self._state.applied(self._instance):
-            raise TensorMismatchError(f"the parameters from worker {node} lack some tensors")
-        if request.changes is not None:
-            if not request.parameters or request.rows or request.encoding is not None:
-                raise ProtocolError("only parameters can be sent as lossless changes")
-            staged = self._reconstruct(node, request.changes, tensors)
-            tensors = staged.tensors
-        rows: Sequence[TableRows] = ()
-        if request.rows:
-            tables = self._coordinator.tables
-            tensors, rows = tables.split(request, tensors, node, self._state.settings)
-        if request.encoding is not None:
-            layout = self._state.initialized().layout
-            decoded = self._coordinator.staging.take(layout, request.indices)
-            request.encoding.decode(tensors, decoded.tensors)
-            if staged is not None:
-                staged.release()
-            tensors, staged = decoded.tensors, decoded
-            # An encoder never makes these, so they are refused even without check_finite.
-            if (index := tensors.first_refused()) is not None:
-                name = quoted(layout.names[index])
-                raise NonFiniteError(f"compressed gradient {name} from worker {node} is not finite")
-        policy = None
-        if request.staleness is not None:
-            policy = Staleness(*request.staleness, exponent=request.staleness_exponent)
-        contribution = Contribution(
-            node,
-            kind="parameter" if request.parameters else "gradient",
-            indices=tensors.indices,
-            weight=None if request.weight is None else checks.number("weight", request.weight),
-            optimizers=None
-            if request.optimizer is None
-            else OptimizerMap.decode(request.optimizer),
-            push=(self._instance, request.sequence),
-            compressed=request.encoding is not None,
-            sync=request.sync,
-            rows=request.rows or None,
-            base=request.base,
-            policy=policy,
-        )
-        # A client makes a payload with rows afresh, so that is never borrowed.
-        return contribution, PushedTensors(tensors, rows, staged is None and not rows, staged)
 
     def _count_refusal(self, request: protocol.Contribute, error: Exception) -> None:
         numbered = self._connection, request.sequence

@@ -17,6 +17,7 @@ from ..machine.payloads import Push, Staged
 from ..runner import JournalFailedError
 from . import roles, standby
 from .preview import PreviewSender
+from .pushes import push_of
 from .session import Answer, Session
 from .transfers import Download, Transfer, Upload
 
@@ -249,7 +250,9 @@ class SocketSession:
             if plain and isinstance(request, protocol.Contribute):
                 # It will be refused in the same words once it has come.
                 with contextlib.suppress(GradpoolError, ValueError, TypeError):
-                    return staged, session.push_of(request, staged.tensors, None)
+                    return staged, push_of(
+                        self._coordinator, self._hello, request, staged.tensors, None
+                    )
             return staged, None
 
         meanwhile = self._preview.send_more if self._preview else lambda: None
