@@ -36,7 +36,7 @@ def save(syncer: Syncer) -> SavedPosition:
         position.weighted,
         saved_flight,
         [SavedResiduals(*each) for each in residuals],
-        syncer.synced_steps,
+        syncer.view.synced_steps,
     )
 
 
@@ -51,7 +51,7 @@ def resume(syncer: Syncer, saved: SavedPosition) -> None:
         _go_on(syncer, saved, answered=True)
     elif _offer_model(syncer):
         syncer.position.steps = saved.steps
-    elif _synced_steps(syncer, saved) > syncer.status.steps and syncer.status.version:
+    elif _synced_steps(syncer, saved) > syncer.view.status.steps and syncer.view.status.version:
         _hand_back(syncer, saved.steps)
     else:
         _log.warning(
@@ -60,7 +60,7 @@ def resume(syncer: Syncer, saved: SavedPosition) -> None:
         )
         syncer.position.steps = saved.steps
         # A server whose first round is still open, as when others resumed sooner, has no steps.
-        syncer.adopt_server_model(keep_steps=not syncer.status.version)
+        syncer.adopt_server_model(keep_steps=not syncer.view.status.version)
         return
     if not syncer.remote.core.restore_residuals([(r.numbers, r.arrays) for r in saved.residuals]):
         _log.warning("the checkpoint's compression residuals do not fit, and are left out")
@@ -107,7 +107,7 @@ def _digests(syncer: Syncer) -> list[str]:
 
 def _was_answered(syncer: Syncer, saved: SavedPosition, digests: list[str]) -> bool:
     """Whether the server's one round since the checkpoint is that of the push then in flight."""
-    flight, found = saved.flight, syncer.status
+    flight, found = saved.flight, syncer.view.status
     return (
         flight is not None
         and found.version == flight.version
@@ -124,7 +124,7 @@ def _go_on(syncer: Syncer, saved: SavedPosition, answered: bool) -> None:
         syncer.flight = _landed(syncer, saved)
     position.steps, position.weighted = saved.steps, saved.weighted
     position.covered, position.weights = list(saved.covered), list(saved.weights)
-    position.turn = saved.turn if answered else syncer.due
+    position.turn = saved.turn if answered else syncer.view.due
     position.into_turn = saved.into_turn if position.turn == saved.turn else 0
     if flight is not None and not answered and saved.turn < len(saved.covered):
         position.covered[saved.turn] += flight.covered  # the server lacks that push
@@ -151,7 +151,7 @@ def _landed(syncer: Syncer, saved: SavedPosition) -> Flight:
 def _offer_model(syncer: Syncer) -> bool:
     """Gives the model to a server that has not stepped. Returns whether it was taken."""
     anchors = syncer.anchors
-    if syncer.status.version:
+    if syncer.view.status.version:
         return False
     for members in syncer.fragments.members:
         anchors.copy_model(anchors.of(members))

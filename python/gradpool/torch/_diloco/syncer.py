@@ -1,19 +1,17 @@
 """One worker's part in a job: its turns, its unsent steps, and what it does after a failure."""
 
-import contextlib
 import functools
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from time import monotonic
 
 from ..._base import checks
 from ..._base.job_thread import JobThread
-from ..._base.stopwatch import TRANSFER, WAIT, Spent
-from ..._client.base_versions import VersionVector
+from ..._base.stopwatch import Spent
 from ..._client.remote_model import RemoteModel
-from ..._protocol.messages import JobPosition, JobStatus, Membership, SyncNote, Turn
+from ..._protocol.messages import SyncNote, Turn
 from ..._protocol.pulse import Meter
 from ..._tensors.error_feedback import Residuals
 from ..._transport import Deadline
@@ -29,6 +27,7 @@ from .joining import warn_of_no_averaging
 from .position import Position
 from .ranks import Outcome
 from .schedule import SyncSchedule
+from .server_view import ServerView
 from .siblings import Sibling
 from .trained import Trained
 
@@ -48,8 +47,6 @@ class Syncer:
         while_waiting: Called now and then during a wait for a round. It may `leave`.
     """
 
-    status: JobStatus  # as last asked for
-
     def __init__(
         self,
         replica: ModuleTensors,
@@ -65,6 +62,7 @@ class Syncer:
         self.replica, self.anchors, self.enrolment = replica, Anchors(replica), enrolment
         self.route = Route(remote, self.anchors, outer, sorted(replica.unaveraged))
         self.position = Position(schedule.fragments)
+        self.view = ServerView(remote, self.anchors, fragments, self.position, enrolment, meter)
         self.trained = trained
         self.while_waiting: Callable[[], None] = lambda: None
         self.flight: Flight | None = None
@@ -72,16 +70,11 @@ class Syncer:
         self.written: set[int] = set()
         self.dropped = 0
         self.final_residuals: list[Residuals] = []  # compression's, once the client is closed
-        self._shared = sorted(index for members in fragments.members for index in members)
-        self._pulled_at: list[VersionVector] = []  # by fragment, its anchors' versions
-        self._version = 0  # the last round that this worker knows of
-        self.synced_steps = 0  # the job's at that round, or fewer
         self._pushed_at = monotonic()
         self._unaveraged, self._warned = 0, False
         self._meter = remote.core.meters.told = meter
         self._calls_at_launch: Spent = 0.0, 0.0, 0.0
         self._lock = threading.RLock()  # between `leave` and the bookkeeping; never held in a wait
-        self._lifetime = Deadline()  # cancelled at the end, to stop a pull that waits for a round
         self._thread = JobThread("gradpool-diloco")
         self._sibling = Sibling(remote, replica)
         self._farewell: Farewell | None = None
@@ -116,17 +109,17 @@ class Syncer:
 
     def _join(self, owns_client: bool) -> None:
         remote, anchors, layout = self.remote, self.anchors, self.replica.layout
-        local = sorted(set(range(len(layout))).difference(self._shared))
+        local = sorted(set(range(len(layout))).difference(self.view.shared))
         for indices in (*self.fragments.members, local):
             anchors.copy_model(anchors.of(indices))
         arrival = self.enrolment.arrival
         found = arrival or remote.retrying(lambda: job_status(remote.core))
-        self._check_fragments(found)
+        self.view.check_fragments(found)
         # A ready client was perhaps connected early, so that the first round would wait for it.
         aside = found.may_step_aside and (owns_client or found.version > 0)
         if aside and arrival is None:
             remote.retrying(lambda: remote.core.set_member(False))
-        with self._held_up():
+        with self.view.held_up():
             created = remote.attach(layout, anchors.tensors)
         if created:
             remote.retrying(lambda: self.enrolment.found(remote.core))
@@ -134,15 +127,15 @@ class Syncer:
         def download() -> None:
             remote.pull(anchors.bound(anchors.of(list(range(len(layout))))))
             if aside:
-                self._pull_changes(remote.versions)
+                self.view.pull_changes(remote.versions)
 
-        self._refresh(download, rejoin=aside, known=None if aside else arrival)
+        self.view.refresh(download, rejoin=aside, known=None if aside else arrival)
         anchors.reset_model(local)
         self.written.update(local)
         self.adopt_server_model()
         self._thread.post(lambda: None)  # starts it now, which a signal handler could not do
         if remote.core.settings.quorum == 1:
-            self._unaveraged = self.status.workers
+            self._unaveraged = self.view.status.workers
         self._warn_once()
 
     # The schedule
@@ -218,7 +211,9 @@ class Syncer:
         fragment, plan = position.turn, self.fragments.plan
         members = self.fragments.members[fragment]
         travelling = anchors.travelling(members)
-        drift = {i: self._scratch[i] for i in travelling} if not plan else anchors.blank(travelling)
+        drift = (
+            {i: self.view.scratch[i] for i in travelling} if not plan else anchors.blank(travelling)
+        )
         anchors.write_drift(drift)
         pushed = {}
         if schedule.by_clock:
@@ -229,14 +224,14 @@ class Syncer:
             position.steps + early,
             weight if position.weighted else schedule.share(covered),
             bool(position.weighted),
-            Turn(plan, schedule.fragments, fragment, self._version) if plan else None,
+            Turn(plan, schedule.fragments, fragment, self.view.version) if plan else None,
             self._meter.host,
             {name: float(value) for name, value in position.report.items()},
         )
-        self.remote.rewind(self._pulled_at[fragment])
+        self.remote.rewind(self.view.pulled_at[fragment])
         resting = sorted(set(members).difference(travelling))
         return Flight(
-            self.route, fragment, note, covered, weight, drift, pushed, resting, self._version
+            self.route, fragment, note, covered, weight, drift, pushed, resting, self.view.version
         )
 
     def _land(self, mix: float, keep_progress: bool = True) -> bool:
@@ -245,7 +240,7 @@ class Syncer:
         assert flight is not None
         try:
             if not self.ended:
-                with self._held_up(self._calls_at_launch):
+                with self.view.held_up(self._calls_at_launch):
                     flight.await_answer(self.while_waiting)
             with self._lock:
                 self._check_open()
@@ -260,10 +255,10 @@ class Syncer:
                 self.anchors.take_in(flight.arrays, mix, flight.pushed if keep_progress else {})
                 self.trained.note()
                 self.position.steps = max(self.position.steps, flight.jobs_steps)
-                self._pulled_at[flight.fragment] = self.remote.versions
+                self.view.pulled_at[flight.fragment] = self.remote.versions
                 if flight.version:
-                    self._version = flight.version
-                    self.synced_steps = max(flight.note.steps, flight.jobs_steps)
+                    self.view.version = flight.version
+                    self.view.synced_steps = max(flight.note.steps, flight.jobs_steps)
                 self.position.turn = (flight.fragment + 1) % self.schedule.fragments
                 self.position.into_turn, self.flight = 0, None
             return flight.refusal is None
@@ -284,27 +279,11 @@ class Syncer:
             self._count_drop(error)
             return False
 
-    @contextlib.contextmanager
-    def _held_up(self, since: Spent | None = None) -> Iterator[None]:
-        """A block that is transfer and wait in the proportion of the client's calls in it.
-
-        For a flight, those are the calls `since` its launch.
-        """
-        calls, began = self.remote.core.meters.calls, monotonic()
-        before = since or calls.read()
-        with self._meter.held_up(TRANSFER):
-            yield
-            passed, after = monotonic() - began, calls.read()
-        if (wait := after[WAIT] - before[WAIT]) > 0:
-            waited = passed * wait / (wait + after[TRANSFER] - before[TRANSFER])
-            self._meter.seconds[TRANSFER] -= waited
-            self._meter.seconds[WAIT] += waited
-
     def _outlives_restart(self, flight: Flight) -> bool:
         """Hands the anchors back. If they stay the same, the flight's steps are unsent again."""
-        before = self.anchors.digest(self._shared)
+        before = self.anchors.digest(self.view.shared)
         self.refresh_anchors()
-        if self.anchors.digest(self._shared) != before or self.due != flight.fragment:
+        if self.anchors.digest(self.view.shared) != before or self.view.due != flight.fragment:
             return False
         self.position.covered[flight.fragment] += flight.covered
         self.position.weights[flight.fragment] += flight.weight
@@ -343,95 +322,29 @@ class Syncer:
         """Makes the anchors the server's values now. The model is `behind` until it is settled."""
         if self.behind or self.flight is not None:
             self.behind = True
-            out = self.anchors.bound(self.anchors.of(self._shared))
-            self._refresh(lambda: self.remote.pull(out, self._lifetime), self._abandon_flight())
+            out = self.anchors.bound(self.anchors.of(self.view.shared))
+            self.view.refresh(
+                lambda: self.remote.pull(out, self.view.lifetime), self._abandon_flight()
+            )
         else:
             self.behind = True
             # A worker that resumes can replace version 0, which no round would show.
-            doubtful = [] if self._version else self.anchors.travelling(self._shared)
-            self._refresh(lambda: self._pull_changes(*self._pulled_at, also=doubtful))
+            doubtful = [] if self.view.version else self.anchors.travelling(self.view.shared)
+            self.view.refresh(lambda: self.view.pull_changes(*self.view.pulled_at, also=doubtful))
 
     def adopt_server_model(self, keep_steps: bool = False) -> None:
         """Gives the model the values of the anchors, and takes up the server's turn and steps."""
         self._reset_model()
         position = self.position
-        position.steps = max(position.steps if keep_steps else 0, self.status.steps)
-        position.begin_cycle(self.due)
+        position.steps = max(position.steps if keep_steps else 0, self.view.status.steps)
+        position.begin_cycle(self.view.due)
         self.behind, self._pushed_at = False, monotonic()
 
-    @property
-    def due(self) -> int:
-        """The fragment that the server had due when the anchors were refreshed."""
-        return self.status.due if self.status.plan == self.fragments.plan else 0
-
     def _reset_model(self) -> None:
-        self.written.update(self._shared)
+        self.written.update(self.view.shared)
         for members in self.fragments.members:
             self.anchors.reset_model(members)
         self.trained.note()
-
-    def _refresh(
-        self,
-        pull: Callable[[], None],
-        restarted: bool = False,
-        *,
-        rejoin: bool = False,
-        known: JobStatus | None = None,
-    ) -> None:
-        """Calls `pull`, which writes the anchors, and learns where the job is.
-
-        A member's `known` status will do for that, if it is of the version that is pulled.
-        """
-        remote = self.remote
-
-        def attempt() -> None:
-            nonlocal restarted, known
-            if restarted:
-                known = None
-                out = self.anchors.bound(self.anchors.of(self._shared))
-                remote.recover(self.anchors.tensors, out, self._lifetime, self._anchors_position)
-            else:
-                restarted = True  # if this is tried again
-                remote.enrol()
-                pull()
-            if known is not None and [known.version] == list(remote.versions.values()):
-                self.status = known
-            elif rejoin or self.fragments.plan:  # or a round could pass and change the turn
-                self.status = remote.core.ask(Membership(True, asks_status=True), JobStatus)
-            else:
-                self.status = job_status(remote.core)
-            if not self.fragments.plan:  # a whole model's push is cheapest from this memory
-                self._scratch = remote.gradient_tensors().arrays()
-
-        with self._held_up():
-            remote.retrying(attempt)
-        self._check_fragments(self.status)
-        self._pulled_at = [remote.versions] * self.schedule.fragments
-        self._version, self.synced_steps = self.status.version, self.status.steps
-
-    def _anchors_position(self, version: int) -> JobPosition:
-        plan, turn = self.fragments.plan, self.position.turn
-        return JobPosition(version, self.synced_steps, plan, turn, self.enrolment.began)
-
-    def _pull_changes(self, *pulls: VersionVector, also: Sequence[int] = ()) -> None:
-        """Pulls the anchors that rounds have changed since the oldest pull, and `also` others."""
-        remote, oldest = self.remote, min(pulls, key=lambda each: sum(each.values()))
-
-        def changed() -> list[int]:
-            indices = remote.changed_since(oldest)
-            return self._shared if indices is None else sorted({*indices, *also} & {*self._shared})
-
-        if indices := changed():
-            remote.pull(self.anchors.bound(self.anchors.of(indices)), self._lifetime)
-            if changed() != indices:  # a round came in between, so some anchors are still old
-                remote.rewind(oldest)
-
-    def _check_fragments(self, found: JobStatus) -> None:
-        if found.plan_in_use and found.plan != self.fragments.plan:
-            raise ValueError(
-                "this worker's fragments differ from those of the job's other workers; give all "
-                "the same fragments=, and with a count, the same frozen parameters"
-            )
 
     # The end
 
@@ -502,7 +415,7 @@ class Syncer:
     def _disconnect(self, clean: bool) -> None:
         remote, left, self._sibling.ending = self.remote, False, True
         try:
-            self._lifetime.cancelled = True
+            self.view.lifetime.cancelled = True
             if self.flight is not None:
                 self.flight.scope.cancelled = True
             self._thread.stop()
@@ -520,7 +433,7 @@ class Syncer:
 
     def _depart(self) -> None:
         if self.remote.outlived_server:  # and this worker may be the model's last holder
-            self.remote.hand_back(self.anchors.tensors, self._anchors_position)
+            self.remote.hand_back(self.anchors.tensors, self.view.anchors_position)
         self.remote.core.set_member(False, Deadline(self._goodbye_seconds))
 
     def _check_open(self) -> None:
