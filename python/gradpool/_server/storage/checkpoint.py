@@ -18,6 +18,7 @@ from ..._protocol.settings import Settings
 from ..._tensors.arrays import Array
 from ...errors import CheckpointError
 from ..coordinator import Coordinator
+from ..runner import JournalFailedError
 from . import checkpoint_file, loading, memory
 from .destination import Destination, OverflowedError
 from .journal import Journal, JournalEnd, delete_segments, segments_of
@@ -280,6 +281,17 @@ class Checkpointer:
     def _journal_of(self, path: str) -> Journal | None:
         journal = self._journal
         return journal if journal is not None and journal.path == path else None
+
+
+@contextlib.contextmanager
+def failure_logged() -> Iterator[None]:
+    """For a save in the background, whose failure must not stop the training."""
+    try:
+        yield
+    except JournalFailedError:
+        pass  # the endpoint reports it, and stops
+    except (CheckpointError, MemoryError, OSError, ValueError) as error:
+        _log.error("%s; training goes on", str(error) or "no memory for a checkpoint")
 
 
 @contextlib.contextmanager

@@ -5,15 +5,14 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import monotonic
 
 from ..._protocol.stats import StorageStats
 from ..._transport import Address
 from ...errors import CheckpointError
 from ..coordinator import Coordinator
-from ..runner import JournalFailedError
-from .checkpoint import Checkpointer, PendingSave, overflow_logged
+from .checkpoint import Checkpointer, PendingSave, failure_logged, overflow_logged
 from .files import free_bytes
 from .journal import Journal, segments_of, tensor_bytes
 
@@ -156,7 +155,7 @@ class Schedule:
         while not self._stopping.wait(max(_SAVE_SECONDS, took / _SAVING_SHARE) - took):
             began, revision = monotonic(), self._revision()
             if revision != self._saved and self._is_worth_saving():
-                with _failure_logged():
+                with failure_logged():
                     self._checkpointer.save(self._coordinator, self._path)
                     self._saved = revision
             took = monotonic() - began
@@ -177,7 +176,7 @@ class Schedule:
     def flush(self) -> None:
         if hasattr(self._thread, "due") and not self._coordinator.runner.is_interrupted():
             del self._thread.due
-            with _failure_logged(), self._checkpointer.turn:
+            with failure_logged(), self._checkpointer.turn:
                 if not self._waiting:
                     pass  # another thread has written this version, or a later one
                 elif capture := self._waiting.pop():
@@ -211,7 +210,7 @@ class Schedule:
             thread.join()
 
     def _shorten(self) -> None:
-        with _failure_logged():
+        with failure_logged():
             self._checkpointer.save(self._coordinator, self._path)
 
     def _stop_threads(self) -> None:
@@ -221,13 +220,3 @@ class Schedule:
             thread = self._timer if self._shortener is None else self._shortener[0]
             if thread.is_alive() and not self._coordinator.runner.is_interrupted():
                 thread.join()
-
-
-@contextlib.contextmanager
-def _failure_logged() -> Iterator[None]:
-    try:
-        yield
-    except JournalFailedError:
-        pass  # the endpoint reports it, and stops
-    except (CheckpointError, MemoryError) as error:
-        _log.error("%s; training goes on", str(error) or "no memory for a checkpoint")

@@ -1,12 +1,11 @@
 """Checkpoints in an object store, and deleting what they make useless."""
 
-import contextlib
 import logging
 import math
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
@@ -15,9 +14,8 @@ import msgspec
 from ...._base.wording import listed
 from ....errors import CheckpointError
 from ...coordinator import Coordinator
-from ...runner import JournalFailedError
 from .. import checkpoint_file
-from ..checkpoint import PendingSave
+from ..checkpoint import PendingSave, failure_logged
 from ..journal import tensor_bytes
 from ..manifest import Manifest
 from . import layout
@@ -113,11 +111,11 @@ class Saves:
         """Starts a checkpoint in the background, unless one is on its way. Needs the lock."""
         log = self._log
         if log.failure is None and not (self._thread and self._thread.is_alive()):
-            with _failure_logged():
+            with failure_logged():
                 send = self.prepare()
                 log.limit(log.bytes + self._interval() // 2)  # so the bucket stays bounded
                 self._thread = threading.Thread(
-                    target=_failure_logged()(send), name="gradpool-save", daemon=True
+                    target=failure_logged()(send), name="gradpool-save", daemon=True
                 )
                 try:
                     self._thread.start()
@@ -184,13 +182,3 @@ def delete_before(store: ObjectStore, floor: int) -> None:
     folders = layout.CHECKPOINTS, layout.JOURNAL, layout.LARGE
     found = (each for folder in folders for each in layout.listing(store, folder))
     store.delete([each.name for each in found if each.number < floor and each.size])
-
-
-@contextlib.contextmanager
-def _failure_logged() -> Iterator[None]:
-    try:
-        yield
-    except JournalFailedError:
-        pass  # the endpoint reports it, and stops
-    except (CheckpointError, MemoryError, OSError, ValueError) as error:
-        _log.error("%s; training goes on", str(error) or "no memory for a checkpoint")
