@@ -1,6 +1,6 @@
 """Authenticated, framed connections over TCP and Unix sockets. Knows nothing of training."""
 
-from .address import Address
+from .address import Address, is_loopback
 from .connection import Broken, Connection, Stalled, too_long
 from .credentials import Credentials, Principal, Tls
 from .deadline import Cancelled, Deadline, Expired
@@ -24,5 +24,6 @@ __all__ = [
     "check_transport",
     "dial",
     "dial_any",
+    "is_loopback",
     "too_long",
 ]

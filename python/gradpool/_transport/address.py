@@ -1,5 +1,6 @@
 """Network addresses in the form that users write them, host:port, and what they resolve to."""
 
+import contextlib
 import ipaddress
 import re
 import socket
@@ -65,3 +66,10 @@ def _well_formed(match: re.Match[str]) -> bool:
     except ValueError:
         return False
     return True
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a host is a loopback IP address. A name is not looked up."""
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return False

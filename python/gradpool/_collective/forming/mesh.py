@@ -8,7 +8,6 @@ made, or for as long as it takes point-to-point messages.
 import collections
 import contextlib
 import functools
-import ipaddress
 import queue
 import secrets
 import threading
@@ -27,6 +26,7 @@ from ..._transport import (
     Expired,
     Listener,
     dial,
+    is_loopback,
 )
 from .. import messages
 from ..messages import SERVICE, LinkRequest, Ping, RankInfo
@@ -112,9 +112,9 @@ class Mesh:
             if handler is None:
                 return 0
             address = Address(self.me.ip, 0)
-        if handler and self.rank and _is_loopback(self.me.ip):
+        if handler and self.rank and is_loopback(self.me.ip):
             for member in self.members[1:]:
-                if not _is_loopback(member.ip):  # which will dial it at rank 0's address
+                if not is_loopback(member.ip):  # which will dial it at rank 0's address
                     address = every_interface(Address(member.ip, address.port))
         port = self.listen(address, handler)
         return 0 if address.port else port
@@ -140,9 +140,9 @@ class Mesh:
         """A connection to a rank that is listening, through a Unix socket if that can be had."""
         member = self.members[rank]
         # A rank that listens on loopback is on rank 0's machine.
-        beside_rank_zero = rank == 0 or (self.rank != 0 and _is_loopback(member.ip))
+        beside_rank_zero = rank == 0 or (self.rank != 0 and is_loopback(member.ip))
         host = self.address.host if beside_rank_zero else member.ip
-        if _is_loopback(member.ip) and _is_loopback(self.me.ip):
+        if is_loopback(member.ip) and is_loopback(self.me.ip):
             host = member.ip
         transport = "tcp"
         if shared_memory and may_share(member, self.me):
@@ -236,7 +236,7 @@ class Mesh:
 
         Ranks that listen on loopback come last, since those on other hosts cannot reach them.
         """
-        order = sorted(range(self.size), key=lambda rank: _is_loopback(self.members[rank].ip))
+        order = sorted(range(self.size), key=lambda rank: is_loopback(self.members[rank].ip))
         earlier = set(order[: order.index(self.rank)])
         due: collections.deque[tuple[int, RankLink, int | None]] = collections.deque()
         for rank, link in links:
@@ -293,12 +293,6 @@ def may_share(a: RankInfo, b: RankInfo) -> bool:
 def every_interface(address: Address) -> Address:
     """The same port on all of this machine's interfaces."""
     return Address("::" if ":" in address.host else "0.0.0.0", address.port)
-
-
-def _is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return False
 
 
 def _usable_transport(wanted: str) -> str:

@@ -23,9 +23,9 @@ from ..._protocol.elastic import Generation, JobView, RankReport
 from ..._protocol.messages import decode_report
 from ..._protocol.pulse import finite
 from ..._protocol.stats import ElasticEvent, ElasticMember, ElasticStats
-from ..._transport import Connection
+from ..._transport import Connection, is_loopback
 from ..machine.job import other_job
-from .vetting import Check, checks_for, is_loopback
+from .vetting import Check, checks_for
 
 _log = logging.getLogger("gradpool.elastic")
 

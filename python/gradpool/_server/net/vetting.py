@@ -5,13 +5,12 @@ The server's own view would say little: ranks may share a private network that i
 newcomer probes in turn, or before there are any, another newcomer.
 """
 
-import contextlib
-import ipaddress
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..._base.wording import printable
 from ..._protocol.elastic import RankAddress, RankReport
+from ..._transport import is_loopback
 
 
 class Check(NamedTuple):
@@ -66,12 +65,6 @@ def checks_for(
             there = [] if founding else [Check(newcomer, sponsor)]
             checks[newcomer.id] = [Check(sponsor, newcomer), *there]
     return checks
-
-
-def is_loopback(ip: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(ip).is_loopback
-    return False
 
 
 def _machine(report: RankReport) -> tuple[str, str]:
