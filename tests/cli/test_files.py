@@ -171,6 +171,7 @@ def test_a_mistaken_export_is_one_line_and_changes_no_file(tmp_path):
     with gp.serve(gp.ParameterServer()) as empty:
         for arguments, words in {
             "absent plain": "No such file",
+            ". new": "give its file:// URL",
             "plain new": "plain",
             "s0 plain": "'s0' holds shard 0 of 2",
             "s1,s1 plain": "every shard's checkpoint once",

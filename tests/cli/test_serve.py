@@ -361,6 +361,7 @@ def write_bad_files():
     save_stepped(optimizer=gp.optim.Adam())
     pathlib.Path("cut").write_bytes(pathlib.Path("saved").read_bytes()[:-1])
     pathlib.Path("empty").touch()
+    pathlib.Path("derived").write_text(gp.derive_token("root", worker_id=3))
     pathlib.Path("pickle.npz").write_bytes(pickle.dumps(Trap()))
     np.savez("objects.npz", w=np.array([Trap()]))
     np.savez("good.npz", **MODEL)
@@ -423,6 +424,7 @@ MISTAKES = {
     "--round-log absent/rounds": "cannot write the round log",
     "--round-log saved --checkpoint ./saved": "a file of its own",
     "--strategy median --workers 3 --no-deterministic": "needs --deterministic",
+    "--token-file derived --checkpoint new": "this is worker 3's token",
     "--token-file empty": "is empty",
     "--token-file absent": "does not exist",
     "--tls-cert empty": "cannot read a certificate",

@@ -32,6 +32,13 @@ def test_a_file_and_the_variable_give_the_same_token(text, transport, tmp_path, 
             connect(endpoint, TOKEN[:-1])
 
 
+def test_a_derived_token_may_be_passed_as_its_files_whole_text():
+    worker = gp.derive_token("root", worker_id=3)
+    with gp.serve(gp.ParameterServer(), token="root") as endpoint:
+        for token in f"{worker}\n", f"\ufeff {worker}\r\n":
+            gp.ParameterServerClient(endpoint.address, token=token).close()
+
+
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_a_file_in_another_encoding_is_refused_by_name(encoding, tmp_path):
     (path := tmp_path / "my-token").write_text("sécret" if encoding == "cp1252" else "x", encoding)

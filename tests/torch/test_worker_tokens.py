@@ -97,13 +97,32 @@ def test_a_job_runs_under_workers_tokens(job, shards, tmp_path, monkeypatch):
     assert any((expected[name] != array).any() for name, array in JOBS[job][0].items())
 
 
-def test_diloco_is_refused_before_its_first_step_if_the_server_has_no_optimizer():
+@pytest.mark.parametrize(
+    ("compression", "flags"),
+    [(None, "--lr 0.7 --momentum 0.9 --nesterov"), (gp.SparseLoCo(), "--lr 2")],
+)
+def test_diloco_is_refused_at_once_if_the_server_has_no_optimizer(compression, flags):
     server, token = gp.ParameterServer(num_nodes=2), gp.derive_token(ROOT, worker_id=0)
     server.initialize({"0": np.zeros(1, np.float32)})
     with gp.serve(server, token=ROOT) as endpoint:
-        with pytest.raises(gp.AuthenticationError, match="--optimizer sgd"):
-            counters(endpoint.address, token=token, outer_optimizer=None)
+        with pytest.raises(gp.AuthenticationError, match=f"--optimizer sgd {flags}$"):
+            counters(endpoint.address, token=token, outer_optimizer=None, compression=compression)
         assert not server.stats().active_workers
+
+
+def test_a_replacement_is_not_told_to_keep_its_client_but_a_plain_client_is(recwarn):
+    server = gp.ParameterServer(num_nodes=1, optimizer=gp.optim.SGD(2))
+    server.initialize({"0": np.zeros(1, np.float32)})
+    options = {"token": gp.derive_token(ROOT, worker_id=0), "compression": gp.SparseLoCo()}
+    with gp.serve(server, token=ROOT) as endpoint:
+        for _ in range(2):
+            with counters(endpoint.address, outer_optimizer=None, **options)[1] as opt:
+                opt.step()
+        assert server.current_round() == 2 and not recwarn.list
+        with gp.ParameterServerClient(endpoint.address, **options) as client:
+            client.pull_parameters()
+            with pytest.warns(UserWarning, match="keep one client"):
+                client.push_gradients({"0": np.ones(1, np.float32)})
 
 
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.__name__)

@@ -348,7 +348,7 @@ class ClientCore(ProcessBound):
         if settings is not self._warned_settings or push.kind != self._warned_kind:
             for wrapper in list(self.wrappers):
                 wrapper.check_settings(settings)
-            self._warn_of_unused(settings, push.kind)
+            self._warn_of_unused(settings, push)
             self._warned_settings, self._warned_kind = settings, push.kind
         # A NaN would spoil the residual, or be refused by one shard while the others step.
         if not push.checked and (
@@ -361,7 +361,8 @@ class ClientCore(ProcessBound):
                 raise error
             push.checked = True
 
-    def _warn_of_unused(self, settings: Settings, kind: Kind) -> None:
+    def _warn_of_unused(self, settings: Settings, push: Push) -> None:
+        kind = push.kind
         if unused := settings.unused_by(kind):
             warn(unused)
         if (encoding := self.options.push_encoding) is None:
@@ -378,8 +379,9 @@ class ClientCore(ProcessBound):
                 "use 'lossless', or push the difference from the pulled model with "
                 "push_gradients() and gp.optim.SGD(1)"
             )
-        # Top-k takes about 1 / fraction pushes to get round to every element.
-        elif (
+        # Top-k takes about 1 / fraction pushes to get round to every element. A DiLoCo worker
+        # keeps its client for life, so its predecessor was preempted, which is no mistake.
+        elif push.sync is None and (
             0
             < (pushes := self.backend.proxies[0].earlier_pushes)
             < _FEW_PUSHES + 1 / encoding.fraction

@@ -41,7 +41,9 @@ class Credentials:
             )
         if tls is None and _tls_is_turned_off():
             tls = False
-        claims_of(token := os.fsencode(token))  # refuses a damaged one
+        token = os.fsencode(token)
+        if claims_of(trimmed := trimmed_token(token)) is not None:  # which refuses a damaged one
+            token = trimmed  # whitespace may be part of a root, but never of a derived token
         return cls(token, tls, checks.flag("insecure", insecure))
 
     @property

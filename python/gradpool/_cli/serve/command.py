@@ -192,6 +192,11 @@ def serve(
         raise click.UsageError(f"{'--buffer' if buffers else '--skip'} needs --init")
     _raise_descriptor_limit()
     token = access.read_token(token_file)
+    if (claims := Credentials.of(token, None).claims) is not None:
+        raise ValueError(
+            f"this is {claims.holder}'s token, with which a server would refuse all others; give "
+            "it the root token, in $GRADPOOL_TOKEN or a --token-file"
+        )
     tls = access.tls_argument(access.server_tls(tls_cert, tls_key, tls_client_ca), no_tls)
 
     flags = settings.given(flags)

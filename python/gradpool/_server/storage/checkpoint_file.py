@@ -161,6 +161,10 @@ def _metadata(requires: Collection[str]) -> dict[str, str]:
 def _opened(path: str, *, verify: bool) -> Iterator[tuple[BinaryIO, str, str]]:
     """The open file, its manifest and its checksum, if this gradpool can use it."""
     try:
+        if os.path.isdir(path):
+            raise ValueError(
+                "it is a directory; if a server keeps its job there, give its file:// URL"
+            )
         with open(path, "rb") as file:
             header = _header(file)
             declared = _FORMAT.search(header)

@@ -8,6 +8,7 @@ from ..._client.remote_model import RemoteModel, ServerOrClient
 from ..._client.user_warnings import warn
 from ..._protocol.messages import Claimed, ClaimId
 from ..._protocol.settings import Settings
+from ..._tensors.compression import SparseLoCo
 from ..._transport import Deadline
 from ...errors import AuthenticationError
 from .enrolment import Enrolment
@@ -45,9 +46,11 @@ def connect(
         assert not isinstance(server, ParameterServerClient)
         is_restricted = id_in_token(server, options.get("token")) is not None
         if is_restricted and core.settings.optimizer is None:  # now, not at the first sync
+            sparse = isinstance(options.get("compression"), SparseLoCo)
+            flags = "--lr 2" if sparse else "--lr 0.7 --momentum 0.9 --nesterov"
             raise AuthenticationError(
                 "a worker's token cannot bring an outer optimizer; start the server with one, "
-                "such as --optimizer sgd --lr 0.7 --momentum 0.9 --nesterov"
+                f"such as --optimizer sgd {flags}"
             )
         enrolment.apply(core)
         node = core.ask(ClaimId(preferred_id), Claimed).node if worker_id is None else worker_id
