@@ -72,7 +72,7 @@ ROWS = [row for group in _GROUPS for row in group.ROWS]
     default=ROOT / "build" / "benchmarks",
     help="The folder for results.json, .md and .png; build/benchmarks by default.",
 )
-@click.option("--docs", is_flag=True, help="Also write docs/performance.md and the README's table.")
+@click.option("--docs", is_flag=True, help="Measure the manual's rows, and write them there.")
 @click.option("--reuse", is_flag=True, help="Take the results in --out instead of measuring.")
 @click.option(
     "--against",
@@ -94,13 +94,13 @@ def main(
 
     Exits with 1 if a contestant fails or its result is wrong. A missed target is only reported.
     """
-    rows = _select(only)
+    rows = _select(tables.SELECTION if docs else only)
     if list_rows:
         for row in rows:
-            click.echo(f"{row.name:32}{row.title}")
+            click.echo(f"{row.name:36}{row.title}")
         return
     if docs and (only or not peers or scale != 1):
-        raise click.UsageError("--docs takes a whole run: no --only, --no-peers or --scale")
+        raise click.UsageError("--docs chooses its own rows: no --only, --no-peers or --scale")
     for folder in (out if reuse else None, against):
         if folder and not (folder / "results.json").exists():
             raise click.UsageError(f"{folder} holds no results")
@@ -114,8 +114,8 @@ def main(
     if failed := [result.name for result in run.results if result.verdict == "FAILED"]:
         raise click.ClickException(f"these rows FAILED: {', '.join(failed)}")
     if docs:
-        if run.scale != 1 or len(run.results) < len(ROWS):
-            raise click.UsageError(f"--docs takes a whole run, and {out} holds less")
+        if run.scale != 1 or set(tables.SELECTION) - {result.name for result in run.results}:
+            raise click.UsageError(f"--docs needs the manual's rows at full size; {out} lacks some")
         report.publish(run, ROOT)
 
 

@@ -8,35 +8,27 @@ from .rows import GRADPOOL
 
 # The README shows these rows, and the worst loss.
 HEADLINES = ("server/100mb", "all-reduce/100mb-gloo", "training/step", "elastic/pause")
-# The manual shows these, and every loss.
+# The manual shows these, which include the rows where a peer comes closest, and any other loss.
 SELECTION = (
     *HEADLINES,
-    "kernels/average",
-    "kernels/adam-4",
-    "rules/median",
+    "kernels/adam-1",
     "flower/mean",
     "flower/median",
     "server/4kb",
-    "server/1000-tensors",
-    "server/100mb-tcp",
     "sparse/step",
     "all-reduce/100mb-mpi",
-    "all-reduce/100mb-tcp",
-    "all-reduce/4kb-gloo",
+    "all-reduce/4kb-mpi",
     "training/backend",
-    "links/step-defaults",
-    "links/server-step",
+    "links/step-tuned",
+    "links/step-int4",
+    "links/lossy-upload-cubic",
     "links/encrypted-upload",
-    "links/diloco",
     "syncs/sparseloco-up",
     "compression/lossless-pull-few",
-    "elastic/step",
     "elastic/loader",
     "journal/20mb",
     "bucket/20mb",
     "bucket/takeover",
-    "memory/server",
-    "growth/workers",
 )
 _PREFIXES = {-2: "µ", -1: "m", 0: "", 1: "K", 2: "M", 3: "G"}
 
