@@ -44,7 +44,7 @@ def to_array(tensor: torch.Tensor, order: Order, label: str) -> tuple[Array, boo
     view = tensor.resolve_conj().resolve_neg() if flagged else tensor
     if order is not None or view.is_complex():
         view = real_view(view, order)
-    host = view if view.is_cpu and view.is_contiguous() else on_host(view)
+    host = on_host(view)
     in_place = host is view and not flagged
     if host.dtype in _FLOATS and type(host) is torch.Tensor:  # which needs none of the checks
         return _native.array_over(torch._C._to_dlpack(host), _FLOATS[host.dtype]), in_place
