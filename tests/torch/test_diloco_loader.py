@@ -112,3 +112,15 @@ def test_bad_arguments_and_a_closed_worker_are_refused():
         loader = opt.loader(range(9), 2)
     with pytest.raises(gp.GradpoolError, match="closed"):
         next(loader)
+
+
+def test_a_loader_does_not_end_quietly_after_an_error():
+    with gp.serve(gp.ParameterServer()) as endpoint:
+        opt = worker(endpoint.address, connect_timeout=0.3)
+        loader = opt.loader(range(9), 2)
+    with pytest.raises(gp.ServerUnavailableError):
+        next(loader)
+    with pytest.raises(RuntimeError, match="call loader"):
+        next(loader)
+    with contextlib.suppress(gp.ServerUnavailableError):
+        opt.leave()

@@ -81,7 +81,9 @@ class EndlessLoader(Iterator[Any]):
     def __next__(self) -> Any:
         if self._batches is None:
             raise ClosedError("this optimizer is closed")
-        return next(self._batches)
+        for batch in self._batches:
+            return batch
+        raise RuntimeError("an earlier error has ended this loader; call loader() again")
 
     def close(self) -> None:
         """A DataLoader's workers end with the last reference to it and its iterator."""
