@@ -11,9 +11,11 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+from click.testing import CliRunner
 
 import gradpool as gp
 import gradpool.torch
+from gradpool._cli.export.command import export
 from gradpool._server.storage import checkpoint_file, files
 from support import s3
 from support.elastic_jobs import COUNT, FEATURES, SIZE, arbiter, die, gradient, momentum_sgd
@@ -239,3 +241,17 @@ def test_a_job_that_has_stopped_saves_what_one_process_has_by_then(path):
     alone(path, stop_at(7))
     tensors = safetensors.numpy.load_file(path)
     np.testing.assert_allclose([*tensors["weight"][0], *tensors["bias"]], one_process(7)[0])
+
+
+def test_export_writes_what_the_module_loads_and_a_server_names_that_remedy(path):
+    run, model, file = alone(path), build()[0], path.with_name("model.safetensors")
+    result = CliRunner().invoke(export, [str(path), str(file)])
+    assert result.exit_code == 0 and "tensors of step 15" in result.output
+    model.load_state_dict(safetensors.torch.load_file(file))
+    assert torch.cat([model.weight[0], model.bias]).tolist() == run.weights.tolist()
+    with pytest.raises(gp.CheckpointError, match=r"an elastic job's.*gradpool export"):
+        gp.ParameterServer.load(path)
+
+    original = path.read_bytes()
+    path.write_bytes(original[:-1] + bytes([original[-1] ^ 1]))
+    assert "checksum does not match" in CliRunner().invoke(export, [str(path), str(file)]).output

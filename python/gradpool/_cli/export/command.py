@@ -1,4 +1,4 @@
-"""`gradpool export`: a server's model as a plain safetensors file."""
+"""`gradpool export`: a server's or an elastic job's model as a plain safetensors file."""
 
 import os
 import zipfile
@@ -20,6 +20,7 @@ from ..._server.storage import checkpoint_file, files
 from ..._server.storage.bucket.store import is_url
 from ..._tensors.arrays import Array
 from ..._training.adapters import FILE_PREFIX
+from ..._training.elastic.checkpoint import saved_model
 from ..._transport.address import suggested_address
 from .. import access
 from ..failures import TerseCommand
@@ -60,9 +61,9 @@ def export(
 ) -> None:
     """Write the model of SOURCE to FILE as safetensors.
 
-    SOURCE is a checkpoint or its URL, or a server's address. For shards, give all of theirs,
-    joined by commas, and addresses in order. FILE gets only the model's tensors. It is replaced
-    atomically, and never if it is a checkpoint.
+    SOURCE is a server's checkpoint, its URL or its address, or an elastic job's checkpoint file.
+    For shards, give all of theirs, joined by commas, and addresses in order. FILE gets only the
+    model's tensors. It is replaced atomically, and never if it is a checkpoint.
 
     A FILE called adapter_model.safetensors gets the names that PEFT loads, for LoRA, DoRA, IA3,
     LoHa and LoKr, and any base weights that the server has. For other methods, or under
@@ -72,6 +73,34 @@ def export(
     if not for_peft and (adapter, submodule) != (None, None):
         raise ValueError(f"--adapter and --submodule are for a file called {adapter_file.NAME}")
     present = _shapes_in(file, force)
+    model, moment = _model_of(source, force, timeout, flags)
+    tensors = dict(model)
+    if for_peft:
+        tensors = adapter_file.as_adapter(model, Path(file), present, adapter, submodule)
+    # PEFT also saves without the prefix, for an adapter that was injected.
+    prefix = FILE_PREFIX if for_peft else ""
+    renamed = {name: prefix + name.removeprefix(prefix) for name in present}
+    if for_peft and not force:
+        _check_shapes(tensors, {renamed[name]: present[name] for name in present}, file)
+    if lacking := [name for name in present if renamed[name] not in tensors]:
+        if keep:
+            [old] = read_model(file, lambda name: True)
+            tensors |= _kept({renamed[n]: each for n, each in old.tensors.items()}, tensors)
+        elif not force:
+            raise ValueError(
+                f"{file!r} holds {listed(lacking)}, which the export lacks; keep them with "
+                "--keep, as an adapter needs a resized embedding, or lose them with --force"
+            )
+    _write(tensors, file)
+    click.echo(f"wrote {len(tensors)} tensors of {moment} to {printable(file)}")
+
+
+def _model_of(
+    source: str, force: bool, timeout: float, flags: Mapping[str, Any]
+) -> tuple[Mapping[str, Array], str]:
+    """The tensors, and their version or step in words."""
+    if os.path.isfile(source) and (saved := saved_model(source)):
+        return saved[0], f"step {saved[1]}"
     parts = [source] if os.path.lexists(source) else [part.strip() for part in source.split(",")]
     paths = [part for part in parts if os.path.lexists(part) or ":" not in part or is_url(part)]
     if not os.path.lexists(source) and (meant := suggested_address(source)):
@@ -86,25 +115,7 @@ def export(
         raise ValueError(f"{quoted(source)} mixes checkpoints and addresses; give one kind")
     with client:
         model = client.snapshot()
-        tensors = dict(model)
-        if for_peft:
-            tensors = adapter_file.as_adapter(model, Path(file), present, adapter, submodule)
-        # PEFT also saves without the prefix, for an adapter that was injected.
-        prefix = FILE_PREFIX if for_peft else ""
-        renamed = {name: prefix + name.removeprefix(prefix) for name in present}
-        if for_peft and not force:
-            _check_shapes(tensors, {renamed[name]: present[name] for name in present}, file)
-        if lacking := [name for name in present if renamed[name] not in tensors]:
-            if keep:
-                [old] = read_model(file, lambda name: True)
-                tensors |= _kept({renamed[n]: each for n, each in old.tensors.items()}, tensors)
-            elif not force:
-                raise ValueError(
-                    f"{file!r} holds {listed(lacking)}, which the export lacks; keep them with "
-                    "--keep, as an adapter needs a resized embedding, or lose them with --force"
-                )
-        _write(tensors, file)
-        click.echo(f"wrote {len(tensors)} tensors of version {model.version} to {printable(file)}")
+        return model, f"version {model.version}"
 
 
 def _shapes_in(path: str, force: bool) -> dict[str, tuple[int, ...]]:

@@ -31,6 +31,12 @@ class Loaded(NamedTuple):
     journal_end: JournalEnd | None  # None unless a journal was replayed
 
 
+class _Kind(msgspec.Struct):
+    """A server's manifest names none."""
+
+    kind: str | None = None
+
+
 def load(path: str, adjust: Callable[[Settings], Settings], use_journal: bool) -> Loaded:
     """`adjust` turns the saved settings into those to resume with."""
     for _ in range(_ATTEMPTS - 1):
@@ -80,8 +86,20 @@ def adjusted(path: str, saved: Settings, adjust: Callable[[Settings], Settings])
 
 def decoded(path: str, text: str) -> Manifest:
     """The manifest of the checkpoint at `path`, from its text."""
+    if is_elastic_jobs(path, text):
+        raise checkpoint_file.unreadable(
+            path,
+            "it is an elastic job's, not a server's; resume it with gp.Elastic(checkpoint=...), "
+            "or take its model with `gradpool export`",
+        )
     with damage_refused(path):
         return msgspec.json.decode(text, type=Manifest)
+
+
+def is_elastic_jobs(path: str, text: str) -> bool:
+    """Whether `text` is the manifest of an elastic job, whose file has the same container."""
+    with damage_refused(path):
+        return msgspec.json.decode(text, type=_Kind).kind == "elastic job"
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from ..._base.wording import quoted
-from ..._server.storage import anywhere, checkpoint_file
+from ..._server.storage import anywhere, checkpoint_file, loading
 from ..._server.storage.bucket.store import ObjectStore, is_url
 from ..._server.storage.checkpoint_file import unreadable, unwritable
 from ..._tensors.arrays import Array
@@ -148,13 +148,7 @@ class JobCheckpoint:
 
     def _manifest(self, text: str) -> JobManifest:
         try:
-            if (version := msgspec.json.decode(text, type=_Heading).version) > VERSION:
-                raise unreadable(
-                    self._place,
-                    f"its version is {version}, and this gradpool reads up to {VERSION}; upgrade "
-                    "gradpool to open it",
-                )
-            manifest = msgspec.json.decode(text, type=JobManifest)
+            manifest = _decoded(self._place, text)
         except msgspec.DecodeError:
             raise self._misfit("it is not an elastic job's, but perhaps a server's") from None
         if manifest.job and self._job and manifest.job != self._job:
@@ -163,3 +157,23 @@ class JobCheckpoint:
 
     def _misfit(self, reason: object) -> CheckpointError:
         return unreadable(self._place, f"{reason}; give each job a checkpoint= of its own")
+
+
+def saved_model(path: str) -> tuple[dict[str, Array], int] | None:
+    """The model and the steps in the file at `path`, or None if that is no elastic job's."""
+    if not loading.is_elastic_jobs(path, checkpoint_file.peek(path).manifest):
+        return None
+    arrays, text, _ = checkpoint_file.read(path)
+    with loading.damage_refused(path):
+        steps = _decoded(path, text).steps
+    return {name: each for name, each in arrays.items() if not name.startswith(_STATE)}, steps
+
+
+def _decoded(place: str, text: str) -> JobManifest:
+    if (version := msgspec.json.decode(text, type=_Heading).version) > VERSION:
+        raise unreadable(
+            place,
+            f"its version is {version}, and this gradpool reads up to {VERSION}; upgrade "
+            "gradpool to open it",
+        )
+    return msgspec.json.decode(text, type=JobManifest)
