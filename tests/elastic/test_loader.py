@@ -59,6 +59,18 @@ def test_stop_is_for_good_and_is_refused_where_ranks_share_no_steps():
         opt.stop()
 
 
+def test_a_loop_of_more_epochs_than_the_loader_has_is_refused():
+    with wrapped() as opt:
+        loader = opt.loader(range(4), 2)
+        with pytest.raises(ValueError, match="made with epochs=1"):
+            for _ in range(3):
+                for _ in loader:
+                    opt.step()
+        assert opt.steps == 2
+        with pytest.raises(ValueError, match=r"use evaluate\(\)"):
+            opt.loader(range(2), 2)
+
+
 def test_batch_normalisation_survives_a_short_batch_and_evaluation_leaves_it_alone():
     def work(group):
         norm, frozen = (torch.nn.BatchNorm1d(4, 1e-5, 1.0, dtype=torch.float64) for _ in range(2))

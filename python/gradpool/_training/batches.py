@@ -91,7 +91,7 @@ class TrainingLoop(Generic[_Replica]):
             raise ValueError(
                 f"{'loader' if plan.pads else 'batches'}() was called again, but the job has "
                 f"already taken these {plan.end} steps; one call covers the whole job, so pass it "
-                "epochs= in place of a loop over them"
+                "epochs= in place of a loop over them" + ". To validate, use evaluate()" * plan.pads
             )
         self._furthest = max(self._furthest, plan.end)
 

@@ -47,6 +47,7 @@ class ShareLoader:
         self._prefetching: Iterator[Any] = iter(())
         self._next: _Share | None = None  # that it will yield
         self._programs_epoch = self.epoch  # which lags if the job has gone on without this rank
+        self._passes = 0  # that the program has iterated to their end
 
     @property
     def epoch(self) -> int:
@@ -66,6 +67,11 @@ class ShareLoader:
 
     def __iter__(self) -> Iterator[Any]:
         loop, plan = self._loop, self._plan
+        if self._passes >= plan.epochs and loop.steps >= plan.end:
+            raise ValueError(
+                f"the loader was made with epochs={plan.epochs}, and is being iterated once more; "
+                "give loader() the number of epochs that the loop runs"
+            )
         if loop.weight.rows is not None:  # after a break before step(), or a look at one batch
             loop.drop_batch()
         epoch = self._programs_epoch = self._programs_epoch if loop.catching_up else self.epoch
@@ -80,7 +86,7 @@ class ShareLoader:
                 yield next(self._prefetching)
         finally:
             self._stop_prefetching()
-        self._programs_epoch = epoch + 1
+        self._programs_epoch, self._passes = epoch + 1, self._passes + 1
         loop.end_epoch()
 
     def close(self) -> None:
