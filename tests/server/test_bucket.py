@@ -309,6 +309,7 @@ def test_an_outage_of_the_store_times_no_round_out(job, monkeypatch):
 def test_a_slow_upload_of_a_checkpoint_times_no_round_out(job, monkeypatch):
     monkeypatch.setattr(log, "_STALL_SECONDS", 0)
     monkeypatch.setattr(saves, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(saves, "_CHECKPOINT_SIZES", 1)  # so one push fills the room for an upload
     only = job.serve(num_nodes=2, min_updates_per_round=1, round_timeout=1)
     clients, uploads = [job.client(node) for node in range(2)], threading.Event()
     job.callback(uploads.set)

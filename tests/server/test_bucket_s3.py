@@ -1,6 +1,7 @@
 """`gradpool serve` on an S3 server. Each test runs in a namespace of its own; see support/s3.py."""
 
 import json
+import os
 import random
 import tempfile
 
@@ -8,6 +9,7 @@ import pytest
 import safetensors.numpy
 
 import gradpool as gp
+from gradpool._server.storage.bucket import store
 from support import bucket_chaos, s3
 from support.processes import ServerProcess, gradpool
 from support.servers import eventually, f32
@@ -67,6 +69,18 @@ def the_same_command_twice():
             assert status(next_job.address)["num_parameters"] == 1
 
 
+def whole_or_in_parts():
+    store._PART_BYTES, store._PARTS_AT_ONCE = 5 << 20, 2  # S3's smallest part
+    with s3.server() as port, s3.Relay(port) as relay:
+        os.environ.update(relay.env)
+        objects = store.ObjectStore(URL)
+        for size, methods in (10 << 20, "PUT"), ((10 << 20) + 1, "POST PUT PUT PUT POST"):
+            relay.requests.clear()
+            objects.put("object", data := random.Random(size).randbytes(size))
+            assert [method for method, _ in relay.requests] == methods.split()
+            assert bytes(objects.get("object")) == data
+
+
 def every_fault():
     generator, faults = random.Random(1), list(bucket_chaos.WEIGHTS)
     generator.shuffle(faults)
@@ -82,6 +96,10 @@ def test_a_missing_bucket_wrong_credentials_and_no_conditional_writes_are_named_
 
 def test_a_standby_takes_over_from_a_killed_server_and_the_other_commands_read_the_url():
     s3.isolated(the_same_command_twice)
+
+
+def test_an_object_goes_in_parts_only_if_they_would_not_all_be_in_flight_at_once():
+    s3.isolated(whole_or_in_parts)
 
 
 @pytest.mark.timeout(300)

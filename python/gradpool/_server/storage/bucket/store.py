@@ -198,8 +198,16 @@ class _Cloud:
     def put(self, name: str, data: Data | Path) -> None:
         size = data.stat().st_size if isinstance(data, Path) else len(data)
         part = max(_PART_BYTES, size // _MOST_PARTS)
-        with self._request(min(size, part * _PARTS_AT_ONCE)) as store:
-            store.put(name, data, chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
+        in_flight = min(size, part * _PARTS_AT_ONCE)
+        # What would be in flight all at once goes as one request, which the store need not join.
+        with self._request(in_flight) as store:
+            store.put(
+                name,
+                data,
+                use_multipart=size > in_flight,
+                chunk_size=part,
+                max_concurrency=_PARTS_AT_ONCE,
+            )
 
     def download(self, name: str, path: str) -> bool:
         with self._request() as store, contextlib.suppress(FileNotFoundError):
