@@ -28,6 +28,7 @@ from gradpool._transport import Credentials, Deadline, dial
 from . import chaos, s3
 from .processes import PATIENCE, ServerProcess
 from .proxy import Proxy
+from .servers import impatient
 
 WEIGHTS = {
     "kill_holder": 6,
@@ -213,7 +214,7 @@ class BucketTrial(chaos.Trial):
 
     def _replace(self, holder, absence):
         """Keeps the holder away until another serves, with calls of its own waiting for it."""
-        options = {"transport": "tcp", "connect_timeout": 1, "timeout": PATIENCE}
+        options = {"transport": "tcp", "connect_timeout": 15, "timeout": PATIENCE}
         ids = [None, 99] if "asynchronous" in self.mode and self.count == 1 else [None]
         with contextlib.ExitStack() as stack:
             try:
@@ -225,6 +226,8 @@ class BucketTrial(chaos.Trial):
                 ]
             except gp.ServerUnavailableError:
                 return False
+            for client in clients:  # or each would wait that long for the holder to come back
+                stack.enter_context(impatient(client, connect_timeout=1))
             with absence:
                 self.trio.holder(self.trio.others(holder))
                 calls = [self.threads.submit(clients[0].force_aggregation)]
