@@ -1,6 +1,5 @@
 """SparseLoCo's pushes, against its definition in NumPy."""
 
-import contextlib
 import math
 
 import ml_dtypes
@@ -39,15 +38,16 @@ def received(server, client, gradient):
     return 0 - server.snapshot()["0"]
 
 
-@pytest.fixture(params=["baseline", "avx2", "avx512", "neon"])
+WIDEST = _native.simd_level()
+NARROWER = {"avx512": ["baseline", "avx2"], "avx2": ["baseline"]}.get(WIDEST, [])
+
+
+@pytest.fixture(params=[*NARROWER, WIDEST])
 def simd(request):
-    with contextlib.ExitStack() as stack:
-        stack.callback(_native.select_simd, _native.simd_level())
-        try:
-            _native.select_simd(request.param)
-        except ValueError:
-            pytest.skip("this processor lacks it")
-        yield
+    """Each instruction set that this processor has."""
+    _native.select_simd(request.param)
+    yield
+    _native.select_simd(WIDEST)
 
 
 @pytest.mark.usefixtures("simd")
