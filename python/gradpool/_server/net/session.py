@@ -35,7 +35,11 @@ Answer = tuple[Reply, Tensors | None]  # with the reply's payload
 Expected = tuple[Layout, Indices]  # the tensors that come with a request
 
 _DONE: Answer = protocol.Done(), None
-_MOST_WELCOMED = 4096  # tensors, in a description that no client has asked for
+
+
+def _is_brief(layout: Layout) -> bool:
+    """Whether its description may go to a client that has not asked for it."""
+    return len(layout) <= 4096 and sum(map(len, layout.names)) <= 1 << 18
 
 
 class Session:
@@ -75,7 +79,7 @@ class Session:
             state.rounds.version,
             worker.compressed_pushes if worker and succeeds else 0,
         )
-        if hello.run is None and (state.model is None or len(state.model.layout) <= _MOST_WELCOMED):
+        if hello.run is None and (state.model is None or _is_brief(state.model.layout)):
             self.welcome.description = self._description()
         if hello.arriving:
             self.welcome.status = self._status()
