@@ -9,6 +9,7 @@ import numpy as np
 from .._base import limits
 from .._native import Tensors
 from .._protocol import messages as protocol
+from .._protocol.settings import PlainSettings
 from .._tensors import row_payload
 from .._tensors.arrays import Array
 from .._tensors.changes import ChangeReceiver, ChangeSender, MissingBaseError
@@ -257,6 +258,11 @@ class ServerProxy(Requester):
             accepted = self.exchange(request, protocol.Accepted, deadline, payload)
         sender.held = request.changes.reached if accepted.kept else None
         return accepted
+
+    def _take_settings(self, plain: PlainSettings) -> None:
+        super()._take_settings(plain)
+        if self.settings.quorum != 1:  # so a push that was taken to be alone may not have been
+            self._weights = None
 
     def _expect_acknowledgement(self, sequence: int, on_accepted: Callable[[int], None]) -> None:
         def acknowledged(holding: int) -> None:
