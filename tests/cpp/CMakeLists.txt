@@ -30,8 +30,10 @@ endif()
 if(NOT GRADPOOL_SANITIZE)
   get_target_property(objects gradpool_core SOURCES)
   list(FILTER objects INCLUDE REGEX "TARGET_OBJECTS")
-  add_test(NAME kernels_share_no_code COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.sh
-                                              ${CMAKE_NM} ${objects})
+  add_test(
+    NAME kernels_share_no_code
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.sh ${CMAKE_NM} ${objects}
+    COMMAND_EXPAND_LISTS)
 endif()
 
 if(NOT GRADPOOL_SANITIZE AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
