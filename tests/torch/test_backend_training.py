@@ -165,10 +165,11 @@ def test_torch_compile_traces_nothing_of_gradpools(tmp_path):
             (plain(x) + hooked(x)).backward()
             dist.all_reduce(x, async_op=True).wait()
 
+        traced, tracker = set(), torch._dynamo.convert_frame.input_codes  # which holds them weakly
+        tracker.add = lambda code, add=tracker.add: (traced.add(code.co_filename), add(code))
         for _ in range(2):  # the second step broadcasts DDP's rebuilt buckets
             step(torch.ones(2))
         assert plain.module.bias.grad == hooked.module.bias.grad == 2
-        traced = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen}
         assert traced and not [name for name in traced if name.startswith(gp.__path__[0])]
 
     alone(check, tmp_path)
