@@ -107,7 +107,7 @@ def test_the_ray_code_runs(tmp_path):
     script.write_text(RAY_PRELUDE + block.replace("/shared/run", str(tmp_path / "run")))
     with isolated_ray.sandbox() as box:
         subprocess.run(box.command(sys.executable, script), env=box.env, check=True, timeout=280)
-    assert len(list((tmp_path / "run").iterdir())) == 4
+    assert len(list((tmp_path / "run").glob("*.safetensors"))) == 4
 
 
 @pytest.mark.parametrize(

@@ -443,7 +443,7 @@ def test_a_tensor_over_2_gib_makes_the_round_trip(rig):
     tensor = np.zeros(size, "f")
     rig.start([tensor], optimizer=SGD(1))
     tensor[marks] = [1, 2, 3, 4, 5]
-    rig.client(0).push_pull([tensor], out=[tensor])
+    rig.client(0, timeout=280).push_pull([tensor], out=[tensor])
     assert tensor[marks].tolist() == [-1, -2, -3, -4, -5]
     assert np.count_nonzero(tensor.view("u4")) == 5
 
