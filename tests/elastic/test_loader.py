@@ -93,12 +93,14 @@ def test_the_loader_takes_a_data_loaders_arguments_and_leaves_no_worker():
         options = {"num_workers": 2, "persistent_workers": True, "collate_fn": tuple}
         loader = opt.loader(range(7), 3, epochs=2, shuffle=False, drop_last=True, **options)
         seen = []
-        for _ in range(4):
+        for _ in range(3):
             for rows in loader:
                 seen.append((loader.epoch, rows))
                 opt.step()
                 if opt.steps == 1:
                     break
+        with pytest.raises(ValueError, match="made with epochs=2"):
+            next(iter(loader))
         assert len(multiprocessing.active_children()) == len(before) + 2
     assert seen == [(0, (0, 1, 2)), (0, (3, 4, 5)), (1, (0, 1, 2)), (1, (3, 4, 5))]
     assert (len(loader), loader.epoch) == (2, 2) and multiprocessing.active_children() == before
