@@ -5,6 +5,7 @@ A pass over a table shows in the pages that the process touches, whichever langu
 
 import contextlib
 import gc
+import mmap
 import pathlib
 import re
 import sys
@@ -149,11 +150,18 @@ def test_a_step_on_a_remote_table_costs_its_rows():
     assert_follows_the_rows(cost_at)
 
 
+def in_small_pages(height):
+    """A table of zeros. In huge pages, the few lines that a fingerprint reads would count as all."""
+    memory = mmap.mmap(-1, height * WIDTH * 4, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.float32).view(height, WIDTH).zero_()
+
+
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("options", [{}, {"overlap": True, "clip_grad_norm": 1}], ids=str)
 def test_a_step_of_a_group_costs_its_rows(options, dense):
     def work(group, height):
-        table = torch.nn.Embedding.from_pretrained(torch.zeros(height, WIDTH), False, sparse=True)
+        table = torch.nn.Embedding.from_pretrained(in_small_pages(height), False, sparse=True)
         model = torch.nn.Sequential(table, *[torch.nn.Linear(WIDTH, 1)] * dense)
         sgd = torch.optim.SGD(model.parameters(), 0.1)
         with gpt.DistributedOptimizer(model, sgd, group=group, **options) as opt:
