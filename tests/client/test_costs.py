@@ -151,7 +151,7 @@ def test_a_step_on_a_remote_table_costs_its_rows():
 
 
 def in_small_pages(height):
-    """A table of zeros. In huge pages, the few lines that a fingerprint reads would count as all."""
+    """A table of zeros. In huge pages, the few lines that a fingerprint reads count as all."""
     memory = mmap.mmap(-1, height * WIDTH * 4, mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.float32).view(height, WIDTH).zero_()
