@@ -35,13 +35,13 @@ def gradients(model, rng, count):
 
 
 def accuracy(
-    seed, workers=WORKERS, rate=0.1, momentum=0.9, damping=1.0, clip=None, warm_up=1, batches=1
+    seed, workers=WORKERS, rate=0.1, momentum=0.9, factor=None, clip=None, warm_up=1, batches=1
 ):
     rng = np.random.default_rng(seed)
     first, second = rng.normal(0, 0.18, (64, 128)), rng.normal(0, 0.125, (128, 10))
     server = gp.ParameterServer(clip_grad_norm=clip)
     server.initialize([a.astype(np.float32) for a in (first, np.zeros(128), second, np.zeros(10))])
-    config = gp.AsyncSGDConfig(rate, momentum, staleness_factor=damping)
+    config = gp.AsyncSGDConfig(rate, momentum, staleness_factor=factor)
     team = [gp.AsyncSGD(config, worker, server) for worker in range(workers)]
     for step in range(STEPS * WORKERS // workers // batches):
         for opt in team:
@@ -57,18 +57,16 @@ def accuracy(
 
 RUNS = {
     "synchronous": {"workers": 1, "batches": WORKERS},  # one step on all four workers' batches
-    "the same settings": {},
-    "rate / 4": {"rate": 0.1 / WORKERS},
-    "momentum 0.5": {"momentum": 0.5},
-    "momentum 0": {"momentum": 0.0},
-    "damping 0.9": {"damping": 0.9},
-    "damping 0.5": {"damping": 0.5},
+    "asynchronous": {},  # each gradient is divided by 1 + s
+    "undamped": {"factor": 1},
+    "undamped, rate / 4": {"factor": 1, "rate": 0.1 / WORKERS},
+    "undamped, momentum 0.5": {"factor": 1, "momentum": 0.5},
+    "undamped, with a warm-up": {"factor": 1, "warm_up": 50},
+    "undamped, 4 batches a step": {"factor": 1, "batches": 4},
+    "factor 0.9": {"factor": 0.9},
+    "factor 0.5": {"factor": 0.5},
     "clip 0.1": {"clip": 0.1},
-    "clip 0.1, damping 0.5": {"clip": 0.1, "damping": 0.5},
-    "warm-up of 50 steps": {"warm_up": 50},
-    "warm-up, rate / 4": {"warm_up": 50, "rate": 0.1 / WORKERS},
-    "4 batches a step": {"batches": 4},
-    "4 batches a step, rate / 4": {"batches": 4, "rate": 0.1 / WORKERS},
+    "undamped, clip 0.1": {"factor": 1, "clip": 0.1},
 }
 
 if __name__ == "__main__":

@@ -42,7 +42,34 @@ def test_by_default_a_late_step_is_damped_and_kept():
     for _ in range(15):
         fast.step([np.zeros(1)])
     slow.step([np.ones(1)])
-    assert (value(slow), slow.dropped_steps) == (pytest.approx(-(0.9**15)), 0)
+    assert (value(slow), slow.dropped_steps) == (-1 / 16, 0)
+
+
+@pytest.mark.parametrize("turns", [range(2), range(4), range(16), [0, 1, 2] * 4 + [3]])
+def test_the_defaults_converge_with_momentum_where_one_worker_does(turns):
+    server = gp.ParameterServer()
+    server.initialize([np.ones(1)])
+    workers = [gp.AsyncSGD(gp.AsyncSGDConfig(0.1), k, server) for k in range(max(turns) + 1)]
+    for _ in range(100):
+        for k in turns:
+            workers[k].step([0.5 * workers[k].get_parameters()[0]])  # the loss is w**2 / 4
+    assert abs(server.snapshot()["0"].item()) < 0.1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("limit", [None, 5])
+@pytest.mark.parametrize(
+    ("servers", "damping"), [(gp.Staleness(factor=0.5), 1 / 8), (gp.Staleness(exponent=0.5), 1 / 2)]
+)
+def test_by_default_a_servers_own_damping_holds(limit, servers, damping):
+    server = gp.ParameterServer(staleness=servers)
+    server.initialize([np.zeros(1)])
+    config = gp.AsyncSGDConfig(1, 0, max_staleness=limit)
+    fast, slow = (gp.AsyncSGD(config, k, server) for k in range(2))
+    for _ in range(3):
+        fast.step([np.zeros(1)])
+    slow.step([np.ones(1)])
+    assert value(slow) == -damping
 
 
 @pytest.mark.parametrize(

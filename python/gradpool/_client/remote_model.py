@@ -48,7 +48,6 @@ class RemoteModel:
     Attributes:
         check_settings: Raises if the server's settings contradict the wrapper.
         enrol: Makes a restarted server know the job. Only DiLoCo sets it.
-        stale_steps: How many calls of `step` were too stale.
     """
 
     layout: Layout
@@ -60,7 +59,6 @@ class RemoteModel:
             self.layout = layout
         self.check_settings: Callable[[Settings], None] = lambda settings: None
         self.enrol: Callable[[], None] = lambda: None
-        self.stale_steps = 0
         self._owns_core = False
         self._base = WholeVersions()
         self._restarts = core.backend.restarts  # those that have been dealt with
@@ -74,9 +72,6 @@ class RemoteModel:
         worker_id: int,
         *,
         check: Callable[[Settings], None] = lambda settings: None,
-        optimizer: Optimizers | None = None,
-        staleness: Staleness | None = None,
-        source: str = "",
         compression: Compression = None,
         pull_compression: PullCompression = None,
         scope: Deadline | None = None,
@@ -87,9 +82,6 @@ class RemoteModel:
 
         Args:
             check: Becomes `check_settings`. It is called now, and whenever they may have changed.
-            optimizer, staleness: What the wrapper will push with. They replace the server's, so it
-                warns if that has others.
-            source: Where those come from, for that warning.
             compression, pull_compression: None leaves a ready client's as they are.
             connect_with: Connects a new client.
             options: The client's other arguments, which a ready client has no use for.
@@ -106,14 +98,6 @@ class RemoteModel:
             if remote._owns_core:
                 connect_with(remote.core, scope)
             check(remote.core.settings)
-            if staleness is not None and staleness.limit is not None and remote.core.sharded:
-                raise ValueError(
-                    "shards cannot apply a staleness limit, since each would decide on its own; "
-                    "use Staleness(limit=None), or AsyncSGDConfig(max_staleness=None)"
-                )
-            if source:
-                warn_if_optimizer_replaced(remote.core.settings, optimizer, source)
-                warn_if_staleness_replaced(remote.core.settings, staleness, source)
         except BaseException:
             remote.close()
             raise
@@ -135,6 +119,18 @@ class RemoteModel:
     def outlived_server(self) -> bool:
         """Whether the client has met a restart since the last pull."""
         return self.core.backend.restarts != self._restarts and self._base.version is not None
+
+    def check_own(
+        self, optimizer: Optimizers | None, staleness: Staleness | None, source: str
+    ) -> None:
+        """Warns if what the wrapper will push with, which comes from `source`, hides a setting."""
+        if staleness is not None and staleness.limit is not None and self.core.sharded:
+            raise ValueError(
+                "shards cannot apply a staleness limit, since each would decide on its own; "
+                "use Staleness(limit=None), or AsyncSGDConfig(max_staleness=None)"
+            )
+        warn_if_optimizer_replaced(self.core.settings, optimizer, source)
+        warn_if_staleness_replaced(self.core.settings, staleness, source)
 
     def attach(
         self, layout: Layout, initial: Tensors | None = None, scope: Deadline | None = None
@@ -203,16 +199,6 @@ class RemoteModel:
                 match.reorder_push(push)
                 out = match.reordered_output(out)
             self.core.push_pull(push, out, self._base, call)
-
-    def step(
-        self, tensors: Tensors, out: Output, scope: Deadline | None = None, **options: Any
-    ) -> None:
-        """An asynchronous step: `push_pull`, but too stale a push is counted, not raised."""
-        try:
-            return self.push_pull(tensors, out, scope, **options)
-        except StaleUpdateError:
-            self.stale_steps += 1
-        self.pull(out, scope)
 
     def peek(self, out: Output, scope: Deadline | None = None) -> None:
         """A pull that is no base for a push, and so is allowed after a restart too."""
@@ -372,11 +358,6 @@ class RemoteModel:
             if self._base.version is None:
                 self._lineages = self.core.lineages()
         return match
-
-
-def takes_lone_steps(settings: Settings) -> bool:
-    """Whether a server answers a push without waiting for other workers."""
-    return settings.quorum == 1 or settings.repeats
 
 
 def _check_ready(

@@ -1,6 +1,7 @@
 """A server's settings: checked once, and available as plain data for clients."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
@@ -32,6 +33,20 @@ class Staleness:
         factor = checks.number("the staleness factor", self.factor, at_most=1)
         object.__setattr__(self, "factor", factor)
         object.__setattr__(self, "exponent", checks.number("the staleness exponent", self.exponent))
+
+
+def damps(policy: Staleness) -> bool:
+    return policy.factor < 1 or policy.exponent > 0
+
+
+@functools.lru_cache
+def default_damping(servers: Staleness, limit: int | None = None) -> Staleness:
+    """For an asynchronous worker that has chosen none: its server's, or else 1 / (1 + s).
+
+    Undamped, momentum diverges. Among n equal workers that default is 1 / n, so their n steps add
+    up to one synchronous step.
+    """
+    return Staleness(limit, servers.factor, exponent=servers.exponent if damps(servers) else 1)
 
 
 class PlainSettings(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -120,6 +135,11 @@ class Settings:
     def has_no_quorum(self) -> bool:
         """Whether the quorum is 1 only because none was given."""
         return self.expected_updates_per_round is None and self.num_nodes is None
+
+    @property
+    def takes_lone_steps(self) -> bool:
+        """Whether a push is answered without waiting for other workers."""
+        return self.quorum == 1 or self.repeats
 
     def check_node(self, node: object, name: str = "node_id") -> int:
         last = checks.LARGEST_ID if self.num_nodes is None else self.num_nodes - 1

@@ -13,7 +13,7 @@ from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._base.wording import listed
 from .._protocol.messages import tensor_label
-from .._protocol.settings import Settings, Staleness
+from .._protocol.settings import Settings, Staleness, damps
 from .._protocol.stats import ParameterServerStats
 from .._protocol.strategy import AveragingStrategy
 from .._tensors.arrays import Array, ModelLike
@@ -266,7 +266,7 @@ class ParameterServer(ProcessBound):
 def _unused_by_update(settings: Settings, base_version: object) -> str | None:
     """A warning about a setting that a `submit_update` leaves without effect, if there is one."""
     policy = settings.staleness
-    if base_version is None and policy.limit is None and (policy.factor < 1 or policy.exponent):
+    if base_version is None and policy.limit is None and damps(policy):
         return (
             "the server's staleness has no effect on an update that does not say which version it "
             "was computed on; pass base_version="

@@ -8,14 +8,14 @@ from .._base import checks
 from .._base.closing import Closing
 from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
-from .._client.remote_model import RemoteModel, ServerOrClient, takes_lone_steps
+from .._client.remote_model import RemoteModel, ServerOrClient
 from .._native import Tensors
 from .._protocol.messages import Done, NoteRefusal, tensor_label
-from .._protocol.settings import Settings, Staleness
+from .._protocol.settings import Settings, Staleness, default_damping
 from .._tensors.arrays import Array, ModelLike
 from .._tensors.layout import Output
 from .._update.optimizers import OptimizerMap
-from ..errors import ServerRestartedError
+from ..errors import ServerRestartedError, StaleUpdateError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +23,11 @@ class AsyncSGDConfig:
     """`torch.optim.SGD`'s hyperparameters, and what to do with late gradients.
 
     A gradient's staleness `s` is the number of versions that others made while it was computed.
-    It is multiplied by `staleness_factor ** s`, and dropped if `s` is above `max_staleness`. None
-    drops nothing, which is what shards need. Workers share one momentum, on the server.
+    It is divided by 1 + s, unless the server has a damping of its own. A `staleness_factor`
+    multiplies it by `staleness_factor ** s` instead. It is dropped if `s` is above `max_staleness`;
+    None drops nothing, which is what shards need. Workers share one momentum, on the server.
 
-    This replaces the server's optimizer and staleness factor, and the lower of the two limits
+    This replaces the server's optimizer and any staleness factor, and the lower of the two limits
     applies. `AsyncSGD` warns where that overrides something that the server was given.
     """
 
@@ -34,12 +35,13 @@ class AsyncSGDConfig:
     momentum: float = 0.9
     weight_decay: float = 0.0
     max_staleness: int | None = None
-    staleness_factor: float = 0.9
+    staleness_factor: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("learning_rate", "momentum", "weight_decay"):
             checks.number(name, getattr(self, name))
-        checks.number("staleness_factor", self.staleness_factor, at_most=1)
+        if self.staleness_factor is not None:
+            checks.number("staleness_factor", self.staleness_factor, at_most=1)
         if self.max_staleness is not None:
             checks.integer("max_staleness", self.max_staleness)
 
@@ -49,8 +51,7 @@ class AsyncSGD(ProcessBound, Closing):
     """One worker of asynchronous training, on a thread or in a process. The constructor pulls.
 
     Every step goes to the server, which keeps the momentum and judges staleness atomically with
-    the update. A step is applied, or counted in `dropped_steps`, or raises. With n workers there
-    are n times the steps of synchronous training, so begin with its rate divided by n.
+    the update. A step is applied, or counted in `dropped_steps`, or raises.
 
     Args:
         config: This worker's hyperparameters.
@@ -71,19 +72,15 @@ class AsyncSGD(ProcessBound, Closing):
         self._optimizer = optim.SGD(
             config.learning_rate, momentum=config.momentum, weight_decay=config.weight_decay
         )
-        self._staleness = Staleness(config.max_staleness, config.staleness_factor)
+        self._config = config
         self._lock = threading.Lock()
-        self._lost_steps = 0  # to restarts of the server
+        self._dropped_steps = 0
         self._closed = False
         self._remote = remote = RemoteModel.connect(
-            parameter_server,
-            worker_id,
-            check=_check_quorum,
-            optimizer=self._optimizer,
-            staleness=self._staleness,
-            source="that of AsyncSGDConfig",
+            parameter_server, worker_id, check=_check_quorum
         )
         try:
+            remote.check_own(self._optimizer, self._staleness(), "that of AsyncSGDConfig")
             layout = remote.retrying(remote.core.layout)
             remote.attach(layout)
             # Pulls land in the spare and are then swapped in, so that one that fails tears nothing.
@@ -98,7 +95,7 @@ class AsyncSGD(ProcessBound, Closing):
     @property
     def dropped_steps(self) -> int:
         """The steps that were refused as too stale, or that met a restarted server."""
-        return self._remote.stale_steps + self._lost_steps
+        return self._dropped_steps
 
     def step(self, gradients: ModelLike, *, learning_rate: float | None = None) -> None:
         """Pushes gradients computed on `get_parameters()`, and takes the server's newest model.
@@ -119,13 +116,15 @@ class AsyncSGD(ProcessBound, Closing):
             if self._closed:
                 raise checks.ClosedError("this AsyncSGD is closed")
             remote, tensors = self._remote, self._bind(gradients)
-            stale = remote.stale_steps
+            staleness = self._staleness()
             try:
-                remote.step(tensors, self._spare, groups=optimizers, staleness=self._staleness)
-            except ServerRestartedError:
-                if remote.stale_steps == stale:  # or else it is counted already
-                    self._lost_steps += 1
-                remote.recover(self._parameters.tensors, self._spare)
+                remote.push_pull(tensors, self._spare, groups=optimizers, staleness=staleness)
+            except (StaleUpdateError, ServerRestartedError):
+                self._dropped_steps += 1
+                try:
+                    remote.pull(self._spare)
+                except ServerRestartedError:
+                    remote.recover(self._parameters.tensors, self._spare)
             self._parameters, self._spare = self._spare, self._parameters
 
     def get_parameters(self) -> list[Array]:
@@ -139,6 +138,12 @@ class AsyncSGD(ProcessBound, Closing):
 
     def _close_after(self, error: BaseException) -> None:
         self._close(dropped=True)
+
+    def _staleness(self) -> Staleness:
+        limit, factor = self._config.max_staleness, self._config.staleness_factor
+        if factor is None:
+            return default_damping(self._remote.core.settings.staleness, limit)
+        return Staleness(limit, factor)
 
     def _bind(self, gradients: ModelLike) -> Tensors:
         layout = self._remote.layout
@@ -154,7 +159,7 @@ class AsyncSGD(ProcessBound, Closing):
 
 
 def _check_quorum(settings: Settings) -> None:
-    if not takes_lone_steps(settings):
+    if not settings.takes_lone_steps:
         raise ValueError(
             "AsyncSGD needs a server with a quorum of 1, but this one's rounds wait for "
             f"{settings.quorum or 'all'} workers; give it expected_updates_per_round=1, or "

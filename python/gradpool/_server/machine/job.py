@@ -14,6 +14,7 @@ from ..._protocol.messages import (
     SyncNote,
     TakeRows,
 )
+from ..._protocol.settings import damps
 from ...errors import StaleUpdateError
 from . import records
 from .records import Contribution, Receipt
@@ -80,9 +81,8 @@ def _check_no_lone_steps(state: ServerState) -> None:
 def check_second_publisher(state: ServerState, node: int) -> None:
     """Raises if a server that was given no quorum would let one node's model replace another's."""
     settings = state.settings
-    damps = settings.staleness.factor < 1 or settings.staleness.exponent > 0
     averages = settings.averaging.kind in ("weighted", "arithmetic") and settings.optimizer is None
-    if settings.has_no_quorum and averages and not damps:
+    if settings.has_no_quorum and averages and not damps(settings.staleness):
         raise ValueError(
             f"the parameters from worker {node} would replace those from worker "
             f"{state.job.publisher}, since this server was given no quorum; to average them, start "

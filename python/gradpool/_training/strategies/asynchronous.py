@@ -5,14 +5,10 @@ import contextlib
 import sys
 from typing import Any
 
-from ..._client.remote_model import takes_lone_steps
 from ..._client.user_warnings import warn
-from ..._protocol.settings import Settings, Staleness
+from ..._protocol.settings import Settings, default_damping
 from ...errors import GradpoolError
 from .server_strategy import ServerStrategy, check_ranks
-
-# Among n equal ranks this is 1/n, so their n steps add up to one synchronous step.
-_DEFAULT_STALENESS = Staleness(exponent=1)
 
 
 class Asynchronous(ServerStrategy):
@@ -23,7 +19,7 @@ class Asynchronous(ServerStrategy):
 
     def check_rounds(self, settings: Settings) -> None:
         size = self.team.size
-        if not takes_lone_steps(settings) or (settings.num_nodes or size) < size:
+        if not settings.takes_lone_steps or (settings.num_nodes or size) < size:
             raise ValueError(
                 f"the asynchronous strategy needs a quorum of 1 and room for {size} ranks, but the "
                 f"server has num_nodes={settings.num_nodes} and a quorum of "
@@ -40,7 +36,8 @@ class Asynchronous(ServerStrategy):
         with self._watching as scope:
             # The server checks for NaNs, and no other rank is waiting on the answer.
             own = self._contribute(call, weight, scope, check_finite=False)
-            alone = not self._remote.core.settings.repeats  # in its round
+            settings = self._remote.core.settings
+            alone = not settings.repeats  # in its round
             if alone and own.weight not in (0, 1) and not self._warned_of_weight:
                 self._warned_of_weight = True
                 warn(
@@ -52,18 +49,12 @@ class Asynchronous(ServerStrategy):
             self._begin_step(own.synced)
             if own.weight == 0:  # an empty share, which a median would count as a vote for zero
                 return self._pull(own.synced.indices, scope)
-            self._push_pull(own, self._staleness(), scope, checked=False)
+            staleness = self.options.staleness or default_damping(settings.staleness)
+            self._push_pull(own, staleness, scope, checked=False)
 
     def release(self, failed: bool) -> None:
         atexit.unregister(self._join_at_exit)
         super().release(failed)
-
-    def _staleness(self) -> Staleness | None:
-        """What to push with. None leaves it to the server. Undamped, momentum diverges."""
-        servers = self._remote.core.settings.staleness
-        if self.options.staleness is None and servers.factor == 1 and not servers.exponent:
-            return _DEFAULT_STALENESS
-        return self.options.staleness
 
     def _uploads_late_edits(self) -> bool:
         return True  # any rank may be the first to step, and the server then refuses the others'

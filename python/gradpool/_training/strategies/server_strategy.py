@@ -372,9 +372,6 @@ class ServerStrategy(Strategy[Replica]):
             server,
             communicator.rank,
             check=self._check_settings,
-            optimizer=replica.server_optimizer(),
-            staleness=self.options.staleness,
-            source="DistributedOptimizer's own",
             compression=self.options.compression,
             scope=scope,
             timeout=communicator.settings.timeout,
@@ -382,6 +379,9 @@ class ServerStrategy(Strategy[Replica]):
             **options,
         )
         self._connected = True
+        remote.check_own(
+            replica.server_optimizer(), self.options.staleness, "DistributedOptimizer's own"
+        )
         remote.core.meters.calls = remote.core.meters.told = self.options.meter
         remote.attach(replica.layout, replica.bind().tensors if first else None, scope)
         remote.retrying(lambda: remote.core.set_member(True, scope))  # a ready client may have left

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from ..._base.wording import quoted
-from ..._client.remote_model import takes_lone_steps
 from ..._protocol.settings import Staleness
 from ..._update.optimizers import Optimizer, Optimizers, checked
 from ..._update.row_rules import check_optimizer
@@ -110,7 +109,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 brought = self._brought(client, stepped)
                 if not overflowed:
                     _push_unscaled(client, list(stepped), scale, weight, brought, staleness)
-                elif not takes_lone_steps(core_for(client).settings):
+                elif not core_for(client).settings.takes_lone_steps:
                     push(client, {}, 0.0, brought, staleness)
                 done += stepped
         except BaseException:

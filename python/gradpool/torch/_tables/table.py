@@ -15,7 +15,6 @@ from ..._client.base_versions import WholeVersions
 from ..._client.calls import ClientCalls
 from ..._client.client import ParameterServerClient, core_of
 from ..._client.core import ClientCore
-from ..._client.remote_model import takes_lone_steps
 from ..._protocol.settings import Staleness
 from ..._tensors.arrays import FLOATS, Array
 from ..._tensors.rows import row_ids, row_width
@@ -197,6 +196,6 @@ def push(
     holding = ClientCalls(core, versions).push_gradients(
         by_name, weight=weight, optimizer=optimizer, staleness=staleness
     )
-    if not takes_lone_steps(core.settings):
+    if not core.settings.takes_lone_steps:
         _in_a_round.add(core)
     return holding
