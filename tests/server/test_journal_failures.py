@@ -76,7 +76,7 @@ def enrol(generator, client):
 def hand_back(generator, client, version):
     layout, values = Layout.of({name: f32(generator.random()) for name in "ab"})
     position = JobPosition(version + generator.randrange(3), generator.randrange(100))
-    RemoteModel(core_of(client), layout).hand_back(values, position)
+    RemoteModel(core_of(client), layout).offer(values, position)
 
 
 def call_at_random(generator, server, clients, path):

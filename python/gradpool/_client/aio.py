@@ -2,23 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from .._base import checks
 from .._base.fixed_settings import fixed_settings
 from .._base.forks import ProcessBound
 from .._base.job_thread import JobThread
-from .._protocol.pulse import Report
-from .._protocol.settings import Staleness
-from .._protocol.stats import ParameterServerStats
-from .._tensors.arrays import Array, ModelLike
+from .._tensors.arrays import Array
 from .._tensors.compression import Compression, PullCompression
-from .._tensors.snapshot import Snapshot
 from .._transport import Cancelled, Deadline, Tls
-from .._update.optimizers import Optimizers
 from ..errors import ServerRestartedError
 from .base_versions import BaseVersions, ProvisionalVersions
 from .call_lock import QueuedCall
@@ -26,7 +22,23 @@ from .calls import ClientCalls
 from .client import id_in_token
 from .core import ClientCore, Server
 
+_Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+
+
+def _awaitable(
+    method: Callable[Concatenate[ClientCalls, _Arguments], _Result],
+) -> Callable[Concatenate["AsyncParameterServerClient", _Arguments], Coroutine[Any, Any, _Result]]:
+    """One of the blocking client's methods as a coroutine, with its signature and docstring."""
+
+    @functools.wraps(method)
+    async def call(
+        self: "AsyncParameterServerClient", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> _Result:
+        return await self._call(lambda calls: method(calls, *args, **kwargs))
+
+    call.__qualname__ = f"AsyncParameterServerClient.{method.__name__}"  # for asyncio's warnings
+    return call
 
 
 @fixed_settings()
@@ -80,84 +92,16 @@ class AsyncParameterServerClient(ProcessBound):
         """The one in use: "local", "shm" or "tcp". None until the client has connected."""
         return self._core.transport if self._connected else None
 
-    async def initialize_parameters(
-        self, parameters: ModelLike, *, buffers: Iterable[str] | None = None
-    ) -> bool:
-        """Sets the model unless the server has one, and returns whether it did."""
-        return await self._call(lambda c: c.initialize_parameters(parameters, buffers=buffers))
-
-    async def push_gradients(
-        self,
-        gradients: ModelLike,
-        *,
-        weight: float | None = None,
-        optimizer: Optimizers | None = None,
-        staleness: Staleness | None = None,
-        base_version: int | None = None,
-        report: Report | None = None,
-    ) -> int:
-        """Contributes gradients, and returns the version that holds or will hold them."""
-        return await self._call(
-            lambda c: c.push_gradients(
-                gradients,
-                weight=weight,
-                optimizer=optimizer,
-                staleness=staleness,
-                base_version=base_version,
-                report=report,
-            )
-        )
-
-    async def push_pull(
-        self,
-        gradients: ModelLike,
-        *,
-        out: ModelLike | None = None,
-        weight: float | None = None,
-        optimizer: Optimizers | None = None,
-        staleness: Staleness | None = None,
-        base_version: int | None = None,
-        report: Report | None = None,
-    ) -> dict[str, Array]:
-        """`push_gradients`, then `pull_parameters`, in one round trip."""
-        return await self._call(
-            lambda c: c.push_pull(
-                gradients,
-                out=out,
-                weight=weight,
-                optimizer=optimizer,
-                staleness=staleness,
-                base_version=base_version,
-                report=report,
-            )
-        )
-
-    async def submit_update(
-        self,
-        parameters: ModelLike,
-        *,
-        weight: float | None = None,
-        base_version: int | None = None,
-        report: Report | None = None,
-    ) -> bool:
-        """Contributes parameters. Returns whether that closed the round."""
-        return await self._call(
-            lambda c: c.submit_update(
-                parameters, weight=weight, base_version=base_version, report=report
-            )
-        )
-
-    async def pull_parameters(
-        self,
-        names: Iterable[str] | None = None,
-        *,
-        out: ModelLike | None = None,
-        min_version: int | None = None,
-    ) -> dict[str, Array]:
-        """Writable copies of some or all tensors, from a single version."""
-        return await self._call(
-            lambda c: c.pull_parameters(names, out=out, min_version=min_version)
-        )
+    initialize_parameters = _awaitable(ClientCalls.initialize_parameters)
+    push_gradients = _awaitable(ClientCalls.push_gradients)
+    push_pull = _awaitable(ClientCalls.push_pull)
+    submit_update = _awaitable(ClientCalls.submit_update)
+    pull_parameters = _awaitable(ClientCalls.pull_parameters)
+    snapshot = _awaitable(ClientCalls.snapshot)
+    gradient_arrays = _awaitable(ClientCalls.gradient_arrays)
+    force_aggregation = _awaitable(ClientCalls.force_aggregation)
+    get_server_stats = _awaitable(ClientCalls.get_server_stats)
+    leave = _awaitable(ClientCalls.leave)
 
     @overload
     async def pull_rows(
@@ -183,30 +127,10 @@ class AsyncParameterServerClient(ProcessBound):
             lambda c: c.pull_rows(either, indices, out=out, min_version=min_version)
         )
 
-    async def snapshot(self, *, min_version: int | None = None) -> Snapshot:
-        """A pull of read-only arrays, which copies nothing locally or over shared memory."""
-        return await self._call(lambda c: c.snapshot(min_version=min_version))
-
-    async def gradient_arrays(self) -> dict[str, Array]:
-        """Writable arrays, the same at each call, that shared memory can push without a copy."""
-        return await self._call(ClientCalls.gradient_arrays)
-
-    async def force_aggregation(self) -> None:
-        """Closes the round with what it has. With nothing pending, nothing happens."""
-        await self._call(ClientCalls.force_aggregation)
-
-    async def get_server_stats(self) -> ParameterServerStats:
-        """The server's counters. Those of shards are combined."""
-        return await self._call(ClientCalls.get_server_stats)
-
     def get_local_version(self) -> int:
         """The server's version in the last reply to an initialise, a contribution or a pull."""
         self._check_process()
         return self._core.version
-
-    async def leave(self) -> None:
-        """Ends this node's membership, so that rounds stop waiting for it until it contributes."""
-        await self._call(ClientCalls.leave)
 
     async def close(self) -> None:
         """Ends the calls in progress and disconnects. Rounds still wait for this node."""

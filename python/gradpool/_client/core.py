@@ -214,9 +214,6 @@ class ClientCore(ProcessBound):
             for proxy in self.backend.proxies:
                 proxy.rename(self.options)
 
-    def expect_ranks(self, count: int, scope: Deadline | None = None, *, first: bool) -> None:
-        self.ask(protocol.ExpectRanks(count, first), Done, scope)
-
     def residuals(self) -> list[Residuals]:
         """Error feedback's state for each server, until the next push. A pull may be under way."""
         return [each for proxy in self.backend.proxies if (each := proxy.residuals()) is not None]

@@ -14,7 +14,7 @@ from .._tensors.layout import Indices, Layout, Output
 from .._transport import Deadline
 from .._update.optimizers import OptimizerMap, Optimizers
 from .._update.state import State
-from ..errors import ServerRestartedError, StaleUpdateError
+from ..errors import ServerRestartedError
 from .backend import Answer, Push
 from .base_versions import VersionVector, WholeVersions
 from .call_lock import Call
@@ -216,9 +216,9 @@ class RemoteModel:
             match, since = self._matched(call), self.versions if versions is None else versions
             return match.our_indices(self.core.backend.changed_since(since, call, synced))
 
-    def gradient_tensors(self, scope: Deadline | None = None) -> Tensors:
+    def gradient_tensors(self) -> Tensors:
         """Writable tensors, the same memory at each call, that are the cheapest to push from."""
-        with self.core.call(scope) as call:
+        with self.core.call() as call:
             match = self._matched(call)
             arrays = match.theirs.by_name(self.core.gradient_arrays(call))
         return self.layout.write([arrays[name] for name in match.ours.names], "gradient {}").tensors
@@ -284,14 +284,12 @@ class RemoteModel:
         self.retrying(attempt)
 
     def hand_back(
-        self, latest: Tensors, position: PositionAt | JobPosition, scope: Deadline | None = None
+        self, latest: Tensors, position: PositionAt, scope: Deadline | None = None
     ) -> bool:
         """Gives a restarted server the wrapper's `latest` values, unless its own are as new.
 
         Returns whether it took them.
         """
-        if isinstance(position, JobPosition):
-            return self.offer(latest, position, scope)
         _log.warning("worker %d: the server has restarted", self.worker_id)
         self.check_settings(self.core.settings)
         self.enrol()

@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 
 from ..._base.closing import Closing
 from ..._client.core import ClientCore
+from ..._protocol.messages import Done, ExpectRanks
 from ..._protocol.stats import ElasticStats
 from ..._server.net.endpoint import serve
 from ..._server.parameter_server import ParameterServer, coordinator_of
@@ -40,7 +41,7 @@ class Replacements(Closing):
             self._client.connect()
             held.callback(self._client.close)
             # Or the first rank could finish a short job before the last has started.
-            self._client.expect_ranks(ranks, first=True)
+            self._client.ask(ExpectRanks(ranks, first=True), Done)
             self._held = held.pop_all()
         self.address = address
         self.variables = {"GRADPOOL_SERVER": address, REPLACEMENT: ""}
@@ -66,7 +67,7 @@ class Replacements(Closing):
         """Lowers how many ranks a job that has not begun waits for, since some have exited."""
         if ranks < self._expected:
             self._expected = ranks
-            self._ask(lambda scope: self._client.expect_ranks(ranks, scope, first=False))
+            self._ask(lambda scope: self._client.ask(ExpectRanks(ranks, first=False), Done, scope))
 
     def lost_rank_zero(self) -> bool:
         """Whether rank 0 died after the last step, so that nobody did what it had left to do."""
