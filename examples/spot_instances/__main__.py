@@ -2,7 +2,7 @@
 preempted, and the server's machine vanishes. Plots the held-out loss of streaming DiLoCo, plain
 DiLoCo and an all-reduce at each step.
 
-    python -m examples.spot_instances --plot docs/diloco.png
+    python -m examples.spot_instances --plot losses.png
 
 Run it from a checkout, with the privilege to make network namespaces: each host is one, on a bridge
 that leads nowhere else. A step is padded by a sleep to a fixed time, as an accelerator's is to its

@@ -245,8 +245,9 @@ def test_a_job_that_has_stopped_saves_what_one_process_has_by_then(path):
 
 def test_export_writes_what_the_module_loads_and_a_server_names_that_remedy(path):
     run, model, file = alone(path), build()[0], path.with_name("model.safetensors")
-    result = CliRunner().invoke(export, [str(path), str(file)])
-    assert result.exit_code == 0 and "tensors of step 15" in result.output
+    for source in str(path), path.as_uri():
+        result = CliRunner().invoke(export, [source, str(file)])
+        assert result.exit_code == 0 and "tensors of step 15" in result.output
     model.load_state_dict(safetensors.torch.load_file(file))
     assert torch.cat([model.weight[0], model.bias]).tolist() == run.weights.tolist()
     with pytest.raises(gp.CheckpointError, match=r"an elastic job's.*gradpool export"):

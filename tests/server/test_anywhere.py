@@ -4,8 +4,10 @@ import pathlib
 
 import pytest
 
+import gradpool as gp
 from gradpool._server.storage import anywhere
 from support import s3
+from support.servers import f32
 
 
 def round_trip(location):
@@ -26,7 +28,14 @@ def round_trip(location):
 
 def on_s3():
     with s3.server():
-        round_trip(f"s3://{s3.BUCKET}/run.safetensors")
+        round_trip(url := f"s3://{s3.BUCKET}/run.safetensors")
+        with pytest.raises(gp.CheckpointError, match=f"cannot load checkpoint '{url}'"):
+            gp.ParameterServer.load(url)
+        server = gp.ParameterServer()
+        server.initialize([f32(3)])
+        with anywhere.replacing(url) as path:
+            server.save(path)
+        assert gp.ParameterServer.load(url).snapshot()["0"] == 3
 
 
 def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):

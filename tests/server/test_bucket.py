@@ -74,6 +74,11 @@ def is_serving(endpoint):
     return coordinator_of(endpoint.server).serving.is_set()
 
 
+def unused_address():
+    with gp.serve(gp.ParameterServer()) as gone:
+        return gone.address
+
+
 def largest(contributions):
     return {name: np.max([c.tensors[name] for c in contributions], 0) for name in "ab"}
 
@@ -122,6 +127,22 @@ def test_takeovers_in_the_middle_of_rounds_change_no_bit(job, kind):
             second.reachable.clear()
     assert_same_bits(third.server.snapshot(), steady.snapshot())
     assert third.server.stats().total_pushes == 12
+
+
+def test_lossless_changes_stay_exact_across_takeovers(job):
+    model = [np.arange(5000, dtype="f")]
+    first, second = (job.serve(model, optimizer=None) for _ in range(2))
+    job.serve(model, optimizer=None, options={"takeover_after": 60})
+    writer, reader = job.client(0, compression="lossless"), job.client(pull_compression="lossless")
+    for step in range(9):
+        model[0][step::700] += 0.1
+        writer.submit_update(model)
+        assert_same_bits(reader.pull_parameters(), {"0": model[0]})
+        if step == 2:
+            first.reachable.clear()
+        elif step == 5:
+            second.close()
+    assert reader.get_server_stats().total_pushes == 9
 
 
 def test_a_replaced_server_acknowledges_and_shows_nothing_though_all_its_objects_are_gone(job):
@@ -306,6 +327,51 @@ def test_an_outage_of_the_store_times_no_round_out(job, monkeypatch):
     assert clients[1].push_pull([f32(-4)])["0"] == 3
 
 
+@pytest.mark.slow
+def test_clients_that_connect_during_an_outage_of_the_store_wait_it_out(job, monkeypatch):
+    monkeypatch.setattr(log, "_STALL_SECONDS", 0)
+    only = job.serve()
+    only.reachable.clear()
+    calls = [
+        job.threads.submit(gp.ParameterServerClient, address, node, connect_timeout=2)
+        for node, address in enumerate([only.address, f"{unused_address()}|{only.address}"])
+    ]
+    with pytest.raises(gp.ServerUnavailableError, match="waiting for its store"):
+        gp.ParameterServerClient(only.address, connect_timeout=2, timeout=3)
+    only.reachable.set()
+    for step, call in enumerate(calls, 1):
+        assert job.enter_context(call.result()).push_pull([f32(-1)])["0"] == step
+
+
+@pytest.mark.slow
+def test_clients_wait_for_a_standby_that_an_outage_of_the_store_holds_up(job, monkeypatch):
+    monkeypatch.setattr(store, "_OUTAGE_SECONDS", 0.05)
+    first, standby = job.serve(), job.serve(options={"takeover_after": 60})
+    folder = standby.objects._store
+    with mock.patch.object(folder, "get", wraps=folder.get, side_effect=OSError("503")) as get:
+        eventually(standby.objects.is_stalled)
+        first.close()
+        connecting = job.threads.submit(job.client, 0, connect_timeout=2)
+        assert not standby.wait(3) and not connecting.done()
+        get.side_effect = None
+    assert connecting.result().push_pull([f32(-1)])["0"] == 1
+
+
+def test_a_checkpoint_in_a_summed_round_reads_its_pushes_back_without_the_lock(job):
+    only = job.serve(num_nodes=2, deterministic=False)
+    runner = coordinator_of(only.server).runner
+    job.client(0).push_gradients([f32(-2)])
+    only.reachable.clear()
+    saving = job.threads.submit(only.server.save, job.url)
+    eventually(lambda: runner.log._queue)
+    job.threads.submit(runner.read, lambda: None).result(60)
+    only.reachable.set()
+    saving.result()
+    only.server.save(job.url)  # which deletes the push's first entry
+    with gp.ParameterServerClient(gp.ParameterServer.load(job.url), 1) as other:
+        assert other.push_pull([f32(-4)])["0"] == 3
+
+
 def test_a_slow_upload_of_a_checkpoint_times_no_round_out(job, monkeypatch):
     monkeypatch.setattr(log, "_STALL_SECONDS", 0)
     monkeypatch.setattr(saves, "_LEAST_BYTES", 1)
@@ -359,12 +425,30 @@ def test_a_server_that_learns_while_closing_that_it_was_replaced_shows_and_saves
     new.close()
     coordinator_of(old.server).storage._threads.clear()  # or closing would wait for its notes
     closing = job.threads.submit(old.close)
-    eventually(lambda: coordinator_of(old.server).runner.log is None)
+    eventually(lambda: coordinator_of(old.server).runner.log._releasing)
     old.reachable.set()
     assert isinstance(closing.exception(), gp.CheckpointError)
     for call in old.server.snapshot, lambda: old.server.save(job.url):
         with pytest.raises(gp.CheckpointError, match="another server has taken"):
             call()
+
+
+def test_a_push_that_races_with_closing_is_not_acknowledged_by_a_replaced_server(job):
+    old, new = job.serve(), job.serve()
+    old.reachable.clear()
+    eventually(lambda: is_serving(new))
+    coordinator_of(old.server).storage._threads.clear()
+    held, durable, closing = coordinator_of(old.server).runner.log, old.server._durable, []
+
+    def close_first(result):
+        closing.append(job.threads.submit(old.close))
+        eventually(lambda: held._releasing)
+        threading.Timer(0.1, old.reachable.set).start()
+        return durable(result)
+
+    with mock.patch.object(old.server, "_durable", close_first), pytest.raises(gp.CheckpointError):
+        old.server.submit_update(0, [f32(5)])
+    assert isinstance(closing[0].exception(), gp.CheckpointError)
 
 
 def test_a_folders_listing_never_lacks_both_an_object_and_its_successor(tmp_path):
@@ -408,14 +492,20 @@ def test_the_prefix_stays_within_a_few_checkpoints(job, size, monkeypatch):
     assert len(job.names("checkpoints")) == 1 and len(job.names("journal")) <= 2
 
 
-def test_an_overflow_leaves_the_last_good_checkpoint(job, caplog):
-    only = job.serve(check_finite=False, optimizer=None)
-    for value in 1, np.inf:
-        only.server.submit_update(0, [f32(value)])
-        only.server.save(job.url)
-    only.close()
+@pytest.mark.parametrize("taken_over", [False, True])
+def test_an_overflow_leaves_the_last_good_checkpoint(job, caplog, taken_over):
+    settings = {"check_finite": False, "optimizer": None, "options": {"takeover_after": 60}}
+    first, second = (job.serve(**settings) for _ in range(2))
+    for value in 1, 2:  # so the checkpoint that the standby began from is gone
+        first.server.submit_update(0, [f32(value)])
+        first.server.save(job.url)
+    (first if taken_over else second).close()
+    holder = second if taken_over else first
+    eventually(lambda: is_serving(holder))
+    holder.server.submit_update(0, [f32(np.inf)])
+    holder.close()
     [good] = (job.folder / "good").iterdir()
-    assert gp.ParameterServer.load(good).snapshot()["0"] == 1 and good.name in caplog.text
+    assert gp.ParameterServer.load(url := good.as_uri()).snapshot()["0"] == 2 and url in caplog.text
 
 
 def test_save_and_load_take_a_url_and_damage_is_refused_with_its_remedy(job):
@@ -476,13 +566,14 @@ def test_options_that_cannot_work_are_refused(options, reason):
 
 def test_a_client_names_what_each_address_is(job):
     first, standby = job.serve(), job.serve(options={"takeover_after": 60})
-    with gp.serve(gp.ParameterServer()) as gone:
-        pass
+    gone = unused_address()
     with pytest.raises(gp.ServerUnavailableError, match=f"{standby.address}: it is a standby"):
-        gp.ParameterServerClient(f"{gone.address}|{standby.address}", connect_timeout=1)
+        gp.ParameterServerClient(f"{gone}|{standby.address}", connect_timeout=1)
+    with pytest.raises(ValueError, match=r"standby is joined by \|"):
+        gp.ParameterServerClient([first.address, standby.address])
     with pytest.raises(ValueError, match="malformed address"):
         gp.ParameterServerClient(f"{first.address}|")
-    gp.ParameterServerClient(f"{gone.address}|{standby.address} | {first.address}").close()
+    gp.ParameterServerClient(f"{gone}|{standby.address} | {first.address}").close()
     eventually(lambda: all(each.name != "gradpool-failover" for each in threading.enumerate()))
 
 

@@ -51,7 +51,8 @@ class ParameterServerClient(ClientCalls, Closing):
         transport: "shm", "tcp", or "auto" for shared memory when the server is on this host and
             Unix sockets are allowed. A derived token always uses TCP.
         timeout: The most seconds that a whole call may take.
-        connect_timeout: The most seconds to spend connecting or reconnecting.
+        connect_timeout: The most seconds to spend connecting or reconnecting. While a server says
+            that it waits for its bucket, only `timeout` counts.
         compression: For dense gradients: "fp16", "bf16", "int8", "int4", `TopK` or `SparseLoCo`.
             What a push leaves out is added to later ones (error feedback), at its own share of a
             round but without its damping. That costs two float32 copies of the model, and ends with

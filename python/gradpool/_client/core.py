@@ -26,7 +26,7 @@ from .._tensors.compression import (
 from .._tensors.error_feedback import Residuals
 from .._tensors.layout import Layout, Output
 from .._tensors.snapshot import Snapshot
-from .._transport import Credentials, Deadline, Expired, Tls, check_transport
+from .._transport import Credentials, Deadline, Expired, Patience, Tls, check_transport
 from .._update.state import State
 from ..errors import NotInitializedError, ServerUnavailableError
 from .backend import GRACE_SECONDS, Answer, Backend, Push
@@ -153,7 +153,9 @@ class ClientCore(ProcessBound):
         seconds = self.options.connect_timeout + GRACE_SECONDS
         cut_short = scope is not None and scope.remaining() < seconds
         try:
-            deadline = Deadline(seconds) if scope is None else scope.within(seconds)
+            # A server that waits for its store has answered, so for that `timeout` is the limit.
+            longest = max(seconds, self.lock.timeout + GRACE_SECONDS)
+            deadline = Patience(seconds, (scope or Deadline()).within(longest))
             if visiting:
                 self._begin_as(None, deadline)
             self.backend.connect(deadline)

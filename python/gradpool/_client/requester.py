@@ -18,7 +18,7 @@ from .._protocol import messages as protocol
 from .._protocol.settings import PlainSettings, Settings
 from .._tensors.compression import Encoding
 from .._tensors.layout import Layout
-from .._transport import Broken, Cancelled, Deadline, Expired
+from .._transport import Broken, Cancelled, Deadline, Expired, Patience
 from ..errors import GradpoolError, ProtocolError, ServerRestartedError, ServerUnavailableError
 from .backend import GRACE_SECONDS, Answer, WaitExpired
 from .channels.channel import Channel
@@ -116,7 +116,7 @@ class Requester(abc.ABC):
         try:
             if not self._restart_unreported:
                 self._disconnect()
-            self._ensure(deadline.within(self._options.connect_timeout), deadline)
+            self._ensure(Patience(self._options.connect_timeout, deadline), deadline)
         finally:
             if interrupts:
                 self._state = INTERRUPTED
@@ -164,7 +164,7 @@ class Requester(abc.ABC):
         try:
             while True:
                 if resending or self._state is not IDLE or self._restart_unreported:
-                    outage = outage or deadline.within(self._options.connect_timeout)
+                    outage = outage or Patience(self._options.connect_timeout, deadline)
                     self._ensure(outage, deadline)
                     request, payload = self._resumed(request, payload, deadline)
                 began, resending = time.monotonic(), True

@@ -415,6 +415,10 @@ class StillWaiting(Message):
     reason: str
 
 
+class AwaitingStore(Message):
+    """Comes ahead of a reply, again and again, while an object store holds the server up."""
+
+
 class NotYet(Message):
     """A wait ran out. Any contribution that came with it was accepted."""
 
@@ -507,6 +511,7 @@ Reply: TypeAlias = (
     | PreviewPart
     | Acknowledged
     | StillWaiting
+    | AwaitingStore
     | NotYet
     | Stats
     | RecentHistory

@@ -58,6 +58,13 @@ class Storage(Protocol):
     def stats(self) -> StorageStats: ...
 
 
+class Following(Protocol):
+    def followed(self) -> tuple[bytes, Capture | None]:
+        """The run, and its closed rounds so far."""
+
+    def awaits_store(self) -> bool: ...
+
+
 class Coordinator:
     """Thread-safe.
 
@@ -65,7 +72,7 @@ class Coordinator:
         resumed: Whether the model came from a file.
         run: A random id, by which clients tell that the server has restarted.
         term: Grows with each server that holds a bucket's prefix. 0 without one.
-        following: On a standby, gives the run and the state that it has followed so far.
+        following: On a standby, how far it has come.
         serving: Set unless this is a standby.
         decoding: Under a running sum, held from a compressed push's decoding until it is in the
             sum, or each of the workers that push at once would have a decoded copy.
@@ -79,7 +86,7 @@ class Coordinator:
         self.run = secrets.token_bytes(16)
         self.storage: Storage | None = None
         self.term = 0
-        self.following: Callable[[], tuple[bytes, Capture | None]] | None = None
+        self.following: Following | None = None
         self.serving = threading.Event()
         self.serving.set()
         self.connections = Connections()
@@ -125,7 +132,7 @@ class Coordinator:
 
     # A standby
 
-    def stand_by(self, following: Callable[[], tuple[bytes, Capture | None]]) -> None:
+    def stand_by(self, following: Following) -> None:
         self.following = following
         self.serving.clear()
 

@@ -6,6 +6,7 @@ from typing import TypeAlias
 from .._base import checks
 from .parameter_server import ParameterServer, checkpointer_of, coordinator_of
 from .storage.bucket import keeper as bucket
+from .storage.bucket.layout import is_written
 from .storage.bucket.store import is_url
 from .storage.checkpoint import resolve
 from .storage.schedule import Schedule
@@ -15,7 +16,7 @@ Keeper: TypeAlias = Schedule | bucket.BucketKeeper
 
 def is_saved(checkpoint: str) -> bool:
     """Whether there is something to resume from."""
-    return bucket.exists(checkpoint) if is_url(checkpoint) else os.path.exists(checkpoint)
+    return is_written(checkpoint) if is_url(checkpoint) else os.path.exists(checkpoint)
 
 
 def check_options(

@@ -6,6 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
 from .._base import checks
@@ -27,7 +28,7 @@ from .machine.records import Contribution
 from .machine.state import ServerState
 from .report import report
 from .round_watch import RoundRecord, RoundWatch
-from .storage import checkpoint
+from .storage import anywhere, checkpoint
 from .storage.bucket import keeper as bucket
 from .storage.bucket.store import is_url
 
@@ -309,10 +310,11 @@ def resume(
     use_journal: bool = True,
 ) -> _Server:
     """Loads a checkpoint into a new server. `adjust` turns the saved settings into its own."""
-    if is_url(path):
-        server._core = bucket.load(server._checkpointer, str(path), adjust, use_journal)
-    else:
-        server._core = server._checkpointer.load(path, adjust, use_journal)
+    with anywhere.reading_if_file(str(path)) if is_url(path) else nullcontext(path) as file:
+        if file is None:
+            server._core = bucket.load(server._checkpointer, str(path), adjust, use_journal)
+        else:
+            server._core = server._checkpointer.load(file, adjust, use_journal)
     if unused := server._core.settings.unused():
         warnings.warn(unused, stacklevel=3)
     return server

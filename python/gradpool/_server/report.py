@@ -22,7 +22,7 @@ def report(coordinator: Coordinator) -> ParameterServerStats:
     coordinator.runner.tick(may_run_rule=False)
     coordinator.runner.trim()
     following, storage = coordinator.following, coordinator.storage
-    followed = None if following is None else following()[1]
+    followed = None if following is None else following.followed()[1]
     stats = coordinator.read(_stats, coordinator) if followed is None else stats_of(followed)
     return stats if storage is None else dataclasses.replace(stats, storage=storage.stats())
 

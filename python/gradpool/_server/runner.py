@@ -58,10 +58,11 @@ class Log(Protocol):
     def resolve(self, applied: bool) -> None:
         """Keeps the proposed record for good, or drops it. Does nothing if there is none."""
 
-    def sync(self, since: float = math.inf) -> None:
+    def sync(self, since: float = math.inf, meanwhile: Callable[[], None] | None = None) -> None:
         """Returns once every change so far will outlive the server. Raises JournalFailedError.
 
-        `since` is when the caller's request came, by `monotonic`.
+        `since` is when the caller's request came, by `monotonic`. `meanwhile` is called several
+        times a second while an object store holds it up.
         """
 
 
@@ -203,10 +204,10 @@ class Runner:
         finally:
             self._lock.release()
 
-    def sync(self) -> None:
+    def sync(self, meanwhile: Callable[[], None] | None = None) -> None:
         """Returns once the log, if there is one, holds all that the caller can have seen."""
         if (log := self.log) is not None:
-            log.sync()
+            log.sync(math.inf, meanwhile)
 
     def _released(self, call: Callable[[], _Result]) -> _Result:
         """Lets others in during a slow call. For use inside a change, with no record in flight."""

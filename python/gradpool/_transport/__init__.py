@@ -3,7 +3,7 @@
 from .address import Address, is_loopback
 from .connection import Broken, Connection, Stalled, too_long
 from .credentials import Credentials, Principal, Tls
-from .deadline import Cancelled, Deadline, Expired
+from .deadline import Cancelled, Deadline, Expired, Patience
 from .dial import check_transport, dial, dial_any
 from .listener import Listener
 from .tokens import Claims
@@ -18,6 +18,7 @@ __all__ = [
     "Deadline",
     "Expired",
     "Listener",
+    "Patience",
     "Principal",
     "Stalled",
     "Tls",

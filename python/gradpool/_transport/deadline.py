@@ -33,6 +33,9 @@ class Deadline:
         """A deadline that ends with this one, or after `seconds` if that is sooner."""
         return Deadline(min(seconds, self.remaining()), self)
 
+    def renew(self) -> None:
+        """The peer has shown that it lives, which matters only to a `Patience`."""
+
     def check_cancelled(self) -> None:
         if self.cancelled:
             raise Cancelled
@@ -46,3 +49,18 @@ class Deadline:
         if left <= 0:
             raise Expired
         return min(left, SLICE)
+
+
+class Patience(Deadline):
+    """A limit on a peer's silence, which each `renew` starts again. It ends with its parent."""
+
+    __slots__ = ("_seconds",)
+    _parent: Deadline
+
+    def __init__(self, seconds: float, parent: Deadline) -> None:
+        super().__init__(min(seconds, parent.remaining()), parent)
+        self._seconds = seconds
+
+    def renew(self) -> None:
+        self._parent.renew()
+        self.at = min(monotonic() + self._seconds, self._parent.at)

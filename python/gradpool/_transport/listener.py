@@ -192,7 +192,9 @@ class Listener:
         except GradpoolError as error:
             _log.warning("refused %s: %s", connection.peer, error)
         except (Broken, Expired) as error:
-            level = logging.WARNING if isinstance(error.__cause__, ssl.SSLError) else logging.DEBUG
+            # A client that finds the server at another of its addresses hangs up in mid-handshake.
+            failed = isinstance(error.__cause__, ssl.SSLError) and "EOF" not in str(error.__cause__)
+            level = logging.WARNING if failed else logging.DEBUG
             _log.log(level, "no handshake from %s: %s", connection.peer, str(error) or "too slow")
         finally:
             with self._lock:

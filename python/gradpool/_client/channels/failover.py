@@ -183,6 +183,10 @@ class _Search(Deadline):
                 reply = protocol.decode_reply(connection.receive(self.within(_SILENT_SECONDS)))
                 if isinstance(reply, protocol.Failure):
                     raise reply.error()
+                if isinstance(reply, protocol.AwaitingStore):
+                    self._reasons[address] = "it is waiting for its store"
+                    self._call.renew()
+                    continue
                 if not isinstance(reply, protocol.Serving):
                     raise ProtocolError(f"the server at {address} sent {type(reply).__name__}")
                 if reply.term is not None:

@@ -10,7 +10,7 @@ from ..._native import Tensors
 from ..._protocol import messages as protocol
 from ..._protocol.messages import Reply, Request
 from ..._tensors.layout import Indices, Layout
-from ..._transport import Address, Broken, Connection, Credentials, Deadline, dial
+from ..._transport import Address, Broken, Connection, Credentials, Deadline, Expired, dial
 from ..._transport.segments import LARGE_BYTES
 from ...errors import ProtocolError
 from .failover import ServerAddresses
@@ -149,8 +149,14 @@ class SocketChannel:
 
     def _reply(self, connection: Connection, deadline: Deadline) -> Reply:
         """The next reply, after whatever the server sends ahead of it."""
+        reply = None
         while True:
-            reply = protocol.decode_reply(connection.receive(deadline))
+            try:
+                reply = protocol.decode_reply(connection.receive(deadline))
+            except Expired:
+                if type(reply) is protocol.AwaitingStore:
+                    raise Expired(f"{self.name} is waiting for its store") from None
+                raise
             if type(reply) is protocol.PreviewPart:
                 self._large.take_preview(connection, deadline)
             elif type(reply) is protocol.Acknowledged:
@@ -158,6 +164,8 @@ class SocketChannel:
                     self.on_acknowledged(reply.holding)
             elif type(reply) is protocol.StillWaiting:
                 _log.warning("on %s, %s", self.name, printable(reply.reason))
+            elif type(reply) is protocol.AwaitingStore:
+                deadline.renew()
             else:
                 return reply
 

@@ -11,12 +11,20 @@ from .partition import Part, partition
 _log = logging.getLogger("gradpool.client")
 
 
-def check_settings(proxies: Sequence[ServerProxy]) -> None:
-    """Raises unless the servers are distinct, and have equal settings that suit shards."""
-    first, settings = proxies[0], proxies[0].settings
+def check_distinct(proxies: Sequence[ServerProxy]) -> None:
     for position, proxy in enumerate(proxies):
         if twin := next((other for other in proxies[:position] if other.run == proxy.run), None):
-            raise ValueError(f"{twin.channel.name} and {proxy.channel.name} are the same server")
+            raise ValueError(
+                f"{twin.channel.name} and {proxy.channel.name} are the same server, or one is the "
+                "other's standby; a list is for shards, and a standby is joined by |, as in 'a|b'"
+            )
+
+
+def check_settings(proxies: Sequence[ServerProxy]) -> None:
+    """Raises unless the servers are distinct, and have equal settings that suit shards."""
+    check_distinct(proxies)
+    first, settings = proxies[0], proxies[0].settings
+    for proxy in proxies:
         for name, value in vars(proxy.settings).items():
             if name == "expected_updates_per_round" and proxy.settings.quorum == settings.quorum:
                 continue

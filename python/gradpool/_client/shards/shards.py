@@ -62,6 +62,7 @@ class Shards:
 
     def connect(self, deadline: Deadline) -> None:
         self._each(lambda _, proxy: proxy.connect(deadline), deadline)
+        shard_checks.check_distinct(self.proxies)  # first, since a standby would answer no more
         setup.check_list(self._fan_out, deadline)
 
     def ask(self, request: protocol.Request, expected: type[Answer], deadline: Deadline) -> Answer:

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from time import monotonic
@@ -61,6 +62,7 @@ class Session:
         self._node, self._instance = hello.node, hello.instance
         self._tell_caller = tell_caller
         self._caller = check_caller, lambda news: tell_caller(protocol.StillWaiting(news))
+        self._tell_of_store = functools.partial(tell_caller, protocol.AwaitingStore())
         self._was_optional = state.rounds.can_spare(hello.node)
         if hello.arriving:  # at an empty server, there is no job yet for it to hold up
             self._was_optional &= state.model is not None
@@ -83,7 +85,11 @@ class Session:
             self.welcome.description = self._description()
         if hello.arriving:
             self.welcome.status = self._status()
-        self._runner.sync()
+        try:
+            self._runner.sync(self._tell_of_store)
+        except Broken:
+            self.close(dropped=True)
+            raise
 
     def close(self, dropped: bool) -> None:
         self._coordinator.arbiter.stop_expecting(self._connection)
@@ -135,7 +141,7 @@ class Session:
             return self._failure(error), None
         # After the answer is made, so that it shows nothing that a power cut could take back.
         if (log := self._runner.log) is not None:
-            log.sync(came)
+            log.sync(came, self._tell_of_store)
         if answer[1] is not None:
             self.traffic.sent += answer[1].nbytes
         return answer
@@ -155,7 +161,7 @@ class Session:
         if not isinstance(error, GradpoolError | ValueError | TypeError | MemoryError | OSError):
             _log.error("a request failed unexpectedly", exc_info=error)
         failure = protocol.Failure.of(error, self._state.applied(self._instance))
-        self._runner.sync()
+        self._runner.sync(self._tell_of_store)
         return failure
 
     # Pushes

@@ -1,9 +1,9 @@
 """What a connection gets from a server that may not be the one that serves."""
 
-import itertools
+import math
 
 from ..._protocol import messages as protocol
-from ..._transport import Broken, Connection
+from ..._transport import Broken, Connection, Deadline
 from ..coordinator import Coordinator
 from ..report import report
 from . import roles
@@ -17,9 +17,15 @@ _NEWS = protocol.StillWaiting(
 
 def announce(connection: Connection, coordinator: Coordinator) -> None:
     """Answers `AwaitServing`, once this server serves, and has confirmed that with its store."""
-    _await_takeover(connection, coordinator, protocol.encode(protocol.Serving(None)))
-    coordinator.runner.sync()
-    connection.send(protocol.encode(protocol.Serving(coordinator.term, coordinator.run)), None)
+
+    def tell(news: protocol.Reply) -> None:
+        connection.send(protocol.encode(news), None)
+
+    while (following := coordinator.following) is not None:
+        tell(protocol.AwaitingStore() if following.awaits_store() else protocol.Serving(None))
+        _await_takeover(connection, coordinator, protocol.STANDBY_TICK_SECONDS)
+    coordinator.runner.sync(lambda: tell(protocol.AwaitingStore()))
+    tell(protocol.Serving(coordinator.term, coordinator.run))
 
 
 def hold(connection: Connection, coordinator: Coordinator, opening: object) -> None:
@@ -29,7 +35,8 @@ def hold(connection: Connection, coordinator: Coordinator, opening: object) -> N
         return _await_takeover(connection, coordinator)
     visits = opening.node is None and opening.run is None
     if visits and following is not None:
-        reply: protocol.Reply = protocol.Welcome(following()[0], coordinator.settings.plain(), 0, 0)
+        run = following.followed()[0]
+        reply: protocol.Reply = protocol.Welcome(run, coordinator.settings.plain(), 0, 0)
         while True:
             connection.send(protocol.encode(reply), None)
             request = protocol.decode_request(connection.receive(None))
@@ -49,11 +56,10 @@ def hold(connection: Connection, coordinator: Coordinator, opening: object) -> N
         raise Broken("the standby has taken over")  # so the client asks again, in a real session
 
 
-def _await_takeover(connection: Connection, coordinator: Coordinator, tick: bytes = b"") -> None:
-    for count in itertools.count():
-        if coordinator.serving.wait(_LOOK_SECONDS if count else 0):
-            return
+def _await_takeover(
+    connection: Connection, coordinator: Coordinator, seconds: float = math.inf
+) -> None:
+    limit = Deadline(seconds)
+    while limit.remaining() and not coordinator.serving.wait(_LOOK_SECONDS):
         if connection.readable():
             raise Broken("the client hung up while it waited")
-        if tick and count % round(protocol.STANDBY_TICK_SECONDS / _LOOK_SECONDS) == 0:
-            connection.send(tick, None)

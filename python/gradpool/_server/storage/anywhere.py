@@ -7,7 +7,9 @@ import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...errors import CheckpointError
 from . import files
+from .bucket.layout import is_written
 from .bucket.store import ObjectStore, checked_url, is_url
 
 
@@ -21,9 +23,18 @@ def reading(location: str | os.PathLike[str]) -> Iterator[str | None]:
         yield path if os.path.exists(path) else None
         return
     bucket, name = _object(str(location))
-    with tempfile.TemporaryDirectory(prefix="gradpool-") as folder:
-        copy = os.path.join(folder, "file")
-        yield copy if bucket.download(name, copy) else None
+    with bucket.downloaded(name) as copy:
+        yield copy
+
+
+@contextlib.contextmanager
+def reading_if_file(location: str) -> Iterator[str | None]:
+    """`reading`, where a URL may also be a server's prefix. That gives None."""
+    with contextlib.ExitStack() as stack:
+        if (path := _local(location)) is None and not is_written(location):
+            with contextlib.suppress(CheckpointError, ValueError):  # as if only it may be read
+                path = stack.enter_context(reading(location))
+        yield path if path and os.path.isfile(path) and os.path.getsize(path) else None
 
 
 @contextlib.contextmanager

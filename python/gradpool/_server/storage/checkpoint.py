@@ -70,7 +70,6 @@ class KnownPrefix(NamedTuple):
     token: bytes | None  # of the journal's last batch
     run: bytes
     revision: tuple[int, int]  # the version, and how many contributions were pending
-    checkpoint: tuple[str, set[str]] | None  # its name, and the arrays in it that are not finite
 
 
 class Checkpointer:

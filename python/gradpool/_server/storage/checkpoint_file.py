@@ -86,22 +86,45 @@ def drafted(
     """
 
     def publish() -> str:
-        with open(draft, "r+b") as file:
-            stored = _stored_checksum(_header(file))
-            checksum = _computed_checksum(file, stored)
-            file.seek(stored.start(1))
-            file.write(checksum)
+        checksum = _seal(draft)
         put_in_place()
-        return checksum.decode()
+        return checksum
 
+    with _writing(path), files.drafted(path, like=like, trial=trial) as (draft, put_in_place):
+        _stream(draft, arrays, manifest, requires)
+        yield publish
+
+
+def write_temporary(
+    path: str, arrays: dict[str, Array], manifest: str, requires: Collection[str]
+) -> None:
+    """Writes a file that is only to be sent on, and so need never reach the disk."""
+    with _writing(path):
+        _stream(path, arrays, manifest, requires)
+        _seal(path)
+
+
+def _stream(path: str, arrays: dict[str, Array], manifest: str, requires: Collection[str]) -> None:
+    if _header_fits(arrays, manifest):
+        safetensors.numpy.save_file(arrays, path, _metadata(requires) | {_MANIFEST_KEY: manifest})
+    else:
+        _save_packed(path, arrays, manifest, _metadata([*requires, "packed"]))
+
+
+def _seal(path: str) -> str:
+    """Fills in the checksum, and returns it."""
+    with open(path, "r+b") as file:
+        stored = _stored_checksum(_header(file))
+        checksum = _computed_checksum(file, stored)
+        file.seek(stored.start(1))
+        file.write(checksum)
+    return checksum.decode()
+
+
+@contextlib.contextmanager
+def _writing(path: str) -> Iterator[None]:
     try:
-        with files.drafted(path, like=like, trial=trial) as (draft, put_in_place):
-            if _header_fits(arrays, manifest):
-                metadata = _metadata(requires) | {_MANIFEST_KEY: manifest}
-                safetensors.numpy.save_file(arrays, draft, metadata)
-            else:
-                _save_packed(draft, arrays, manifest, _metadata([*requires, "packed"]))
-            yield publish
+        yield
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise unwritable(path, error) from error
 

@@ -114,8 +114,7 @@ class Destination:
             if own is not None and own.checksum == checkpoint_file.peek(path).checksum:
                 before = own.non_finite
             else:
-                arrays, text, _ = checkpoint_file.read(path)
-                before = loading.decoded(path, text).non_finite(arrays)
+                before = loading.non_finite_in(path)
         except CheckpointError:
             names = listed(sorted(non_finite))
             _log.error(

@@ -5,7 +5,7 @@ so a replay judges nothing again and reads no clock. Files and buckets store the
 """
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -86,13 +86,17 @@ def carried(state: ServerState) -> Iterator[tuple[Record, Payload, PushedTensors
             yield record, payload, None
         elif payload.tensors is not None:
             yield record, payload, payload
-        elif payload.read_back is not None:
-            yield record, _pushed(state, record.contribution, payload.read_back()), payload
         else:
-            raise ValueError(
-                "a journal cannot begin in the middle of a round under deterministic=False; serve "
-                "before the first contribution, call force_aggregation(), or pass journal=False"
-            )
+            yield record, _pushed(state, record.contribution, read_back_of(payload)()), payload
+
+
+def read_back_of(summed: PushedTensors) -> Callable[[], Array]:
+    if summed.read_back is None:
+        raise ValueError(
+            "a journal cannot begin in the middle of a round under deterministic=False; serve "
+            "before the first contribution, call force_aggregation(), or pass journal=False"
+        )
+    return summed.read_back
 
 
 def decode_payload(state: ServerState, record: Record, stored: Array) -> Payload:

@@ -173,7 +173,7 @@ class Journal:
             segment.take_back(start)
         self._proposed_at = None
 
-    def sync(self, since: float = math.inf) -> None:
+    def sync(self, since: float = math.inf, meanwhile: object = None) -> None:
         """Returns once every change so far would survive a power cut."""
         try:
             if self._segment is not None:

@@ -96,6 +96,12 @@ def decoded(path: str, text: str) -> Manifest:
         return msgspec.json.decode(text, type=Manifest)
 
 
+def non_finite_in(path: str) -> set[str]:
+    """The arrays of the checkpoint at `path` that have overflowed."""
+    arrays, text, _ = checkpoint_file.read(path)
+    return decoded(path, text).non_finite(arrays)
+
+
 def is_elastic_jobs(path: str, text: str) -> bool:
     """Whether `text` is the manifest of an elastic job, whose file has the same container."""
     with damage_refused(path):

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +24,7 @@ _ATTEMPTS = 50  # while the holder deletes objects faster than they can be read
 _AHEAD, _AHEAD_BYTES = 16, 64 << 20  # the objects that a load asks for at once
 _POLL_SECONDS = 0.25
 _DOUBT_SECONDS = 1.0  # of silence, after which it looks whether it has only fallen behind
-_MISSED_BEATS = 3  # at least, whatever this server's own patience
+_MISSED_BEATS = 2  # at least, whatever this server's own patience
 
 
 class _Overtaken(Exception):
@@ -40,7 +38,6 @@ class JournalReader:
         number: That of the next object.
         token: That of the last batch, or None if there has been none.
         holder: "none" if the last holder has released the prefix, or there has been none.
-        checkpoint: The one that it loaded, and the arrays in it that are not finite.
     """
 
     def __init__(self, store: ObjectStore) -> None:
@@ -48,7 +45,6 @@ class JournalReader:
         self.token: bytes | None = None
         self.holder: Literal["none", "holding", "fenced"] = "none"
         self.run = b""
-        self.checkpoint: tuple[str, set[str]] | None = None
         self._store = store
         self._replays = False
         self._replay: Replay | None = None
@@ -90,8 +86,7 @@ class JournalReader:
         for _ in range(_ATTEMPTS):
             seen.append(checkpoints := layout.listing(self._store, layout.CHECKPOINTS))
             journal = layout.listing(self._store, layout.JOURNAL)
-            # A first start that was killed leaves its checkpoint, with nothing acknowledged.
-            if not any(e.size for e in journal) and all(e.number == 1 for e in checkpoints):
+            if not layout.holds_a_job(journal, checkpoints):
                 self._replay, self.token, self.holder = None, None, "none"
                 self.number = journal[-1].number + 1 if journal else 1
                 return
@@ -141,18 +136,13 @@ class JournalReader:
         return True
 
     def _download(self, name: str) -> tuple[Capture, list[Array]] | None:
-        with tempfile.TemporaryDirectory(prefix="gradpool-") as folder:
-            path, url = os.path.join(folder, "checkpoint"), f"{self._store.url}/{name}"
-            if not self._store.download(name, path):
+        with self._store.downloaded(name) as path:
+            if path is None:
                 return None
-            try:
-                arrays, text, _ = checkpoint_file.read(path)
-            except CheckpointError as error:
-                raise CheckpointError(str(error).replace(path, url)) from error
-        manifest = loading.decoded(url, text)
-        self.checkpoint = name, manifest.non_finite(arrays)
-        with loading.damage_refused(url):
-            return manifest.capture(), manifest.in_order(arrays)
+            arrays, text, _ = checkpoint_file.read(path)
+            manifest = loading.decoded(path, text)
+            with loading.damage_refused(path):
+                return manifest.capture(), manifest.in_order(arrays)
 
     def _read_next(self) -> bool:
         return self._take_in(self._store.get(layout.batch_name(self.number)))
@@ -266,9 +256,7 @@ class JournalReader:
         return True
 
     def is_overtaken(self) -> bool:
-        """Whether the next object may be missing only because it has been deleted."""
-        checkpoints = layout.listing(self._store, layout.CHECKPOINTS)
-        return any(each.number > self.number for each in checkpoints)
+        return layout.has_checkpoint_after(self._store, self.number)
 
     def _reread(self) -> None:
         (self.load if self._replays else self.skip_to_end)()

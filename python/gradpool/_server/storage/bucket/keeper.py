@@ -95,8 +95,7 @@ class BucketKeeper:
         if follower.token is None:
             return
         if self._may_stand_by:
-            revision = state.rounds.version, len(state.rounds.pending)
-            if revision != (known.revision if known else (0, 0)):
+            if _revision(state) != (known.revision if known else (0, 0)):
                 raise CheckpointError(
                     f"{self.url!r} holds a job, and a standby would give up this server's own "
                     "steps for it; use a new server, or choose another prefix"
@@ -129,7 +128,7 @@ class BucketKeeper:
             if self._known.pop(self.url, None):  # what it has loaded would only take up memory
                 self._drop_model()
             self._runner.log = _StandingBy(self.url)
-            coordinator.stand_by(self._followed)
+            coordinator.stand_by(self)
             self._spawn(lambda: self._stand_by(on_serving))
         self._coordinator.storage = self
         self._store.persist(True)
@@ -173,6 +172,12 @@ class BucketKeeper:
 
     # A standby
 
+    def followed(self) -> tuple[bytes, Capture | None]:
+        return self._follower.run or self._coordinator.run, self._follower.capture()
+
+    def awaits_store(self) -> bool:
+        return self._store.is_stalled()
+
     def _stand_by(self, on_serving: Callable[[], None]) -> None:
         try:
             while self._follower.await_turn(self._patience, self._stopping, self._check_origin):
@@ -184,14 +189,13 @@ class BucketKeeper:
                 self._runner.log = _StandingBy(self.url)
         except Exception as error:
             if not self._stopping.is_set():
-                self._failure = CheckpointError(f"the standby has stopped: {error or repr(error)}")
+                self._failure = CheckpointError(
+                    f"the standby has stopped: {str(error) or repr(error)}"
+                )
 
     def _drop_model(self) -> None:
         coordinator = self._coordinator
         self._runner.read(coordinator.adopt, ServerState(coordinator.settings), coordinator.run)
-
-    def _followed(self) -> tuple[bytes, Capture | None]:
-        return self._follower.run or self._coordinator.run, self._follower.capture()
 
     def _check_followed(self) -> None:
         """It is better to fail now than at the takeover."""
@@ -221,8 +225,7 @@ class BucketKeeper:
         log = ObjectLog(
             self._store, coordinator, follower.number, follower.token if followed else None
         )
-        last = follower.checkpoint or (known.checkpoint if known else None)
-        checkpoints = saves.Saves(self._store, coordinator, log, self._every, last)
+        checkpoints = saves.Saves(self._store, coordinator, log, self._every)
         if followed is None:
             resumes = known is not None and known.token == follower.token
             if not self._begin_history(log, checkpoints, known.run if known and resumes else None):
@@ -251,7 +254,7 @@ class BucketKeeper:
             log.begin_segment()
 
     def _begin_history(self, log: ObjectLog, checkpoints: saves.Saves, run: bytes | None) -> bool:
-        def attach() -> Callable[[], None]:
+        def attach() -> Callable[[], int]:
             coordinator.run = run or coordinator.run
             send = checkpoints.prepare(first=True)
             self._runner.log = log
@@ -265,34 +268,36 @@ class BucketKeeper:
             if not claimed:
                 log.fail(f"this server could not take {self.url!r}")
                 self._runner.log, coordinator.run = None, own_run
+        if claimed:
+            saves.delete_replaced(self._store, log.term, keep_previous=True)
         return claimed
 
     def _release(self, log: ObjectLog, checkpoints: saves.Saves) -> None:
-        def end() -> Callable[[], None]:
+        def end() -> Callable[[], int]:
+            """Keeps the lock until the store has every change, or a call might return before."""
             try:
                 return checkpoints.prepare()
             finally:
                 log.release()
-                self._runner.log = None
+                if log.failure is None:  # or else it goes on refusing calls
+                    known = KnownPrefix(log.token, coordinator.run, _revision(coordinator.state))
+                    self._known[self.url], self._runner.log = known, None
 
-        coordinator, state = self._coordinator, self._coordinator.state
+        coordinator = self._coordinator
         self._runner.set_recorder(checkpoints, False)
         try:
-            if log.failure is None:  # or else it goes on refusing calls
-                revision = state.rounds.version, len(state.rounds.pending)
-                self._runner.read(end)()
+            if log.failure is None:
+                number = self._runner.read(end)()
                 log.join()
                 checkpoints.join()
-                known = KnownPrefix(log.token, coordinator.run, revision, checkpoints.last)
-                self._known[self.url] = known
                 if self.stats().standby is None:  # which may still be reading, and will do this
-                    saves.delete_before(self._store, checkpoints.floor)
+                    saves.delete_replaced(self._store, number, keep_previous=False)
         finally:
             self._store.close()
             log.join()
             checkpoints.join()
-            if log.failure is not None:  # it may have learnt only now that it was replaced
-                self._runner.log = log
+            if log.failure is None:
+                self._runner.log = None
             # Clients must not take a later run for the one that the prefix resumes.
             coordinator.run, coordinator.term = secrets.token_bytes(16), 0
 
@@ -337,11 +342,15 @@ class _StandingBy:
     def resolve(self, applied: bool) -> None:
         pass
 
-    def sync(self, since: float = math.inf) -> None:
+    def sync(self, since: float = math.inf, meanwhile: object = None) -> None:
         raise CheckpointError(
             f"this server is a standby for {self._url!r}; call the one that serves, through a "
             "client with both addresses, joined by |"
         )
+
+
+def _revision(state: ServerState) -> tuple[int, int]:
+    return state.rounds.version, len(state.rounds.pending)
 
 
 def _in_place_of(own: Settings) -> Adjust:
@@ -370,14 +379,6 @@ def _refuse_in_use(url: str) -> NoReturn:
 # Without an endpoint
 
 
-def exists(url: str) -> bool:
-    """Whether a server has ever written a prefix."""
-    store = ObjectStore(url)
-    return any(each.size for each in layout.listing(store, layout.JOURNAL)) or any(
-        each.number > 1 for each in layout.listing(store, layout.CHECKPOINTS)
-    )
-
-
 def load(checkpointer: Checkpointer, url: str, adjust: Adjust, use_journal: bool) -> Coordinator:
     """A server with what a prefix holds. It only reads, so another may be serving there."""
     follower = JournalReader(store := ObjectStore(url))
@@ -390,9 +391,7 @@ def load(checkpointer: Checkpointer, url: str, adjust: Adjust, use_journal: bool
         raise CheckpointError(f"cannot load {store.url!r}: no server has saved there")
     if (settings := loading.adjusted(store.url, state.settings, adjust)) != state.settings:
         state = replay.with_settings(state, settings)
-    revision = state.rounds.version, len(state.rounds.pending)
-    known = KnownPrefix(follower.token, follower.run, revision, follower.checkpoint)
-    checkpointer.prefixes[store.url] = known
+    checkpointer.prefixes[store.url] = KnownPrefix(follower.token, follower.run, _revision(state))
     _log.info("loaded version %d from %r", state.rounds.version, store.url)
     coordinator = Coordinator(state)
     coordinator.end_outage(restarted=True)
@@ -417,17 +416,14 @@ def save(coordinator: Coordinator, checkpointer: Checkpointer, url: str) -> None
     upload, token = coordinator.read(saves.CheckpointUpload, coordinator), secrets.token_bytes(16)
     if not follower.fence():
         _refuse_in_use(store.url)
-    upload.send(store, name := layout.checkpoint_name(follower.number, token))
+    upload.send(store, follower.number, token)
     head = entries.Head(token, None, secrets.token_bytes(16), upload.capture, 0)
     described = [(entries.encode_message(head), 0)]
     batch = layout.Batch(follower.number, token, None, described, head=True, released=True)
-    stored = layout.pack(store, follower.number, batch, bytearray())
+    stored = layout.pack(store, follower.number, batch, [])
     taken = store.create(layout.batch_name(follower.number), stored) == "taken"
     if taken or follower.is_overtaken():
         _refuse_in_use(store.url)
-    if known and known.checkpoint:
-        saves.keep_if_spoiled(store, known.checkpoint, upload)
-    saves.delete_before(store, follower.number)
-    revision, checkpoint = (upload.capture.version, 0), (name, upload.non_finite)
-    checkpointer.prefixes[store.url] = KnownPrefix(token, b"", revision, checkpoint)
+    saves.delete_replaced(store, follower.number, keep_previous=False)
+    checkpointer.prefixes[store.url] = KnownPrefix(token, b"", (upload.capture.version, 0))
     _log.info("saved version %d to %r", upload.capture.version, store.url)

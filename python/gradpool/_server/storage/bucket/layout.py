@@ -12,7 +12,7 @@ import numpy as np
 from ...._protocol.messages import Count, Identity
 from ...._tensors.arrays import Array
 from ...machine.records import Amount, Stored
-from .store import ObjectStore
+from .store import Data, ObjectStore
 
 FORMAT = 1
 JOURNAL, LARGE, CHECKPOINTS, GOOD = "journal", "large", "checkpoints", "good"
@@ -62,25 +62,40 @@ def checkpoint_name(number: int, token: bytes) -> str:
     return f"{CHECKPOINTS}/{number:020}-{token.hex()}.safetensors"
 
 
-def number_in(name: str) -> int:
-    return int(name.partition("/")[2].partition("-")[0])
-
-
 def listing(store: ObjectStore, folder: str) -> list[Named]:
     """A folder's numbered objects, in order."""
     found = ((_NAME.fullmatch(name), size) for name, size in store.sizes(folder).items())
     return sorted(Named(int(m[1]), bytes.fromhex(m[2] or ""), m[0], n) for m, n in found if m)
 
 
-def pack(store: ObjectStore, number: int, batch: Batch, payloads: bytearray) -> bytearray:
-    """The object's bytes, which take over the payloads' memory. Large ones are uploaded now."""
-    if len(payloads) > _INLINE_BYTES:
-        store.put(_large_name(number, batch), payloads)
-        batch.large, payloads = zlib.crc32(payloads), bytearray()
+def holds_a_job(journal: list[Named], checkpoints: list[Named]) -> bool:
+    """A first start that was killed leaves its checkpoint, with nothing acknowledged."""
+    return any(each.size for each in journal) or any(each.number > 1 for each in checkpoints)
+
+
+def is_written(url: str) -> bool:
+    store = ObjectStore(url)
+    return holds_a_job(listing(store, JOURNAL), listing(store, CHECKPOINTS))
+
+
+def has_checkpoint_after(store: ObjectStore, number: int) -> bool:
+    """If so, an object of that number may be missing only because it has been deleted."""
+    return any(each.number > number for each in listing(store, CHECKPOINTS))
+
+
+def pack(store: ObjectStore, number: int, batch: Batch, payloads: list[Data]) -> bytearray:
+    """The object's bytes, which may take over the first payload's. Large ones are uploaded now."""
+    first, *rest = payloads or [b""]
+    stored = first if isinstance(first, bytearray) else bytearray(first)
+    for each in rest:
+        stored += each
+    if len(stored) > _INLINE_BYTES:
+        store.put(_large_name(number, batch), stored)
+        batch.large, stored = zlib.crc32(stored), bytearray()
     described = msgspec.msgpack.encode(batch)
-    payloads += described + _FOOTER.pack(len(described), FORMAT, _MAGIC)
-    payloads += zlib.crc32(payloads).to_bytes(_CRC_BYTES, "little")
-    return payloads
+    stored += described + _FOOTER.pack(len(described), FORMAT, _MAGIC)
+    stored += zlib.crc32(stored).to_bytes(_CRC_BYTES, "little")
+    return stored
 
 
 def describe(stored: memoryview) -> Batch:

@@ -22,17 +22,17 @@ import numpy as np
 from ...._tensors.arrays import Array
 from ....errors import CheckpointError
 from ...coordinator import Coordinator
-from ...machine.capture import count_carried
+from ...machine.capture import carried_records, count_carried
 from ...machine.payloads import PushedTensors
 from ...machine.records import Record
 from ...machine.state import Payload
 from ...runner import JournalFailedError
 from .. import entries
 from . import layout
-from .store import ObjectStore
+from .store import Data, ObjectStore
 
 _QUEUED_BYTES = 256 << 20  # past which a push waits for the put in progress
-_STALL_SECONDS = 1.0  # of one request, after which the workers' deadlines stand still
+_STALL_SECONDS = 0.5  # of waiting, after which the workers' deadlines stand still
 _LOOK_SECONDS = 0.1
 
 
@@ -41,10 +41,10 @@ class QueuedEntry:
     """An entry on its way to the store."""
 
     message: bytes
-    size: int
-    payload: bytearray | None  # until it is stored
+    size: int = 0  # of the payload, if that is in memory
+    payload: Callable[[], Data] = bytes  # from the store, once it is there
     token: bytes = b""  # of a head, which begins a batch and gives it this token
-    place: tuple[int, int] | None = None  # its object's number and its index there, once stored
+    number: int = 0  # of its object, once it is stored
 
 
 class ObjectLog:
@@ -72,7 +72,6 @@ class ObjectLog:
         self._queue: list[QueuedEntry] = []  # those being put included
         self._asked = 0.0  # someone needs to know that it held the prefix at this time, or later
         self._confirmed = -math.inf  # and it did at this
-        self._busy_since = math.inf  # when the request in progress began
         self._releasing = False
         self._ended = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -85,11 +84,11 @@ class ObjectLog:
         return full and not self._ended.is_set()
 
     def make_room(self, size: int) -> None:
-        self._await(lambda: not self.lacks_room(size), stalled_at=monotonic())
+        self._await(lambda: not self.lacks_room(size))
 
     def propose(self, record: Record, payload: Payload) -> None:
         if self.failure is None:  # or else nothing is acknowledged, and so nothing need be refused
-            self._proposed = self._entry(record, payload, payload), threading.get_ident()
+            self._proposed = self._entry(record, payload), threading.get_ident()
 
     def resolve(self, applied: bool) -> None:
         """Only a change that has been made joins the queue, so nothing is ever taken back."""
@@ -100,7 +99,7 @@ class ObjectLog:
                 self.bytes += proposed[0].size + len(proposed[0].message)
             self._work.notify_all()
 
-    def sync(self, since: float = math.inf) -> None:
+    def sync(self, since: float = math.inf, meanwhile: Callable[[], None] | None = None) -> None:
         since, proposed = min(since, monotonic()), self._proposed
         # Its new version may be visible already. A signal handler cannot wait for its own thread.
         if proposed is not None and proposed[1] != threading.get_ident():
@@ -110,7 +109,10 @@ class ObjectLog:
             if since > self._asked:
                 self._asked = since
                 self._work.notify_all()
-        self._await(lambda: self._confirmed >= since and all(each.place for each in last))
+        self._await(
+            lambda: self._confirmed >= since and all(each.number for each in last),
+            meanwhile=meanwhile,
+        )
 
     # For the keeper
 
@@ -119,27 +121,24 @@ class ObjectLog:
         coordinator, token = self._coordinator, secrets.token_bytes(16)
         state, saved = coordinator.state, coordinator.capture()[0]
         head = entries.Head(token, None, coordinator.run, saved, count_carried(state))
-        first = QueuedEntry(entries.encode_message(head), 0, bytearray(), token)
-        carried = [self._entry(*each) for each in entries.carried(state)]
+        first = QueuedEntry(entries.encode_message(head), token=token)
+        carried = [self._entry(*each) for each in carried_records(state)]
         with self._lock:
             self._queue += [first, *carried]
             self._work.notify_all()
         return first
 
     def number_of(self, entry: QueuedEntry) -> int:
-        self._await(lambda: entry.place is not None)
-        assert entry.place is not None
-        return entry.place[0]
+        self._await(lambda: entry.number > 0)
+        return entry.number
 
-    def claim(self, *, release: bool = False) -> bool:
+    def claim(self) -> bool:
         """Puts the first object, and returns whether that has made this server the holder."""
-        self._releasing = release
         if not self._put_batch():
             return False
         # A server that was long away may find a number free because its object has been deleted.
         # That happens only once a later checkpoint is in place.
-        checkpoints = layout.listing(self._store, layout.CHECKPOINTS)
-        return not any(each.number > self.term for each in checkpoints)
+        return not layout.has_checkpoint_after(self._store, self.term)
 
     def start(self, heartbeat_seconds: float) -> None:
         for target in self._keep_putting, functools.partial(self._keep_beating, heartbeat_seconds):
@@ -147,10 +146,11 @@ class ObjectLog:
             self._threads[-1].start()
 
     def release(self) -> None:
-        """Ends the log with what has queued, and lets a standby take over at once."""
+        """Puts what has queued, ends the log, and so lets a standby take over at once."""
         with self._lock:
             self._releasing = True
             self._work.notify_all()
+        self._ended.wait()
 
     def join(self) -> None:
         for thread in self._threads:
@@ -180,10 +180,10 @@ class ObjectLog:
                         f"another server has taken {self._store.url!r} over, so this one has "
                         "stopped; nothing that it acknowledged is lost"
                     )
-        except (CheckpointError, MemoryError) as error:
+        except (CheckpointError, MemoryError, ValueError) as error:
             self.fail(
-                f"{error or 'out of memory'}; the server has stopped, and the next resumes from "
-                "what it had acknowledged"
+                f"{str(error) or 'out of memory'}; the server has stopped, and the next resumes "
+                "from what it had acknowledged"
             )
         finally:
             if not self._ended.is_set():
@@ -194,20 +194,18 @@ class ObjectLog:
         with self._lock:
             rest = itertools.takewhile(lambda each: not each.token, self._queue[1:])
             taken, began = [*self._queue[:1], *rest], monotonic()
-            released, self._busy_since = self._releasing and len(taken) == len(self._queue), began
+            released = self._releasing and len(taken) == len(self._queue)
         head = taken[0].token if taken else b""
-        described = [(each.message, each.size) for each in taken]
-        token = head or secrets.token_bytes(16)
+        token, payloads = head or secrets.token_bytes(16), [each.payload() for each in taken]
+        described = [(e.message, len(payload)) for e, payload in zip(taken, payloads, strict=True)]
         batch = layout.Batch(self.term, token, self.token, described, bool(head), released)
-        payloads = (taken[0].payload if taken else None) or bytearray()  # so one push is not copied
-        for each in taken[1:]:
-            payloads += each.payload or b""
         stored = layout.pack(self._store, self._number, batch, payloads)
         if (outcome := self._store.create(layout.batch_name(self._number), stored)) == "taken":
             return False
         with self._lock:
             for index, each in enumerate(taken):
-                each.place, each.payload = (self._number, index), None
+                each.payload = _as_bytes(layout.read_payload, self._store, self._number, index)
+                each.number = self._number
             del self._queue[: len(taken)]
             self._number, self.token, self.batches = self._number + 1, token, self.batches + 1
             # A second attempt may have found its own first one deleted, by a successor.
@@ -217,7 +215,7 @@ class ObjectLog:
         return True
 
     def _confirm(self) -> bool:
-        self._busy_since = began = monotonic()
+        began = monotonic()
         if self._store.exists(layout.batch_name(self._number)):
             return False
         with self._lock:
@@ -225,7 +223,7 @@ class ObjectLog:
         return True
 
     def _note_reply(self, confirmed: float) -> None:
-        self._confirmed, self._busy_since = max(self._confirmed, confirmed), math.inf
+        self._confirmed = max(self._confirmed, confirmed)
         self._coordinator.runner.start_clock()
         self._replied.notify_all()
 
@@ -254,9 +252,9 @@ class ObjectLog:
         self,
         condition: Callable[[], bool],
         news: threading.Condition | None = None,
-        stalled_at: float = math.inf,
+        meanwhile: Callable[[], None] | None = None,
     ) -> None:
-        """`stalled_at` is for a wait on other requests than the log's, such as a checkpoint's."""
+        began = monotonic()
         while True:
             with self._lock:
                 if self.failure is not None:
@@ -264,21 +262,26 @@ class ObjectLog:
                 if condition():
                     return
                 # No round times out, and no worker is lost, for the time that the store costs.
-                if monotonic() - min(self._busy_since, stalled_at) > _STALL_SECONDS:
+                if stalled := monotonic() - began > _STALL_SECONDS:
                     self._coordinator.runner.stop_clock()
                 (news or self._replied).wait(_LOOK_SECONDS)
+            if stalled and meanwhile is not None:
+                meanwhile()
 
-    def _entry(self, record: Record, payload: Payload, pending: Payload) -> QueuedEntry:
-        """A copy, since the tensors' memory is reused as soon as their round has closed."""
-        message, pieces = entries.encode(self._coordinator.state, record, payload)
-        copy = bytearray().join(pieces)
-        entry = QueuedEntry(message, len(copy), copy)
-        if isinstance(pending, PushedTensors):
-            pending.read_back = functools.partial(self._read_back, entry)
+    def _entry(self, record: Record, payload: Payload) -> QueuedEntry:
+        if isinstance(payload, PushedTensors) and payload.tensors is None:
+            # It is in a running sum. The log's thread reads it back, which may take long.
+            entry = QueuedEntry(
+                entries.encode_message(record), 0, _as_bytes(entries.read_back_of(payload))
+            )
+        else:  # a copy, since the tensors' memory is reused as soon as their round has closed
+            message, pieces = entries.encode(self._coordinator.state, record, payload)
+            copy = bytearray().join(pieces)
+            entry = QueuedEntry(message, len(copy), lambda: copy)
+        if isinstance(payload, PushedTensors):
+            payload.read_back = lambda: np.frombuffer(entry.payload(), np.uint8)
         return entry
 
-    def _read_back(self, entry: QueuedEntry) -> Array:
-        if (queued := entry.payload) is not None:
-            return np.frombuffer(queued[: entry.size], np.uint8)
-        assert entry.place is not None
-        return layout.read_payload(self._store, *entry.place)
+
+def _as_bytes(read: Callable[..., Array], *arguments: object) -> Callable[[], Data]:
+    return lambda: read(*arguments).data

@@ -1,11 +1,12 @@
 """Checkpoints in an object store, and deleting what they make useless."""
 
+import contextlib
 import logging
 import math
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from pathlib import Path
 from time import monotonic
 
@@ -14,7 +15,7 @@ import msgspec
 from ...._base.wording import listed
 from ....errors import CheckpointError
 from ...coordinator import Coordinator
-from .. import checkpoint_file
+from .. import checkpoint_file, loading
 from ..checkpoint import PendingSave, failure_logged
 from ..journal import tensor_bytes
 from ..manifest import Manifest
@@ -48,10 +49,34 @@ class CheckpointUpload:
         if not pending.detach():
             self._write()
 
-    def send(self, store: ObjectStore, name: str) -> None:
+    def send(
+        self, store: ObjectStore, number: int, token: bytes, known: Set[str] = frozenset()
+    ) -> None:
+        """`known` are arrays that were not finite in the checkpoint before."""
         with self._folder:
             self._write()
-            store.put(name, Path(self._path))
+            if self.non_finite - known:
+                self._keep_last_good(store, number)
+            store.put(layout.checkpoint_name(number, token), Path(self._path))
+
+    def _keep_last_good(self, store: ObjectStore, number: int) -> None:
+        """Copies the checkpoint before aside, if that is finite where this one is not."""
+        if (last := _checkpoint_before(store, number)) is None:
+            return
+        aside, spoiled = last.name.replace(layout.CHECKPOINTS, layout.GOOD, 1), []
+        with store.downloaded(last.name) as path:
+            with contextlib.suppress(CheckpointError):  # a damaged one is not worth keeping
+                spoiled = sorted(self.non_finite - loading.non_finite_in(path)) if path else []
+            if path and spoiled:
+                store.put(aside, Path(path))
+        if spoiled:
+            _log.error(
+                "version %d has overflowed: it has NaNs or infinities in %s. The last good "
+                "checkpoint is %r",
+                self.capture.version,
+                listed(spoiled),
+                f"{store.url}/{aside}",
+            )
 
     def _write(self) -> None:
         pending, self._pending = self._pending, None
@@ -60,7 +85,7 @@ class CheckpointUpload:
             arrays = dict(zip(manifest.array_names(), pending.arrays, strict=True))
             self.non_finite = manifest.non_finite(arrays)
             text = msgspec.json.encode(manifest).decode()
-            checkpoint_file.write(self._path, arrays, text, manifest.requires())
+            checkpoint_file.write_temporary(self._path, arrays, text, manifest.requires())
 
 
 class Saves:
@@ -70,28 +95,19 @@ class Saves:
     the last stays, with its journal, for whoever is still reading that.
 
     Attributes:
-        floor: The number of the last checkpoint.
         saved: The version of the last checkpoint, and when it was in place.
     """
 
     def __init__(
-        self,
-        store: ObjectStore,
-        coordinator: Coordinator,
-        log: ObjectLog,
-        every: int | None,
-        last: tuple[str, set[str]] | None,
+        self, store: ObjectStore, coordinator: Coordinator, log: ObjectLog, every: int | None
     ) -> None:
-        """`last` is the checkpoint before, with the arrays in it that are not finite."""
-        self.floor = 0 if last is None else min(layout.number_in(last[0]), log.term - 1)
         self.saved: tuple[int, float] | None = None
         self._store, self._coordinator, self._log, self._every = store, coordinator, log, every
-        self.last = last
+        self._non_finite: set[str] = set()  # in the last checkpoint
         self._wanted = True  # the journal of an earlier holder may be long
         self._began_at = 0, 0  # the log's bytes and batches at the last checkpoint
         self._round_began_at = 0  # its batches at the last version
         self._thread: threading.Thread | None = None
-        self._sending = threading.Lock()
 
     def capture(self, version: int) -> None:
         log, interval = self._log, self._interval()
@@ -125,18 +141,21 @@ class Saves:
                     log.limit(math.inf)
                     raise CheckpointError(f"cannot save a checkpoint: {error}") from error
 
-    def prepare(self, *, first: bool = False) -> Callable[[], None]:
-        """Captures a checkpoint, with the lock, and returns the function that sends it without.
+    def prepare(self, *, first: bool = False) -> Callable[[], int]:
+        """Captures a checkpoint, with the lock. The result sends it without, and gives its number.
 
         The `first` goes up before its head, since there is no other for a reader to begin from.
         """
 
-        def send() -> None:
+        def send() -> int:
             try:
-                number = log.term if first else log.number_of(head)
-                upload.send(self._store, name := layout.checkpoint_name(number, head.token))
-                with self._sending:
-                    self._note_sent(upload, name, number)
+                number, version = log.term if first else log.number_of(head), upload.capture.version
+                upload.send(self._store, number, head.token, self._non_finite)
+                self.saved, self._non_finite = (version, monotonic()), upload.non_finite
+                _log.debug("saved version %d to %r", version, self._store.url)
+                if not first:  # which does not count yet
+                    delete_replaced(self._store, number, keep_previous=True)
+                return number
             finally:
                 log.limit(math.inf)
 
@@ -152,35 +171,16 @@ class Saves:
     def _interval(self) -> int:
         return max(_CHECKPOINT_SIZES * tensor_bytes(self._coordinator.state), _LEAST_BYTES)
 
-    def _note_sent(self, upload: CheckpointUpload, name: str, number: int) -> None:
-        version = upload.capture.version
-        if number > self.floor:
-            if self.last is not None:
-                keep_if_spoiled(self._store, self.last, upload)
-            before, self.floor, self.saved = self.floor, number, (version, monotonic())
-            self.last = name, upload.non_finite
-            delete_before(self._store, before)
-        _log.debug("saved version %d to %r", version, self._store.url)
 
-
-def keep_if_spoiled(store: ObjectStore, last: tuple[str, set[str]], new: CheckpointUpload) -> None:
-    """Copies the last checkpoint aside if the new one has NaNs or infinities where it has none."""
-    if spoiled := sorted(new.non_finite - last[1]):
-        aside = last[0].replace(layout.CHECKPOINTS, layout.GOOD, 1)
-        with tempfile.NamedTemporaryFile(prefix="gradpool-") as file:
-            if store.download(last[0], file.name):
-                store.put(aside, Path(file.name))
-        _log.error(
-            "version %d has overflowed: it has NaNs or infinities in %s. The last good checkpoint "
-            "is %r",
-            new.capture.version,
-            listed(spoiled),
-            f"{store.url}/{aside}",
-        )
-
-
-def delete_before(store: ObjectStore, floor: int) -> None:
+def delete_replaced(store: ObjectStore, number: int, *, keep_previous: bool) -> None:
     """Deletes all that a checkpoint replaces, but the fences, which a server may yet run into."""
+    if keep_previous:
+        number = previous.number if (previous := _checkpoint_before(store, number)) else 0
     folders = layout.CHECKPOINTS, layout.JOURNAL, layout.LARGE
     found = (each for folder in folders for each in layout.listing(store, folder))
-    store.delete([each.name for each in found if each.number < floor and each.size])
+    store.delete([each.name for each in found if each.number < number and each.size])
+
+
+def _checkpoint_before(store: ObjectStore, number: int) -> layout.Named | None:
+    checkpoints = layout.listing(store, layout.CHECKPOINTS)
+    return max((each for each in checkpoints if each.number < number), default=None)

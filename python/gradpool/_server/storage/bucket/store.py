@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import shutil
+import tempfile
 import threading
 import time
 import urllib.parse
@@ -79,8 +80,13 @@ class ObjectStore:
         self.url = url = checked_url(url)
         self._store = _Folder(url) if url.startswith("file:") else _Cloud(url)
         self.outages = 0  # grows with each failure of a request that has taken a while
+        self._asked: dict[int, float] = {}  # when each thread began the request that it is making
         self._persists = False
         self._closed = threading.Event()
+
+    def is_stalled(self) -> bool:
+        """Whether a request has been slow or failing for a while."""
+        return monotonic() - min(self._asked.copy().values(), default=math.inf) > _OUTAGE_SECONDS
 
     def persist(self, on: bool) -> None:
         """Whether it never gives up. A server that has started outlasts any outage."""
@@ -104,8 +110,16 @@ class ObjectStore:
         """Replaces an object whole. A large one goes in parts."""
         self._retried("write", self._store.put, name, data)
 
-    def download(self, name: str, path: str) -> bool:
-        return self._retried("read", self._store.download, name, path)
+    @contextlib.contextmanager
+    def downloaded(self, name: str) -> Iterator[str | None]:
+        """A temporary copy's path, or None. The block's errors come to name the object instead."""
+        with tempfile.TemporaryDirectory(prefix="gradpool-") as folder:
+            path = os.path.join(folder, "object")
+            try:
+                yield path if self._retried("read", self._store.download, name, path) else None
+            except CheckpointError as error:
+                error.args = (str(error).replace(path, f"{self.url}/{name}"),)
+                raise
 
     def delete(self, names: list[str]) -> None:
         if names:
@@ -144,9 +158,10 @@ class ObjectStore:
 
     def _retried(self, verb: str, request: Callable[..., _Result], *arguments: Any) -> _Result:
         began, pause, long_wait, warned = math.inf, 0.02, LongWait(), False
-        asked = monotonic()
+        asked, thread = monotonic(), threading.get_ident()
         while True:
             try:
+                self._asked[thread] = asked
                 return request(*arguments)
             except OSError as error:
                 failure = f"cannot {verb} {self.url!r}: {printable(error.strerror or str(error))}"
@@ -156,6 +171,8 @@ class ObjectStore:
                 hopeless = isinstance(error, _Hopeless) or waited > _PATIENCE_SECONDS
                 if (hopeless and not self._persists) or self._closed.wait(pause):
                     raise CheckpointError(failure) from error
+            finally:
+                self._asked.pop(thread, None)
             if long_wait.is_due(waited) or (not warned and waited > 2):
                 _log.warning("%s; trying again", failure)
                 warned = True
@@ -251,7 +268,10 @@ def _explained(error: Exception) -> OSError:
     number = int(status[1]) if status else 0
     detail = f"{number} {code[1]}" if code else " ".join(text.split())[:300]
     kind = type(error).__name__
-    if number in (401, 403) or kind in ("PermissionDeniedError", "UnauthenticatedError"):
+    if "incorrectly configured region" in text or "AuthorizationHeaderMalformed" in detail:
+        return _Hopeless("the bucket is in another region; set $AWS_REGION to that one")
+    refused = number in (401, 403) or detail in ("400 ExpiredToken", "400 InvalidToken")
+    if refused or kind in ("PermissionDeniedError", "UnauthenticatedError"):
         return _Hopeless(
             f"the store refuses these credentials ({detail}); check the cloud's variables"
         )
