@@ -237,7 +237,9 @@ class Reducer {
   }
 
   void reduce_whole() {
+    const bool own_mean = team_.size() == 1 && options_.op == Op::kMean;
     for_produced({0, layout_.bytes()}, [&](const Piece& piece) {
+      if (own_mean && source_.at(piece) == target(piece)) return;
       find_inputs(piece, &Exchange::Message::shared);
       void* const outputs[] = {target(piece)};
       reduction_->apply(Reduction::Stage::kWhole, piece, inputs_, outputs);

@@ -103,9 +103,9 @@ class TorchReplica(ModuleTensors, Replica):
         self.averageable = {index: p for index, p in self.parameters.items() if p.numel()}
         sparse = {self.layout.index[name] for name in self.inventory.sparse_tables()}
         self.tables = sparse if self.collective else None
-        alone = team.size == 1 and not team.elastic  # so its own gradients are the mean
+        alone = team.size == 1 and not team.elastic  # and will stay so
         self.in_backward = self.collective and self.options.average == "backward" and not alone
-        self.passes.averaged.keeps = not alone
+        self.passes.averaged.keeps = team.size > 1
         self.co_optimizers = CoOptimizers.of(team, self.options)
         self.co_optimizers.add(self)
 
