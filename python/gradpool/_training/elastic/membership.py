@@ -137,16 +137,17 @@ class RankMembership(ProcessBound):
     def started(self, team: Team, steps: int) -> None:
         """Notes that this rank now has the job's model.
 
-        The first time, it waits for the server to know, unless that is down. If the job's first
-        ranks all died before it did, a newcomer would silently begin again.
+        Rank 0, which every step needs, first waits for the server to know, unless that is down. If
+        the job's first ranks all died before it did, a newcomer would silently begin again.
         """
         with self._changed:
             self.team, self.steps, self.standing = team, steps, "member"
             if self._port is not None:
                 self._port.lent = False
             self._reporter.hurry()
-            self._changed.wait_for(lambda: self._known_as_member, self._settings.lost_after / 2)
-            self._known_as_member = True
+            if team.rank == 0:
+                self._changed.wait_for(lambda: self._known_as_member, self._settings.lost_after / 2)
+                self._known_as_member = True
 
     def abandon(self) -> None:
         """Leaves the present generation's group, so that the others give it up too."""
