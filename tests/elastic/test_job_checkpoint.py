@@ -2,9 +2,11 @@
 
 import errno
 import json
+import os
 import pathlib
 import shutil
 import tempfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +19,8 @@ import gradpool as gp
 import gradpool.torch
 from gradpool._cli.export.command import export
 from gradpool._server.storage import checkpoint_file, files
+from gradpool._server.storage.bucket.store import ObjectStore
+from gradpool._training.elastic.shelf import shelf_at
 from support import s3
 from support.elastic_jobs import COUNT, FEATURES, SIZE, arbiter, die, gradient, momentum_sgd
 from support.loader_jobs import build, check, one_process, train
@@ -41,8 +45,8 @@ def alone(checkpoint, hook=lambda where, opt: None, settings=None, **options):
         return train(hook, elastic=elastic, **options)
 
 
-def stop_at(step):
-    return lambda where, opt: (where, opt.steps) == ("step", step) and opt.stop()
+def stop_at(step, resumable=True):
+    return lambda where, opt: (where, opt.steps) == ("step", step) and opt.stop(resumable=resumable)
 
 
 @pytest.mark.parametrize(("dies_at", "resumes_at"), [(7, 5), (13, 10)])
@@ -103,16 +107,124 @@ def resumes_from(url):
     assert alone(url, stop_at(7)).steps == 7
     check([run := alone(url, seed=1)])
     assert run.began == 7 and alone(url).began == 15
+    with tempfile.TemporaryDirectory() as folder:
+        result = CliRunner().invoke(export, [url, file := f"{folder}/model.safetensors"])
+        assert "tensors of step 15" in result.output
+        assert safetensors.numpy.load_file(file)["bias"] == run.weights[-1]
+
+
+def keeps_the_later_steps(place, owner, method):
+    """The first saver is suspended just before it calls that method, while its successor saves."""
+    shelf = shelf_at(place, lambda path: int(pathlib.Path(path).read_text()))
+    original, suspended = getattr(owner, method), []
+
+    def save(steps):
+        shelf.put(steps, lambda draft: pathlib.Path(draft).write_text(str(steps)))
+
+    def suspend(*arguments):
+        if not suspended:
+            suspended.append(True)
+            save(20)
+        return original(*arguments)
+
+    save(5)
+    with mock.patch.object(owner, method, suspend):
+        save(10)
+    save(15)
+    with shelf.reading() as path:
+        assert suspended and pathlib.Path(path).read_text() == "20" and shelf.steps() == 20
 
 
 def resumes_from_a_bucket():
     with s3.server():
         resumes_from(f"s3://{s3.BUCKET}/job/run.safetensors")
+        ObjectStore(f"s3://{s3.BUCKET}").put("copied", STORED)
+        assert alone(f"s3://{s3.BUCKET}/copied").began == 7
+        keeps_the_later_steps(url := f"s3://{s3.BUCKET}/other", ObjectStore, "put")
+        assert len(ObjectStore(url).sizes("steps")) == 1
 
 
-def test_a_checkpoint_may_be_a_file_url(path):
-    resumes_from(path.as_uri())
+def test_a_checkpoint_may_be_a_file_url(tmp_path):
+    resumes_from((path := tmp_path / "a b" / "run.safetensors").as_uri())
     assert saved_steps(path) == 15
+    resumes_from(tmp_path.as_uri())
+
+
+def test_a_rank_zero_that_was_suspended_in_a_save_does_not_replace_a_later_one(path):
+    keeps_the_later_steps(str(path), os, "replace")
+    assert list(path.parent.iterdir()) == [path]
+    keeps_the_later_steps(path.parent.as_uri(), ObjectStore, "put")
+
+
+def test_a_save_is_made_again_if_an_earlier_one_has_landed_on_it(path, monkeypatch):
+    def overwrite(_):
+        monkeypatch.undo()
+        path.write_text("10")
+
+    monkeypatch.setattr(files, "sync_directory", overwrite)
+    shelf = shelf_at(str(path), lambda path: int(pathlib.Path(path).read_text()))
+    shelf.put(20, lambda draft: pathlib.Path(draft).write_text("20"))
+    assert path.read_text() == "20"
+
+
+def test_a_job_that_one_rank_has_stopped_stays_so_until_it_is_given_other_epochs(path, caplog):
+    def work(rank):
+        def hook(where, opt):
+            if (where, opt.steps, opt.rank) == ("after evaluate", 10, 1):
+                opt.stop()
+
+        return train(hook, elastic=gp.Elastic(address, checkpoint=path))
+
+    with arbiter(founders=2) as (_, address), Ranks(2, work) as ranks:
+        check(ranks.outcomes(), 10)
+    for _ in range(2):
+        check([run := alone(path, seed=1)], 10)
+    assert not run.evaluated and "stop() has ended the job" in caplog.text
+    check([alone(path, seed=1, epochs=4)], 20)
+
+
+@pytest.mark.parametrize("epochs", [1, 9])
+def test_a_finished_job_refuses_other_batches_whether_or_not_any_are_left(path, epochs):
+    alone(path)
+    with pytest.raises(gp.CheckpointError, match="15 steps into 35 rows in batches of 8"):
+        alone(path, epochs=epochs, loading={"drop_last": True})
+
+
+def test_a_job_of_two_phases_resumes_in_either_and_a_mere_load_forgets_neither(path):
+    def life(phases, pause_at=None):
+        weights, elastic = np.zeros(1), gp.Elastic(address, checkpoint=path)
+        with gp.DistributedOptimizer([weights], gp.optim.SGD(1), elastic=elastic) as opt:
+            for count in phases:
+                for rows in opt.batches(count, 1):
+                    opt.step([rows.astype(float)])
+                    if opt.steps == pause_at:
+                        return None
+        return weights
+
+    with arbiter() as (_, address):
+        life([3, 8], 3), life([3, 8], 5), life([])
+        with pytest.raises(gp.CheckpointError, match="5 steps into 8 rows"):
+            life([3, 9])
+        resumed = life([3, 8])
+        path.unlink()
+        assert resumed == life([3, 8])
+
+
+def test_set_epoch_is_accepted_but_not_from_a_loop_that_begins_before_the_job(path):
+    def life(epochs, begins=None):
+        model, adam, _ = build()
+        elastic = gp.Elastic(address, checkpoint=path)
+        with gradpool.torch.DistributedOptimizer(model, adam, elastic=elastic) as opt:
+            loader = opt.loader(range(4), 2, epochs=epochs)
+            loader.sampler.set_epoch(loader.epoch if begins is None else begins)
+            for _ in loader:
+                opt.step()
+        return opt.steps
+
+    with arbiter() as (_, address):
+        assert (life(1), life(2)) == (2, 4)
+        with pytest.raises(ValueError, match=r"range\(loader.epoch"):
+            life(3, begins=0)
 
 
 @pytest.mark.slow
@@ -121,9 +233,10 @@ def test_a_checkpoint_may_be_in_a_bucket():
 
 
 def test_the_file_of_version_one_resumes(path):
-    """It was written by `alone(path, stop_at(7))`."""
+    """It was written by `alone(path, stop_at(7, resumable=False))`."""
     shutil.copy(STORED, path)
-    check([run := alone(path, seed=1)])
+    check([alone(path, seed=1)], 7)
+    check([run := alone(path, seed=1, epochs=4)], 20)
     assert run.began == 7
 
 
@@ -233,6 +346,9 @@ def test_a_file_that_does_not_fit_is_refused_and_kept(path):
     refused("not a gradpool checkpoint", lambda: alone(path))
     with pytest.raises(gp.CheckpointError, match="cannot write"):
         alone(path.parent / "missing" / "run.safetensors")
+    for url in "ftp://host/file", "file://relative", "s3:///x":
+        with pytest.raises(ValueError, match=url):
+            alone(url)
     with pytest.raises(ValueError, match="no effect without checkpoint="):
         gp.Elastic("127.0.0.1:1", checkpoint_every=5)
 

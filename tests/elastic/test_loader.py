@@ -55,6 +55,13 @@ def test_stop_is_for_good_and_is_refused_where_ranks_share_no_steps():
         assert opt.steps == 1
         with pytest.raises(ValueError, match=r"stop\(\) has ended"):
             opt.loader(DATA, 2)
+    with wrapped() as opt:
+        loader = opt.loader(range(4), 2, epochs=3)
+        while loader.epoch < 3:
+            for _ in loader:
+                opt.step()
+            opt.stop()
+        assert opt.steps == 2
     with wrapped(strategy="asynchronous") as opt, pytest.raises(ValueError, match="with break"):
         opt.stop()
 

@@ -171,7 +171,8 @@ def test_a_newcomer_to_a_job_that_has_stopped_ends_with_it():
     assert invited.is_set() and runs[1].evaluated == 0
 
 
-def test_a_newcomer_ends_with_ranks_that_all_break_after_an_evaluation(tmp_path):
+@pytest.mark.parametrize("last", [3, PER_EPOCH], ids=["in an epoch", "after an evaluation"])
+def test_a_newcomer_ends_with_ranks_that_all_break(tmp_path, last):
     def work(rank, invited):
         assert rank < 2 or invited.wait(PATIENCE)
         model, adam, scheduler = build(rank // 2)
@@ -185,7 +186,9 @@ def test_a_newcomer_ends_with_ranks_that_all_break_after_an_evaluation(tmp_path)
                     errors(model, x, y).mean().backward()
                     opt.step()
                     scheduler.step()
-                if opt.evaluate(HELD_OUT, 4, len):
+                    if opt.steps == last < PER_EPOCH:
+                        break
+                if last < PER_EPOCH or opt.evaluate(HELD_OUT, 4, len):
                     invited.set()
                     rank == 2 or eventually(lambda: opt._loop.job.team.newcomer_seen_here)
                     break
@@ -193,7 +196,7 @@ def test_a_newcomer_ends_with_ranks_that_all_break_after_an_evaluation(tmp_path)
 
     with arbiter(founders=2) as (_, address), Ranks(3, work, _ := CONTEXT.Event()) as ranks:
         for weights in survivors(ranks.outcomes(), 3):
-            torch.testing.assert_close(weights, one_process(PER_EPOCH)[0])
+            torch.testing.assert_close(weights, one_process(last)[0])
 
 
 def test_the_workers_of_a_killed_rank_end_although_nobody_reads_their_batches():

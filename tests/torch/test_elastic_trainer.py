@@ -64,14 +64,14 @@ def outcome(trained):
     return {"weights": weights.numpy(), "history": history, "flos": trained.state.total_flos}
 
 
-def check(outcomes, expected, count):
+def check(outcomes, expected, count, rtol=1e-4, atol=1e-5):
     alive = [each for each in outcomes if not isinstance(each, Died)]
     for each in alive:
         if isinstance(each, BaseException):
             raise each
     assert len(alive) == count and len({each["weights"].tobytes() for each in alive}) == 1
     for each in alive:
-        torch.testing.assert_close(each, expected, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(each, expected, rtol=rtol, atol=atol)
 
 
 class At(transformers.TrainerCallback):
@@ -113,6 +113,30 @@ def test_through_a_death_in_a_step_one_in_a_save_and_a_newcomer_it_equals_a_plai
         assert json.loads(state.read_text())["global_step"] == step
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("bf16", [False, True])
+def test_lora_goes_through_a_death_and_a_newcomer_with_only_its_adapters_shared(tmp_path, bf16):
+    def work(rank, invited):
+        def each_step(state):
+            if (state.global_step, rank) == (2, 0):
+                die()
+            if (state.global_step, made._wrapper.world_size) == (5, 1):
+                invited.set()
+                eventually(lambda: made._wrapper._loop.job.team.newcomer_seen_here, PATIENCE)
+
+        sharing = {"elastic": gp.Elastic(address), "share_frozen": False}
+        made = trainer(tmp_path / "job", callbacks=[At(each_step)], **options, **sharing)
+        assert rank < 2 or invited.wait(PATIENCE)
+        return outcome(made)
+
+    options, invited = {"lora": True, "settings": {"bf16": bf16}}, CONTEXT.Event()
+    with arbiter(founders=2) as (_, address), Ranks(3, work, invited, env=ALONE) as ranks:
+        outcomes = ranks.outcomes()
+    # Under bf16, passes of other rows round otherwise.
+    tolerances = {"rtol": 0.03, "atol": 3e-3} if bf16 else {}
+    check(outcomes, outcome(trainer(tmp_path / "plain", **options)), 2, **tolerances)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -148,8 +172,21 @@ def test_early_stopping_keeps_its_patience_across_a_resume_and_the_best_model_is
             made(tmp_path, At(crash), elastic=elastic).train()
         steps = []
         resumed = made(tmp_path, At(lambda state: steps.append(state.global_step)), elastic=elastic)
-        check([outcome(resumed)], outcome(made(tmp_path / "plain")), 1)
+        check([outcome(resumed)], expected := outcome(made(tmp_path / "plain")), 1)
+        again = made(tmp_path, At(lambda state: steps.append(state.global_step)), elastic=elastic)
+        torch.testing.assert_close(outcome(again)["weights"], expected["weights"])
     assert steps == [9, 10, 11]
+
+
+def test_a_callback_that_stops_at_a_step_as_at_a_time_limit_is_resumed(tmp_path):
+    class Limit(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step == 5
+
+    with arbiter() as (_, address):
+        elastic = gp.Elastic(address, checkpoint=tmp_path / "run.safetensors")
+        lives = (trainer(tmp_path, callbacks=[Limit()], elastic=elastic) for _ in range(2))
+        assert [each.train().global_step for each in lives] == [5, STEPS]
 
 
 def test_it_resumes_from_trainers_own_checkpoint_and_takes_a_grad_scaler(tmp_path):

@@ -138,11 +138,13 @@ class ElasticTrainer(transformers.Trainer):
         def log_evaluate_and_save() -> None:
             norm, rate = self._last_step
             epoch = self.state.global_step // per_epoch
+            # Only an evaluation's verdict is for good, and not a limit on the steps or the time.
+            at_limit = self.control.should_training_stop
             self._maybe_log_save_evaluate(
                 self._tr_loss, norm, model, trial, epoch, ignore_keys_for_eval, began, rate
             )
             if self.control.should_training_stop:
-                self._wrapper.stop()
+                self._wrapper.stop(resumable=at_limit)
 
         with self._in_job():
             loader = self._wrapper.loader(

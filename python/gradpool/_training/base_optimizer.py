@@ -17,6 +17,7 @@ from .job import Job
 from .options import Options
 from .plan import BatchPlan, Rows
 from .replica import Replica
+from .roll_call import Stop
 from .strategies.choice import SERVER_STRATEGIES, GradientSyncStrategy, choose
 from .strategies.strategy import Strategy
 
@@ -139,7 +140,7 @@ class BaseOptimizer(Generic[_Replica]):
             TensorMismatchError: The ranks' arguments differ.
         """
         loop, plan = self._loop, BatchPlan(count, size, epochs, seed)
-        loop.check_has_batches(plan)
+        loop.take_plan(plan)
 
         def shares() -> Iterator[Rows]:
             while loop.begin_batch(plan, plan.end):
@@ -147,14 +148,18 @@ class BaseOptimizer(Generic[_Replica]):
 
         return shares()
 
-    def stop(self) -> None:
-        """Ends every rank's `batches()` or `loader()` at the same step, and for good.
+    def stop(self, *, resumable: bool = False) -> None:
+        """Ends every rank's `batches()` or `loader()` at the same step.
 
         Any rank may call it, from a signal handler too. After the end of a loader's epoch, an
         `evaluate` or an `all_reduce`, no further step is taken. Elsewhere the other ranks hear of
-        it in the next step, which is then the last. A checkpoint does not record it.
+        it in the next step, which is then the last.
+
+        Args:
+            resumable: True lets an elastic job go on from its checkpoint, as after a preemption.
+                Otherwise it stays stopped there, unless it is given other `epochs`.
         """
-        self._loop.stop()
+        self._loop.stop(Stop.FOR_NOW if checks.flag("resumable", resumable) else Stop.FOR_GOOD)
 
     def all_reduce(self, tensors: Any, op: str = "mean") -> None:
         """Replaces an array, or each of a list or dict, with its "mean", "sum", "max" or "min".

@@ -10,7 +10,7 @@ from .collectives import Collective
 from .job import Job
 from .plan import BatchPlan
 from .replica import Replica
-from .roll_call import RollCall
+from .roll_call import RollCall, Stop
 from .strategies.choice import GradientSyncStrategy
 
 _Replica = TypeVar("_Replica", bound=Replica)
@@ -73,7 +73,7 @@ class TrainingLoop(Generic[_Replica]):
         self.stepped = False
         self.weight = weight
         self._furthest = 0  # of the ends of the plans so far
-        self._stop_asked = False
+        self._stop_asked = Stop.NO
         # A program decides to stop after an epoch or a collective. So the ranks then take a roll
         # call before their next batch. Otherwise the news travels with the next step.
         self._poll_due = False
@@ -83,7 +83,7 @@ class TrainingLoop(Generic[_Replica]):
         """Whether this rank has been given the job's state, and has yet to reach the job's step."""
         return False
 
-    def check_has_batches(self, plan: BatchPlan) -> None:
+    def take_plan(self, plan: BatchPlan) -> None:
         """A first plan may well have nothing left, as on a rank that joins at the end."""
         if self._furthest and self.job.team.stop_agreed:
             raise ValueError("stop() has ended this optimizer's batches; create a new one to go on")
@@ -125,13 +125,13 @@ class TrainingLoop(Generic[_Replica]):
         self._poll_due = True
         return result
 
-    def stop(self) -> None:
+    def stop(self, how: Stop) -> None:
         if self.job.options.strategy is GradientSyncStrategy.ASYNCHRONOUS:
             raise ValueError(
                 "stop() does not apply to the asynchronous strategy, whose ranks share no steps; "
                 "leave each rank's loop with break"
             )
-        self._stop_asked = self.job.team.stop_asked = True
+        self._stop_asked = self.job.team.stop_asked = max(self._stop_asked, how)
 
     def step(self, call: Any, weight: float | None) -> None:
         """`call` holds the other arguments of the wrapper's step(). The job must be open."""
@@ -160,7 +160,8 @@ class TrainingLoop(Generic[_Replica]):
 
     def _reaches_batch(self, plan: BatchPlan, until: int) -> bool:
         team = self.job.team
-        team.stop_agreed |= team.stop_asked and team.size == 1
+        if team.size == 1:
+            team.stop_agreed = max(team.stop_agreed, team.stop_asked)
         if self._poll_due and self.steps < until and not team.stop_agreed:
             self._poll()
         return self.steps < until and not self.job.team.stop_agreed

@@ -11,6 +11,7 @@ still step all of them. So the waiting rank answers for all the jobs that the sa
 
 import contextlib
 import dataclasses
+import enum
 import os
 import threading
 import weakref
@@ -36,6 +37,14 @@ _LEAVING = "close() of an elastic optimizer"
 POLL = "a backward pass or a step of several optimizers"  # which is no step of the job that asks
 
 
+class Stop(enum.IntEnum):
+    """Whether a job's batches are to end. Of the ranks' wishes, the greatest counts."""
+
+    NO = 0
+    FOR_NOW = 1  # a job that resumes from its checkpoint goes on
+    FOR_GOOD = 2
+
+
 class _Answer(msgspec.Struct, array_like=True):
     """One rank's message in a roll call."""
 
@@ -46,7 +55,7 @@ class _Answer(msgspec.Struct, array_like=True):
     failure: Failure | None = None
     batch: str = ""
     newcomer_seen: bool = False
-    stop_asked: bool = False
+    stop_asked: Stop = Stop.NO
 
 
 _decoder = msgspec.msgpack.Decoder(_Answer)
@@ -99,7 +108,7 @@ class Team:
         self.shadow: weakref.WeakMethod[Callable[[str, Notes], None]] | None = None
         self.missed_steps = False
         self.batch = ""
-        self.stop_asked = self.stop_agreed = False
+        self.stop_asked = self.stop_agreed = Stop.NO
         self.newcomer_seen_here = self.regroup_agreed = False
         self.already_equal = self.keeps_own_state = self.has_newcomer = False
         self.prepared_step: Callable[[], None] | None = None
@@ -172,11 +181,11 @@ class Team:
         Once it has returned, every other rank has finished the steps that this one has. Those that
         stay raise WorkerLostError from the roll call that they are in.
         """
-        own = msgspec.msgpack.encode(
-            _Answer(self.number, _LEAVING, False, newcomer_seen=self.newcomer_seen_here)
-        )
+        flags = self.newcomer_seen_here, self.stop_asked
+        own = msgspec.msgpack.encode(_Answer(self.number, _LEAVING, False, b"", None, "", *flags))
         answers = list(map(_decoder.decode, self.communicator.all_gather(own, call=_CALL)))
         self.regroup_agreed = any(answer.newcomer_seen for answer in answers)
+        self.stop_agreed = max(self.stop_agreed, *(answer.stop_asked for answer in answers))
         return all(answer.topic == _LEAVING for answer in answers)
 
     def _other_groups(self) -> list[tuple[Communicator, _GroupJobs]]:
@@ -243,14 +252,14 @@ class RollCall:
             team.stopwatch.switch(kind_before)
         if failure is None and messages.count(own) == team.size:  # the usual case
             team.regroup_agreed |= flags[0]
-            team.stop_agreed |= flags[1]
+            team.stop_agreed = max(team.stop_agreed, flags[1])
             self.notes = dict.fromkeys(range(team.size), self.note)
             return
         answers = list(map(_decoder.decode, messages))
         if leaving := [rank for rank, answer in enumerate(answers) if answer.topic == _LEAVING]:
             raise WorkerLostError(f"rank {leaving[0]} has left the job", leaving)
         team.regroup_agreed |= any(answer.newcomer_seen for answer in answers)
-        team.stop_agreed |= any(answer.stop_asked for answer in answers)
+        team.stop_agreed = max(team.stop_agreed, *(answer.stop_asked for answer in answers))
         self.notes = _notes(answers, team.number, self._topic)
         if error is not None:
             return

@@ -17,7 +17,6 @@ from ..._base.wording import listed, printable, quoted
 from ..._client.client import Visitor
 from ..._server.parameter_server import ParameterServer, coordinator_of
 from ..._server.storage import checkpoint_file, files
-from ..._server.storage.anywhere import reading_if_file
 from ..._server.storage.bucket.store import is_url
 from ..._tensors.arrays import Array
 from ..._training.adapters import FILE_PREFIX
@@ -100,10 +99,9 @@ def _model_of(
     source: str, force: bool, timeout: float, flags: Mapping[str, Any]
 ) -> tuple[Mapping[str, Array], str]:
     """The tensors, and their version or step in words."""
-    if os.path.isfile(source) or (is_url(source) and "," not in source):
-        with reading_if_file(source) as path:
-            if path and (saved := saved_model(path)):
-                return saved[0], f"step {saved[1]}"
+    is_one = os.path.isfile(source) or (is_url(source) and "," not in source)
+    if is_one and (saved := saved_model(source)):
+        return saved[0], f"step {saved[1]}"
     parts = [source] if os.path.lexists(source) else [part.strip() for part in source.split(",")]
     paths = [part for part in parts if os.path.lexists(part) or ":" not in part or is_url(part)]
     if not os.path.lexists(source) and (meant := suggested_address(source)):

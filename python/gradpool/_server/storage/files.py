@@ -98,25 +98,35 @@ def scratch_beside(path: str) -> Iterator[str]:
 
     One that is in use has a lock on a file in it. NFS shows no other host a lock on a directory.
     """
-    parent, name = os.path.split(path)
-    # At most 178 bytes, of the 255 that a name may have.
-    prefix = f".{name[:40]}.{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
-    for entry in os.listdir(parent):
-        if re.fullmatch(rf"{re.escape(prefix)}\w{{8}}{re.escape(_SCRATCH)}", entry):
-            stale = os.path.join(parent, entry)
-            with contextlib.suppress(OSError):
-                is_empty = set(os.listdir(stale)) <= {"lock"}
-                if is_empty and time.time() < os.stat(stale).st_mtime + _LOCKING_SECONDS:
-                    continue  # another process has just made it, and is about to lock it
-                with open(os.path.join(stale, "lock"), "ab") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while a save has it
-                shutil.rmtree(stale)  # only now, since NFS cannot remove an open file
+    for stale in scratches_of(path):
+        with contextlib.suppress(OSError):
+            is_empty = set(os.listdir(stale)) <= {"lock"}
+            if is_empty and time.time() < os.stat(stale).st_mtime + _LOCKING_SECONDS:
+                continue  # another process has just made it, and is about to lock it
+            with open(os.path.join(stale, "lock"), "ab") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while a save has it
+            shutil.rmtree(stale)  # only now, since NFS cannot remove an open file
     with (
         tempfile.TemporaryDirectory(
-            _SCRATCH, prefix, parent, ignore_cleanup_errors=True
+            _SCRATCH, _scratch_prefix(path), os.path.dirname(path), ignore_cleanup_errors=True
         ) as scratch,
         open(os.path.join(scratch, "lock"), "ab") as lock,
     ):
         with contextlib.suppress(OSError):  # some network file systems have no locks
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield scratch
+
+
+def scratches_of(path: str) -> list[str]:
+    """The directories that `scratch_beside` has made, in any process, and that are still there."""
+    pattern = rf"{re.escape(_scratch_prefix(path))}\w{{8}}{re.escape(_SCRATCH)}"
+    parent = os.path.dirname(path)
+    return [
+        os.path.join(parent, each) for each in os.listdir(parent) if re.fullmatch(pattern, each)
+    ]
+
+
+def _scratch_prefix(path: str) -> str:
+    """At most 178 bytes, of the 255 that a name may have."""
+    name = os.path.basename(path)
+    return f".{name[:40]}.{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"

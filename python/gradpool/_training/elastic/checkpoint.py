@@ -12,8 +12,7 @@ import msgspec
 import numpy as np
 
 from ..._base.wording import quoted
-from ..._server.storage import anywhere, checkpoint_file, loading
-from ..._server.storage.bucket.store import ObjectStore, is_url
+from ..._server.storage import checkpoint_file, loading
 from ..._server.storage.checkpoint_file import unreadable, unwritable
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Layout
@@ -21,6 +20,7 @@ from ..._tensors.trees import bytes_of, flatten, unflatten, write_back
 from ...errors import CheckpointError, TensorMismatchError
 from ..replica import Replica
 from .carry import Stateful, states_of, take_states
+from .shelf import shelf_at
 
 _log = logging.getLogger("gradpool.elastic")
 
@@ -37,16 +37,19 @@ class _Heading(msgspec.Struct):
     version: int
 
 
+class Course(msgspec.Struct, frozen=True):
+    """What a job's steps have been taken on, and whether any are to follow."""
+
+    orders: tuple[Order, ...] = ()  # of its calls of `batches()` or `loader()`; usually one
+    stopped: int | None = None  # the `epochs` of the call that `stop()` has ended for good
+
+
 class JobManifest(_Heading):
     steps: Annotated[int, msgspec.Meta(ge=0)]
     job: str
     optimizer: str  # its class
     carry: list[str]  # their classes
-    order: Order | None  # of the batches, if some were left
-
-
-class _Unpublished(Exception):
-    """Leaves the file as it was."""
+    course: Course
 
 
 class JobCheckpoint:
@@ -63,17 +66,15 @@ class JobCheckpoint:
     def __init__(self, place: str, job: str, model: Replica, carried: Sequence[Stateful]) -> None:
         self._place, self._job, self._model, self._carried = place, job, model, carried
         self._optimizer = model.construction()[0].partition("(")[0]
-        self._in_bucket = is_url(place) and not place.startswith("file:")
-        self.found_steps = self._steps()
-        if self._in_bucket:
-            prefix, _, name = place.rpartition("/")
-            (bucket := ObjectStore(prefix)).put(f"{name}.trial", b"")
-            bucket.delete([f"{name}.trial"])
-        else:
-            with self._replacing():
-                raise _Unpublished
+        self._shelf = shelf_at(place, self._steps_in)
+        self.found_steps = self._shelf.steps()
+        if job:  # a bucket tells its steps without a download, but not whose they are
+            with self._shelf.reading() as path:
+                self.found_steps = self._steps_in(path) if path else 0
+        with self._writing():
+            self._shelf.check_writable()
 
-    def save(self, replica: Replica, steps: int, order: Order | None) -> None:
+    def save(self, replica: Replica, steps: int, course: Course) -> None:
         """`replica` is the job's, and has the optimizer's state."""
         structure, leaves = self.flat_state(replica)
         arrays = self._model.layout.by_name(self._model.bind().tensors.arrays())
@@ -81,14 +82,11 @@ class JobCheckpoint:
         arrays |= {f"{_STATE}.{number}": bytes_of(leaf) for number, leaf in enumerate(leaves)}
         carry = [type(each).__name__ for each in self._carried]
         manifest = JobManifest(
-            "elastic job", VERSION, steps, self._job, self._optimizer, carry, order
+            "elastic job", VERSION, steps, self._job, self._optimizer, carry, course
         )
-        with self._replacing() as draft:
-            checkpoint_file.write(draft, arrays, msgspec.json.encode(manifest).decode())
-            # This rank may have been suspended meanwhile, and its successor have saved. In a
-            # bucket, looking would cost a download.
-            if not self._in_bucket and self._steps() > steps:
-                raise _Unpublished
+        text = msgspec.json.encode(manifest).decode()
+        with self._writing():
+            self._shelf.put(steps, lambda draft: checkpoint_file.write(draft, arrays, text))
         _log.info("saved step %d to %s", steps, self._place)
 
     def flat_state(self, replica: Replica) -> tuple[bytes, list[Any]]:
@@ -97,8 +95,8 @@ class JobCheckpoint:
 
     def load(self, replica: Replica, beyond: int) -> JobManifest | None:
         """Gives the model, the optimizer and the `carry` the values of a file with more steps."""
-        with anywhere.reading(self._place) as path:
-            if path is None or self._manifest(checkpoint_file.peek(path).manifest).steps <= beyond:
+        with self._shelf.reading() as path:
+            if path is None or self._steps_in(path) <= beyond:
                 return None
             arrays, text, _ = checkpoint_file.read(path)
         manifest = self._manifest(text)
@@ -122,15 +120,13 @@ class JobCheckpoint:
         _log.warning("the elastic job resumes at step %d, from %s", manifest.steps, self._place)
         return manifest
 
-    def _steps(self) -> int:
-        with anywhere.reading(self._place) as path:
-            return 0 if path is None else self._manifest(checkpoint_file.peek(path).manifest).steps
+    def _steps_in(self, path: str) -> int:
+        return self._manifest(checkpoint_file.peek(path).manifest).steps
 
     @contextlib.contextmanager
-    def _replacing(self) -> Iterator[str]:
+    def _writing(self) -> Iterator[None]:
         try:
-            with contextlib.suppress(_Unpublished), anywhere.replacing(self._place) as draft:
-                yield draft
+            yield
         except OSError as error:
             raise unwritable(self._place, error) from error
 
@@ -159,13 +155,14 @@ class JobCheckpoint:
         return unreadable(self._place, f"{reason}; give each job a checkpoint= of its own")
 
 
-def saved_model(path: str) -> tuple[dict[str, Array], int] | None:
-    """The model and the steps in the file at `path`, or None if that is no elastic job's."""
-    if not loading.is_elastic_jobs(path, checkpoint_file.peek(path).manifest):
-        return None
-    arrays, text, _ = checkpoint_file.read(path)
-    with loading.damage_refused(path):
-        steps = _decoded(path, text).steps
+def saved_model(place: str) -> tuple[dict[str, Array], int] | None:
+    """The model and the steps at a path or a URL, or None if no elastic job has saved there."""
+    with shelf_at(place, lambda path: 0).reading() as path:
+        if path is None or not loading.is_elastic_jobs(place, checkpoint_file.peek(path).manifest):
+            return None
+        arrays, text, _ = checkpoint_file.read(path)
+    with loading.damage_refused(place):
+        steps = _decoded(place, text).steps
     return {name: each for name, each in arrays.items() if not name.startswith(_STATE)}, steps
 
 

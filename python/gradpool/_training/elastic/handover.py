@@ -17,9 +17,9 @@ from ..._protocol.elastic import Standing
 from ...errors import TensorMismatchError
 from ..job import Job
 from ..replica import Replica, broadcast_tree, snapshot
-from ..roll_call import RollCall
+from ..roll_call import RollCall, Stop
 from .carry import Stateful, states_of, take_states
-from .checkpoint import JobCheckpoint, Order
+from .checkpoint import Course, JobCheckpoint
 
 _Replica = TypeVar("_Replica", bound=Replica)
 
@@ -57,10 +57,11 @@ class Place(msgspec.Struct, array_like=True):
     has_share: bool = False  # of a batch that it has not stepped on
     collectives: int = 0  # how many of the program's it has finished
     poll_due: bool = False  # see `TrainingLoop`
-    stopping: bool = False
+    stopping: Stop = Stop.NO
     admits: bool = True  # see `Application`
     edited: bool = False  # whether it has just loaded a state
-    ending: bool = False  # whether it closes after an epoch or a collective, as after a `break`
+    closing: bool = False
+    resumed: Course | None = None  # of the job's checkpoint, until the first batch after it
 
 
 class RankPosition(msgspec.Struct, array_like=True):
@@ -72,7 +73,6 @@ class RankPosition(msgspec.Struct, array_like=True):
     history: str  # changes whenever the job takes up a state that did not follow from its own
     steps: int
     prepared: bool  # whether it could take the next one by itself
-    saved_order: Order | None = None  # of the batches of a checkpoint that it has just loaded
 
     def follows(self, first: "RankPosition") -> bool:
         """Whether this rank lacks at most the end of the step that it is in.
@@ -171,5 +171,5 @@ class Handover(Generic[_Replica]):
             own.steps = own.setup.steps
         if self._checkpoint is None or not (manifest := self._checkpoint.load(replica, own.steps)):
             return False
-        own.steps, own.saved_order = manifest.steps, manifest.order
+        own.steps, own.place.resumed = manifest.steps, manifest.course
         return True

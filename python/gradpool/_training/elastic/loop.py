@@ -24,9 +24,9 @@ from ..collectives import Collective
 from ..job import Job
 from ..plan import BatchPlan
 from ..replica import Replica
-from ..roll_call import RollCall, Team
+from ..roll_call import RollCall, Stop, Team
 from .carry import Stateful
-from .checkpoint import Order
+from .checkpoint import Course, Order
 from .generations import LOSSES, Generations
 from .handover import Handover, Place, StartJob
 from .rewind import Rewind
@@ -64,7 +64,9 @@ class ElasticLoop(TrainingLoop[_Replica]):
         self._plan: BatchPlan | None = None  # of the last batch
         self._own_plan = ""  # see `Place`
         self._jobs_plan = ""  # which a rank that is catching up has yet to compare with its own
-        self._saved_order: Order | None = None  # likewise, that of a checkpoint
+        self._resumed: Course | None = None  # see `Place`
+        self._orders: tuple[Order, ...] = ()  # see `Course`
+        self._epochs: int | None = None  # of the latest plan
         self._collectives = 0  # see `Place`
         self._averaged = False  # whether the coming step has a mean already
         self._broken = False  # whether backward() lost a rank, which step() is to deal with
@@ -77,12 +79,38 @@ class ElasticLoop(TrainingLoop[_Replica]):
         # The last step that this rank tried to save, or that the job began or resumed at.
         self._saved_at = 0 if handover.first.standing == "member" else self.steps
         if generations.checkpoint is not None:
-            with self._leaving_on_error():
+            try:
                 generations.checkpoint.flat_state(self.job.replica)
+            except Exception:
+                generations.end("left")
+                raise
 
     @property
     def catching_up(self) -> bool:
         return bool(self._jobs_plan)
+
+    def take_plan(self, plan: BatchPlan) -> None:
+        """A resumed job must have the batches that it had, or further ones where those end."""
+        goes_on = self.steps == self._furthest
+        super().take_plan(plan)
+        if (saved := self._resumed) is not None:
+            if saved.orders and plan.order not in saved.orders and not goes_on:
+                self._generations.end("left")
+                raise errors.CheckpointError(
+                    f"this rank calls {plan.described()}, but its checkpoint is {self.steps} steps "
+                    "into {} rows in batches of {}, with seed={}, shuffle={} and drop_last={}; "
+                    "resume with the same, or give a new job its own checkpoint=".format(
+                        *saved.orders[-1]
+                    )
+                )
+            if (saved.stopped, saved.orders[-1:]) == (plan.epochs, (plan.order,)):
+                self.job.team.stop_agreed = Stop.FOR_GOOD
+                _log.warning(
+                    "stop() has ended the job in this checkpoint, so it takes no further step; to "
+                    "train on, give it other epochs=, and to pause a job, use stop(resumable=True)"
+                )
+        self._orders = (*(each for each in self._orders if each != plan.order), plan.order)
+        self._epochs = plan.epochs
 
     def step(self, call: Any, weight: float | None) -> None:
         self.stepped, self._has_stepped = False, True
@@ -153,11 +181,11 @@ class ElasticLoop(TrainingLoop[_Replica]):
                 return
             self._regroup()
 
-    def stop(self) -> None:
+    def stop(self, how: Stop) -> None:
         # A rank that was left behind runs the ends of the epochs that it missed, all on one model.
         # Its early stopping would take that for a lack of progress.
         if not (self.catching_up and self._has_stepped):
-            super().stop()
+            super().stop(how)
 
     def load_state_dict(self, saved: Any) -> None:
         """Loads alone and then regroups, since a newcomer does this while the others train."""
@@ -254,21 +282,12 @@ class ElasticLoop(TrainingLoop[_Replica]):
 
     def _check_plan(self) -> None:
         """A rank that would share out other batches than the job's leaves it, and raises."""
-        jobs, saved, plan = self._jobs_plan, self._saved_order, self._plan
-        if not jobs and saved is None:
-            return
-        self._jobs_plan, self._saved_order = "", None
-        with self._leaving_on_error():
-            if jobs and jobs != self._own_plan:
-                raise errors.TensorMismatchError(
-                    f"this rank calls {self._own_plan}, but the elastic job's ranks call {jobs}"
-                )
-            if saved is not None and plan is not None and saved != plan.order:
-                raise errors.CheckpointError(
-                    f"this rank calls {self._own_plan}, but its checkpoint is {self.steps} steps "
-                    "into {} rows in batches of {}, with seed={}, shuffle={} and drop_last={}; "
-                    "resume with the same, or give a new job its own checkpoint=".format(*saved)
-                )
+        jobs, self._jobs_plan, self._resumed = self._jobs_plan, "", None
+        if jobs and jobs != self._own_plan:
+            self._generations.end("left")
+            raise errors.TensorMismatchError(
+                f"this rank calls {self._own_plan}, but the elastic job's ranks call {jobs}"
+            )
 
     def _save_if_due(self) -> None:
         """The next step needs rank 0. So if that dies in here, its successor comes here too."""
@@ -281,9 +300,11 @@ class ElasticLoop(TrainingLoop[_Replica]):
 
     def _save(self) -> None:
         if (checkpoint := self._generations.checkpoint) is not None and self.job.team.rank == 0:
-            plan, self._saved_at = self._plan, self.steps
-            order = plan.order if plan and self.steps < plan.end else self._saved_order
-            checkpoint.save(self.job.replica, self.steps, order)
+            self._saved_at, stopped = self.steps, self.job.team.stop_agreed is Stop.FOR_GOOD
+            course = Course(self._orders, self._epochs if stopped else None)
+            if self._epochs is None:  # the program has only loaded the model
+                course = self._resumed or course
+            checkpoint.save(self.job.replica, self.steps, course)
             self._membership.saved = self.steps, monotonic()
 
     def _advance(self, *, stepped: bool) -> None:
@@ -304,24 +325,17 @@ class ElasticLoop(TrainingLoop[_Replica]):
         finally:
             self._membership.busy_since = None
 
-    @contextlib.contextmanager
-    def _leaving_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            self._generations.end("left")
-            raise
-
     def _place(self, *, admits: bool, edited: bool = False, closing: bool = False) -> Place:
         return Place(
             self._jobs_plan or self._own_plan,
             self.weight.rows is not None,
             self._collectives,
             self._poll_due,
-            self._stop_asked or self.job.team.stop_agreed,
+            max(self._stop_asked, self.job.team.stop_agreed),
             admits,
             edited,
-            closing and self._poll_due,
+            closing,
+            self._resumed,
         )
 
     def _regroup(
@@ -354,13 +368,14 @@ class ElasticLoop(TrainingLoop[_Replica]):
             self._jobs_plan = first.place.plan
         if handover.jumped or own.place.collectives < furthest.collectives:
             self._poll_due = furthest.poll_due
-        self._saved_order = first.saved_order or self._saved_order
+        if first.place.resumed is not None and handover.jumped:
+            self._resumed, self._orders = first.place.resumed, first.place.resumed.orders
 
         team = self.job.team
         team.stop_asked = self._stop_asked
         # If every member has ended the job, a newcomer must not train on and save over its result.
-        ended = all(each.place.ending for each in handover.continuing)
-        team.stop_agreed = ended or any(each.place.stopping for each in everyone)
+        ended = Stop.FOR_NOW if all(p.place.closing for p in handover.continuing) else Stop.NO
+        team.stop_agreed = max(ended, *(each.place.stopping for each in everyone))
         # The server did not wait for enough ranks if it could admit none.
         too_few = team.size < max(each.setup.min_size for each in everyone)
         self._below_min_size = too_few and not all(each.place.admits for each in everyone)

@@ -31,8 +31,8 @@ class Elastic:
             which ranks belong, holds one job at a time, and saves nothing of it.
         min_size: The constructor returns once there are this many ranks, and steps wait while there
             are fewer. A newcomer's does not halt a running job.
-        checkpoint: The path or URL of a safetensors file, for all that a newcomer would take. Rank
-            0 saves it, or its successor. A job with no live rank resumes from it, with the file's
+        checkpoint: A safetensors file, or a URL in a bucket, for all that a newcomer would take.
+            Rank 0 saves it, or its successor. A job with no live rank resumes from it, with its
             hyperparameters. Ranks that share no disk resume from the newest of their files. A save
             that fails is logged and the job goes on, but the last one raises CheckpointError.
         checkpoint_every: The steps between saves, by default 100. The job also saves at its end.

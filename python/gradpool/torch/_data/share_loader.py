@@ -19,8 +19,16 @@ class _ShareSampler:
 
     first: _Share
 
-    def __init__(self, plan: BatchPlan) -> None:
-        self._plan = plan
+    def __init__(self, plan: BatchPlan, first_epoch: int) -> None:
+        self._plan, self._first_epoch = plan, first_epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """As a DistributedSampler has. The job's steps decide the order, so it is only a check."""
+        if epoch < self._first_epoch:
+            raise ValueError(
+                f"the loop is at epoch {epoch}, but the job is already at {self._first_epoch}; "
+                "write `for epoch in range(loader.epoch, epochs)`"
+            )
 
     def __iter__(self) -> Iterator[list[int]]:
         (first, rank, ranks), per_epoch = self.first, self._plan.per_epoch
@@ -33,6 +41,9 @@ class ShareLoader:
 
     The DataLoader runs ahead, but only taking a share advances the job. If the job then wants
     another share than the one that was prefetched, the DataLoader begins again from there.
+
+    Attributes:
+        dataset, batch_size, sampler, batch_sampler: As a DataLoader's. The size is over all ranks.
     """
 
     def __init__(
@@ -41,19 +52,25 @@ class ShareLoader:
         if not plan.per_epoch:
             raise ValueError(f"{plan.described()} has no batch")
         self.dataset, self._loop, self._plan = dataset, loop, plan
-        self._shares = _ShareSampler(plan)
-        self._data_loader = data_loader(dataset, self._shares, options)
-        loop.check_has_batches(plan)
+        self.batch_size = plan.size
+        self.sampler = self.batch_sampler = _ShareSampler(plan, self._jobs_epoch)
+        self._data_loader = data_loader(dataset, self.sampler, options)
+        loop.take_plan(plan)
+        self._began_stopped = bool(loop.job.team.stop_agreed)
         self._prefetching: Iterator[Any] = iter(())
         self._next: _Share | None = None  # that it will yield
-        self._programs_epoch = self.epoch  # which lags if the job has gone on without this rank
         self._passes = 0  # that the program has iterated to their end
+        self._programs_epoch = self.epoch  # which lags if the job has gone on without this rank
 
     @property
     def epoch(self) -> int:
-        """The job's, from 0. It is `epochs` for a newcomer to a job that has stopped."""
-        if self._loop.catching_up and self._loop.job.team.stop_agreed:
-            return self._plan.epochs
+        """The job's, from 0. It is `epochs` on joining or resuming a job that has stopped."""
+        spinning = self._passes > self._plan.epochs  # as in `while loader.epoch < epochs`
+        late = self._began_stopped or self._loop.catching_up or spinning
+        return self._plan.epochs if late and self._loop.job.team.stop_agreed else self._jobs_epoch
+
+    @property
+    def _jobs_epoch(self) -> int:
         return min(self._loop.steps // self._plan.per_epoch, self._plan.epochs)
 
     @property
@@ -80,7 +97,7 @@ class ShareLoader:
                 share = _Share(loop.steps, loop.job.team.rank, loop.job.team.size)
                 if share != self._next:
                     self._stop_prefetching()
-                    self._shares.first = share
+                    self.sampler.first = share
                     self._prefetching = iter(self._data_loader)
                 self._next = _Share(share.step + 1, share.rank, share.ranks)
                 yield next(self._prefetching)
