@@ -8,12 +8,27 @@ import numpy as np
 import pytest
 
 import gradpool as gp
-from support.diloco import PLAIN, counters, run, served, values
+from support import diloco
+from support.diloco import PLAIN, run, served, values
 from support.disk import finish_checkpoints
 from support.ranks import reserved_address, run_threads
 from support.servers import Rig, eventually, f32
 
 REPLACEMENTS = ["empty", "initialised", "old file", "old journal"]
+
+
+@pytest.fixture
+def counters():
+    """Abandons its workers in the end, or each would wait at the exit for a server that is gone."""
+    made = []
+
+    def make(*arguments, **options):
+        made.append(diloco.counters(*arguments, **options))
+        return made[-1]
+
+    yield make
+    for _, opt in made:
+        opt.__exit__(RuntimeError, RuntimeError("the test has ended"), None)
 
 
 class Host(contextlib.ExitStack):
@@ -55,7 +70,7 @@ class Host(contextlib.ExitStack):
 
 @pytest.mark.parametrize("fragments", [1, 2])
 @pytest.mark.parametrize("kind", REPLACEMENTS)
-def test_diloco_goes_on_as_if_nothing_had_happened(tmp_path, kind, fragments):
+def test_diloco_goes_on_as_if_nothing_had_happened(counters, tmp_path, kind, fragments):
     options = {"size": 2, "sync_every": 4, "fragments": fragments}
     unbroken, reference = counters(gp.ParameterServer(), **options)
     run(reference, 22)
@@ -71,7 +86,7 @@ def test_diloco_goes_on_as_if_nothing_had_happened(tmp_path, kind, fragments):
         assert counters(host.address, **options)[1].steps == 22
 
 
-def test_by_the_clock_no_step_is_lost(tmp_path):
+def test_by_the_clock_no_step_is_lost(counters, tmp_path):
     with Host(tmp_path) as host:
         model, opt = counters(host.address, sync_every=datetime.timedelta(microseconds=1))
         with opt:
@@ -84,7 +99,7 @@ def test_by_the_clock_no_step_is_lost(tmp_path):
 
 @pytest.mark.parametrize("fresh_steps", [0, 2])
 @pytest.mark.parametrize("fragments", [1, 2])
-def test_a_fresh_worker_that_comes_first_gives_way(tmp_path, fresh_steps, fragments):
+def test_a_fresh_worker_that_comes_first_gives_way(counters, tmp_path, fresh_steps, fragments):
     options = {"size": 2, "sync_every": 2, "fragments": fragments}
     with Host(tmp_path) as host:
         _, survivor = counters(host.address, 0, **options)
@@ -100,7 +115,7 @@ def test_a_fresh_worker_that_comes_first_gives_way(tmp_path, fresh_steps, fragme
         assert served(host.server) == [-20, -20]
 
 
-def test_a_round_that_is_open_on_the_older_model_is_void(tmp_path):
+def test_a_round_that_is_open_on_the_older_model_is_void(counters, tmp_path):
     with Host(tmp_path, num_nodes=2) as host, Rig("tcp") as rig:
         _, survivor = counters(host.address, 0)
         counters(host.address, 1)[1].close()
@@ -158,7 +173,7 @@ def test_a_server_that_is_further_keeps_its_model(tmp_path):
         assert behind.get_parameters() == served(host.server) == [-3]
 
 
-def test_a_restart_that_another_call_of_the_client_met_is_not_overlooked(tmp_path):
+def test_a_restart_that_another_call_of_the_client_met_is_not_overlooked(counters, tmp_path):
     with Host(tmp_path) as host, gp.ParameterServerClient(host.address, 0) as client:
         model, opt = counters(client)
         run(opt, 3)
@@ -169,7 +184,7 @@ def test_a_restart_that_another_call_of_the_client_met_is_not_overlooked(tmp_pat
         assert values(model) == served(host.server) == [-4]
 
 
-def test_a_survivor_keeps_its_model_from_a_server_that_another_job_has_taken(tmp_path):
+def test_a_survivor_keeps_its_model_from_a_server_that_another_job_has_taken(counters, tmp_path):
     with Host(tmp_path) as host:
         model, survivor = counters(host.address, job="ours")
         run(survivor, 3)
@@ -181,7 +196,9 @@ def test_a_survivor_keeps_its_model_from_a_server_that_another_job_has_taken(tmp
 
 
 @pytest.mark.parametrize("steps", [1, 9], ids=["behind", "ahead"])
-def test_a_leftover_worker_and_another_jobs_checkpoint_leave_each_other_alone(tmp_path, steps):
+def test_a_leftover_worker_and_another_jobs_checkpoint_leave_each_other_alone(
+    counters, tmp_path, steps
+):
     with Host(tmp_path) as host:
         with counters(host.address, slope=2.0)[1] as finished:
             run(finished, 5)
@@ -195,7 +212,9 @@ def test_a_leftover_worker_and_another_jobs_checkpoint_leave_each_other_alone(tm
         assert (values(model), served(host.server)) == ([-steps - 1], [-10])
 
 
-def test_a_worker_that_joined_a_replacement_belongs_to_the_job_that_was_handed_back(tmp_path):
+def test_a_worker_that_joined_a_replacement_belongs_to_the_job_that_was_handed_back(
+    counters, tmp_path
+):
     with Host(tmp_path) as host:
         _, survivor = counters(host.address, 0)
         run(survivor, 5)
@@ -232,7 +251,7 @@ def test_the_ranks_lose_only_the_step_that_met_the_restart(tmp_path, kind, strat
 
 
 @pytest.mark.parametrize("kinds", [("empty", None), ("old file", "empty"), ("empty", "empty")])
-def test_shards_get_their_parts_back(tmp_path, kinds):
+def test_shards_get_their_parts_back(counters, tmp_path, kinds):
     with Host(tmp_path / "0", num_nodes=1) as a, Host(tmp_path / "1", num_nodes=1) as b:
         model, opt = counters([a.address, b.address], size=4, sync_every=1)
         opt.step()
