@@ -117,11 +117,18 @@ py::dict optimizer_codes() {
 void bind_step(py::module_& module) {
   module.def("write_drift", [](const Tensors& anchors, const Tensors& now, const Tensors& target) {
     const Views& to = target.for_writing();
+    bool finite = false;
     run_pass(target.bytes(), [&] {
       const DefaultFloatMode float_mode;
-      write_drift(anchors.views, now.views, to);
+      finite = write_drift(anchors.views, now.views, to);
     });
+    return finite;
   });
+  module.def("copy_to_both",
+             [](const Tensors& source, const Tensors& first, const Tensors& second) {
+               const Views &one = first.for_writing(), &other = second.for_writing();
+               run_pass(source.bytes(), [&] { copy_to_both(source.views, one, other); });
+             });
   using py::arg;
   module.attr("OPTIMIZERS") = optimizer_codes();
   module.attr("MASTER_SLOT") = kMasterSlot;

@@ -345,7 +345,10 @@ def apply(
 # A tensor, how many elements of row 0 lie before it, int64 ids, and a row of values for each.
 _Rows = tuple[int, int, NDArray[Any], NDArray[Any]]
 
-def write_drift(anchors: Tensors, current: Tensors, target: Tensors, /) -> None:
+def write_drift(anchors: Tensors, current: Tensors, target: Tensors, /) -> bool:
+    """See cpp/step/drift.h."""
+
+def copy_to_both(source: Tensors, first: Tensors, second: Tensors, /) -> None:
     """See cpp/step/drift.h."""
 
 def take_rows(table: Tensors, rows: _Rows, /) -> None:

@@ -208,3 +208,20 @@ def test_bad_arguments_leave_the_server_untouched(options, kind):
     with pytest.raises(kind):
         counter(server, 0, **options)
     assert server.stats().num_parameters == server.stats().active_workers == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+@pytest.mark.parametrize("place", [0, 20_000, -1])
+def test_a_long_tensor_syncs_whole_and_is_refused_for_one_infinity(rig, dtype, place):
+    start = (torch.arange(40_001) % 64).to(dtype)
+    model = torch.nn.ParameterList([start.clone()])
+    model[0].grad, server = torch.ones_like(start), rig.start(None)
+    inner, outer = torch.optim.SGD(model.parameters(), 1), gp.optim.SGD(2)
+    with gpt.DiLoCo(model, inner, rig.client(0), sync_every=1, outer_optimizer=outer) as opt:
+        opt.step()
+        opt.step()
+        model[0].grad[place] = torch.inf
+        with pytest.raises(gp.NonFiniteError):
+            opt.step()
+    assert torch.equal(model[0], start - 4)
+    assert server.snapshot()["0"].tolist() == model[0].tolist()

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 import numpy as np
 import torch
 
-from ..._native import Tensors, write_drift
+from ..._native import Tensors, copy_to_both, write_drift
 from ..._tensors.arrays import Array
 from ..._tensors.layout import Output
 from .._model.arrays import as_tensor
@@ -78,9 +78,10 @@ class Anchors:
     def copy_model(self, target: Arrays) -> None:
         self._model(list(target)).tensors.copy_to(self.bound(target).tensors, False)
 
-    def write_drift(self, target: Arrays) -> None:
-        """Fills `target` with each parameter's drift, and each buffer's values."""
-        write_drift(self.tensors, self._model(list(target)).tensors, self.bound(target).tensors)
+    def write_drift(self, target: Arrays) -> bool:
+        """Writes each parameter's drift and each buffer's values. Returns if they are finite."""
+        now = self._model(list(target)).tensors
+        return write_drift(self.tensors, now, self.bound(target).tensors)
 
     def reset_model(self, indices: list[int]) -> None:
         """Gives some of the model's tensors the values of their anchors."""
@@ -97,15 +98,14 @@ class Anchors:
         mixed = set(filter(self._is_trained, answer)) if mix else set()
         with self._writing(list(answer), needed=mixed.union(pushed)) as model:
             if not mix and not pushed:
-                received.copy_to(model, False)
-            else:
-                for (index, new), now in zip(answer.items(), model.arrays(), strict=True):
-                    if index in pushed:
-                        as_tensor(now).sub_(as_tensor(pushed[index])).add_(as_tensor(new))
-                    elif index in mixed:
-                        as_tensor(now).lerp_(as_tensor(new), 1 - mix)
-                    else:
-                        np.copyto(now, new)
+                return copy_to_both(received, model, self.tensors)
+            for (index, new), now in zip(answer.items(), model.arrays(), strict=True):
+                if index in pushed:
+                    as_tensor(now).sub_(as_tensor(pushed[index])).add_(as_tensor(new))
+                elif index in mixed:
+                    as_tensor(now).lerp_(as_tensor(new), 1 - mix)
+                else:
+                    np.copyto(now, new)
         received.copy_to(self.tensors, False)
 
     def _is_trained(self, index: int) -> bool:

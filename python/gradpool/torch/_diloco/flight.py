@@ -48,6 +48,7 @@ class Flight:
     pushed: Arrays  # by the clock, the parameters' values at the push
     resting: list[int]  # the fragment's frozen parameters, pulled only if others have changed them
     last_version: int = 0  # the last round that the worker knew of
+    finite: bool = False  # whether the drift is known to be, which spares the server a pass
     # Called between the push and the pull, with the version that will hold the push.
     before_pull: Callable[[int], None] | None = None
 
@@ -77,7 +78,12 @@ class Flight:
         remote, groups = self.route.remote, self._outer_optimizer()
         drift = self._drift(self._withheld())
         accepted = remote.push(
-            drift, self.scope, groups=groups, sync=self.note, then_pull=then_pull
+            drift,
+            self.scope,
+            groups=groups,
+            checked=self.finite,
+            sync=self.note,
+            then_pull=then_pull,
         )
         self._accepted(accepted.holding)
 
@@ -140,6 +146,7 @@ class Flight:
             answer,
             self.scope,
             groups=self._outer_optimizer(),
+            checked=self.finite,
             sync=self.note,
             then_pull=preview and not withheld,
             on_accepted=self._accepted,

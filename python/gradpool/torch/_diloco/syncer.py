@@ -214,7 +214,7 @@ class Syncer:
         drift = (
             {i: self.view.scratch[i] for i in travelling} if not plan else anchors.blank(travelling)
         )
-        anchors.write_drift(drift)
+        finite = anchors.write_drift(drift)
         pushed = {}
         if schedule.by_clock:
             pushed = anchors.blank([i for i in travelling if i not in self.replica.layout.buffers])
@@ -230,9 +230,9 @@ class Syncer:
         )
         self.remote.rewind(self.view.pulled_at[fragment])
         resting = sorted(set(members).difference(travelling))
-        return Flight(
-            self.route, fragment, note, covered, weight, drift, pushed, resting, self.view.version
-        )
+        flight = Flight(self.route, fragment, note, covered, weight, drift, pushed, resting)
+        flight.last_version, flight.finite = self.view.version, finite
+        return flight
 
     def _land(self, mix: float, keep_progress: bool = True) -> bool:
         """Waits for the flight, and takes in its answer. Returns False if it was dropped."""

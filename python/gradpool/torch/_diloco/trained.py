@@ -54,6 +54,14 @@ class Trained:
         self._stepping = True
         self._last_gap = self._sample, self._sample.again()
 
+    def defer_note(self) -> None:
+        """For a step, whose values need no note if a sync then replaces them."""
+        self._stepping = True
+
+    def note_if_deferred(self) -> None:
+        if self._stepping:
+            self.note()
+
     def note(self) -> None:
         """Takes the module's values for the trained ones."""
         self._stepping = True  # so that a signal handler uses nothing that is half written

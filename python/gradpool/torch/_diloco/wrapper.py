@@ -315,29 +315,32 @@ class DiLoCo(OptimizerWrapper):
         if self._now.behind:
             self._drive(Syncer.catch_up)
 
-        loss = None
+        loss, syncer = None, self._syncer
         try:
+            if syncer is not None:
+                syncer.trained.defer_note()
             if (scale := getattr(self, "grad_scale", None)) is not None:  # GradScaler sets both
                 unscale(parameters_of(self.optimizer), float(scale))
             if not getattr(self, "found_inf", False):
                 loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+            if not self._now.ended:
+                self._count_step(weight, reported)
         finally:
             self._stepping = False
-            if self._syncer is not None:
-                self._syncer.trained.note()
-        if self._now.ended:
-            return loss
+            if syncer is not None:
+                syncer.trained.note_if_deferred()
+        return loss
 
+    def _count_step(self, weight: float | None, report: Mapping[str, Any] | None) -> None:
         if weight is not None and self._ranks is not None:
             weight = self._ranks.total(weight)
         self._now.steps, self._now.weighted = self._now.steps + 1, weight is not None
         if self._syncer is not None:
-            self._syncer.position.count_step(weight, reported)
+            self._syncer.position.count_step(weight, report)
         if self._now.quiet_steps:
             self._now.quiet_steps -= 1
         else:
             self._drive(Syncer.advance)
-        return loss
 
     def _begin_step(self) -> None:
         """Looks at what has happened to the module since the last step."""
