@@ -86,6 +86,7 @@ def server():
 
 
 # moto checks a condition and then writes, so of two racing creates both could win. S3 lets one.
+# So requests take turns, but for a checkpoint's upload, whose key is its own and has no condition.
 _MOTO = """
 import sys, threading
 from moto.moto_server.werkzeug_app import create_backend_app
@@ -100,6 +101,8 @@ def serialised(environ, start_response):
     if len(body) < int(environ.get("CONTENT_LENGTH") or 0):
         return Response(status=400)(environ, start_response)
     environ["wsgi.input"] = io.BytesIO(body)
+    if "/checkpoints/" in environ["PATH_INFO"] and environ["REQUEST_METHOD"] == "PUT":
+        return list(app(environ, start_response))
     with lock:
         return list(app(environ, start_response))
 
