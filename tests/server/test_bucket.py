@@ -4,6 +4,7 @@ import contextlib
 import pathlib
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -11,8 +12,10 @@ import numpy as np
 import pytest
 
 import gradpool as gp
+from gradpool._client.channels import failover
 from gradpool._server.parameter_server import coordinator_of
 from gradpool._server.storage.bucket import keeper, layout, log, saves, store
+from gradpool._transport import listener
 from support.processes import gradpool
 from support.servers import assert_same_bits, eventually, f32
 
@@ -575,6 +578,19 @@ def test_a_client_names_what_each_address_is(job):
         gp.ParameterServerClient(f"{first.address}|")
     gp.ParameterServerClient(f"{gone}|{standby.address} | {first.address}").close()
     eventually(lambda: all(each.name != "gradpool-failover" for each in threading.enumerate()))
+
+
+@pytest.mark.parametrize("token", [None, "a secret of some length"])
+def test_a_slow_server_is_found_and_questions_that_were_given_up_log_no_warning(
+    token, monkeypatch, caplog
+):
+    monkeypatch.setattr(failover, "_SILENT_SECONDS", 0.2)
+    admit = listener.admit
+    monkeypatch.setattr(listener, "admit", lambda *each: time.sleep(0.4) or admit(*each))
+    with gp.serve(gp.ParameterServer(), token=token) as slow:
+        both = f"{unused_address()}|{slow.address}"
+        gp.ParameterServerClient(both, token=token, transport="tcp").close()
+    assert not caplog.records
 
 
 def test_addresses_that_serve_two_jobs_are_refused_at_once_or_when_the_second_appears(

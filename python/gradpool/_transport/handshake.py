@@ -349,6 +349,8 @@ def _check_clients_user(connection: Connection) -> int | None:
     else:
         peer = peer_socket.tcp_peer(connection.socket)
         uid = peer.uid if peer and peer.inode else -1
+        if uid < 0 and connection.readable():  # it has hung up, as on finding its server elsewhere
+            raise Broken("the connection was closed")
     if uid != os.geteuid():
         whose = f"uid {uid}" if uid >= 0 else "unknown to the kernel"
         raise AuthenticationError(

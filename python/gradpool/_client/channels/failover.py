@@ -33,7 +33,7 @@ from ...errors import GradpoolError, ProtocolError, ServerUnavailableError
 
 _MOST_ADDRESSES = 16
 _SILENT_SECONDS = 5 * protocol.STANDBY_TICK_SECONDS  # after which a question is asked anew
-_CONNECT_SECONDS = 10.0  # to a server that has just said that it serves
+_CONNECT_SECONDS = 10.0  # to a server that has just said that it serves, or was silent before
 _REFUSAL_SECONDS = 1.0  # for another address to answer, after one has refused the client
 _COMPARE_SECONDS = 1.0  # for the others to answer, so that their jobs can be compared
 _PAUSE_SECONDS = 0.2
@@ -156,15 +156,18 @@ class _Search(Deadline):
         return connection
 
     def _ask(self, address: Address) -> None:
+        patience = _SILENT_SECONDS
         with contextlib.suppress(Cancelled):
             while True:
                 pause = _PAUSE_SECONDS
                 try:
-                    if self._note(address, *self._await_serving(address)):
+                    if self._note(address, *self._await_serving(address, patience)):
                         return
                     pause = _SILENT_SECONDS  # it is the same server, or an older one
                 except (Broken, Expired, ServerUnavailableError, OSError) as error:
-                    self._reasons[address] = str(error).rpartition(" s: ")[2] or "no answer"
+                    why = self._reasons[address] = str(error).rpartition(" s: ")[2] or "no answer"
+                    # A busy or distant server needs more time, and not more questions.
+                    patience = _CONNECT_SECONDS if why == "no answer" else _SILENT_SECONDS
                 except (GradpoolError, ValueError) as error:
                     self._refusal = self._refusal or (error, Deadline(_REFUSAL_SECONDS))
                     pause = _SILENT_SECONDS
@@ -173,14 +176,14 @@ class _Search(Deadline):
                     while True:
                         time.sleep(rest.slice())
 
-    def _await_serving(self, address: Address) -> tuple[int, bytes]:
+    def _await_serving(self, address: Address, patience: float) -> tuple[int, bytes]:
         """The term and the run of the server there, once it serves."""
-        limit = self.within(_SILENT_SECONDS)
+        limit = self.within(patience)
         connection = dial(address, protocol.SERVICE, self._credentials, "tcp", limit)
         with contextlib.closing(connection):
             connection.send(protocol.encode(protocol.AwaitServing()), limit)
             while True:
-                reply = protocol.decode_reply(connection.receive(self.within(_SILENT_SECONDS)))
+                reply = protocol.decode_reply(connection.receive(self.within(patience)))
                 if isinstance(reply, protocol.Failure):
                     raise reply.error()
                 if isinstance(reply, protocol.AwaitingStore):
