@@ -5,6 +5,7 @@ is one job in a network namespace that has nothing else; tests/support/s3.py say
 """
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -86,8 +87,9 @@ def _step_and_put(work: Work) -> list[float]:
 
     store = obstore.store.from_url(_URL, client_options={"allow_http": True})
     push = b"".join(array.tobytes() for array in work.gradients())
+    names = map(str, itertools.count())  # a put that replaced the last push would keep no journal
     with _server("--no-checkpoint") as (_, address):
-        return _steps(work, address, lambda: store.put("push", push, use_multipart=False))
+        return _steps(work, address, lambda: store.put(next(names), push, mode="create"))
 
 
 def _pause(work: Work) -> list[float]:
