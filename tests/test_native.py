@@ -83,6 +83,7 @@ def sound_calls():
         (n.OptimizerState.array, state, 0, 0),
         (n.OptimizerState.conflict, state, rules, [0]),
         (n.OptimizerState.set_record, state, 0, 1, 1, 1),
+        (n.fold_for_crc32, bytes(200), 0),
         (n.select_simd, "baseline"),
     ]
 

@@ -3,6 +3,7 @@
 #include <system_error>
 
 #include "bindings/bindings.h"
+#include "kernels/crc32.h"
 #include "kernels/dispatch.h"
 #include "kernels/pool.h"
 
@@ -18,6 +19,16 @@ void refuse_unconstructed(const py::module_& module) {
       type->operator_new = [](size_t) -> void* { throw py::type_error("__init__ was not called"); };
     }
   }
+}
+
+std::optional<py::bytes> fold_buffer(const py::buffer& data, uint32_t crc) {
+  const py::buffer_info view = data.request();
+  if (!PyBuffer_IsContiguous(view.view(), 'C')) throw py::value_error("data is not contiguous");
+  const auto size = static_cast<size_t>(view.view()->len);
+  std::optional<std::string> folded;
+  run_pass(size, [&] { folded = fold_for_crc32(static_cast<const char*>(view.ptr), size, crc); });
+  if (!folded) return std::nullopt;
+  return py::bytes(*folded);
 }
 
 }  // namespace
@@ -37,6 +48,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("select_simd", select_kernels);
   module.def("num_threads", num_threads);
   module.def("set_num_threads", set_num_threads);
+  module.def("fold_for_crc32", python::fold_buffer);
   python::bind_sockets(module);
   python::bind_tensors(module);
   python::bind_dlpack(module);

@@ -15,6 +15,9 @@ OPS: dict[str, int]  # the code of each operation of `Exchange.reduce`
 OPTIMIZERS: dict[str, int]  # the code of each class in gradpool.optim; 0 is no optimizer
 MASTER_SLOT: int  # the number of a half type's float32 copy among a tensor's state arrays
 
+def fold_for_crc32(data: ReadableBuffer, crc: int, /) -> bytes | None:
+    """See cpp/kernels/crc32.h."""
+
 def simd_level() -> str: ...
 def select_simd(name: str, /) -> None: ...
 def num_threads() -> int: ...

@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import gradpool as gp
+from gradpool._server.crc import crc32
 from gradpool._server.fingerprint import fingerprint
 from gradpool._server.machine.records import JobState
 from gradpool._server.parameter_server import coordinator_of
@@ -28,6 +29,14 @@ def started(model=ZERO, **settings):
     server = gp.ParameterServer(**settings)
     server.initialize(model)
     return server
+
+
+def test_the_checksum_is_zlibs_at_any_length_alignment_and_start():
+    data = memoryview(np.random.default_rng(0).bytes(1 << 20))
+    for size in 0, 1, *range(2040, 2200), len(data):
+        for start in 0, 0xFFFFFFFF, 0x9E3779B9:
+            piece = data[size % 17 :][:size]
+            assert crc32(piece, start) == zlib.crc32(piece, start)
 
 
 def left_by_a_kill(server, folder, values):

@@ -9,13 +9,13 @@ import secrets
 import struct
 import threading
 import weakref
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from ..._tensors.arrays import Array
+from ..crc import crc32
 from .files import sync_directory, sync_file
 
 FORMAT = 2  # format1.py has the difference
@@ -174,11 +174,11 @@ class SegmentWriter:
         self, header: bytes, message: bytes, payload: Sequence[memoryview], start: int
     ) -> int:
         """Writes a large entry in chunks, each sent to the disk while the next is checksummed."""
-        position, crc = self._write(header + message, start), zlib.crc32(message)
+        position, crc = self._write(header + message, start), crc32(message)
         for piece in payload:
             for offset in range(0, len(piece), _CHUNK):
                 chunk = piece[offset : offset + _CHUNK]
-                position, crc = self._write(chunk, position), zlib.crc32(chunk, crc)
+                position, crc = self._write(chunk, position), crc32(chunk, crc)
                 boundary = position - position % _CHUNK
                 if boundary > start and hasattr(os, "posix_fadvise"):
                     # Linux takes this advice by starting to write, and does not wait.
@@ -233,7 +233,7 @@ class SegmentReader:
             return None
         message = self._read(body, message_bytes).tobytes()
         payload = self._read(body + message_bytes, payload_bytes)
-        crc = zlib.crc32(payload.data, zlib.crc32(message)).to_bytes(_CRC_BYTES, "little")
+        crc = crc32(payload.data, crc32(message)).to_bytes(_CRC_BYTES, "little")
         if crc != os.pread(self._fd, _CRC_BYTES, end - _CRC_BYTES):
             return None
         return SegmentEntry(message, payload, start, end)
@@ -276,7 +276,7 @@ def read_payload(path: str, start: int) -> Array:
 
 
 def _sealed(data: bytes) -> bytes:
-    return data + zlib.crc32(data).to_bytes(_CRC_BYTES, "little")
+    return data + crc32(data).to_bytes(_CRC_BYTES, "little")
 
 
 def _holds(sealed: bytes, size: int) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import struct
-import zlib
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +10,7 @@ import numpy as np
 
 from ...._protocol.messages import Count, Identity
 from ...._tensors.arrays import Array
+from ...crc import crc32
 from ...machine.records import Amount, Stored
 from .store import Data, ObjectStore
 
@@ -91,10 +91,10 @@ def pack(store: ObjectStore, number: int, batch: Batch, payloads: list[Data]) ->
         stored += each
     if len(stored) > _INLINE_BYTES:
         store.put(_large_name(number, batch), stored)
-        batch.large, stored = zlib.crc32(stored), bytearray()
+        batch.large, stored = crc32(stored), bytearray()
     described = msgspec.msgpack.encode(batch)
     stored += described + _FOOTER.pack(len(described), FORMAT, _MAGIC)
-    stored += zlib.crc32(stored).to_bytes(_CRC_BYTES, "little")
+    stored += crc32(stored).to_bytes(_CRC_BYTES, "little")
     return stored
 
 
@@ -103,7 +103,7 @@ def describe(stored: memoryview) -> Batch:
     end = len(stored) - _FOOTER.size - _CRC_BYTES
     length, declared, magic = _FOOTER.unpack_from(stored, end) if end >= 0 else (0, 0, b"")
     crc = int.from_bytes(stored[-_CRC_BYTES:], "little")
-    if magic != _MAGIC or length > end or zlib.crc32(stored[:-_CRC_BYTES]) != crc:
+    if magic != _MAGIC or length > end or crc32(stored[:-_CRC_BYTES]) != crc:
         raise ValueError("it is truncated or altered")
     if declared != FORMAT:
         raise ValueError(
@@ -120,7 +120,7 @@ def payloads_of(
     if batch.large is not None:
         if (large := store.get(_large_name(number, batch))) is None:
             return None
-        if zlib.crc32(stored := large) != batch.large:
+        if crc32(stored := large) != batch.large:
             raise ValueError("its payloads are truncated or altered")
     start, payloads = 0, []
     for _, size in batch.entries:
