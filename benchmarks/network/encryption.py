@@ -4,6 +4,7 @@ import socket
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,11 @@ import numpy as np
 import gradpool as gp
 from gradpool._transport import throwaway
 
-from ..harness.links import PORT, network, start
+from ..harness.links import PORT, Host, network, run_on, start
 from ..harness.processes import pause
 from ..harness.rows import GRADPOOL, Contestant, Row
 from ..harness.timing import time_steps
-from ..harness.work import KB, MB, Work, verify
+from ..harness.work import KB, MB, Work, verify, verify_mean
 
 
 class _Link(NamedTuple):
@@ -25,12 +26,15 @@ class _Link(NamedTuple):
     congestion: str = "cubic"  # as most machines have
     buffers: int | None = None  # the most that a socket's may hold, if not Linux's default
 
+    def hosts(self) -> AbstractContextManager[list[Host]]:
+        delays = {"rtt_ms": [0, self.rtt_ms], "loss": [0, self.loss]}
+        return network(2, [None, self.rate], congestion=self.congestion, **delays)
+
 
 def _times(
     work: Work, link: _Link, serve: Callable[..., None], client: Callable[..., Any], push: bool
 ) -> Any:
-    delays = {"rtt_ms": [0, link.rtt_ms], "loss": [0, link.loss], "congestion": link.congestion}
-    with network(2, [None, link.rate], **delays) as (far, near):
+    with link.hosts() as (far, near):
         for host in (far, near) if link.buffers else ():
             host.allow_socket_buffers(link.buffers)
         with start(far, serve, work, far.ip, push) as server:
@@ -73,6 +77,20 @@ def _connections(work: Work, ip: str, push: bool) -> list[float]:
         client.close()
     verify(arrays, (1, work.parameters()))
     return [each * 1000 / _FAR.rtt_ms - 1 for each in seconds]
+
+
+def _group_times(work: Work, link: _Link) -> Any:
+    with link.hosts() as hosts:
+        return run_on(hosts, _rank, work, hosts[0].ip)[0]
+
+
+def _rank(rank: int, work: Work, ip: str) -> list[float]:
+    """Each of two ranks sends as many bytes as the array has, both at once."""
+    arrays = work.gradients(rank)
+    with gp.Group(rank, 2, f"{ip}:{PORT}") as group:
+        seconds = time_steps(lambda: group.all_reduce(arrays), work)
+    verify_mean(arrays, [work.gradients(each) for each in range(2)])
+    return seconds
 
 
 def _serve_bare(work: Work, ip: str, push: bool) -> None:
@@ -125,6 +143,7 @@ _WORK, _SYNC = Work.of(100 * MB, steps=7), Work.of(12 * MB, steps=7)
 _LOSSY, _FAR = _Link("200mbit", 100, 0.001), _Link(rtt_ms=200)
 _BBR = "a bare ssl socket with BBR"
 _WAYS = ("download", False), ("upload", True)
+_CONGESTIONS = ("", "allowed", "cubic", 0.8), ("-cubic", "denied", "lock cubic", 0.5)
 
 ROWS = [
     *(
@@ -146,10 +165,17 @@ ROWS = [
             target=target,
         )
         for way, push in _WAYS
-        for suffix, bbr, congestion, target in (
-            ("", "allowed", "cubic", 0.8),
-            ("-cubic", "denied", "lock cubic", 0.5),
+        for suffix, bbr, congestion, target in _CONGESTIONS
+    ),
+    *(
+        Row(
+            f"links/lossy-all-reduce{suffix}",
+            f"All-reduce of 12 MB at 200 Mbit/s, 100 ms and 0.1% loss, BBR {bbr}",
+            Contestant(GRADPOOL, _group_times, _SYNC, (_LOSSY._replace(congestion=congestion),)),
+            (_bare(_SYNC, _LOSSY._replace(congestion="bbr"), True, _BBR),),
+            target=target,
         )
+        for suffix, bbr, congestion, target in _CONGESTIONS
     ),
     Row(
         "links/far-upload",

@@ -93,6 +93,17 @@ def test_a_rank_that_leaves_is_named_over_several_streams(far):
     run_threads(2, work, hosts="ab")
 
 
+@pytest.mark.slow
+def test_a_rank_that_closes_at_once_has_still_done_its_part_on_a_lossy_link():
+    def work(rank):
+        with gp.Group(token="secret") as group:
+            group.broadcast(array := np.full(300_000, rank + 1.0))
+        return set(array)
+
+    with namespaces.cluster(2, rtt_ms=[0, 20], loss=[0, 0.01]) as hosts:
+        assert run_ranks(2, work, hosts=hosts) == [{1}] * 2
+
+
 def test_a_lan_gets_nothing_and_a_large_group_few_streams_and_bounded_rounds():
     assert plan_links(8, 0.001)[1:] == (1, 0, 0)
     plan = plan_links(64, 0.3)

@@ -74,12 +74,29 @@ def test_a_peer_that_leaves_a_gap_is_not_read_for_ever(piece, monkeypatch):
             assert not stream.poll(select.POLLIN, 0)
 
 
-@pytest.mark.parametrize("ending", [framed(2, b"again"), framed(5, b""), b""])
+@pytest.mark.parametrize("ending", [framed(2, b"again"), framed(5, b""), framed(9, b"cut")[:-1]])
 def test_what_came_in_order_is_delivered_before_a_lane_breaks_the_stream(ending):
     with receiving(2) as (stream, senders):
         senders[0].send(framed(0, b"first") + ending)
-        if not ending:
-            senders[1].close()
+        senders[0].close()
+        target = memoryview(bytearray(9))
+        assert stream.poll(select.POLLIN, 30)
+        assert target[: stream.recv_into(target)] == b"first"
+        assert stream.poll(select.POLLIN, 30)
+        with pytest.raises(ConnectionError):
+            stream.recv_into(target)
+
+
+@pytest.mark.parametrize("last", [b"", framed(9, b"past a gap")])
+def test_a_lane_that_closes_ends_the_others_once_their_bytes_have_come(last, monkeypatch):
+    monkeypatch.setattr(lanes, "_REORDER_BYTES", 0)
+    with receiving(2) as (stream, [early, late]):
+        early.close()
+        assert not stream.poll(select.POLLIN, 0)
+        assert late.recv(1) == b""
+        late.send(framed(0, b"first") + last)
+        if not last:
+            late.close()
         target = memoryview(bytearray(9))
         assert stream.poll(select.POLLIN, 30)
         assert target[: stream.recv_into(target)] == b"first"

@@ -56,7 +56,7 @@ class LinkRequest(_RankMessage):
 
     rank: int
     track: int
-    stream: int | None = None  # or the control connection
+    is_stream: bool = False  # or else the control connection
 
 
 class Ready(_RankMessage):

@@ -20,7 +20,7 @@ from .._transport import Broken, Deadline, Expired
 from . import messages
 from .forming.links import RankLink
 from .messages import RankGoodbye, named
-from .streams import Streams
+from .streams import RankStream
 
 _CHECK_SECONDS = 0.05  # between looks for lost ranks while a transfer waits
 _GOODBYE_SECONDS = 1.0  # to send or receive a goodbye
@@ -49,11 +49,7 @@ class Network(ProcessBound):
         self.completed = 0  # how many collectives this rank has finished
         self._rank = rank
         self._peers = peers
-        self._streams = {
-            r: Streams(r, [peer.streams[number].socket for number in sorted(peer.streams)])
-            for r, peer in peers.items()
-            if peer.streams
-        }
+        self._streams = {r: RankStream(r, p.join_streams()) for r, p in peers.items() if p.streams}
         self.timeout = timeout
         self._lock = threading.RLock()  # reentrant, since a signal handler may close the group
         self._present = {r: peer.control for r, peer in peers.items() if peer.control}
@@ -68,24 +64,24 @@ class Network(ProcessBound):
     def carry(self, transfers: list[tuple[int, list[memoryview], memoryview]]) -> None:
         """Sends each rank its buffers and fills its inbox, all at once so that none blocks."""
         poller = select.poll()
-        waiting: dict[int, Streams] = {}  # by the descriptors that they await
+        waiting: dict[int, RankStream] = {}  # by the descriptors that they await
         ready = set()
         for rank, outgoing, inbox in transfers:
             self._streams[rank].begin(outgoing, inbox)
             ready.add(self._streams[rank])
         due = monotonic() + _CHECK_SECONDS
         while True:
-            for streams in ready:
-                for fd in streams.awaited:
+            for stream in ready:
+                for fd in stream.awaited:
                     poller.unregister(fd)
                     del waiting[fd]
                 try:
-                    streams.advance()
+                    stream.advance()
                 except (OSError, EOFError):
-                    raise self._cut_off(streams.rank) from None
-                for fd, events in streams.awaited.items():
+                    raise self._cut_off(stream.rank) from None
+                for fd, events in stream.awaited.items():
                     poller.register(fd, events)
-                    waiting[fd] = streams
+                    waiting[fd] = stream
             if not waiting:
                 return
             ready = {waiting[fd] for fd, _ in poller.poll(_CHECK_SECONDS * 1000)}
@@ -93,7 +89,7 @@ class Network(ProcessBound):
             if ready:
                 self._moved = now
             if now >= due:
-                self._check(sorted({streams.rank for streams in waiting.values()}), ())
+                self._check(sorted({stream.rank for stream in waiting.values()}), ())
                 due = now + _CHECK_SECONDS
 
     def check(self, awaited: list[int]) -> None:

@@ -5,6 +5,7 @@ from .connection import Broken, Connection, Stalled, too_long
 from .credentials import Credentials, Principal, Tls
 from .deadline import Cancelled, Deadline, Expired, Patience
 from .dial import check_transport, dial, dial_any
+from .lanes import Lanes
 from .listener import Listener
 from .tokens import Claims
 
@@ -17,6 +18,7 @@ __all__ = [
     "Credentials",
     "Deadline",
     "Expired",
+    "Lanes",
     "Listener",
     "Patience",
     "Principal",

@@ -8,7 +8,8 @@ breaks when any of its lanes does.
 
 The first lane is the connection itself. A sender wants more once it has been held back for two
 round trips although no queue has built up on the path. Only the client can open them: each shakes
-hands in full, and joins by the ticket that the first handshake gave.
+hands in full, and joins by the ticket that the first handshake gave. A group's ranks do not go on
+listening, so they open all of theirs as it forms.
 """
 
 import contextlib
@@ -45,6 +46,7 @@ _BUFFER_BOUND_BYTES = 2 << 20  # in flight, from which the socket's buffer is ab
 _GROWTH = 8
 _SHARE_SECONDS = 1.0  # how often a stream works out its share of the budget
 _RETRY_SECONDS = 10.0  # after a lane could not be opened
+_CLOSED = "the connection was closed"
 
 _streams: "weakref.WeakValueDictionary[int, Lanes]" = weakref.WeakValueDictionary()  # all open ones
 
@@ -59,6 +61,11 @@ class _LaneSocket:
         self.header = b""  # as much as has come of the next one
         self.offset = 0  # in the stream, of the next byte to come
         self.left = 0  # of the incoming range
+        self.ended = False  # whether the peer has closed it
+
+    def shut_down(self, how: int) -> None:
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self.socket, how)  # not SSLSocket's, which drops its state
 
     def flush(self) -> None:
         with contextlib.suppress(*WOULD_BLOCK):
@@ -86,11 +93,10 @@ class Lanes:
         self._lanes = [_LaneSocket(first)]
         self._life = Deadline()  # cancelled when the stream is interrupted or closed
         self.failure: str | None = None  # why the first lane broke
+        self._ending = False  # a lane has been closed, and the others are read to their ends
 
         self._sent = 0  # the offset of the next range
-        self._roomy: list[
-            _LaneSocket
-        ] = []  # those that had room at the last poll, and have had no range
+        self._roomy: list[_LaneSocket] = []  # at the last poll, and they have had no range since
         self._unflushed = 0  # the size of a frame's last range, until the kernel has all the frame
 
         self._received = 0  # the offset of the next byte to hand over
@@ -111,9 +117,11 @@ class Lanes:
         return len(self._lanes)
 
     def add(self, sock: socket.socket) -> None:
-        self._lanes.append(_LaneSocket(sock))
+        self._lanes.append(lane := _LaneSocket(sock))
         if self._life.cancelled:
             sock.close()
+        elif self._ending:
+            lane.shut_down(socket.SHUT_WR)
         os.eventfd_write(self._wake, 1)
 
     def send(self, data: memoryview, left: int) -> int:
@@ -131,10 +139,8 @@ class Lanes:
                 return size
             self._unflushed = size
             self._roomy.clear()  # so that a short frame takes the first lane
-        if self.failure is not None:
-            raise ConnectionError(self.failure)
         if any(lane.unsent for lane in self._lanes):
-            raise BlockingIOError
+            raise BlockingIOError if self.failure is None else ConnectionError(self.failure)
         size, self._unflushed = self._unflushed, 0
         return size
 
@@ -159,6 +165,9 @@ class Lanes:
         """Moves bytes until `send` or `recv_into`, as `events` asks, can go on or will fail."""
         end, last = monotonic() + (math.inf if seconds is None else seconds), False
         while not self._is_ready(events):
+            if self._ending and not self.pending() and not any(map(self._may_read, self._lanes)):
+                self.failure = _CLOSED
+                break
             if last:
                 return False
             pause = max(end - monotonic(), 0)
@@ -169,6 +178,16 @@ class Lanes:
             last = not pause
         return True
 
+    def awaited(self, events: int) -> dict[int, int]:
+        """After `poll` has returned False: the events, by descriptor, that would let it go on."""
+        awaited = {}
+        for lane in self._lanes.copy():
+            reads = events & select.POLLIN if self._may_read(lane) else 0
+            writes = events & select.POLLOUT if lane.unsent or not self._unflushed else 0
+            if reads | writes or not self._ending:  # with no event, it still reports an error
+                awaited[lane.fd] = reads | writes
+        return awaited
+
     @property
     def outstanding(self) -> bool:
         """Whether anything that was sent has yet to reach the peer's kernel."""
@@ -177,12 +196,11 @@ class Lanes:
     def interrupt(self) -> None:
         self._life.cancelled = True
         for lane in self._lanes:
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(lane.socket, socket.SHUT_RDWR)
+            lane.shut_down(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._life.cancelled = True
-        self.failure = "the connection was closed"
+        self.failure = _CLOSED
         _streams.pop(id(self), None)
         for lane in self._lanes:
             lane.socket.close()
@@ -197,14 +215,12 @@ class Lanes:
 
     def _move(self, events: int, seconds: float) -> None:
         """Waits once for the lanes, and reads and writes those that are ready."""
-        poller, lanes = select.poll(), {lane.fd: lane for lane in self._lanes.copy()}
+        poller, awaited, ready = select.poll(), self.awaited(events), {}
+        lanes = {lane.fd: lane for lane in self._lanes.copy()}
         poller.register(self._wake, select.POLLIN)
-        ready = {}
-        for fd, lane in lanes.items():
-            reads = events & select.POLLIN if self._may_read(lane) else 0
-            writes = events & select.POLLOUT if lane.unsent or not self._unflushed else 0
-            poller.register(fd, reads | writes)
-            if reads and lane.decrypted:
+        for fd, wanted in awaited.items():
+            poller.register(fd, wanted)
+            if wanted & select.POLLIN and lanes[fd].decrypted:
                 ready[fd], seconds = select.POLLIN, 0
         ready |= dict(poller.poll(None if seconds == math.inf else seconds * 1000))
         if ready.pop(self._wake, 0):
@@ -214,7 +230,7 @@ class Lanes:
             if happened & select.POLLIN:
                 self._read(lane)
             elif happened & ~select.POLLOUT:
-                raise ConnectionError("the connection was closed")
+                raise ConnectionError(_CLOSED)
             if happened & select.POLLOUT:
                 if lane.unsent:
                     lane.flush()
@@ -234,16 +250,16 @@ class Lanes:
     def _may_read(self, lane: _LaneSocket) -> bool:
         """A lane's offsets only rise, so the next byte is never behind one that must wait."""
         has_room = self._held < _REORDER_BYTES * len(self._lanes)
-        return has_room or not lane.left or lane.offset == self._received
+        return not lane.ended and (has_room or not lane.left or lane.offset == self._received)
 
     def _read(self, lane: _LaneSocket) -> None:
         most = self._held + _READ_BYTES
         with contextlib.suppress(*WOULD_BLOCK):
-            while self._held < most and self._may_read(lane):
+            while (self._held < most or lane.decrypted) and self._may_read(lane):
                 size = min(lane.left, _READ_BYTES) or HEADER.size - len(lane.header)
                 if not (data := lane.socket.recv(size)):
-                    raise ConnectionError("the connection was closed")
-                if lane.left:
+                    self._end(lane)
+                elif lane.left:
                     self._pieces[lane.offset] = memoryview(data)
                     self._held += len(data) + _PIECE_OVERHEAD
                     lane.offset, lane.left = lane.offset + len(data), lane.left - len(data)
@@ -251,6 +267,17 @@ class Lanes:
                     lane.header = header
                 else:
                     self._begin_range(lane, header)
+
+    def _end(self, lane: _LaneSocket) -> None:
+        """The peer's last ranges may still be on the other lanes, so the stream lasts for those.
+
+        If just this lane was cut, the peer learns of it from the others' end, and closes them.
+        """
+        if lane.left or lane.header:
+            raise ConnectionError(_CLOSED)
+        lane.ended = self._ending = True
+        for each in self._lanes:
+            each.shut_down(socket.SHUT_WR)
 
     def _begin_range(self, lane: _LaneSocket, header: bytes) -> None:
         offset, size, self._peer_wants, self._peer_affords = HEADER.unpack(header)

@@ -80,10 +80,17 @@ def uses_bbr(sock: socket.socket) -> bool:
     return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr")
 
 
-def peer_is_far(sock: socket.socket) -> bool:
-    """Whether a connected socket's round trip is longer than a LAN's. Only Linux tells."""
+def least_round_trip(sock: socket.socket) -> float:
+    """In seconds, or 0 where the kernel does not tell. Only Linux does."""
     with contextlib.suppress(OSError):
-        return sys.platform == "linux" and _leaves_host(sock) and TcpState.of(sock).is_far
+        return TcpState.of(sock).least_rtt if sys.platform == "linux" else 0.0
+    return 0.0
+
+
+def peer_is_far(sock: socket.socket) -> bool:
+    """Whether a connected socket's round trip is longer than a LAN's."""
+    with contextlib.suppress(OSError):
+        return _leaves_host(sock) and least_round_trip(sock) >= _FAR_SECONDS
     return False
 
 

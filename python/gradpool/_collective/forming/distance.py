@@ -1,23 +1,21 @@
 """How far apart a group's ranks are, and what its links do about that.
 
 On a long link, one TCP connection carries at most 4 MiB a round trip, and far less if packets are
-lost. So a pair's tensors are striped over several. Each round of a collective also waits for a hop,
+lost. So a pair's tensors take several, as lanes. Each round of a collective also waits for a hop,
 so rounds are made larger and fewer. Ranks that are near each other get none of this.
 """
 
-import contextlib
 import math
-import socket
-import struct
+import sys
 from time import monotonic
 from typing import NamedTuple
 
 from ..._transport import Connection, Deadline
+from ..._transport.tcp_state import least_round_trip
 from .. import messages
 
 _LONG_SECONDS = 0.005  # the least round trip of a long link
 _SURELY_LONG_SECONDS = 0.02  # for one that was timed here, and so includes a busy peer's delays
-_MIN_RTT = struct.Struct("148xI")  # tcpi_min_rtt of Linux's struct tcp_info, in microseconds
 
 _SECONDS_A_STREAM = 0.004
 _MOST_STREAMS = 16  # from one rank, to all the others together
@@ -43,7 +41,8 @@ class LinkPlan(NamedTuple):
 def plan_links(ranks: int, round_trip: float) -> LinkPlan:
     if round_trip < _LONG_SECONDS:
         return LinkPlan(round_trip)
-    streams = min(round_trip / _SECONDS_A_STREAM, _MOST_STREAMS) / (ranks - 1)
+    most = _MOST_STREAMS if sys.platform == "linux" else 1  # lanes go by what Linux tells of TCP
+    streams = min(round_trip / _SECONDS_A_STREAM, most) / (ranks - 1)
     part = int(min(round_trip * _FAST_BYTES_A_SECOND, _MOST_ROUND_BYTES) / ranks)
     # In one hop a rank sends its tensors to each other rank. For two ranks that is no more bytes.
     one_hop = part if ranks == 2 else int(round_trip / 2 * _SLOW_BYTES_A_SECOND / (ranks - 2))
@@ -56,11 +55,7 @@ def measure_round_trip(connection: Connection, deadline: Deadline) -> float:
     The kernel's figure is free, and no load on either machine affects it. But it reaches only as
     far as the near end of a tunnel or a proxy, so a short one is checked with a ping or two.
     """
-    known = 0.0
-    with contextlib.suppress(AttributeError, OSError, struct.error):
-        info = connection.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT.size)
-        known = _MIN_RTT.unpack(info)[0] / 1e6
-    if known >= _LONG_SECONDS:
+    if (known := least_round_trip(connection.socket)) >= _LONG_SECONDS:
         return known
     timed = math.inf
     for _ in range(2):

@@ -11,7 +11,7 @@ import os
 import socket
 
 from ..._native import Region
-from ..._transport import Connection, Credentials, Deadline
+from ..._transport import Connection, Credentials, Deadline, Lanes
 from ...errors import ProtocolError
 from .. import messages
 from ..messages import LinkRequest
@@ -24,7 +24,7 @@ class RankLink:
 
     def __init__(self, own: LinkRequest, own_mailbox: Region, stream_count: int) -> None:
         self.control: Connection | None = None
-        self.streams: dict[int, Connection] = {}  # by number
+        self.streams: list[Connection] = []
         self.mailbox: Region | None = None
         self.stream_count = stream_count
         self._own = own
@@ -38,22 +38,31 @@ class RankLink:
 
     @property
     def connections(self) -> list[Connection]:
-        return [*filter(None, [self.control]), *self.streams.values()]
+        return [*filter(None, [self.control]), *self.streams]
 
-    def offer(self, connection: Connection, stream: int | None, deadline: Deadline) -> None:
+    def offer(self, connection: Connection, is_stream: bool, deadline: Deadline) -> None:
         """Takes a connection that this rank has dialled, as a stream or as the control."""
-        self._keep(connection, stream)
-        self._introduce(connection, stream, deadline)
+        self._keep(connection, is_stream)
+        self._introduce(connection, is_stream, deadline)
         if connection.is_local:
             messages.receive(connection, deadline)
             self._attach(connection)
 
-    def accept(self, connection: Connection, stream: int | None, deadline: Deadline) -> None:
+    def accept(self, connection: Connection, is_stream: bool, deadline: Deadline) -> None:
         """Takes a connection that the other rank has dialled."""
-        self._keep(connection, stream)
+        self._keep(connection, is_stream)
         if connection.is_local:
             self._attach(connection)
-            self._introduce(connection, stream, deadline)
+            self._introduce(connection, is_stream, deadline)
+
+    def join_streams(self) -> Connection:
+        """The first stream, with any others as its lanes. Call it once the link is made."""
+        first, *others = self.streams
+        if others:
+            first.lanes = Lanes(first.socket)
+            for each in others:
+                first.lanes.add(each.socket)
+        return first
 
     def break_when_silent(self, seconds: float) -> None:
         """Has the kernel end a TCP link whose other end has not answered for about that long."""
@@ -70,18 +79,18 @@ class RankLink:
             connection.close()
         self.mailbox = self._own_mailbox = None
 
-    def _keep(self, connection: Connection, stream: int | None) -> None:
-        if stream is None and self.control is None:
+    def _keep(self, connection: Connection, is_stream: bool) -> None:
+        if not is_stream and self.control is None:
             self.control = connection
-        elif stream is not None and 0 <= stream < self.stream_count and stream not in self.streams:
-            self.streams[stream] = connection
+        elif is_stream and len(self.streams) < self.stream_count:
+            self.streams.append(connection)
         else:
             connection.close()
             raise ProtocolError(f"{connection.peer} made a link twice")
 
-    def _introduce(self, connection: Connection, stream: int | None, deadline: Deadline) -> None:
+    def _introduce(self, connection: Connection, is_stream: bool, deadline: Deadline) -> None:
         fds = [self._own_mailbox.fd] if connection.is_local and self._own_mailbox else []
-        request = LinkRequest(self._own.rank, self._own.track, stream)
+        request = LinkRequest(self._own.rank, self._own.track, is_stream)
         messages.send(connection, request, deadline, fds)
 
     def _attach(self, connection: Connection) -> None:

@@ -238,34 +238,34 @@ class Mesh:
         """
         order = sorted(range(self.size), key=lambda rank: is_loopback(self.members[rank].ip))
         earlier = set(order[: order.index(self.rank)])
-        due: collections.deque[tuple[int, RankLink, int | None]] = collections.deque()
+        due: list[tuple[int, RankLink, bool]] = []
         for rank, link in links:
             if rank in earlier:
-                due.append((rank, link, None))
+                due.append((rank, link, False))
                 if not may_share(self.members[rank], self.me):
-                    due.extend((rank, link, stream) for stream in range(link.stream_count))
+                    due += [(rank, link, True)] * link.stream_count
+        count = min(len(due), _MOST_DIALLERS if self.plan.long else 1)
 
-        def work() -> None:
+        def work(first: int) -> None:
             try:
-                for _ in range(len(due)):
-                    self._connect(*due.popleft(), deadline)
-            except IndexError:
-                pass  # other diallers have taken the rest
+                for each in due[first::count]:
+                    self._connect(*each, deadline)
             except Exception as error:
                 return self._arrivals.put(error)
             self._arrivals.put(None)
 
-        count = min(len(due), _MOST_DIALLERS if self.plan.long else 1)
-        threads = [threading.Thread(None, work, "gradpool-link", daemon=True) for _ in range(count)]
+        threads = [
+            threading.Thread(None, work, "gradpool-link", (n,), daemon=True) for n in range(count)
+        ]
         for thread in threads:
             thread.start()
         return threads
 
-    def _connect(self, rank: int, link: RankLink, stream: int | None, deadline: Deadline) -> None:
-        connection = self.dial(rank, deadline, shared_memory=stream is None)
-        link.offer(connection, stream, deadline)
-        if stream is None and not connection.is_local and may_share(self.members[rank], self.me):
-            self._connect(rank, link, 0, deadline)  # since their Unix socket has failed
+    def _connect(self, rank: int, link: RankLink, is_stream: bool, deadline: Deadline) -> None:
+        connection = self.dial(rank, deadline, shared_memory=not is_stream)
+        link.offer(connection, is_stream, deadline)
+        if not (is_stream or connection.is_local) and may_share(self.members[rank], self.me):
+            self._connect(rank, link, True, deadline)  # since their Unix socket has failed
 
     def _take(
         self,
@@ -280,7 +280,7 @@ class Mesh:
             if track is None or request.rank not in track.peers:
                 return connection.close()
             with contextlib.suppress(Broken):
-                track.peers[request.rank].accept(connection, request.stream, deadline)
+                track.peers[request.rank].accept(connection, request.is_stream, deadline)
         elif arrival is not None and not isinstance(arrival, Broken):
             raise arrival
 
