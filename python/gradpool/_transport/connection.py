@@ -12,13 +12,13 @@ import os
 import select
 import socket
 import ssl
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from .. import _native
 from .._base import forks, limits
 from ..errors import ProtocolError
-from . import frames
+from . import frames, segments
 from .credentials import Principal
 from .deadline import Deadline
 from .lanes import Lanes
@@ -166,19 +166,20 @@ class Connection:
         deadline: Deadline | None,
         payload: Sequence[memoryview] = (),
         fds: Sequence[int] = (),
-        progress: Callable[[int], None] | None = None,
+        passage: segments.Passage | None = None,
         read: Callable[[], None] | None = None,
     ) -> None:
         """Sends a frame. `payload` is flat byte buffers, which are sent without a copy.
 
-        `progress` is told how many bytes are left after each write. `read` is called to take a
-        frame that arrives while the socket has no room.
+        `read` is called to take a frame that arrives while the socket has no room.
 
         Raises ValueError, having sent nothing, for a message that the peer would refuse as too
         long. The peer could only hang up, which looks like a cut link and invites a resend.
         """
         if len(message) > limits.MESSAGE_BYTES:
             raise too_long(message)
+        if passage is not None:
+            payload = segments.after(payload, passage.done)
         size = sum(map(len, payload)) if payload else 0
         head = frames.encode(message, size)
         left = len(head) + size
@@ -208,8 +209,8 @@ class Connection:
                     read()
                 continue
             left -= sent
-            if progress is not None:
-                progress(left)
+            if passage is not None and left < size:
+                passage.done = passage.size - left
             if not left:
                 return
             rights = []
@@ -248,23 +249,26 @@ class Connection:
 
     def receive_into(
         self,
-        buffers: Iterable[memoryview],
+        buffers: Sequence[memoryview],
         deadline: Deadline | None,
-        progress: Callable[[int], None] | None = None,
+        passage: segments.Passage | None = None,
+        write: Callable[[], None] | None = None,
     ) -> None:
         """Fills flat byte buffers with the next part of the payload.
 
-        `progress` is told how many bytes each read has added.
+        `write` is called after each read, and may send frames.
         """
-        for buffer in buffers:
+        for buffer in buffers if passage is None else segments.after(buffers, passage.done):
             done = self._decoder.take_payload(buffer)
-            if done and progress is not None:
-                progress(done)
+            if done and passage is not None:
+                passage.advance(done)
             while done < len(buffer):
                 count = self._read(memoryview(buffer)[done:], deadline)
                 done += count
-                if progress is not None:
-                    progress(count)
+                if passage is not None:
+                    passage.advance(count)
+                if write is not None:
+                    write()
 
     def skip_payload(self, deadline: Deadline | None) -> None:
         scratch = memoryview(bytearray(min(self.payload_left, 1 << 20)))

@@ -1,9 +1,29 @@
 """Payloads as lists of flat byte buffers: cutting and copying them at any byte."""
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 
 LARGE_BYTES = 1 << 20  # a payload of this size takes turns on a server, and resumes if it is cut
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Passage:
+    """How far a large payload has come, on either side and either way.
+
+    A `Connection` that is given one leaves out the bytes that are `done`, and counts the rest as it
+    moves them. So a transfer resumes by being given to the next connection.
+    """
+
+    size: int
+    done: int = 0  # bytes received, or handed to the kernel
+
+    def advance(self, count: int) -> None:
+        self.done += count
+
+    @property
+    def reached(self) -> str:
+        return f"{self.done / 1e6:.1f} of {self.size / 1e6:.1f} MB"
 
 
 def after(segments: Sequence[memoryview], offset: int) -> list[memoryview]:

@@ -21,12 +21,11 @@ from ...errors import ProtocolError
 _log = logging.getLogger("gradpool.client")
 
 
-@dataclasses.dataclass(slots=True)
-class _Prefix:
-    """The first `count` bytes of a download."""
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _Prefix(segments.Passage):
+    """A download or a preview, whose first `done` bytes are in `memory`."""
 
     memory: Sequence[memoryview]
-    count: int = 0
 
 
 class ChannelTransfers:
@@ -52,7 +51,7 @@ class ChannelTransfers:
         if self._cut is not None:
             pull, version, prefix = self._cut
             if pull is protocol.pull_of(request):
-                pull.resume = version, prefix.count, segments.digest(prefix.memory, prefix.count)
+                pull.resume = version, prefix.done, segments.digest(prefix.memory, prefix.done)
             else:
                 pull.resume = self._cut = None
         if isinstance(request, protocol.Contribute):
@@ -69,19 +68,15 @@ class ChannelTransfers:
         deadline: Deadline,
     ) -> None:
         """Sends a request with what the server lacks of its payload."""
-        size = sum(map(len, payload))
-        done, (uploaded, self._uploaded) = 0, (self._uploaded, None)
-        if uploaded is not None and 0 < uploaded[1] < size:
-            sequence, done = uploaded
-            self.moved += done - (self._last_upload[1] if self._last_upload[0] == sequence else 0)
-            self._last_upload, payload = uploaded, segments.after(payload, done)
+        upload = segments.Passage(size=sum(map(len, payload)))
+        uploaded, self._uploaded = self._uploaded, None
+        if uploaded is not None and 0 < uploaded[1] < upload.size:
+            (sequence, upload.done), (last, before) = uploaded, self._last_upload
+            self.moved += upload.done - (before if last == sequence else 0)
+            self._last_upload = uploaded
         previews = isinstance(request, protocol.Contribute) and request.preview
         if previews:
-            self._preview_bytes, self.holds_something = size, True
-
-        def progress(left: int) -> None:
-            nonlocal done
-            done = max(size - left, 0)
+            self._preview_bytes, self.holds_something = upload.size, True
 
         def read() -> None:
             if not isinstance(
@@ -92,21 +87,20 @@ class ChannelTransfers:
 
         try:
             message = protocol.encode_padded(request)
-            connection.send(message, deadline, payload, (), progress, read if previews else None)
+            connection.send(message, deadline, payload, (), upload, read if previews else None)
         except (Broken, Expired) as error:
-            self._report(error, "an upload to", done, size)
+            self._report(error, "an upload to", upload)
             raise
 
     def take_preview(self, connection: Connection, deadline: Deadline) -> None:
         """Reads the payload of a `PreviewPart`."""
         if self._preview is None:
-            self._preview = _Prefix([np.empty(self._preview_bytes, np.uint8).data])
-        preview, size = self._preview, connection.payload_left
-        room = preview.memory[0][preview.count : preview.count + size]
-        if len(room) < size:
+            memory = np.empty(self._preview_bytes, np.uint8).data
+            self._preview = _Prefix(size=len(memory), memory=[memory])
+        preview = self._preview
+        if (end := preview.done + connection.payload_left) > preview.size:
             raise ProtocolError(f"{self._name} sent a preview that was not asked for")
-        connection.receive_into([room], deadline)
-        preview.count += size
+        connection.receive_into([preview.memory[0][:end]], deadline, preview)
 
     def receive(
         self,
@@ -121,34 +115,29 @@ class ChannelTransfers:
         earlier = self._preview
         if self._cut is not None and self._cut[0] is pull:
             earlier = self._cut[2]
-        prefix = _Prefix(target, size - connection.payload_left)
-        if not 0 <= prefix.count <= (earlier.count if earlier else 0):
+        if not 0 <= (skipped := size - connection.payload_left) <= (earlier.done if earlier else 0):
             raise ProtocolError(
                 f"{self._name} sent {connection.payload_left} bytes of tensors, not {size}"
             )
         if earlier is not None:
-            segments.copy_prefix(earlier.memory, target, prefix.count)
+            segments.copy_prefix(earlier.memory, target, skipped)
         self._cut, self._preview, self._preview_bytes, pull.resume = None, None, 0, None
-        self.holds_something, skipped = False, prefix.count
-
-        def progress(count: int) -> None:
-            prefix.count += count
-
-        bar = progress_bar(f"Downloading from {self._name}", size, lambda: prefix.count)
+        self.holds_something, prefix = False, _Prefix(size=size, done=skipped, memory=target)
+        bar = progress_bar(f"Downloading from {self._name}", size, lambda: prefix.done)
         try:
             with contextlib.nullcontext() if self._has_downloaded else bar:
-                connection.receive_into(segments.after(target, skipped), deadline, progress)
+                connection.receive_into(target, deadline, prefix)
             self._has_downloaded = True
         except (Broken, Expired) as error:
             if isinstance(error, Broken):
                 self._cut, self.holds_something = (pull, version, prefix), True
-                self.moved += prefix.count - skipped if skipped else 0
-            self._report(error, "a download from", prefix.count, size)
+                self.moved += prefix.done - skipped if skipped else 0
+            self._report(error, "a download from", prefix)
             raise
 
-    def _report(self, error: Broken | Expired, what: str, done: int, size: int) -> None:
+    def _report(self, error: Broken | Expired, what: str, passage: segments.Passage) -> None:
         """Says how far a transfer had come, or a slow link would look like a silent server."""
-        transfer, where = f"{what} {self._name}", f"{done / 1e6:.1f} of {size / 1e6:.1f} MB"
+        transfer = f"{what} {self._name}"
         if isinstance(error, Expired):
-            raise Expired(f"{transfer} had reached {where}") from None
-        _log.warning("%s was cut at %s (%s); reconnecting", transfer, where, error)
+            raise Expired(f"{transfer} had reached {passage.reached}") from None
+        _log.warning("%s was cut at %s (%s); reconnecting", transfer, passage.reached, error)

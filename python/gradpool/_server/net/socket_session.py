@@ -255,21 +255,21 @@ class SocketSession:
                     )
             return staged, None
 
-        meanwhile = self._preview.send_more if self._preview else lambda: None
+        meanwhile = self._preview.send_more if self._preview else None
         return self._coordinator.transfers.receive(upload, self._connection, stage, meanwhile)
 
     def _download(self, request: protocol.Request, download: Download) -> int:
         """Sends a large reply, less the bytes that the client has. Returns the message's size."""
-        pull, tensors, offset = protocol.pull_of(request), download.tensors, 0
+        pull, tensors, download.done = protocol.pull_of(request), download.tensors, 0
         if pull is not None and pull.resume is not None:
             # The digest decides, since a version's number does not always fix its bytes.
             _, count, digest = pull.resume
             if count <= tensors.nbytes and segments.digest(tensors.segments(), count) == digest:
-                offset = count
+                download.done = count
         elif self._preview is not None:
-            offset = self._preview.came_true(tensors)
+            download.done = self._preview.came_true(tensors)
         self._preview = None
-        return self._coordinator.transfers.send(download, self._connection, offset)
+        return self._coordinator.transfers.send(download, self._connection)
 
     def _stage(self, request: protocol.Request, layout: Layout, indices: Indices) -> Staged:
         if isinstance(request, protocol.Contribute):

@@ -33,15 +33,13 @@ _REPORTED = 256
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Transfer:
+class Transfer(segments.Passage):
     """One large payload. Only the thread of its `connection` changes it."""
 
     direction: ClassVar[Literal["upload", "download"]]
     client: protocol.Hello  # on the last connection that carried it
-    size: int
     connection: Connection | None = None  # None while it is cut
     state: Literal["queued", "moving", "cut"] = "moving"
-    done: int = 0  # bytes received, or handed to the kernel
     began: float = dataclasses.field(default_factory=monotonic)
     cut_at: float = 0.0
     cuts: int = 0
@@ -57,7 +55,7 @@ class Transfer:
     def __str__(self) -> str:
         way = "upload from" if self.direction == "upload" else "download to"
         who = "a client" if self.client.node is None else f"worker {self.client.node}"
-        return f"the {way} {who}, at {self.done / 1e6:.1f} of {self.size / 1e6:.1f} MB,"
+        return f"the {way} {who}, at {self.reached},"
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -68,6 +66,11 @@ class Upload(Transfer):
     draft: Push | None = None  # what it will be, if it holds plain gradients
     # It counts against the budget until then. One that stalls keeps just the pages it has filled.
     alive_until: float = 0.0
+
+    def advance(self, count: int) -> None:
+        self.done += count
+        if self.done % segments.LARGE_BYTES < count:  # another megabyte is complete
+            self.alive_until = monotonic() + _STALL_SECONDS
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -103,42 +106,29 @@ class Transfers:
         upload: Upload,
         connection: Connection,
         stage: Callable[[], tuple[Staged, Push | None]],
-        meanwhile: Callable[[], None],
+        meanwhile: Callable[[], None] | None,
     ) -> Staged:
         """Takes the frame's payload as the end of an upload, in its turn.
 
         `stage` finds memory for it and drafts it. `meanwhile` is called after each read.
         """
-
-        def progress(count: int) -> None:
-            upload.done += count
-            if upload.done % segments.LARGE_BYTES < count:  # another megabyte is complete
-                upload.alive_until = monotonic() + _STALL_SECONDS
-            meanwhile()
-
         upload.done = upload.size - connection.payload_left
         upload.state = "moving" if upload.held_anyway else "queued"
         with self._carrying(upload, connection):
             self._await_turn(upload)
             if upload.staged is None:
                 upload.staged, upload.draft = stage()
-            rest = segments.after(upload.staged.tensors.segments(), upload.done)
-            connection.receive_into(rest, None, progress)
+            connection.receive_into(upload.staged.tensors.segments(), None, upload, meanwhile)
         staged, upload.staged = upload.staged, None  # a preview may still refer to the upload
         return staged
 
-    def send(self, download: Download, connection: Connection, offset: int) -> int:
-        """Sends a reply without its first `offset` bytes. Returns the size of its message."""
-
-        def progress(left: int) -> None:
-            download.done = max(download.size - left, 0)
-
+    def send(self, download: Download, connection: Connection) -> int:
+        """Sends a reply without the bytes that are done. Returns the size of its message."""
         message, tensors = protocol.encode_padded(download.reply), download.tensors
         download.state = "moving"
         with self._carrying(download, connection):
             try:
-                rest = segments.after(tensors.segments(), offset)
-                connection.send(message, None, rest, (), progress)
+                connection.send(message, None, tensors.segments(), (), download)
                 connection.await_delivery(download.began)
             except Broken:
                 if not isinstance(tensors, Pinned):  # its memory goes back to the pool
