@@ -166,8 +166,12 @@ class Replica(abc.ABC):
 def agreed_layout(team: Team, own: Layout) -> Layout:
     """The ranks' common layout, in rank 0's order. Raises on all if any differs in more."""
     with RollCall(team, "the description of the model", everyone=True) as roll:
-        roll.note = msgspec.msgpack.encode(own.specs) if team.rank == 0 else b""
-    specs = msgspec.msgpack.decode(roll.notes[0], type=tuple[Spec, ...])
+        encoded = msgspec.msgpack.encode(own.specs)
+        digest = hashlib.sha256(encoded).digest()
+        roll.note = digest + encoded * (team.rank == 0)
+    if all(note.startswith(digest) for note in roll.notes.values()):
+        return own
+    specs = msgspec.msgpack.decode(roll.notes[0][len(digest) :], type=tuple[Spec, ...])
     with RollCall(team, "the comparison of models", everyone=True):
         layout = own if specs == own.specs else Layout(specs)
         layout.check_same(own, f"rank {team.rank}'s model", "rank 0's", buffers=True)
@@ -226,15 +230,22 @@ def broadcast_tree(
     *,
     devices: Sequence[Any] = (),
     subclasses: bool = False,
+    having: str = "",
 ) -> Any:
-    """Gives every rank what `read` returns on the root. If that raises there, this does on all."""
+    """Gives every rank what `read` returns on the root. If that raises there, this does on all.
+
+    So it does if the ranks differ in `having`, a line that completes "rank 1 has ...".
+    """
     is_root = team.rank == root
     with RollCall(team, "the description of the state", everyone=True) as roll:
+        roll.note = f"{having}\n".encode()
         if is_root:
             structure, leaves = flatten(tree := read(), subclasses=subclasses)
             # The structure holds all the plain values, so it may be too long for a note.
-            roll.note = len(structure).to_bytes(8) + structure * (len(structure) <= _NOTE_BYTES)
-    length, encoded = int.from_bytes(roll.notes[root][:8]), bytearray(roll.notes[root][8:])
+            roll.note += len(structure).to_bytes(8) + structure * (len(structure) <= _NOTE_BYTES)
+    roll.check_unanimous()
+    told = roll.notes[root].partition(b"\n")[2]
+    length, encoded = int.from_bytes(told[:8]), bytearray(told[8:])
     if len(encoded) < length:
         encoded = bytearray(structure if is_root else length)
         _broadcast(team, [np.frombuffer(encoded, np.uint8)], root)

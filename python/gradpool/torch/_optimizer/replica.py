@@ -257,15 +257,13 @@ class TorchReplica(ModuleTensors, Replica):
         with contextlib.suppress(ValueError):  # no step has taken a parameter that is refused
             self.optimized.refresh()
         parameters, state = list(self.optimized.parameters.values()), self.optimizer.state
-        with RollCall(team, "the counting of parameters", everyone=True) as roll:
-            roll.note = f"an optimizer of {len(parameters)} parameters".encode()
-        roll.check_unanimous()
         entries = broadcast_tree(
             team,
             root,
             lambda: [state.get(parameter, {}) for parameter in parameters],
             devices=[parameter.device for parameter in parameters],
             subclasses=True,
+            having=f"an optimizer of {len(parameters)} parameters",
         )
         if team.rank != root and not team.keeps_own_state:
             for parameter, entry in zip(parameters, entries, strict=True):
