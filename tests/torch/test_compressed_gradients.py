@@ -130,3 +130,21 @@ def test_a_resume_does_not_repay_what_is_out_of_scale(cause):
         return flat(model)
 
     assert (run_threads(2, work, hosts="ab")[0] - exact([1], 2)).abs().max() < 2 / 7
+
+
+@pytest.mark.parametrize("hosts", ["ab", "aab"])
+@pytest.mark.parametrize("cause", ["a scaler that backs off", "a spike that is skipped"])
+def test_a_rank_in_join_does_not_repay_what_is_out_of_scale(cause, hosts):
+    def work(group):
+        scaler = torch.amp.GradScaler("cpu", 2.0**20, 2, 2**-10, enabled="scaler" in cause)
+        with wrapped(model := new_model(), group) as opt:
+            for step in range(4 if group.rank else 1):
+                opt.zero_grad()
+                factor = 1 if step != 2 else torch.inf if "scaler" in cause else 1e6
+                scaler.scale(factor * loss(model, 0, step)).backward()
+                if factor != 1e6:
+                    scaler.step(opt)
+                    scaler.update()
+        return flat(model)
+
+    assert (run_threads(len(hosts), work, hosts=hosts)[0] - exact([0, 1, 3], 1)).abs().max() < 0.5

@@ -180,6 +180,19 @@ def test_under_clipping_a_spike_is_not_repaid():
     assert run_threads(2, work, hosts="ab")[0] == pytest.approx(1, abs=1e-4)
 
 
+def test_gradients_at_the_end_of_float32s_range_travel_exactly():
+    huge = np.linspace(-1, 1, 600, dtype="f") * np.finfo("f").max
+
+    def work(group):
+        model, sgd = [np.zeros(600, "f")], gp.optim.SGD(2.0**-128)
+        with gp.DistributedOptimizer(model, sgd, group=group, compression="int4") as opt:
+            for step in range(3):
+                opt.step([huge], weight=weight(group.rank, step))
+        return model[0]
+
+    assert run_threads(2, work, hosts="ab")[0] == pytest.approx(np.linspace(3, -3, 600), abs=1e-5)
+
+
 def test_ranks_must_agree_on_it():
     def work(group):
         with pytest.raises(gp.TensorMismatchError, match=r"rank 1 has .*compression='int8'"):

@@ -171,7 +171,7 @@ class Averager:
             gradients, targets = by_index(source), target.arrays()
             if mean := compressed.reduce(communicator, bucket.indices, gradients, targets, weight):
                 return mean
-        # Gradients that are not finite travel exactly, so that every rank sees the overflow.
+        # Gradients that are huge or not finite travel exactly, so that all ranks see an overflow.
         return communicator.reduce(
             bucket.layout,
             source,
@@ -199,8 +199,8 @@ class Averager:
             means = [mean for _, mean in parts if isinstance(mean, CompressedMean)]
             pending = {name: left for mean in means for name, left in mean.residuals.items()}
             self._residuals.propose(pending, means[0].share if means else 0.0)
-            if own is None:  # a rank in `join()` is not told whether the others step
-                self._residuals.commit()
+            if own is None:
+                self._residuals.commit(unseen=True)
         return Mean(
             indices,
             parts[0][1].weights,

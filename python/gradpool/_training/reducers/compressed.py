@@ -31,10 +31,7 @@ from .residuals import Residuals
 KINDS = ("bf16", "int8", "int4")
 
 _BLOCK = 256  # elements: a multiple of each encoding's own block, so any can be sent by itself
-# Under clipping, a residual this many times its gradient's norm is left from a spike. That has been
-# clipped already, and repaying it would crowd out the real gradients.
-_SPIKE = 16.0
-_STATUS = struct.Struct("<d?")  # a rank's weight, and whether its gradients are finite in float32
+_STATUS = struct.Struct("<d?")  # a rank's weight, and whether its gradients' norm is finite
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -85,14 +82,15 @@ class CompressedReducer:
     ) -> CompressedMean | None:
         """Averages the model's tensors at `indices`. `gradients` are by position among those.
 
-        If any rank's are not finite, all return None with nothing written.
+        If any rank's are huge or not finite, all return None with nothing written.
         """
         hosts, (spans, count) = len(self._hosts), self._spans(indices)
         values = np.zeros(count, np.float32)
         with np.errstate(over="ignore"):
             for position, gradient in gradients.items():
                 values[spans[position]] = gradient.reshape(-1)
-        status = _STATUS.pack(weight, _as_tensors(values).first_refused() is None)
+            # A norm that float32 can square leaves room for any sum of gradients and residuals.
+            status = _STATUS.pack(weight, math.isfinite(_norm(values)))
         status += np.packbits([position in gradients for position in range(len(spans))]).tobytes()
         hop = _Hops(communicator, f"step of {count} values in {self._encoding.kind}", status)
         if self._tiered:
@@ -117,9 +115,12 @@ class CompressedReducer:
         shares = _shares([sum(weights[r] / max(weights) for r in each) for each in self._hosts])
         share, residuals = shares[self._host], {}
         if self._leads:
-            mean = self._own_blocks(values) * np.float32(share) + self._own_blocks(owed)
+            mean, repaid = self._own_blocks(values) * np.float32(share), self._own_blocks(owed)
             for host, rank in others:
                 mean += self._decoded(parts[rank]).reshape(mean.shape) * np.float32(shares[host])
+            if not share and self._residuals.unseen:  # it has no gradient to judge them by
+                repaid[np.abs(repaid).max(1) > np.abs(mean).max(1)] = 0
+            mean += repaid
             left *= np.float32(share)
             if share != guess:
                 left += owed * np.float32(1 - share / guess)
@@ -154,9 +155,8 @@ class CompressedReducer:
         for index, span in zip(indices, spans, strict=True):
             if (owed := residuals.owed.get(name := self._model.names[index])) is None:
                 continue
-            if not (
-                residuals.may_be_spike(name) and 0 < _SPIKE * _norm(values[span]) < _norm(owed)
-            ):
+            most = residuals.most_repaid(name)
+            if most == math.inf or not 0 < most * _norm(values[span]) < _norm(owed):
                 flat[span] = owed
         return flat
 

@@ -10,6 +10,10 @@ from ..._base.wording import quoted
 from ..._tensors.arrays import Array, as_array
 from ..._tensors.layout import Layout
 
+# Under clipping, a residual this many times its gradient's norm is left from a spike. That has been
+# clipped already, and repaying it would crowd out the real gradients.
+_SPIKE = 16.0
+
 
 class Residuals:
     """What this rank is to add to later means, so that over time nothing is lost.
@@ -21,6 +25,8 @@ class Residuals:
         owed, pending: Flat float32 arrays by tensor name. They are replaced, never written.
         share: The largest part of a step's total weight that this rank's host has had.
         clipped: Whether the program clips or edits the mean before it steps.
+        unseen: Whether this rank was in `join()` at the last mean, and so cannot know if the others
+            have skipped, clipped or rescaled it.
     """
 
     def __init__(self) -> None:
@@ -32,22 +38,26 @@ class Residuals:
         self.owed: dict[str, Array] = {}
         self.pending: dict[str, Array] = {}
         self.share = self._pending_share = 0.0
+        self.unseen = False
         self._scale = 1.0  # by which the loss behind `owed` was multiplied
         # Loaded from a program that clipped, or that scaled its loss as this one may not.
         self._doubtful: set[str] = set()
 
-    def may_be_spike(self, name: str) -> bool:
-        """Whether a residual that dwarfs its tensor's gradient is to be dropped."""
-        return self.clipped or name in self._doubtful
+    def most_repaid(self, name: str) -> float:
+        """The multiple of its tensor's gradient past which a residual is dropped."""
+        if self.unseen:
+            return 1.0
+        return _SPIKE if self.clipped or name in self._doubtful else math.inf
 
     def propose(self, pending: dict[str, Array], share: float) -> None:
         """Notes what the latest mean would leave, in place of any earlier one's."""
         self.pending, self._pending_share = pending, share
 
-    def commit(self, names: Iterable[str] | None = None) -> None:
+    def commit(self, names: Iterable[str] | None = None, *, unseen: bool = False) -> None:
         """The latest mean of these tensors, or of all, has counted."""
         if names is None:
             names, self.share = list(self.pending), max(self.share, self._pending_share)
+            self.unseen = unseen
         if counted := {name: self.pending.pop(name) for name in names if name in self.pending}:
             self.owed = self.owed | counted
             self._doubtful.difference_update(counted)
@@ -68,7 +78,7 @@ class Residuals:
         """For a `state_dict()`. `wrap` gives a copied array the type that suits it."""
         self.follow_scale()
         arrays = {name: wrap(array.copy()) for name, array in self.owed.items()}
-        doubtful = self.clipped or bool(self._doubtful) or self._scale != 1
+        doubtful = self.clipped or self.unseen or bool(self._doubtful) or self._scale != 1
         numbers = {"rank": rank, "share": self.share, "scale": self._scale, "doubtful": doubtful}
         return numbers | {"arrays": arrays}
 
