@@ -101,5 +101,8 @@ if(SKBUILD)
 
   cython_transpile(python/gradpool/_transport/frames.pyx LANGUAGE C OUTPUT_VARIABLE frames_c)
   python_add_library(frames MODULE "${frames_c}" WITH_SOABI)
+  if(GRADPOOL_SANITIZE)
+    target_link_libraries(frames PRIVATE gradpool_options)
+  endif()
   install(TARGETS frames DESTINATION gradpool/_transport)
 endif()

@@ -20,7 +20,7 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 endif
 
-.PHONY: chaos fuzz test-slow test-flower test-torch test-torch-here
+.PHONY: chaos fuzz fuzz-here test-slow test-flower test-torch test-torch-here
 .PHONY: demo test lint format test-native test-emulated wheel bench bench-python bench-native clean
 
 demo: $(VENV)/has-gradpool
@@ -57,9 +57,17 @@ chaos: $(VENV)/has-gradpool
 	PYTHONPATH=tests $(BIN)/python -m support.elastic_chaos $(ARGS)
 	PYTHONPATH=tests $(BIN)/python -m support.loader_chaos $(ARGS)
 
-fuzz: $(VENV)/has-gradpool $(VENV)/group-fuzz
+# The compiled modules are built with the sanitizers, in an environment of their own. Python is not,
+# so ASan has to be loaded before it, and libstdc++ for ASan to see exceptions.
+fuzz:
+	SKBUILD_CMAKE_DEFINE=GRADPOOL_SANITIZE=address,undefined \
+		$(MAKE) --no-print-directory fuzz-here VENV=$(VENV)-fuzz
+
+fuzz-here: $(VENV)/has-gradpool $(VENV)/group-fuzz
 	mkdir -p $(BUILD)/fuzz
-	PYTHONPATH=tests $(BIN)/python tests/faults/fuzz.py $(BUILD)/fuzz/corpus \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		PYTHONPATH=tests $(BIN)/python tests/faults/fuzz.py $(BUILD)/fuzz/corpus \
 		-artifact_prefix=$(BUILD)/fuzz/ -max_len=8192 -max_total_time=600 $(ARGS)
 
 # The quick checks come first, since they need nothing built.

@@ -1,7 +1,7 @@
-"""Fuzzes the frame, message, checkpoint and journal parsers with atheris: `make fuzz`.
+"""Fuzzes the parsers of frames, messages, payloads and files with atheris: `make fuzz`.
 
 Usage: fuzz.py CORPUS_DIRECTORY [libFuzzer's flags]. Given files instead, it runs each once.
-$FUZZ_TARGETS keeps only the targets whose names start with it, such as "journal".
+$FUZZ_TARGETS keeps only the targets whose names start with one of its words, as "journal".
 """
 
 import gc
@@ -26,7 +26,7 @@ def instrument():
 
 def is_chosen(data):
     target = fuzzing.TARGETS[data[0] % len(fuzzing.TARGETS)]
-    return target.__name__.startswith(os.environ.get("FUZZ_TARGETS", ""))
+    return target.__name__.startswith(tuple(os.environ.get("FUZZ_TARGETS", "").split()) or "")
 
 
 def run(data):

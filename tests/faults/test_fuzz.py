@@ -15,8 +15,9 @@ MUTATIONS = {
     "requests": 1500,
     "worker": 600,
     "token": 3000,
-    "lossless": 2000,
-    "sparse_loco": 2000,
+    "changes": 2000,
+    "sparse": 2000,
+    "means": 500,
     "checkpoint_parts": 800,
     "journal_entries": 800,
 }

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import hashlib
+import io
 import itertools
 import json
 import logging
@@ -28,6 +29,11 @@ import numpy as np
 import gradpool as gp
 from gradpool._client.client import core_of
 from gradpool._client.remote_model import RemoteModel
+from gradpool._collective import Communicator
+from gradpool._collective.forming.launchers import Placement
+from gradpool._collective.forming.mesh import GroupSettings, Mesh
+from gradpool._collective.messages import RankInfo
+from gradpool._collective.network import Network
 from gradpool._protocol import messages as protocol
 from gradpool._protocol.pulse import Pulse
 from gradpool._server.net.session import Session
@@ -40,6 +46,8 @@ from gradpool._tensors.changes import CatchUp, ChangeReceiver, HeldMoves
 from gradpool._tensors.compression import LOSSLESS, Encoding
 from gradpool._tensors.layout import Layout, Spec
 from gradpool._tensors.row_payload import RowSet
+from gradpool._training.reducers.compressed import CompressedReducer
+from gradpool._training.reducers.residuals import Residuals
 from gradpool._transport import (
     Broken,
     Claims,
@@ -75,6 +83,15 @@ ROW_SETTINGS = [
     {"optimizer": gp.optim.Adagrad(), "num_nodes": 2, "deterministic": False},
     {"optimizer": gp.optim.SGD(), "num_nodes": 2, "strategy": gp.AveragingStrategy.median()},
 ]
+CHANGED = MODEL | {"long": np.ones(700, np.float16)}
+SPARSE = [
+    ("sparseloco", "float32", 4200, 1 / 64),
+    ("sparseloco", "bfloat16", 65, 1.0),
+    ("sparseloco", "float64", 1, 0.001),
+    ("sparseloco", "float16", 4097, 0.2),
+    ("topk", "float32", 300, 0.01),
+]
+MEANS = [np.ones(300, np.float32), np.ones(5, np.float16)]
 HELLO = protocol.Hello(b"fuzz", 0)
 _MOST_REQUESTS = 12  # so that the replies, which nobody reads meanwhile, fit in the socket
 _MOST_PAYLOAD = 4096
@@ -105,7 +122,7 @@ def check_reach(outcomes):
             kinds = {type(reply) for replies in returned for reply in replies or ()}
             missing = {protocol.Accepted, protocol.Parameters, protocol.Failure} - kinds
             assert not missing, f"no input to {target.__name__} was answered with {missing}"
-        elif target in (lossless, sparse_loco):
+        elif target in (changes, sparse, means):
             assert True in returned and False in returned, f"{target.__name__} took all or none"
         elif target in (purposes, ranges):
             assert b"opening" in returned, f"no input to {target.__name__} was delivered"
@@ -277,48 +294,109 @@ def journal_entries(variant, pieces):
     return _load(checkpoint, {number: segment})
 
 
-def lossless(variant, pieces):
+def changes(variant, pieces):
     """A plan and a payload of changes, to a receiver that holds the model. Returns if they fit."""
-    layout, values = Layout.of(MODEL)
-    receiver, target = ChangeReceiver(layout, LOSSLESS), layout.native.empty(None)
-    arrays = values.arrays()
-    whole = CatchUp(HeldMoves(1, [1] * 4), b"\xff" * 4, [array.nbytes for array in arrays])
-    receiver.receive(
-        whole, target, functools.partial(_filled, b"".join(map(np.ndarray.tobytes, arrays)))
-    )
+    encoding = [LOSSLESS, Encoding("int8"), Encoding("int4")][variant % 3]
+    layout, values = Layout.of(CHANGED)
+    receiver, arrays = ChangeReceiver(layout, encoding), layout.zeros()
+    target, held = layout.write(arrays, "{}").tensors, [each.tobytes() for each in values.arrays()]
+    whole = CatchUp(HeldMoves(1, [1] * 5), b"\xff" * 5, list(map(len, held)))
+    assert receiver.receive(whole, target, functools.partial(_filled, b"".join(held)))
     plan, payload = [*pieces, b"", b""][:2]
     try:
         plan = msgspec.msgpack.decode(plan, type=CatchUp)
-    except (msgspec.DecodeError, ValueError, RecursionError):
+        if not receiver.receive(plan, target, functools.partial(_filled, payload)):
+            return False
+    except (msgspec.DecodeError, UnicodeError, RecursionError, gp.ProtocolError):
         return False
-    with contextlib.suppress(gp.ProtocolError):
-        return receiver.receive(plan, target, functools.partial(_filled, payload))
-    return False
-
-
-def sparse_loco(variant, pieces):
-    """A payload for two blocks. One that is taken sets no more elements than its density allows."""
-    layout, encoding = Layout([Spec("w", "float32", (4200,))]), Encoding("sparseloco", 1 / 64)
-    target = layout.native.empty(None)
-    try:
-        encoding.decode(_filled(b"".join(pieces), encoding.payload_layout(layout, None)), target)
-    except gp.ProtocolError:
-        return False
-    assert np.count_nonzero(target.arrays()[0]) <= 64 + 2
+    if encoding == LOSSLESS:  # the tensors lie side by side, where a sanitizer sees no overrun
+        stream = io.BytesIO(payload.ljust(sum(plan.sizes), b"\0"))
+        for array, old, sent, size in zip(arrays, held, plan.sent, plan.sizes, strict=True):
+            part = stream.read(size)
+            assert array.tobytes() == (part if sent == 255 else _patched(old, part, array.itemsize))
     return True
 
 
+def _patched(old, part, itemsize):
+    """Lossless changes, applied as docs/formats.md says."""
+    new, stream, at = bytearray(old), io.BytesIO(part), 0
+    while stream.tell() < len(part):
+        for shift in itertools.count(0, 7):
+            [byte] = stream.read(1)
+            at += (byte & 0x7F) * itemsize << shift
+            if byte < 0x80:
+                break
+        memoryview(new)[at : at + itemsize] = stream.read(itemsize)
+        at += itemsize
+    return new
+
+
+def sparse(variant, pieces):
+    """A sparse payload. One that is taken sets no more elements than its density allows."""
+    kind, dtype, size, density = SPARSE[variant % len(SPARSE)]
+    layout, encoding = Layout([Spec("w", dtype, (size,))]), Encoding(kind, density)
+    [array] = arrays = layout.zeros()
+    payload = _filled(b"".join(pieces), encoding.payload_layout(layout, None))
+    try:
+        encoding.decode(payload, layout.write(arrays, "{}").tensors)
+    except gp.ProtocolError:
+        return False
+    assert np.count_nonzero(array.view(f"u{array.itemsize}")) <= size * density + 2
+    return True
+
+
+def means(variant, pieces):
+    """What another host sends in a compressed mean. Returns whether rank 0 has one after it.
+
+    Each round takes two pieces: a header, which is given the right signature, and the rest.
+    """
+    kind, layout = ["bf16", "int8", "int4"][variant % 3], Layout.of(MEANS)[0]
+    rounds, targets = iter(zip(pieces[::2], pieces[1::2], strict=False)), layout.zeros()
+    settings = GroupSettings("a", Credentials(b"", tls=False), "tcp", 30, 30)
+    mesh = Mesh(Placement(0, 2, None), settings)
+    mesh.introduce([mesh.me, RankInfo(1, 2, "", "b", "tcp")])
+    track, carry = mesh._new_track(0), Network.carry
+
+    def answer(network, transfers):
+        if (message := next(rounds, None)) is None:
+            raise EOFError
+        header, body = bytearray(message[0][:40].ljust(40, b"\0")), message[1]
+        header[8:16] = transfers[0][1][0][8:16]
+        if variant < 128:
+            header[:4] = len(body).to_bytes(4, "little")
+        far.sendall(header + body)
+        if variant >= 128:
+            far.shutdown(socket.SHUT_WR)  # or rank 0 could wait for the rest
+        carry(network, transfers)
+
+    near, far = socket.socketpair()
+    track.peers[1].streams.append(Connection(near, "the fuzzer"))
+    with (
+        far,
+        contextlib.closing(Communicator(mesh, track, 30)) as rank,
+        mock.patch.object(Network, "carry", answer),
+        contextlib.suppress(EOFError, BrokenPipeError, gp.GradpoolError),
+        np.errstate(all="ignore"),
+    ):
+        reducer = CompressedReducer(rank, layout, Encoding(kind), Residuals())
+        return bool(reducer.reduce(rank, [0, 1], dict(enumerate(MEANS)), targets, 1.0))
+    return False
+
+
 def _filled(data, layout):
-    """A payload of this layout, which begins with `data` and goes on with zeros."""
+    """A payload of this layout, which begins with `data` and goes on with zeros.
+
+    It has an allocation of its own, whose end a sanitizer watches.
+    """
     [size] = layout.specs[0].shape
-    return layout.read([np.frombuffer(data[:size].ljust(size, b"\0"), np.uint8)], "{}")
+    return layout.read([np.frombuffer(data[:size].ljust(size, b"\0"), np.uint8).copy()], "{}")
 
 
 TARGETS = [
     *(stranger, stream, requests),
     *(checkpoint_bytes, checkpoint_parts, journal_bytes, journal_entries),
     *(rows, worker, token),
-    *(purposes, ranges, lossless, sparse_loco),
+    *(purposes, ranges, changes, sparse, means),
 ]
 
 
@@ -453,11 +531,21 @@ def seeds():
     parts = {4: b"ing", 0: b"op", 2: b"en"}
     yield seed(ranges, 2, [lanes.HEADER.pack(at, len(b), 8, 32) + b for at, b in parts.items()])
     yield seed(journal_bytes, 0, [path.read_bytes() for path in sorted(_JOURNAL.glob("*.[0-9]"))])
-    plan = protocol.encode(CatchUp(HeldMoves(1, [2] * 4), b"\x01" * 4, [10, 3, 0, 9]))
+    plan = protocol.encode(CatchUp(HeldMoves(1, [2] * 5), b"\x01" * 5, [10, 3, 0, 9, 4]))
     for gap in 0, 9:  # the second of which is past the tensor's end
-        yield seed(lossless, 0, [plan, bytes([1, 7, 7, 7, 7, gap])])
+        yield seed(changes, 0, [plan, bytes([1, 7, 7, 7, 7, gap]).ljust(22, b"\0") + b"\x85\5ab"])
+    plan = protocol.encode(CatchUp(HeldMoves(1, [2, 1, 1, 1, 2]), bytes([1, 0, 255, 0, 1])))
+    for variant in 1, 2:
+        yield seed(changes, variant, [plan, bytes(range(256))])
     for bitmap in b"\x55" * 16, b"\xff" * 16:  # a position in each 64, or too many
-        yield seed(sparse_loco, 0, [np.ones(4, "f").tobytes(), bytes(range(0, 256, 4)), bitmap])
+        for variant in range(len(SPARSE)):
+            levels = np.ones(4, "f").tobytes()
+            yield seed(sparse, variant, [levels, bytes(range(0, 256, 4)), bitmap])
+    for variant, size in enumerate([1024, 520, 288]):  # of the two blocks that each host owns
+        for weight, finite in (1, True), (0, True), (1, False):
+            body = bytes(size) + struct.pack("<d?B", weight, finite, 0xC0)
+            header = struct.pack("<IIQdQQ", len(body), len(body), 0, 0, len(body), 0)
+            yield seed(means, variant + 129 * (not weight), [header, body] * 2)
     for variant in range(len(ROW_SETTINGS)):
         for tensor, width, skip, ids in (0, 3, 0, [0, 1]), (1, 2, 1, [0, 2]), (0, 3, 0, [0, 99]):
             wanted, encoded = RowSet(tensor, 2, width, skip), np.array(ids).tobytes()
