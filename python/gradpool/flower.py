@@ -127,8 +127,7 @@ class Strategy(FedAvg):  # type: ignore[misc]  # Flower is not installed where m
     def _step_from(self, model: Mapping[str, tensors.Array]) -> None:
         """Flower's model differs from the server's if a wrapper has changed it, as with noise."""
         values = self._coordinator.initialized().layout.read(model, "Flower's array {}")
-        held = self.server.get_global_parameters()
-        if not all(map(_same_bits, values.arrays(), held)):
+        if not tensors.same_bits(values.arrays(), self.server.get_global_parameters()):
             if self._resumes:
                 raise ValueError(
                     f"the server is at version {self.server.current_round()}, and Flower began "
@@ -183,7 +182,3 @@ def _serialised(array: tensors.Array) -> Array:
     np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
     data = b"".join([header.getvalue(), array.reshape(-1).view(np.uint8).data])
     return Array(str(array.dtype), array.shape, "numpy.ndarray", data)
-
-
-def _same_bits(this: tensors.Array, that: tensors.Array) -> bool:
-    return np.array_equal(this.reshape(-1).view(np.uint8), that.reshape(-1).view(np.uint8))

@@ -15,11 +15,10 @@ import safetensors
 
 from .._base.progress_bar import progress_bar
 from .._base.wording import listed, quoted
-from .._server.parameter_server import coordinator_of
+from .._server.parameter_server import ParameterServer, coordinator_of, load_to_read
 from .._server.storage import checkpoint_file
 from .._server.storage.bucket.store import is_url
 from .._tensors.arrays import Array, numpy_dtype
-from .saved import saved_server
 
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -79,6 +78,14 @@ def read_model(path: str, wanted: Wanted) -> list[ModelFile]:
     with _reading(path, "a .safetensors or .npz file"):
         read = _read_npz if path.lower().endswith(".npz") else _read_safetensors
         return [read(path, wanted)]
+
+
+def saved_server(path: str) -> ParameterServer:
+    """The server that a checkpoint and its journal hold. Raises if it has no model."""
+    server = load_to_read(path)
+    if coordinator_of(server).state.model is None:
+        raise ValueError(f"the server that saved {path!r} had no model yet")
+    return server
 
 
 def _weights_in(folder: str) -> str:

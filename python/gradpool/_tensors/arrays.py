@@ -36,6 +36,12 @@ def _name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name  # NumPy works it out afresh each time, in Python
 
 
+def same_bits(these: Sequence[Array], those: Sequence[Array]) -> bool:
+    """Whether two versions of some tensors are identical, NaNs and the signs of zeros included."""
+    flat = ((each.reshape(-1).view(np.uint8) for each in arrays) for arrays in (these, those))
+    return all(map(np.array_equal, *flat))
+
+
 def named(model: Any, what: str = "a model") -> Mapping[str, Any]:
     """A model as a mapping; a list's entries are named "0", "1", ..."""
     if isinstance(model, Mapping):

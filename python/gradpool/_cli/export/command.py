@@ -24,8 +24,7 @@ from ..._training.elastic.checkpoint import saved_model
 from ..._transport.address import suggested_address
 from .. import access
 from ..failures import TerseCommand
-from ..model_files import foreign_kind, read_model
-from ..saved import saved_server
+from ..model_files import foreign_kind, read_model, saved_server
 from . import adapter_file
 
 

@@ -15,6 +15,7 @@ from ..._protocol.messages import (
     TakeRows,
 )
 from ..._protocol.settings import damps
+from ..._tensors.arrays import same_bits
 from ...errors import StaleUpdateError
 from . import records
 from .records import Contribution, Receipt
@@ -141,7 +142,7 @@ def hand_back(
     """A worker's model becomes the server's if it has come further, as after a lost checkpoint."""
     job, offered, current = state.job, offer.position, state.rounds.version
     if not offered.is_beyond(current, job.steps) and (
-        current or _same_bits(values, state.initialized().store.pin(None))
+        current or same_bits(values.arrays(), state.initialized().store.pin(None).arrays())
     ):
         return None
     version = max(offered.version, current + 1)
@@ -157,8 +158,3 @@ def hand_back(
     # Momentum from an earlier point of training would throw the model off.
     keeps_state = not (current or offered.version or offered.steps)
     return records.HandedBack(version, keeps_state, changed, request and Receipt(*request, True))
-
-
-def _same_bits(these: Tensors, those: Tensors) -> bool:
-    pairs = zip(these.arrays(), those.arrays(), strict=True)
-    return all(a.tobytes() == b.tobytes() for a, b in pairs)

@@ -82,7 +82,7 @@ class ServedModel:
             )
         brought = new.optimizers if new.kind == "gradient" else None
         if others is not None and (brought is None or others.decided_by <= new.node):
-            brought, others = others.optimizers, None  # and `new` changes nothing for the rest
+            brought, others = others.optimizers, None  # a lower node's optimizers step the round
         optimizers, held = brought or own, new.indices
         if new.rows:
             self._check_rows(new)

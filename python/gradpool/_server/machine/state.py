@@ -238,7 +238,7 @@ def _close_round(
         publishes = last.kind == "parameter" and state.job.publisher is None
         if publishes and state.settings.has_no_quorum:
             state.job = replace(state.job, publisher=last.node)
-    if state.rounds.version < record.version:  # or else `closed` is no longer whole
+    if state.rounds.version < record.version:  # not on a repeat, whose round has been emptied
         if state.any_compressed:
             total = sum(each.weight for each in closed)
             for each in closed:

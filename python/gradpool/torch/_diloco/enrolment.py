@@ -50,7 +50,7 @@ class Enrolment:
         self.began = presumed | core.ask(Enrol(self._name, self._base, frozen), Enrolled).began
         self._run = core.run
 
-    def found(self, core: ClientCore) -> None:
+    def declare_start(self, core: ClientCore) -> None:
         """Says that the job begins with the parameters that the module has now."""
         began = _digests(self._replica.inventory.parameters)
         self.began = core.ask(Enrol(self._name, self._base, began=began), Enrolled).began

@@ -46,7 +46,7 @@ class Flight:
     weight: float  # the sum of their weights
     arrays: Arrays  # the drift, and then the server's values
     pushed: Arrays  # by the clock, the parameters' values at the push
-    resting: list[int]  # the fragment's frozen parameters, pulled only if others have changed them
+    frozen: list[int]  # the fragment's frozen parameters, pulled only if others have changed them
     last_version: int = 0  # the last round that the worker knew of
     finite: bool = False  # whether the drift is known to be, which spares the server a pass
     # Called between the push and the pull, with the version that will hold the push.
@@ -58,7 +58,7 @@ class Flight:
     done: bool = False
     error: BaseException | None = None
     refusal: StaleUpdateError | None = None  # if the whole model was pulled in spite of one
-    unaveraged: int = 0  # if each push is a round of its own, how many workers were connected
+    async_workers: int = 0  # if each push is a round of its own, how many workers were connected
     # Not an Event, whose lock a signal handler could find held by the thread that it interrupts.
     _news: queue.SimpleQueue[None] = dataclasses.field(default_factory=queue.SimpleQueue)
 
@@ -122,10 +122,10 @@ class Flight:
             remote.pull(anchors.bound(self.arrays), self.scope)
         if self.version is None or self.version > self.last_version + 1:
             self.jobs_steps = job_status(remote.core, self.scope).steps
-        if self.resting:
+        if self.frozen:
             changed = remote.changed_since(base, self.scope, synced=True)
             if indices := sorted(
-                set(self.resting).intersection(self.resting if changed is None else changed)
+                set(self.frozen).intersection(self.frozen if changed is None else changed)
             ):
                 followed = anchors.blank(indices)
                 remote.peek(anchors.bound(followed), self.scope)
@@ -164,13 +164,15 @@ class Flight:
         """What to push with. None leaves it to the server."""
         core = self.route.remote.core
         if core.settings.quorum == 1 and core.settings.num_nodes != 1:
-            self.unaveraged = job_status(core, self.scope).workers
+            self.async_workers = job_status(core, self.scope).workers
         if self.route.outer is not None or core.settings.optimizer is not None:
             return self.route.outer
         encoding = core.options.push_encoding
         sparse = encoding is not None and encoding.kind == "sparseloco"
-        if self.unaveraged > 1:  # each push would be a whole step with momentum, which diverges
-            return OptimizerMap([SGD((_SPARSE_RATE if sparse else _OUTER_RATE) / self.unaveraged)])
+        if self.async_workers > 1:  # each push would be a whole step with momentum, which diverges
+            return OptimizerMap(
+                [SGD((_SPARSE_RATE if sparse else _OUTER_RATE) / self.async_workers)]
+            )
         return _SPARSE_OUTER if sparse else _DEFAULT_OUTER
 
     def _withheld(self) -> set[int]:

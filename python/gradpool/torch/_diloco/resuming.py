@@ -192,5 +192,5 @@ def _replace_model(syncer: Syncer, values: Tensors) -> bool:
     remote = syncer.remote
     taken = remote.set_state(values, {})
     if taken and syncer.enrolment.began:
-        remote.retrying(lambda: syncer.enrolment.found(remote.core))
+        remote.retrying(lambda: syncer.enrolment.declare_start(remote.core))
     return taken

@@ -34,7 +34,8 @@ class RowCounter:
         self._server = server
         self._options = {name: options[name] for name in options if "compression" not in name}
         self._core: ClientCore | None = None
-        self._end = self._restarts = 0  # of this worker's last stretch, and the server's by then
+        self._end = 0  # of this worker's last stretch
+        self._restarts = 0  # those of the server that `floor` allows for
         self._widest_gap = 0  # the most that others have taken between two of its stretches
 
     @property

@@ -112,9 +112,9 @@ class ServerView:
 
     @contextlib.contextmanager
     def held_up(self, since: Spent | None = None) -> Iterator[None]:
-        """A block that is transfer and wait in the proportion of the client's calls in it.
+        """Counts a block's time as transfer and wait, in the same shares as the client's calls.
 
-        For a flight, those are the calls `since` its launch.
+        Those are the calls in the block, or for a flight the ones `since` its launch.
         """
         calls, began = self._remote.core.meters.calls, monotonic()
         before = since or calls.read()

@@ -71,7 +71,7 @@ class Syncer:
         self.dropped = 0
         self.final_residuals: list[Residuals] = []  # compression's, once the client is closed
         self._pushed_at = monotonic()
-        self._unaveraged, self._warned = 0, False
+        self._async_workers, self._warned = 0, False
         self._meter = remote.core.meters.told = meter
         self._calls_at_launch: Spent = 0.0, 0.0, 0.0
         self._lock = threading.RLock()  # between `leave` and the bookkeeping; never held in a wait
@@ -115,14 +115,15 @@ class Syncer:
         arrival = self.enrolment.arrival
         found = arrival or remote.retrying(lambda: job_status(remote.core))
         self.view.check_fragments(found)
-        # A ready client was perhaps connected early, so that the first round would wait for it.
+        # Rounds should not wait for a newcomer's download, so it stops being a member meanwhile.
+        # But a ready client was perhaps connected early, so that the first round would wait for it.
         aside = found.may_step_aside and (owns_client or found.version > 0)
         if aside and arrival is None:
             remote.retrying(lambda: remote.core.set_member(False))
         with self.view.held_up():
             created = remote.attach(layout, anchors.tensors)
         if created:
-            remote.retrying(lambda: self.enrolment.found(remote.core))
+            remote.retrying(lambda: self.enrolment.declare_start(remote.core))
 
         def download() -> None:
             remote.pull(anchors.bound(anchors.of(list(range(len(layout))))))
@@ -135,7 +136,7 @@ class Syncer:
         self.adopt_server_model()
         self._thread.post(lambda: None)  # starts it now, which a signal handler could not do
         if remote.core.settings.quorum == 1:
-            self._unaveraged = self.view.status.workers
+            self._async_workers = self.view.status.workers
         self._warn_once()
 
     # The schedule
@@ -229,8 +230,8 @@ class Syncer:
             {name: float(value) for name, value in position.report.items()},
         )
         self.remote.rewind(self.view.pulled_at[fragment])
-        resting = sorted(set(members).difference(travelling))
-        flight = Flight(self.route, fragment, note, covered, weight, drift, pushed, resting)
+        frozen = sorted(set(members).difference(travelling))
+        flight = Flight(self.route, fragment, note, covered, weight, drift, pushed, frozen)
         flight.last_version, flight.finite = self.view.version, finite
         return flight
 
@@ -244,7 +245,7 @@ class Syncer:
                     flight.await_answer(self.while_waiting)
             with self._lock:
                 self._check_open()
-                self._unaveraged = flight.unaveraged
+                self._async_workers = flight.async_workers
                 if flight.error is not None:
                     raise flight.error
                 if flight.refusal is not None:
@@ -280,7 +281,10 @@ class Syncer:
             return False
 
     def _outlives_restart(self, flight: Flight) -> bool:
-        """Hands the anchors back. If they stay the same, the flight's steps are unsent again."""
+        """Whether a restarted server has, or has been handed, the anchors of this flight's drift.
+
+        If so, its steps count as unsent again, and can be pushed anew.
+        """
         before = self.anchors.digest(self.view.shared)
         self.refresh_anchors()
         if self.anchors.digest(self.view.shared) != before or self.view.due != flight.fragment:
@@ -295,9 +299,9 @@ class Syncer:
         self.dropped += 1
 
     def _warn_once(self) -> None:
-        if self._unaveraged > 1 and not self._warned:
+        if self._async_workers > 1 and not self._warned:
             self._warned = True
-            warn_of_no_averaging(self._unaveraged)
+            warn_of_no_averaging(self._async_workers)
 
     # Taking the server's model
 
@@ -372,7 +376,7 @@ class Syncer:
             self._disconnect(clean)
 
     def _leave_unasked(self) -> None:
-        """Only its steps are worth holding up an exit for, if the server is gone."""
+        """For a worker that was never closed. If its server is gone, only a push waits long."""
         self._goodbye_seconds = 2.0
         self.leave()
 
