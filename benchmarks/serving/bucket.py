@@ -112,7 +112,7 @@ def _pause(work: Work) -> list[float]:
     return [max(seconds - _TAKEOVER_SECONDS, 0.0)]
 
 
-_STEP = Work.of(20 * MB, steps=32)
+_STEP = Work.of(20 * MB, steps=48)  # two whole intervals between checkpoints
 
 ROWS = [
     Row(

@@ -23,12 +23,12 @@ from concurrent.futures import ThreadPoolExecutor
 import gradpool as gp
 from gradpool._client.channels.failover import ServerAddresses
 from gradpool._protocol.messages import SERVICE
-from gradpool._transport import Credentials, Deadline, dial
+from gradpool._transport import Broken, Credentials, Deadline, dial
 
 from . import chaos, s3
 from .processes import PATIENCE, ServerProcess
 from .proxy import Proxy
-from .servers import impatient
+from .servers import eventually, impatient
 
 WEIGHTS = {
     "kill_holder": 6,
@@ -46,7 +46,7 @@ WEIGHTS = {
     "interrupt_worker": 8,
     "kill_worker": 2,
 }
-_LATENCY_SECONDS = 0.02  # as a cloud's, which also leaves the CPU to the servers that are starting
+_LATENCY_SECONDS = 0.05  # as a cloud's, which also leaves the CPU to the servers that are starting
 REPLACED = "over, so this one has stopped"
 
 
@@ -80,13 +80,19 @@ class Trio:
         return "\n".join(line for line in lines if REPLACED not in line)
 
     def holder(self, among=None):
+        def reach(where, limit):
+            return dial(where, SERVICE, anyone, "tcp", limit)
+
+        def find():
+            self.revive(among)
+            with contextlib.suppress(Broken, gp.ServerUnavailableError):
+                connection = addresses.connect(anyone, Deadline(20), reach)
+                connection.close()
+                return by_address[connection.peer]
+
         by_address = {each.server.address: each for each in among or self.members}
-        anyone = Credentials.of(None, None)
-        connection = ServerAddresses.parse("|".join(by_address)).connect(
-            anyone, Deadline(60), lambda where, limit: dial(where, SERVICE, anyone, "tcp", limit)
-        )
-        connection.close()
-        return by_address[connection.peer]
+        anyone, addresses = Credentials.of(None, None), ServerAddresses.parse("|".join(by_address))
+        return eventually(find, PATIENCE)
 
     def others(self, member):
         return [each for each in self.members if each is not member]
@@ -94,9 +100,9 @@ class Trio:
     def drop(self):
         return self.holder().proxy.drop()
 
-    def revive(self):
+    def revive(self, among=None):
         """On a busy machine a server may be replaced unplanned. That must do no harm either."""
-        for each in self.members:
+        for each in among or self.members:
             if (status := each.server.process.poll()) is not None:
                 assert status == 1 and REPLACED in each.server.log.splitlines()[-1], each.server.log
                 each.server.relaunch()

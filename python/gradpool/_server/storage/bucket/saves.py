@@ -27,7 +27,7 @@ _log = logging.getLogger("gradpool.checkpoint")
 
 # How much is journalled between checkpoints. A checkpoint is copied, written and hashed before it
 # is sent, so each of its bytes costs a few times what a push's does.
-_CHECKPOINT_SIZES = 8
+_CHECKPOINT_SIZES = 12
 _LEAST_BYTES = 4 << 20
 # However small an object is, reading it takes about as long as reading this much. So it counts as
 # that towards the next checkpoint, or as less if checkpoints would come too few objects apart.
