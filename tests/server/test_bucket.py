@@ -14,7 +14,7 @@ import pytest
 import gradpool as gp
 from gradpool._client.channels import failover
 from gradpool._server.parameter_server import coordinator_of
-from gradpool._server.storage.bucket import keeper, layout, log, saves, store
+from gradpool._server.storage.bucket import follower, keeper, layout, log, saves, store
 from gradpool._transport import listener
 from support.processes import gradpool
 from support.servers import assert_same_bits, eventually, f32
@@ -240,6 +240,27 @@ def test_a_standby_that_fell_behind_the_deleting_loads_a_checkpoint(job):
     standby.reachable.set()
     eventually(lambda: standby.server.stats().current_version == 3)
     assert not is_serving(standby)
+
+
+def test_a_standby_that_lags_asks_for_several_objects_at_once(job):
+    holder, objects = job.serve(), store.ObjectStore(job.url)
+    reader, stop = follower.JournalReader(objects), threading.Event()
+    reader.load()
+    for value in range(20):
+        holder.server.submit_update(0, [f32(value)])
+    eventually(lambda: layout.read_heartbeat(objects).next > 20)
+    get, together = objects.get, threading.Barrier(2, timeout=60)
+    pair = [layout.batch_name(reader.number + step) for step in range(2)]
+
+    def paired(name):
+        if name in pair:
+            together.wait()
+        return get(name)
+
+    objects.get = paired
+    job.callback(stop.set)
+    job.threads.submit(reader.await_turn, 60, stop, lambda: None)
+    eventually(lambda: reader.capture().version == 20)
 
 
 def test_a_standby_makes_clients_wait_and_refuses_its_own_process(job, caplog):

@@ -21,7 +21,7 @@ from .layout import Batch, Named
 from .store import ObjectStore
 
 _ATTEMPTS = 50  # while the holder deletes objects faster than they can be read
-_AHEAD, _AHEAD_BYTES = 16, 64 << 20  # the objects that a load asks for at once
+_AHEAD, _AHEAD_BYTES = 16, 64 << 20  # the objects that are asked for at once
 _POLL_SECONDS = 0.25
 _DOUBT_SECONDS = 1.0  # of silence, after which it looks whether it has only fallen behind
 _MISSED_BEATS = 2  # at least, whatever this server's own patience
@@ -46,6 +46,7 @@ class JournalReader:
         self.holder: Literal["none", "holding", "fenced"] = "none"
         self.run = b""
         self._store = store
+        self._largest = 0  # of the journal's objects
         self._replays = False
         self._replay: Replay | None = None
         self._replaying = threading.Lock()
@@ -90,15 +91,15 @@ class JournalReader:
                 self._replay, self.token, self.holder = None, None, "none"
                 self.number = journal[-1].number + 1 if journal else 1
                 return
-            missing = "the checkpoint that it continues"
+            began, self._largest = False, max((each.size for each in journal), default=0)
             with contextlib.suppress(_Overtaken):
-                if any(map(self._begin_at, reversed(checkpoints))):
-                    for stored in self._fetched([e for e in journal if e.number >= self.number]):
-                        missing = layout.batch_name(self.number)
-                        if not self._take_in(stored):
+                if began := any(map(self._begin_at, reversed(checkpoints))):
+                    while journal and self.number <= journal[-1].number:
+                        if not self._read_next(journal[-1].number + 1):
                             raise _Overtaken
                     return
             if seen[-3:] == [checkpoints] * 3:  # so no holder's deleting explains it
+                missing = layout.batch_name(self.number) if began else "its checkpoint"
                 raise _damaged(self._store, f"{missing} is missing, or belongs to another history")
         raise CheckpointError(f"cannot load {self._store.url!r}: its server is too far ahead")
 
@@ -110,16 +111,6 @@ class JournalReader:
                     state = restore(*model, Settings.from_plain(model[0].settings))
                 self._replay = Replay(state, self._store.url)
                 return
-
-    def _fetched(self, listed: list[Named]) -> Iterator[memoryview | None]:
-        """Each object from the next to the last that was listed, several at a time."""
-        if listed:
-            numbers = range(self.number, listed[-1].number + 1)
-            count = max(1, min(_AHEAD, _AHEAD_BYTES // max(1, *(each.size for each in listed))))
-            with ThreadPoolExecutor(count, "gradpool-load") as threads:
-                for start in range(0, len(numbers), count):
-                    names = map(layout.batch_name, numbers[start : start + count])
-                    yield from threads.map(self._store.get, names)
 
     def _begin_at(self, checkpoint: Named) -> bool:
         """Loads a checkpoint and its head, unless it is one that the journal does not name."""
@@ -144,13 +135,25 @@ class JournalReader:
             with loading.damage_refused(path):
                 return manifest.capture(), manifest.in_order(arrays)
 
-    def _read_next(self) -> bool:
-        return self._take_in(self._store.get(layout.batch_name(self.number)))
+    def _read_next(self, end: int = 0) -> bool:
+        """Takes in the next object, and returns whether there was one.
+
+        Those before `end` are known to have been written, and it asks for several at once. One at
+        a time, a standby could be slower than its holder, and fall ever further behind.
+        """
+        first = self.number
+        count = min(end - first, _AHEAD, _AHEAD_BYTES // (self._largest + 1))
+        if count < 2:
+            return self._take_in(self._store.get(layout.batch_name(first)))
+        with ThreadPoolExecutor(count, "gradpool-load") as threads:
+            names = map(layout.batch_name, range(first, first + count))
+            all(map(self._take_in, threads.map(self._store.get, names)))
+        return self.number > first
 
     def _take_in(self, stored: memoryview | None) -> bool:
-        """Takes in the next object, and returns whether there was one."""
         if stored is None:
             return False
+        self._largest = max(self._largest, len(stored))
         if not stored:
             self.number, self.holder = self.number + 1, "fenced"
             return True
@@ -218,7 +221,7 @@ class JournalReader:
             beats = beat != before and beat is not None and beat.term >= self.term
             doubts = not checked and silent > min(_DOUBT_SECONDS, patience / 2)
             try:
-                found = self._read_next()
+                found = self._read_next(beat.next if beat else 0)
                 lags = doubts or (beat is not None and beat.next > self.number)
                 if not found and lags and self.is_overtaken():
                     raise _Overtaken

@@ -245,6 +245,8 @@ class BucketKeeper:
         log.start(min(_HEARTBEAT_SECONDS, self._patience / 4))
         self._runner.set_recorder(checkpoints, True)
         coordinator.end_outage(restarted=followed is not None)
+        if followed is None:
+            saves.delete_replaced(self._store, log.term, keep_previous=True)
         return True
 
     def _adopt(self, state: ServerState, log: ObjectLog, same_settings: bool) -> None:
@@ -268,8 +270,6 @@ class BucketKeeper:
             if not claimed:
                 log.fail(f"this server could not take {self.url!r}")
                 self._runner.log, coordinator.run = None, own_run
-        if claimed:
-            saves.delete_replaced(self._store, log.term, keep_previous=True)
         return claimed
 
     def _release(self, log: ObjectLog, checkpoints: saves.Saves) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import functools
 import logging
 import math
 import os
@@ -168,7 +167,8 @@ class ObjectStore:
                 began = min(began, monotonic())
                 self.outages += monotonic() - asked > _OUTAGE_SECONDS
                 waited = monotonic() - began
-                hopeless = isinstance(error, _Hopeless) or waited > _PATIENCE_SECONDS
+                # An error with a number is a file system's, which has done its own retrying.
+                hopeless = isinstance(error, _Hopeless) or error.errno or waited > _PATIENCE_SECONDS
                 if (hopeless and not self._persists) or self._closed.wait(pause):
                     raise CheckpointError(failure) from error
             finally:
@@ -286,37 +286,23 @@ def _explained(error: Exception) -> OSError:
     return _Hopeless(detail) if isinstance(error, ValueError) else OSError(detail)
 
 
-def _refusing(method: Callable[..., _Result]) -> Callable[..., _Result]:
-    @functools.wraps(method)
-    def call(*arguments: Any) -> _Result:
-        try:
-            return method(*arguments)
-        except OSError as error:
-            raise _Hopeless(error.errno, error.strerror) from error
-
-    return call
-
-
 class _Folder:
     """The same requests on a file system. obstore's would do, but it never syncs."""
 
     def __init__(self, url: str) -> None:
         self._root = Path(urllib.parse.unquote(url.removeprefix("file://")))
 
-    @_refusing
     def get(self, name: str) -> memoryview | None:
         with contextlib.suppress(FileNotFoundError):
             return memoryview((self._root / name).read_bytes())
         return None
 
-    @_refusing
     def exists(self, name: str) -> bool:
         # Opened, since NFS may answer a stat from its cache.
         with contextlib.suppress(FileNotFoundError), open(self._root / name, "rb"):
             return True
         return False
 
-    @_refusing
     def sizes(self, folder: str) -> dict[str, int]:
         path = self._root / folder
         while True:
@@ -328,7 +314,6 @@ class _Folder:
             with contextlib.suppress(FileNotFoundError):
                 return {f"{folder}/{name}": (path / name).lstat().st_size for name in names}
 
-    @_refusing
     def create(self, name: str, data: Data) -> bool:
         with self._draft(name, data) as (draft, path):
             try:
@@ -337,18 +322,15 @@ class _Folder:
                 return False
         return True
 
-    @_refusing
     def put(self, name: str, data: Data | Path) -> None:
         with self._draft(name, data) as (draft, path):
             os.replace(draft, path)
 
-    @_refusing
     def download(self, name: str, path: str) -> bool:
         with contextlib.suppress(FileNotFoundError):
             return bool(shutil.copyfile(self._root / name, path))
         return False
 
-    @_refusing
     def delete(self, names: list[str]) -> None:
         for name in names:
             (self._root / name).unlink(missing_ok=True)
