@@ -21,8 +21,7 @@ def uncarried(
     model: torch.nn.Module, own: torch.optim.Optimizer, carried: Sequence[Stateful]
 ) -> list[Any]:
     """The module's other optimizers, all their schedulers, and its averages, in a fixed order."""
-    kinds = torch.optim.Optimizer, LRScheduler, AveragedModel
-    found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    found = _instances(torch.optim.Optimizer, LRScheduler, AveragedModel)
     positions = {id(parameter): n for n, parameter in enumerate(model.parameters())}
     # Each optimizer's place. One that wraps another, or that another wraps, has the same groups.
     places = {id(own.param_groups): -1}
@@ -66,6 +65,14 @@ def uncarried(
                 "states apart; list them in carry=, or delete those that are no longer used"
             )
     return [each for _, each in missing]
+
+
+def _instances(*kinds: type) -> list[Any]:
+    """Listing all objects would write to each, and so copy the heap that loader workers share."""
+    classes = list(kinds)
+    for each in classes:
+        classes += type.__subclasses__(each)
+    return [each for each in gc.get_referrers(*classes) if issubclass(type(each), kinds)]
 
 
 def _shapes(module: torch.nn.Module) -> tuple[torch.Size, ...]:
