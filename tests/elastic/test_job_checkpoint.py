@@ -183,6 +183,30 @@ def test_a_job_that_one_rank_has_stopped_stays_so_until_it_is_given_other_epochs
     check([alone(path, seed=1, epochs=4)], 20)
 
 
+@pytest.mark.parametrize("pause_at", [2, 3], ids=["after an epoch", "within one"])
+def test_the_epochs_that_a_pause_leaves_empty_do_not_reach_the_checkpoint(path, pause_at):
+    def life():
+        model, adam, scheduler = build()
+        elastic = gp.Elastic(address, checkpoint=path)
+        with gradpool.torch.DistributedOptimizer(model, adam, elastic=elastic) as opt:
+            loader = opt.loader(range(4), 2, epochs=4)
+            for epoch in range(loader.epoch, 4):
+                for _ in loader:
+                    rates.append(adam.param_groups[0]["lr"])
+                    if opt.steps + 1 == pause_at:
+                        opt.stop(resumable=True)
+                    opt.step()
+                scheduler.step()
+                if epoch == 3 and opt.steps == pause_at:  # early stopping, for want of progress
+                    opt.stop()
+        return opt.steps
+
+    rates = []
+    with arbiter() as (_, address):
+        assert (life(), life()) == (pause_at, 8)
+    assert rates == pytest.approx([0.05 * 0.95 ** (step // 2) for step in range(8)])
+
+
 @pytest.mark.parametrize("epochs", [1, 9])
 def test_a_finished_job_refuses_other_batches_whether_or_not_any_are_left(path, epochs):
     alone(path)

@@ -138,12 +138,12 @@ class ElasticTrainer(transformers.Trainer):
         def log_evaluate_and_save() -> None:
             norm, rate = self._last_step
             epoch = self.state.global_step // per_epoch
-            # Only an evaluation's verdict is for good, and not a limit on the steps or the time.
+            # Only an evaluation's verdict is for good, and not a callback's limit on the time.
             at_limit = self.control.should_training_stop
             self._maybe_log_save_evaluate(
                 self._tr_loss, norm, model, trial, epoch, ignore_keys_for_eval, began, rate
             )
-            if self.control.should_training_stop:
+            if self.control.should_training_stop and self.state.global_step < steps:
                 self._wrapper.stop(resumable=at_limit)
 
         with self._in_job():
@@ -168,6 +168,8 @@ class ElasticTrainer(transformers.Trainer):
                         self._call("on_epoch_begin")
                     if self._take_step(model, passes, loader):
                         log_evaluate_and_save()
+                        if self.state.global_step >= steps:
+                            break
                 if self._wrapper.catching_up:  # with a job that has gone on to a later epoch
                     continue
                 if not begun:  # the job has stopped

@@ -183,8 +183,8 @@ class ElasticLoop(TrainingLoop[_Replica]):
 
     def stop(self, how: Stop) -> None:
         # A rank that was left behind runs the ends of the epochs that it missed, all on one model.
-        # Its early stopping would take that for a lack of progress.
-        if not (self.catching_up and self._has_stepped):
+        # So does one that has paused. Early stopping would take that for a lack of progress.
+        if not ((self.catching_up and self._has_stepped) or self._rewind.paused):
             super().stop(how)
 
     def load_state_dict(self, saved: Any) -> None:
@@ -242,8 +242,12 @@ class ElasticLoop(TrainingLoop[_Replica]):
             self._rewind.undo_after_step()
         if super()._reaches_batch(plan, until):
             self._admit()
-        lost = self._next_batch_is_lost
-        if self.steps >= until or (self.job.team.stop_agreed and not lost):
+        lost, stop = self._next_batch_is_lost, self.job.team.stop_agreed
+        if self.steps >= until:
+            return False
+        if stop and not lost:
+            if stop is Stop.FOR_NOW and self._generations.checkpoint is not None:
+                self._rewind.mark_pause(self.job.replica)
             return False
         self._check_plan()
         self._rewind.undo_after_step()
@@ -304,7 +308,8 @@ class ElasticLoop(TrainingLoop[_Replica]):
             course = Course(self._orders, self._epochs if stopped else None)
             if self._epochs is None:  # the program has only loaded the model
                 course = self._resumed or course
-            checkpoint.save(self.job.replica, self.steps, course)
+            with self._rewind.as_at_pause(self.job.replica):
+                checkpoint.save(self.job.replica, self.steps, course)
             self._membership.saved = self.steps, monotonic()
 
     def _advance(self, *, stepped: bool) -> None:

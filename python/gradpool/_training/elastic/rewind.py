@@ -1,6 +1,7 @@
 """Undoes what the program's loop did for a batch that was lost, since it will do it again."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 from ..._tensors.layout import Indices
 from ..._tensors.trees import dumps, loads
@@ -26,6 +27,7 @@ class Rewind:
         self._states: bytes | None = None  # likewise the carry's, if it may change
         self._undo_before_step: Callable[[], None] | None = None
         self._undo_after_step: Callable[[], None] | None = None
+        self._back_to_pause: Callable[[], None] | None = None
 
     def begin_batch(self, replica: Replica) -> None:
         index = replica.layout.index
@@ -67,6 +69,24 @@ class Rewind:
     def forget(self) -> None:
         """For a state that the program has loaded, and so means to keep."""
         self._undo_after_step = None
+
+    @property
+    def paused(self) -> bool:
+        return self._back_to_pause is not None
+
+    def mark_pause(self, replica: Replica) -> None:
+        """The program will now end epochs that are unfinished, and step their schedulers."""
+        if not self.paused:
+            self._back_to_pause = self._keep(replica, [], dumps(states_of(self._carried)))
+
+    @contextlib.contextmanager
+    def as_at_pause(self, replica: Replica) -> Iterator[None]:
+        """A `with` block that has the hyperparameters and the `carry` of the pause, if any."""
+        with contextlib.ExitStack() as stack:
+            if self._back_to_pause is not None:
+                stack.callback(self._keep(replica, [], dumps(states_of(self._carried))))
+                self._back_to_pause()
+            yield
 
     def _keep(self, replica: Replica, indices: Indices, states: bytes | None) -> Callable[[], None]:
         tensors, carried = snapshot(replica, indices), self._carried
