@@ -16,6 +16,7 @@ import gradpool as gp
 import gradpool.torch
 from gradpool._collective import Communicator
 from gradpool._server.net.arbiter import Arbiter
+from gradpool._training.elastic import handover
 from gradpool.torch._optimizer import hyperparameters
 from support import namespaces
 from support.elastic_jobs import (
@@ -148,7 +149,7 @@ def test_a_rank_that_is_half_caught_up_when_the_one_ahead_dies_goes_back(collect
         survivors(ranks.outcomes(), 1)
 
 
-@pytest.mark.parametrize("dies_at", [None, 1, 7, 9, 10], ids=lambda n: f"dying at collective {n}")
+@pytest.mark.parametrize("dies_at", [None, 1, 6, 8, 9], ids=lambda n: f"dying at collective {n}")
 def test_a_newcomer_takes_the_jobs_state_and_no_batch_is_repeated_for_it(event, dies_at):
     def work(rank, begun):
         if rank == 2:
@@ -316,22 +317,22 @@ def test_a_newcomers_old_checkpoint_gives_way_to_the_job(event):
 
 def test_a_rank_that_misses_the_end_of_a_load_is_not_taken_to_have_it():
     def work(rank):
-        weights, broadcast = START.copy(), Communicator.broadcast
+        weights, broadcast = START.copy(), handover.broadcast_tree
 
-        def fail_at_the_last(self, layout, *args, **options):
-            broadcast(self, layout, *args, **options)
-            if [spec.dtype for spec in layout.specs] == ["uint8"]:  # the carry
-                Communicator.broadcast = broadcast
-                raise gp.WorkerLostError("cut", [])
+        def fail_at_the_last(*args):
+            broadcast(*args)
+            handover.broadcast_tree = broadcast
+            raise gp.WorkerLostError("cut", [])
 
         with gp.DistributedOptimizer([weights], SGD, elastic=gp.Elastic(address)) as opt:
             if rank == 0:
                 weights[:] = 5
                 opt.load_state_dict({"state": {}})
             else:
-                Communicator.broadcast = fail_at_the_last
+                handover.broadcast_tree = fail_at_the_last
             while opt.steps < 2:
                 opt.step([weights.copy()])
+        assert handover.broadcast_tree is broadcast
         return weights.tolist()
 
     with arbiter(founders=2) as (_, address):

@@ -26,7 +26,7 @@ def test_a_start_takes_few_hops():
         with gp.DistributedOptimizer([np.zeros(2)], gp.optim.SGD(1), group=group):
             return hops(group)
 
-    assert run_threads(2, work, hosts="ab") == [6, 6]
+    assert run_threads(2, work, hosts="ab") == [5, 5]
 
 
 def test_a_server_step_is_two_roll_calls_and_one_request(monkeypatch):

@@ -62,7 +62,7 @@ class ArrayReplica(Replica):
 
     def agree(self, team: Team) -> None:
         """Takes rank 0's order, so that ranks match by name."""
-        self.layout = layout = agreed_layout(team, self.layout)
+        self.layout = layout = agreed_layout(team, self.layout)[0]
         self.stepper = Stepper(layout, self._clip)
         usual = self._optimizer
         self._optimizers = None if usual is None else OptimizerMap.of(usual, layout)

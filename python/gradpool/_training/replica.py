@@ -163,19 +163,20 @@ class Replica(abc.ABC):
         pass
 
 
-def agreed_layout(team: Team, own: Layout) -> Layout:
-    """The ranks' common layout, in rank 0's order. Raises on all if any differs in more."""
+def agreed_layout(team: Team, own: Layout, note: bytes = b"") -> tuple[Layout, list[bytes]]:
+    """The ranks' common layout, in rank 0's order, and their notes. Raises if any differs more."""
     with RollCall(team, "the description of the model", everyone=True) as roll:
         encoded = msgspec.msgpack.encode(own.specs)
         digest = hashlib.sha256(encoded).digest()
-        roll.note = digest + encoded * (team.rank == 0)
-    if all(note.startswith(digest) for note in roll.notes.values()):
-        return own
-    specs = msgspec.msgpack.decode(roll.notes[0][len(digest) :], type=tuple[Spec, ...])
+        roll.note = msgspec.msgpack.encode((digest, encoded * (team.rank == 0), note))
+    digests, models, notes = zip(*map(msgspec.msgpack.decode, roll.notes.values()), strict=True)
+    if len(set(digests)) == 1:
+        return own, list(notes)
+    specs = msgspec.msgpack.decode(models[0], type=tuple[Spec, ...])
     with RollCall(team, "the comparison of models", everyone=True):
         layout = own if specs == own.specs else Layout(specs)
         layout.check_same(own, f"rank {team.rank}'s model", "rank 0's", buffers=True)
-    return layout
+    return layout, list(notes)
 
 
 def differing(team: Team, replica: Replica, indices: Indices, *, everyone: bool) -> list[int]:
@@ -242,13 +243,16 @@ def broadcast_tree(
         if is_root:
             structure, leaves = flatten(tree := read(), subclasses=subclasses)
             # The structure holds all the plain values, so it may be too long for a note.
-            roll.note += len(structure).to_bytes(8) + structure * (len(structure) <= _NOTE_BYTES)
+            roll.note += bytes([bool(leaves)]) + len(structure).to_bytes(8)
+            roll.note += structure * (len(structure) <= _NOTE_BYTES)
     roll.check_unanimous()
     told = roll.notes[root].partition(b"\n")[2]
-    length, encoded = int.from_bytes(told[:8]), bytearray(told[8:])
+    length, encoded = int.from_bytes(told[1:9]), bytearray(told[9:])
     if len(encoded) < length:
         encoded = bytearray(structure if is_root else length)
         _broadcast(team, [np.frombuffer(encoded, np.uint8)], root)
+    if not told[0]:  # so there is no memory to find for leaves, which might fail on one rank
+        return tree if is_root else unflatten(bytes(encoded))[0]
     with RollCall(team, "the copying of the state", everyone=True):
         if not is_root:
             tree, leaves = unflatten(bytes(encoded), devices)

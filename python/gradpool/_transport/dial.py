@@ -10,7 +10,7 @@ import select
 import socket
 import ssl
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._base.long_wait import LongWait
@@ -32,6 +32,7 @@ _SEARCH_SECONDS = 1.5  # for each of several hosts to accept, since a firewall m
 _jitter = random.Random()  # our own, so that a retry never disturbs the user's seeded sequence
 
 _Place = tuple[socket.AddressFamily, Any]  # one of the socket addresses that an `Address` has
+_Opening = bytes | Callable[[socket.socket], bytes]  # the latter makes it, once that is connected
 
 
 def check_transport(transport: object) -> str:
@@ -46,7 +47,7 @@ def dial(
     credentials: Credentials,
     transport: str,
     deadline: Deadline,
-    opening: bytes = b"",
+    opening: _Opening = b"",
     lanes: bool = False,
 ) -> Connection:
     """An authenticated connection, which `is_local` if shared memory is wanted and possible.
@@ -58,7 +59,7 @@ def dial(
             round trip. It is never sent twice: once it has gone, a failure raises Broken.
         lanes: Whether a long link may take several sockets, which leaves `socket` of no use.
     """
-    caller = _Caller(service, credentials, transport, deadline, Purpose(opening, lanes))
+    caller = _Caller(service, credentials, transport, deadline, opening, lanes)
     return caller.reach([address], f"a {service}")[1]
 
 
@@ -74,7 +75,7 @@ def dial_any(
 
     `whom` names the listener in the log, more closely than `service` does.
     """
-    caller = _Caller(service, credentials, transport, deadline, Purpose())
+    caller = _Caller(service, credentials, transport, deadline)
     return caller.reach(addresses, whom or f"a {service}")
 
 
@@ -83,7 +84,8 @@ class _Caller(NamedTuple):
     credentials: Credentials
     transport: str
     deadline: Deadline
-    purpose: Purpose
+    opening: _Opening = b""
+    lanes: bool = False
 
     def reach(self, addresses: Sequence[Address], whom: str) -> tuple[Address, Connection]:
         context, deadline = self.credentials.context, self.deadline
@@ -135,11 +137,12 @@ class _Caller(NamedTuple):
         connection = _connect(*place, str(address), limit.within(accept_seconds))
         far = self.transport != "shm" and peer_is_far(connection.socket)
         stays = far or self.transport == "tcp"  # or else the opening may be for the Unix socket
-        purpose = Purpose(self.purpose.opening if stays else b"", self.purpose.wants_lanes and far)
         with contextlib.suppress(NoTls), _closed_on_error(connection):
+            opening = self.opening(connection.socket) if callable(self.opening) else self.opening
+            purpose = Purpose(opening if stays else b"", self.lanes and far)
             admitted = introduce(connection, service, credentials, address.host, limit, purpose)
             if not stays:
-                return self._prefer_local(connection, admitted.local)
+                return self._prefer_local(connection, admitted.local, opening)
             if purpose.wants_lanes and admitted.ticket is not None:
                 join = functools.partial(self._join, address, place, admitted.ticket)
                 try:
@@ -162,9 +165,11 @@ class _Caller(NamedTuple):
             raise ConnectionError(str(error) or "no answer") from None
         return lane.socket
 
-    def _prefer_local(self, remote: Connection, offer: LocalOffer | None) -> Connection:
+    def _prefer_local(
+        self, remote: Connection, offer: LocalOffer | None, opening: bytes
+    ) -> Connection:
         """Trades a TCP connection for one to the listener's Unix socket, if that can be reached."""
-        limit, opening = self.deadline.within(_ATTEMPT_SECONDS), self.purpose.opening
+        limit = self.deadline.within(_ATTEMPT_SECONDS)
         if offer is not None and (local := _connect_local(offer, remote.peer, limit)) is not None:
             with _closed_on_error(local):
                 credentials = offer.credentials(self.credentials)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import socket
 import threading
 from collections.abc import Callable
 
@@ -87,8 +88,9 @@ class Reporter:
         with contextlib.suppress(Cancelled):
             while self._compose("") is not None:
                 try:
-                    with contextlib.closing(self._dial()) as connection:
-                        return self._report(connection)
+                    connection, sent = self._dial()
+                    with contextlib.closing(connection):
+                        return self._report(connection, sent)
                 except (Broken, Expired, GradpoolError, ValueError, OSError) as error:
                     if self.problem is None:
                         _log.info("no contact with the server at %s: %s", self._address, error)
@@ -97,29 +99,38 @@ class Reporter:
                 self._wake.wait(_REDIAL_SECONDS)
                 self._wake.clear()
 
-    def _dial(self) -> Connection:
+    def _dial(self) -> tuple[Connection, RankReport | None]:
+        """Also returns the report that has gone with the proof, if it had no generation's key."""
+        sent = None
+
+        def opening(sock: socket.socket) -> bytes:
+            nonlocal sent
+            report = self._compose(sock.getsockname()[0])
+            sent = None if report is None or report.generation or report.probed else report
+            return b"" if sent is None else msgspec.msgpack.encode(sent)
+
         def reach(address: Address, limit: Deadline) -> Connection:
             self.host = address.host
-            return dial(address, messages.SERVICE, self._credentials, "tcp", limit)
+            return dial(address, messages.SERVICE, self._credentials, "tcp", limit, opening)
 
-        return self._address.connect(
-            self._credentials, self._lifetime.within(self._patience), reach
-        )
+        limit = self._lifetime.within(self._patience)
+        return self._address.connect(self._credentials, limit, reach), sent
 
-    def _report(self, connection: Connection) -> None:
+    def _report(self, connection: Connection, sent: RankReport | None) -> None:
         """Returns once there is nothing more to report."""
         ip = connection.socket.getsockname()[0]
-        while (report := self._compose(ip)) is not None:
+        while (report := sent or self._compose(ip)) is not None:
             # Patient, since hanging up would tell a slow server that this rank had died.
             deadline = self._lifetime.within(3 * self._patience)
-            connection.send(msgspec.msgpack.encode(report), deadline)
+            if sent is None:
+                connection.send(msgspec.msgpack.encode(report), deadline)
             try:
                 view = _decoder.decode(message := connection.receive(deadline))
             except msgspec.DecodeError:
                 if isinstance(reply := messages.decode_reply(message), messages.Failure):
                     raise reply.error() from None
                 raise ProtocolError(f"unexpected {type(reply).__name__}") from None
-            self.problem = None
+            self.problem = sent = None
             self._receive(report, view)
             if report.farewell is not None:
                 return

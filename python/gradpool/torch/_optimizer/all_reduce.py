@@ -54,8 +54,11 @@ class TorchAllReduce(AllReduce[TorchReplica]):
         with RollCall(self.team, "the comparison of optimizers", everyone=True) as roll:
             sizes = [len(group["params"]) for group in self._optimizer.param_groups]
             roll.note = f"{type(self._optimizer).__name__} with groups of sizes {sizes}".encode()
+            roll.note += b"\n" + self._drift.groups()
         roll.check_unanimous()
-        self._drift.compare(everyone=True)
+        if len(set(roll.notes.values())) > 1:
+            self._drift.compare(everyone=True)
+        self._drift.remember()
         self._share_state(0)
         if replica.in_backward:
             trained = {index for index, p in replica.parameters.items() if p.requires_grad}

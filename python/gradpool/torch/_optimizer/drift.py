@@ -67,11 +67,16 @@ class DriftCheck:
         others = [each[1] for each in probes if each is not None and each[0] == index]
         return [] if all(alike(first[1], each, dtype) for each in others) else [index]
 
+    def groups(self) -> bytes:
+        """Which group each tensor is in, encoded."""
+        indices = range(len(self._replica.layout))
+        return msgspec.msgpack.encode(list(map(self._own.group_of.get, indices)))
+
     def compare(self, suspects: Iterable[int] = (), *, everyone: bool = False) -> None:
         """Raises on all ranks unless they have the same groups, and values of the `suspects`."""
         names = self._replica.layout.names
         with RollCall(self._team, "the comparison of groups", everyone=everyone) as roll:
-            roll.note = msgspec.msgpack.encode(list(map(self._own.group_of.get, range(len(names)))))
+            roll.note = self.groups()
         (lowest, first), *others = ((r, msgspec.msgpack.decode(n)) for r, n in roll.notes.items())
         for rank, positions in others:
             for name, ours, theirs in zip(names, first, positions, strict=True):

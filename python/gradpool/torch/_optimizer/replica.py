@@ -14,7 +14,7 @@ from ..._training.elastic.carry import Stateful
 from ..._training.gradients import RankGradients, Subset, gradient_label
 from ..._training.options import Options
 from ..._training.replica import Replica, agreed_layout, broadcast_tree
-from ..._training.roll_call import RollCall, Team
+from ..._training.roll_call import Team
 from ..._update.state import State
 from .._model.arrays import Order, memory_order, to_sparse_gradient
 from .._model.module import ModuleTensors
@@ -88,13 +88,12 @@ class TorchReplica(ModuleTensors, Replica):
 
         That saves copying a channels_last tensor. But others may pull from a given server by shape.
         """
-        names, any_order = agreed_layout(team, self.layout).names, self.options.server is None
-        with RollCall(team, "the comparison of strides", everyone=True) as roll:
-            own = [memory_order(self._named(name)) if any_order else None for name in names]
-            roll.note = msgspec.msgpack.encode(own)
-        everyone = [msgspec.msgpack.decode(n, type=list[Order]) for n in roll.notes.values()]
-        orders = [each[0] if len(set(each)) == 1 else None for each in zip(*everyone, strict=True)]
-        self.rearrange(names, orders)
+        names = self.layout.names if self.options.server is None else ()
+        own = {name: order for name in names if (order := memory_order(self._named(name)))}
+        layout, notes = agreed_layout(team, self.layout, msgspec.msgpack.encode(own))
+        everyone = [msgspec.msgpack.decode(note, type=dict[str, Order]) for note in notes]
+        shared = {n: order for n, order in own.items() if all(e.get(n) == order for e in everyone)}
+        self.rearrange(layout.names, list(map(shared.get, layout.names)))
 
         self.team, self._label = team, gradient_label(team.rank)
         self.live_buffers = self.buffers
