@@ -140,6 +140,8 @@ class Relay(http.server.ThreadingHTTPServer):
     seconds, a float     passes it on after that long
     """
 
+    request_queue_size = 128  # a reader opens 16 connections at once
+
     def __init__(self, store_port):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.store_port = store_port
