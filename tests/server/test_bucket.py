@@ -16,7 +16,7 @@ from gradpool._client.channels import failover
 from gradpool._server.parameter_server import coordinator_of
 from gradpool._server.storage.bucket import follower, keeper, layout, log, saves, store
 from gradpool._transport import listener
-from support.processes import gradpool
+from support.processes import Script, gradpool
 from support.servers import assert_same_bits, eventually, f32
 
 COUNTING = gp.optim.SGD(1.0)  # a gradient of -1 adds 1
@@ -514,6 +514,21 @@ def test_the_prefix_stays_within_a_few_checkpoints(job, size, monkeypatch):
     assert (gp.ParameterServer.load(job.url).snapshot()["0"] == 100).all()
     job.endpoints[0].close()
     assert len(job.names("checkpoints")) == 1 and len(job.names("journal")) <= 2
+
+
+def test_a_checkpoint_that_a_killed_server_was_sending_is_cleared_away(job, tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    source = """
+        from gradpool._server.storage.bucket.store import ObjectStore
+        ObjectStore.put = lambda *_: os._exit(0)
+        gp.serve(gp.ParameterServer(), checkpoint=sys.argv[1])
+    """
+    with Script(source, job.url, env={"TMPDIR": str(temporary)}) as killed:
+        killed.succeeds()
+    assert list(temporary.iterdir())
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    job.serve().close()
+    assert not list(temporary.iterdir())
 
 
 @pytest.mark.parametrize("taken_over", [False, True])

@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import urllib.parse
 from collections.abc import Iterator
 
 from ...errors import CheckpointError
 from .bucket.layout import is_written
-from .bucket.store import ObjectStore, checked_url
+from .bucket.store import ObjectStore, checked_url, local_path
 
 
 @contextlib.contextmanager
@@ -19,9 +18,3 @@ def reading_if_file(url: str) -> Iterator[str | None]:
             with contextlib.suppress(CheckpointError, ValueError):  # as if only it may be read
                 path = stack.enter_context(ObjectStore(prefix).downloaded(name))
         yield path if path and os.path.isfile(path) and os.path.getsize(path) else None
-
-
-def local_path(url: str) -> str | None:
-    """That of a file:// URL."""
-    scheme, _, rest = checked_url(url).partition("://")
-    return os.path.realpath(urllib.parse.unquote(rest)) if scheme == "file" else None

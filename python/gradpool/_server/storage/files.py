@@ -8,6 +8,7 @@ import math
 import os
 import re
 import shutil
+import stat
 import sys
 import tempfile
 import time
@@ -93,6 +94,13 @@ def drafted(
 
 
 @contextlib.contextmanager
+def temporary() -> Iterator[str]:
+    """A path to write under $TMPDIR. If this process is killed, the next one clears it away."""
+    with scratch_beside(os.path.join(tempfile.gettempdir(), "gradpool")) as scratch:
+        yield os.path.join(scratch, "file")
+
+
+@contextlib.contextmanager
 def scratch_beside(path: str) -> Iterator[str]:
     """A temporary directory beside `path`. Clears away those that killed saves left behind.
 
@@ -100,6 +108,9 @@ def scratch_beside(path: str) -> Iterator[str]:
     """
     for stale in scratches_of(path):
         with contextlib.suppress(OSError):
+            is_public = os.stat(os.path.dirname(path)).st_mode & stat.S_ISVTX  # as /tmp is
+            if is_public and os.lstat(stale).st_uid != os.geteuid():
+                continue
             is_empty = set(os.listdir(stale)) <= {"lock"}
             if is_empty and time.time() < os.stat(stale).st_mtime + _LOCKING_SECONDS:
                 continue  # another process has just made it, and is about to lock it
@@ -121,9 +132,8 @@ def scratches_of(path: str) -> list[str]:
     """The directories that `scratch_beside` has made, in any process, and that are still there."""
     pattern = rf"{re.escape(_scratch_prefix(path))}\w{{8}}{re.escape(_SCRATCH)}"
     parent = os.path.dirname(path)
-    return [
-        os.path.join(parent, each) for each in os.listdir(parent) if re.fullmatch(pattern, each)
-    ]
+    names = os.listdir(parent) if os.access(parent, os.R_OK) else []
+    return [os.path.join(parent, each) for each in names if re.fullmatch(pattern, each)]
 
 
 def _scratch_prefix(path: str) -> str:

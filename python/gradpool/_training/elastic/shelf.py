@@ -8,12 +8,11 @@ import contextlib
 import os
 import re
 import secrets
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..._server.storage import anywhere, files
-from ..._server.storage.bucket.store import ObjectStore, is_url
+from ..._server.storage.bucket.store import ObjectStore, is_url, local_path
 from ...errors import CheckpointError
 
 StepsIn = Callable[[str], int]  # reads those of the file at a path
@@ -24,7 +23,7 @@ def shelf_at(place: str, steps_in: StepsIn) -> "FileShelf | BucketShelf":
     """A file:// URL is a prefix only if it names a folder."""
     if not is_url(place):
         return FileShelf(place, steps_in)
-    if (path := anywhere.local_path(place)) and not os.path.isdir(path):
+    if (path := local_path(place)) and not os.path.isdir(path):
         return FileShelf(path, steps_in, makes_folder=True)
     return BucketShelf(place)
 
@@ -95,8 +94,8 @@ class BucketShelf:
             yield copy
 
     def put(self, steps: int, write: Write) -> None:
-        with tempfile.TemporaryDirectory(prefix="gradpool-") as folder:
-            write(draft := os.path.join(folder, "file"))
+        with files.temporary() as draft:
+            write(draft)
             self._bucket.put(_name(steps), Path(draft))
         self._bucket.delete([_name(earlier) for earlier in self._saves()[:-1]])
 

@@ -3,8 +3,6 @@
 import contextlib
 import logging
 import math
-import os
-import tempfile
 import threading
 from collections.abc import Callable, Set
 from pathlib import Path
@@ -15,7 +13,7 @@ import msgspec
 from ...._base.wording import listed
 from ....errors import CheckpointError
 from ...coordinator import Coordinator
-from .. import checkpoint_file, loading
+from .. import checkpoint_file, files, loading
 from ..checkpoint import PendingSave, failure_logged
 from ..journal import tensor_bytes
 from ..manifest import Manifest
@@ -42,8 +40,7 @@ class CheckpointUpload:
         """Call it with the runner's lock."""
         self.capture, arrays = coordinator.capture(closed_rounds_only=True)
         self.non_finite: set[str] = set()
-        self._folder = tempfile.TemporaryDirectory(prefix="gradpool-")
-        self._path = os.path.join(self._folder.name, "checkpoint")
+        self._until_sent = contextlib.ExitStack()
         pending = PendingSave(0, Manifest.of(self.capture, None), arrays, None)
         self._pending: PendingSave | None = pending
         if not pending.detach():
@@ -53,7 +50,7 @@ class CheckpointUpload:
         self, store: ObjectStore, number: int, token: bytes, known: Set[str] = frozenset()
     ) -> None:
         """`known` are arrays that were not finite in the checkpoint before."""
-        with self._folder:
+        with self._until_sent:
             self._write()
             if self.non_finite - known:
                 self._keep_last_good(store, number)
@@ -81,6 +78,7 @@ class CheckpointUpload:
     def _write(self) -> None:
         pending, self._pending = self._pending, None
         if pending is not None:
+            self._path = self._until_sent.enter_context(files.temporary())
             manifest = pending.manifest
             arrays = dict(zip(manifest.array_names(), pending.arrays, strict=True))
             self.non_finite = manifest.non_finite(arrays)

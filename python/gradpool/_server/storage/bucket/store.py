@@ -8,7 +8,6 @@ import os
 import re
 import secrets
 import shutil
-import tempfile
 import threading
 import time
 import urllib.parse
@@ -65,6 +64,12 @@ def checked_url(url: str) -> str:
     return f"{scheme}://{rest}"
 
 
+def local_path(url: str) -> str | None:
+    """That of a file:// URL."""
+    scheme, _, rest = checked_url(url).partition("://")
+    return os.path.realpath(urllib.parse.unquote(rest)) if scheme == "file" else None
+
+
 class _Hopeless(OSError):
     """A failure that trying again will not cure, unless someone mends its cause."""
 
@@ -77,7 +82,7 @@ class ObjectStore:
 
     def __init__(self, url: str) -> None:
         self.url = url = checked_url(url)
-        self._store = _Folder(url) if url.startswith("file:") else _Cloud(url)
+        self._store = _Folder(Path(path)) if (path := local_path(url)) else _Cloud(url)
         self.outages = 0  # grows with each failure of a request that has taken a while
         self._asked: dict[int, float] = {}  # when each thread began the request that it is making
         self._persists = False
@@ -112,8 +117,7 @@ class ObjectStore:
     @contextlib.contextmanager
     def downloaded(self, name: str) -> Iterator[str | None]:
         """A temporary copy's path, or None. The block's errors come to name the object instead."""
-        with tempfile.TemporaryDirectory(prefix="gradpool-") as folder:
-            path = os.path.join(folder, "object")
+        with files.temporary() as path:
             try:
                 yield path if self._retried("read", self._store.download, name, path) else None
             except CheckpointError as error:
@@ -289,8 +293,8 @@ def _explained(error: Exception) -> OSError:
 class _Folder:
     """The same requests on a file system. obstore's would do, but it never syncs."""
 
-    def __init__(self, url: str) -> None:
-        self._root = Path(urllib.parse.unquote(url.removeprefix("file://")))
+    def __init__(self, root: Path) -> None:
+        self._root = root
 
     def get(self, name: str) -> memoryview | None:
         with contextlib.suppress(FileNotFoundError):
