@@ -57,16 +57,19 @@ chaos: $(VENV)/has-gradpool
 	PYTHONPATH=tests $(BIN)/python -m support.elastic_chaos $(ARGS)
 	PYTHONPATH=tests $(BIN)/python -m support.loader_chaos $(ARGS)
 
-# The compiled modules are built with the sanitizers, in an environment of their own. Python is not,
-# so ASan has to be loaded before it, and libstdc++ for ASan to see exceptions.
+# The compiled modules are built with the sanitizers, in an environment of their own. They use the
+# ASan that comes with atheris, since gcc's would hide the coverage from it; -static-libasan keeps
+# that out of a module. The mutator's hook, and libstdc++ for exceptions, must be loaded with it.
 fuzz:
-	SKBUILD_CMAKE_DEFINE=GRADPOOL_SANITIZE=address,undefined \
+	SKBUILD_CMAKE_DEFINE=GRADPOOL_SANITIZE=address,undefined LDFLAGS=-static-libasan \
 		$(MAKE) --no-print-directory fuzz-here VENV=$(VENV)-fuzz
+
+SITE = $(abspath $(VENV))/lib/python3*/site-packages
+FUZZ_LIBRARIES = $(SITE)/asan_with_fuzzer.so $(SITE)/atheris/custom_mutator.*.so libstdc++.so.6
 
 fuzz-here: $(VENV)/has-gradpool $(VENV)/group-fuzz
 	mkdir -p $(BUILD)/fuzz
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+	LD_PRELOAD="$$(echo $(FUZZ_LIBRARIES))" ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
 		PYTHONPATH=tests $(BIN)/python tests/faults/fuzz.py $(BUILD)/fuzz/corpus \
 		-artifact_prefix=$(BUILD)/fuzz/ -max_len=8192 -max_total_time=600 $(ARGS)
 
