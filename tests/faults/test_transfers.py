@@ -247,20 +247,21 @@ def test_a_peer_that_does_not_read_is_not_taken_for_dead(monkeypatch):
         reader = Connection(listener.accept()[0], "the sender")
     reader.trust()
     sender.break_when_unacknowledged(1)
+    sent, received = b"\1" * 30 * MB, bytearray(30 * MB)
 
     def read():
         reader.receive(Deadline(30))
-        reader.skip_payload(Deadline(30))
+        reader.receive_into([memoryview(received)], Deadline(30))
 
     late = threading.Timer(2.5, read)
     late.start()
     try:
-        sender.send(b"message", Deadline(30), [memoryview(bytes(30 * MB))])
+        sender.send(b"message", Deadline(30), [memoryview(sent)])
     finally:
         late.join()
         sender.close()
         reader.close()
-    assert reader.bytes_received == sender.bytes_sent
+    assert received.count(1) == len(sent)
 
 
 def test_a_worker_that_stalls_in_mid_upload_is_not_lost(monkeypatch):

@@ -58,8 +58,6 @@ class Connection:
         self.principal = Principal()  # a listener sets it once the client has authenticated
         self.is_local = sock.family == socket.AF_UNIX  # only then can it carry descriptors
         self.closed = False
-        self.bytes_sent = 0
-        self.bytes_received = 0
         self.socket = forks.close_in_children(sock)
         self.lanes: Lanes | None = None  # the handshake sets it, and all then passes through them
         self._encrypted = False
@@ -183,7 +181,6 @@ class Connection:
         size = sum(map(len, payload)) if payload else 0
         head = frames.encode(message, size)
         left = len(head) + size
-        self.bytes_sent += left
         buffers: list[bytes | memoryview] = [head, *payload]
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
         if size and left <= _SMALL_FRAME_BYTES:
@@ -357,7 +354,6 @@ class Connection:
                 raise Broken("the connection was closed")
             if len(self._fds) > _MOST_FDS:
                 raise ProtocolError("the peer sent descriptors that no message accounts for")
-            self.bytes_received += count
             return count
 
     def _recover(
