@@ -9,6 +9,7 @@ from torch import nn, optim
 
 import gradpool as gp
 import gradpool.torch as gpt
+from gradpool._client.client import core_of
 from support.modules import Awkward, assert_equal, copied, linear, noise, seeded, take_step
 from support.ranks import CONTEXT, Ranks, reserved_address, run_ranks
 from support.servers import eventually, f32
@@ -225,3 +226,17 @@ def test_a_long_tensor_syncs_whole_and_is_refused_for_one_infinity(rig, dtype, p
             opt.step()
     assert torch.equal(model[0], start - 4)
     assert server.snapshot()["0"].tolist() == model[0].tolist()
+
+
+def test_a_worker_holds_none_of_the_servers_memory_between_syncs():
+    model = nn.ParameterList([torch.zeros(1 << 18)])
+    model[0].grad, server = torch.ones(1 << 18), gp.ParameterServer(optimizer=PLAIN)
+    with (
+        gp.serve(server) as endpoint,
+        gp.ParameterServerClient(endpoint.address, 0, transport="shm") as client,
+        gpt.DiLoCo(model, optim.SGD(model.parameters(), 1), client, sync_every=1) as opt,
+    ):
+        for steps in range(1, 4):
+            opt.step()
+            assert (model[0] == -steps).all()
+            assert core_of(client).backend.channel._planes.held == 0

@@ -47,6 +47,9 @@ class Push(msgspec.Struct):
     rows: Sequence[TableRows] = ()  # gradients of other tensors than `tensors`
     # In a sync, called with the version that will hold it, before the wait for that version.
     on_accepted: Callable[[int], None] | None = None
+    # In a sync on the server's host, may be lent the server's own tensors, which then are not
+    # copied to the target. Drop them soon, and call `ClientCore.release_dropped`.
+    on_lent: Callable[[Tensors], None] | None = None
 
     @property
     def indices(self) -> Indices:

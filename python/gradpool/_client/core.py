@@ -216,6 +216,11 @@ class ClientCore(ProcessBound):
             for proxy in self.backend.proxies:
                 proxy.rename(self.options)
 
+    def release_dropped(self) -> None:
+        """Gives back the tensors that a server has lent, now and not with the next request."""
+        with self.call():
+            self.backend.proxies[0].release_dropped()
+
     def residuals(self) -> list[Residuals]:
         """Error feedback's state for each server, until the next push. A pull may be under way."""
         return [each for proxy in self.backend.proxies if (each := proxy.residuals()) is not None]

@@ -41,7 +41,7 @@ class LayoutMatch:
         return self.theirs.adopt(tensors, self.ours)
 
     def reorder_push(self, push: Push) -> None:
-        push.tensors = self.reordered(push.tensors)
+        push.tensors, push.on_lent = self.reordered(push.tensors), None
         if push.groups is not None:
             # A spare tensor is never pushed, so any group will do for it.
             push.groups = push.groups.select([self.ours.index.get(n, 0) for n in self.theirs.names])

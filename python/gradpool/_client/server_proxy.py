@@ -146,7 +146,7 @@ class ServerProxy(Requester):
         try:
             if push.on_accepted is not None:
                 self._expect_acknowledgement(request.sequence, push.on_accepted)
-            return self._fetch(request, pull, payload, target, deadline, patience)
+            return self._fetch(request, pull, payload, target, deadline, patience, push.on_lent)
         except Exception as error:
             if self.applied == request.sequence and not self._is_shard:
                 error.add_note(ACCEPTED_NOTE)
@@ -295,6 +295,7 @@ class ServerProxy(Requester):
         target: Tensors,
         deadline: Deadline,
         patience: float,
+        on_lent: Callable[[Tensors], None] | None = None,
     ) -> Pulled:
         """Sends `request`, which is or carries `pull`, and writes the reply's tensors."""
         layout, receiver, written = self._layout, self._receiver, True
@@ -311,6 +312,8 @@ class ServerProxy(Requester):
                 )
             self._written = reply.written
             if pull.encoding is None:
+                if on_lent and not self._is_shard and self.channel.transport != "tcp":
+                    return on_lent(self.channel.borrow(layout, pull.indices, deadline))
                 return self.channel.receive(layout, target, deadline)
 
             def read(encoded: Layout) -> Tensors:

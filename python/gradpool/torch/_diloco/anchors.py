@@ -94,7 +94,8 @@ class Anchors:
         A parameter with `pushed` values keeps what it has moved since. Any other keeps `mix` of its
         own values. A buffer keeps nothing, since a sum could take a variance below 0.
         """
-        received = self.bound(answer).tensors
+        by_index = [answer.get(index) for index in range(len(self._layout))]
+        received = self._layout.read(by_index, "tensor {}", partial=True)  # which may be read-only
         mixed = set(filter(self._is_trained, answer)) if mix else set()
         with self._writing(list(answer), needed=mixed.union(pushed)) as model:
             if not mix and not pushed:

@@ -30,6 +30,7 @@ class Route:
     anchors: Anchors
     outer: OptimizerMap | None  # the user's outer optimizer
     first_buffers: list[int]  # the buffers that only the worker with the lowest id sends
+    borrows: bool  # whether an answer is only copied, and at once, so may stay in shared memory
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,6 +57,7 @@ class Flight:
     version: int | None = None  # that holds the push, once it is accepted
     jobs_steps: int = 0  # asked for only if rounds have passed without this worker
     done: bool = False
+    is_lent: bool = False  # whether `arrays` are the server's own memory
     error: BaseException | None = None
     refusal: StaleUpdateError | None = None  # if the whole model was pulled in spite of one
     async_workers: int = 0  # if each push is a round of its own, how many workers were connected
@@ -150,6 +152,7 @@ class Flight:
             sync=self.note,
             then_pull=preview and not withheld,
             on_accepted=self._accepted,
+            on_lent=self._lent if self.route.borrows else None,
         )
 
     def _drift(self, withheld: set[int]) -> Tensors:
@@ -159,6 +162,9 @@ class Flight:
     def _accepted(self, version: int) -> None:
         self.version = version
         self._news.put(None)
+
+    def _lent(self, answer: Tensors) -> None:
+        self.arrays, self.is_lent = dict(zip(self.arrays, answer.arrays(), strict=True)), True
 
     def _outer_optimizer(self) -> OptimizerMap | None:
         """What to push with. None leaves it to the server."""

@@ -60,7 +60,8 @@ class Syncer:
     ) -> None:
         self.remote, self.fragments, self.schedule = remote, fragments, schedule
         self.replica, self.anchors, self.enrolment = replica, Anchors(replica), enrolment
-        self.route = Route(remote, self.anchors, outer, sorted(replica.unaveraged))
+        borrows = not (schedule.by_clock or schedule.delay or schedule.mix)
+        self.route = Route(remote, self.anchors, outer, sorted(replica.unaveraged), borrows)
         self.position = Position(schedule.fragments)
         self.view = ServerView(remote, self.anchors, fragments, self.position, enrolment, meter)
         self.trained = trained
@@ -262,6 +263,9 @@ class Syncer:
                     self.view.synced_steps = max(flight.note.steps, flight.jobs_steps)
                 self.position.turn = (flight.fragment + 1) % self.schedule.fragments
                 self.position.into_turn, self.flight = 0, None
+            if flight.is_lent:
+                flight.arrays = {}
+                self.remote.core.release_dropped()
             return flight.refusal is None
         except BaseException as error:
             self.behind, flight.scope.cancelled = True, True
