@@ -235,14 +235,21 @@ def test_the_ranks_lose_only_the_step_that_met_the_restart(tmp_path, kind, strat
 
     def rank(group):
         weights = {"w": np.zeros(1)}
-        with gp.DistributedOptimizer(
-            weights, PLAIN, strategy, group=group, server=host.address
-        ) as opt:
+        with (
+            gp.ParameterServerClient(host.address, group.rank) as client,
+            gp.DistributedOptimizer(weights, PLAIN, strategy, group=group, server=client) as opt,
+        ):
             for step in range(8):
                 group.barrier()
                 if group.rank == 0 and step in (2, 5):
                     host.back_up() if step == 2 else host.replace(kind)
                 group.barrier()
+                # An old journal goes on with the same run. So a rank that came only after the other
+                # had handed the model back would see no restart, and its step would rightly count.
+                if step == 5 and kind == "old journal" and size > 1:
+                    with pytest.raises(gp.ServerRestartedError):
+                        client.get_server_stats()
+                    group.barrier()
                 opt.step({"w": np.ones(1)})
         return weights["w"].item()
 
