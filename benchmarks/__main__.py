@@ -137,7 +137,7 @@ def _measure(rows: list[Row], scale: float, peers: bool, repeats: int, out: Path
         report.save_figures(report.describe(results, repeats, scale), out)
         summary = " | ".join(cell.replace("**", "") for cell in tables.cells(result)[1:] if cell)
         click.echo(f"[{time.monotonic() - start:3.0f} s] {result.name}: {summary}", err=True)
-        for measurement in (result.gradpool, *result.peers):
+        for measurement in (result.gradpool, *result.peers, *filter(None, [result.floor])):
             if measurement.error:
                 click.echo(f"{measurement.name}: {measurement.error}", err=True)
     return report.describe(results, repeats, scale)

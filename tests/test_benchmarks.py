@@ -50,6 +50,7 @@ def test_the_harness_reports_its_rows_and_fails_one_whose_result_is_wrong(tmp_pa
     assert (wrong["verdict"], wrong["ratio"]) == ("FAILED", None)
     assert "element 0 of tensor 0 is" in wrong["gradpool"]["error"]
     assert wrong["peers"][0]["error"] is None
+    assert wrong["floor"]["value"] > 0
     assert right["verdict"] in ("met", "missed")
     assert right["ratio"] == right["gradpool"]["value"] / right["peers"][0]["value"]
     assert "| Server step, about 100 MB over TCP |" in (tmp_path / "results.md").read_text()
@@ -71,6 +72,16 @@ def test_a_sweep_is_judged_at_its_median_size_and_names_its_worst():
 
     assert (result.ratio, result.spread, result.verdict) == (2, (1, 2), "missed")
     assert (result.sizes[0].label, result.sizes[0].ratio) == ("400 floats from NumPy", 0.5)
+
+
+@pytest.mark.parametrize(("floor", "verdict"), [(9.5, "at the limit"), (9, "missed")])
+def test_a_floor_is_no_peer_but_a_row_near_it_has_met_its_target(floor, verdict):
+    bare = Contestant("a bare loop", None, SWEEP, is_bound=True)
+    row = Row("server/100mb", "title", OURS, (PEER,), target=3, floor=bare)
+    result = judge(row, [runs([10] * 3), runs([20] * 3), runs([floor] * 3)])
+
+    assert (result.ratio, result.verdict) == (2, verdict)
+    assert f"| peer: 20 s | 2x | 2x | {floor * 10:.0f}% |" in tables.selection([result])
 
 
 def test_evenness_compares_bytes_a_second():

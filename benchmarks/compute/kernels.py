@@ -7,12 +7,14 @@ import numpy as np
 
 import gradpool as gp
 
+from ..harness.limit import FRESH, Pass, bare_loop
 from ..harness.processes import require, run
 from ..harness.rows import GRADPOOL, Contestant, Row
 from ..harness.timing import Seconds, time_each, time_steps
 from ..harness.work import LR, Array, Sweep, Work, verify, verify_mean
 
 _MODELS = 8
+_INPUTS = "abcdefgh"  # their names in a bare loop
 
 
 def _average(work: Work, into_out: bool) -> list[float]:
@@ -116,8 +118,9 @@ _ADAM_4, _ADAM_1 = (
         _contestant(GRADPOOL, _LARGE, "gradpool", _local_update, count),
         (_contestant("torch fused", _LARGE, "torch", _torch_adam, count),),
         target,
+        floor=bare_loop(_LARGE, Pass(_INPUTS[:count], updates="pmv"), threads=1),
     )
-    for count, gradients, target in ((4, "4 gradients", 1.6), (1, "1 gradient", 1))
+    for count, gradients, target in ((4, "4 gradients", 1.6), (1, "1 gradient", 1.1))
 )
 
 ROWS = [
@@ -127,6 +130,7 @@ ROWS = [
         _contestant(GRADPOOL, _LARGE, "gradpool", _average, False),
         (_contestant("Flower", _LARGE, "flwr", _flower),),
         target=5,
+        floor=bare_loop(_LARGE, Pass(_INPUTS, writes=FRESH), threads=1),
     ),
     Row(
         "kernels/average-out",
@@ -134,6 +138,7 @@ ROWS = [
         _contestant(GRADPOOL, _LARGE, "gradpool", _average, True),
         (_contestant("NumPy in place", _LARGE, "numpy", _numpy),),
         target=2,
+        floor=bare_loop(_LARGE, Pass(_INPUTS, writes="o"), threads=1),
     ),
     _ADAM_4,
     _ADAM_1,

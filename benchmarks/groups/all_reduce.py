@@ -12,6 +12,7 @@ import numpy as np
 
 import gradpool as gp
 
+from ..harness.limit import Pass, bare_loop
 from ..harness.processes import mpi_ranks, rank, ranks, rendezvous, require, run
 from ..harness.rows import GRADPOOL, Contestant, Row
 from ..harness.timing import Seconds, time_steps
@@ -102,14 +103,17 @@ def _rows(
 
 
 def _small(steps: int) -> list[Row]:
-    return _rows("4kb", "about 4 KB", Sweep.of(877, 1000, 2**10, steps=steps), 2, gloo=60, mpi=1)
+    return _rows("4kb", "about 4 KB", Sweep.of(877, 1000, 2**10, steps=steps), 2, gloo=60, mpi=1.2)
 
 
 # 26,214,400 floats are four of DistributedDataParallel's buckets.
 _LENGTHS = (23_456_789, 25_000_000, 26_214_400)
 _LARGE = Sweep.alternating(*_LENGTHS, 18_000_001, 27_000_000, 30_000_000, 2**25, steps=9)
 _FEW = Sweep.alternating(*_LENGTHS, steps=7)
-_GLOO, _MPI = _rows("100mb", "about 100 MB", _LARGE, 2, gloo=4.5, mpi=3.5)
+_GLOO, _MPI = (
+    dataclasses.replace(row, floor=bare_loop(_LARGE, Pass(updates="ab"), threads=2))
+    for row in _rows("100mb", "about 100 MB", _LARGE, 2, gloo=7, mpi=5)
+)
 _EVERY_LARGE = Sweep.of(*sorted(work.elements for work in _LARGE), steps=25)
 
 ROWS = [

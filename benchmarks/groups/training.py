@@ -43,6 +43,10 @@ def _backend_rank(work: Work) -> list[float]:
     return _ddp_rank(work, "gradpool")
 
 
+def _unsynchronised_rank(work: Work) -> list[float]:
+    return _time(work, *_build(work))
+
+
 def _build(work: Work) -> tuple[Any, Any]:
     import torch
     from torch import nn
@@ -91,6 +95,7 @@ def _train(work: Work, function: Callable[[Work], list[float]]) -> list[float]:
 
 
 _WORK = Work(((1024, 1024),) * 24, steps=15)
+_FLOOR = Contestant("no synchronisation", _train, _WORK, (_unsynchronised_rank,), is_bound=True)
 
 ROWS = [
     Row(
@@ -98,13 +103,15 @@ ROWS = [
         "Training step, 25 M parameters",
         Contestant(GRADPOOL, _train, _WORK, (_gradpool_rank,)),
         (Contestant("DDP", _train, _WORK, (_ddp_rank,)),),
-        1.3,
+        1.6,
+        floor=_FLOOR,
     ),
     Row(
         "training/backend",
         "DDP on the gradpool backend, 25 M parameters",
         Contestant(GRADPOOL, _train, _WORK, (_backend_rank,)),
         (Contestant("DDP", _train, _WORK, (_ddp_rank,)),),
-        1.2,
+        1.3,
+        floor=_FLOOR,
     ),
 ]

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from .rows import GRADPOOL, Row
 from .work import Sweep
 
-Verdict: TypeAlias = Literal["met", "missed", "no target", "not measured", "FAILED"]
+Verdict: TypeAlias = Literal["met", "at the limit", "missed", "no target", "not measured", "FAILED"]
 
 
 @dataclasses.dataclass
@@ -38,6 +38,7 @@ class Size:
     gradpool: Measurement
     peers: list[Measurement]
     ratio: float | None
+    floor: Measurement | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,12 @@ class Result:
     sizes: list[Size]  # of a sweep, from the worst ratio to the best
     verdict: Verdict
     has_rival: bool = False  # as its row
+    floor: Measurement | None = None
+
+    @property
+    def share(self) -> float | None:
+        """How much of the machine's limit gradpool reaches."""
+        return self.floor and _ratio("gain", self.gradpool.value, self.floor.value)
 
     @property
     def is_loss(self) -> bool:
@@ -77,7 +84,7 @@ def judge(row: Row, runs: list[Runs], scale: float = 1) -> Result:
         sizes = [_slowest_beside_fastest(sizes, work)]
     sizes.sort(key=lambda size: size.ratio or 0, reverse=row.kind == "cost")
     middle = sizes[(len(sizes) - 1) // 2]
-    verdict = _verdict(row, middle)
+    verdict = "FAILED" if any(own.error for own in runs) else _verdict(row, middle)
     ratio = None if verdict == "FAILED" else middle.ratio
     return Result(
         row.name,
@@ -92,6 +99,7 @@ def judge(row: Row, runs: list[Runs], scale: float = 1) -> Result:
         sizes if len(sizes) > 1 else [],
         verdict,
         row.has_rival,
+        middle.floor,
     )
 
 
@@ -108,8 +116,10 @@ def _size(row: Row, label: str, index: int, runs: list[Runs]) -> Size:
         else _measurement(contestant.name, [float(row.figure(raw[index])) for raw in own.repeats])
         for contestant, own in zip(row.contestants, runs, strict=True)
     )
+    floor = peers.pop() if row.floor else None
     peer = best(peers)
-    return Size(label, ours, peers, _ratio(row.kind, ours.value, peer.value if peer else None))
+    ratio = _ratio(row.kind, ours.value, peer.value if peer else None)
+    return Size(label, ours, peers, ratio, floor)
 
 
 def _measurement(name: str, repeats: list[float]) -> Measurement:
@@ -144,8 +154,6 @@ def _spread(kind: str, size: Size) -> tuple[float, float] | None:
 
 def _verdict(row: Row, size: Size) -> Verdict:
     """A limit must hold in every repeat. Any other target is for the median."""
-    if any(each.error for each in (size.gradpool, *size.peers)):
-        return "FAILED"
     if row.target is None:
         return "no target"
     if row.kind == "limit":
@@ -155,6 +163,7 @@ def _verdict(row: Row, size: Size) -> Verdict:
     if size.ratio is None:
         return "not measured"
     if size.ratio > row.target if row.kind == "cost" else size.ratio < row.target:
-        return "missed"
+        cost = size.floor and _ratio("cost", size.gradpool.value, size.floor.value)
+        return "at the limit" if cost and cost <= 1.1 else "missed"
     # A peer that is absent might have been the best.
     return "not measured" if any(peer.absent for peer in size.peers) else "met"

@@ -38,7 +38,8 @@ class Row:
 
     `kind` says what `target` bounds: "gain" is at least peer / gradpool, "cost" at most
     gradpool / peer, "limit" at most gradpool's own figure, and "evenness" at least the bytes a
-    second of a sweep's slowest size over those of its fastest.
+    second of a sweep's slowest size over those of its fastest. A row within a tenth of its `floor`
+    has met its target too.
     """
 
     name: str  # "group/row"
@@ -49,10 +50,11 @@ class Row:
     kind: Literal["gain", "cost", "limit", "evenness"] = "gain"
     unit: str = "s"
     figure: Callable[[Any], float] = statistics.median  # of what `measure` returned
+    floor: Contestant | None = None  # the least time in which this machine could do the work
 
     @property
     def contestants(self) -> tuple[Contestant, ...]:
-        return (self.subject, *self.peers)
+        return (self.subject, *self.peers, *filter(None, [self.floor]))
 
     @property
     def has_rival(self) -> bool:

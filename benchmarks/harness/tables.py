@@ -11,9 +11,11 @@ HEADLINES = ("server/100mb", "all-reduce/100mb-gloo", "training/step", "elastic/
 # The manual shows these, which include the rows where a peer comes closest, and any other loss.
 SELECTION = (
     *HEADLINES,
+    "kernels/average",
     "kernels/adam-1",
     "flower/mean",
     "flower/median",
+    "server/100mb-zero-copy",
     "server/4kb",
     "sparse/step",
     "all-reduce/100mb-mpi",
@@ -31,17 +33,19 @@ _PREFIXES = {-2: "µ", -1: "m", 0: "", 1: "K", 2: "M", 3: "G"}
 
 
 def every_row(results: Iterable[Result]) -> str:
-    header = ["row", "gradpool", "peer", "ratio (spread)", "worst size", "target", "result"]
-    return _table(header, map(cells, results))
+    header = ["row", "gradpool", "peer", "ratio (spread)", "worst size", "of the limit"]
+    return _table([*header, "target", "result"], map(cells, results))
 
 
 def selection(results: Sequence[Result]) -> str:
     """Two tables: gradpool against other libraries, and against a bound or itself."""
     shown = [r for r in results if r.is_loss or (r.name in SELECTION and r.gradpool.repeats)]
-    speeds = ([*_speed(r), _worst(r)] for r in shown if r.has_rival)
+    speeds = ([*_speed(r), _worst(r), _share(r)] for r in shown if r.has_rival)
     costs = ([*_figures(r), _cost(r), _worst(r)] for r in shown if not r.has_rival)
     return (
-        _table(["work", "gradpool", "peer", "speed-up (spread)", "worst size"], speeds)
+        _table(
+            ["work", "gradpool", "peer", "speed-up (spread)", "worst size", "of the limit"], speeds
+        )
         + "\n"
         + _table(["work", "gradpool", "bound or baseline", "cost (spread)", "worst size"], costs)
     )
@@ -92,7 +96,7 @@ def cells(result: Result) -> list[str]:
             f"{bound} {_quantity(result.target, result.unit) if limit else times(result.target)}"
         )
     verdict = f"**{result.verdict}**" if result.verdict in ("missed", "FAILED") else result.verdict
-    return [result.title, ours, peers, ratio, worst, target, verdict]
+    return [result.title, ours, peers, ratio, worst, _share(result), target, verdict]
 
 
 def times(ratio: float) -> str:
@@ -131,6 +135,10 @@ def _worst(result: Result) -> str:
         return ""
     gain = result.gain(result.sizes[0].ratio)
     return times(gain if result.has_rival else 1 / gain)
+
+
+def _share(result: Result) -> str:
+    return f"{result.share:.0%}" if result.share else ""
 
 
 def _range(ends: Iterable[float]) -> str:

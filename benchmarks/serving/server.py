@@ -18,6 +18,7 @@ import numpy as np
 
 import gradpool as gp
 
+from ..harness.limit import Pass, bare_loop
 from ..harness.processes import Job, pause, rank, ranks, run
 from ..harness.rows import GRADPOOL, Contestant, Row
 from ..harness.timing import time_each, time_steps
@@ -80,13 +81,16 @@ def _push_and_snapshot(work: Work, address: str) -> list[float]:
     return seconds
 
 
-def _row(name: str, title: str, sweep: Sweep, target: float | None, copies: bool = True) -> Row:
+def _row(
+    name: str, title: str, sweep: Sweep, target: float | None, *passes: Pass, copies: bool = True
+) -> Row:
     peers = (
         Contestant("Ray", server_peers.ray_actor, sweep, (copies,)),
         Contestant("torch RPC", server_peers.torch_rpc, sweep, (copies,)),
     )
     subject = Contestant(GRADPOOL, time_each, sweep, (push_pull if copies else _zero_copy,))
-    return Row(f"server/{name}", f"Server step, {title}", subject, peers, target)
+    floor = bare_loop(sweep, *passes) if passes else None
+    return Row(f"server/{name}", f"Server step, {title}", subject, peers, target, floor=floor)
 
 
 def _only(work: Work) -> Sweep:
@@ -94,15 +98,19 @@ def _only(work: Work) -> Sweep:
 
 
 _LARGE = Sweep.alternating(23_456_789, 25_000_000, 26_214_400, steps=7)
-_LARGE_ROW = _row("100mb", "about 100 MB", _LARGE, 2.3)
+# The arrays: the worker's gradients, those in shared memory, the momentum, this version of the
+# parameters, the next, and the worker's own. No step may begin before all are known to be finite.
+_COPY_IN, _CHECK = Pass("g", writes="s"), Pass("s")
+_STEP, _COPY_OUT = Pass("sv", "m", "n"), Pass("n", writes="w")
+_LARGE_ROW = _row("100mb", "about 100 MB", _LARGE, 2.5, _COPY_IN, _STEP, _COPY_OUT)
 
 ROWS = [
     _LARGE_ROW,
     _LARGE_ROW.beside_avx2(),
-    _row("100mb-zero-copy", "about 100 MB, no copies", _LARGE, 3.5, copies=False),
-    _row("4mb", "about 4 MB", Sweep.alternating(876_543, 10**6, 2**20, steps=40), 4),
-    _row("4kb", "about 4 KB", Sweep.alternating(877, 1000, 2**10, steps=400), 10),
-    _row("1000-tensors", "1,000 tensors of 1 KB", _only(Work.of(KB, steps=20, tensors=1000)), 40),
+    _row("100mb-zero-copy", "about 100 MB, no copies", _LARGE, 3.5, _CHECK, _STEP, copies=False),
+    _row("4mb", "about 4 MB", Sweep.alternating(876_543, 10**6, 2**20, steps=40), 4.5),
+    _row("4kb", "about 4 KB", Sweep.alternating(877, 1000, 2**10, steps=400), 20),
+    _row("1000-tensors", "1,000 tensors of 1 KB", _only(Work.of(KB, steps=20, tensors=1000)), 60),
     Row(
         "server/100mb-tcp",
         "Server step, about 100 MB over TCP",

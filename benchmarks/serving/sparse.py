@@ -216,7 +216,7 @@ ROWS = [
         "Adagrad on 4,096 of 2,000,000 rows of 64",
         Contestant(GRADPOOL, _steps, _TABLE),
         (Contestant("torch RPC", _torch_rpc, _TABLE),),
-        3,
+        4,
     ),
     Row(
         "sparse/ten-times",
