@@ -22,20 +22,44 @@ namespace {
   throw std::system_error(errno, std::generic_category(), call);
 }
 
+constexpr size_t kHugePage = size_t{2} << 20, kLarge = 2 * kHugePage;
+
 size_t mappable(size_t bytes) { return std::max<size_t>(bytes, 1); }
+
+size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+size_t page_bytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
+// Addresses that begin at a huge page, without which shared memory cannot have any.
+void* reserve_aligned(size_t bytes) {
+  bytes = round_up(bytes, page_bytes());
+  void* const room =
+      mmap(nullptr, bytes + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (room == MAP_FAILED) fail("mmap");
+  const size_t gap = -reinterpret_cast<uintptr_t>(room) % kHugePage;
+  std::byte* const start = static_cast<std::byte*>(room) + gap;
+  if (gap) munmap(room, gap);
+  munmap(start + bytes, kHugePage - gap);
+  return start;
+}
 
 }  // namespace
 
 void Region::map(size_t bytes, int fd, bool writable) {
   shared_ = fd >= 0;
-  void* address = mmap(nullptr, mappable(bytes), PROT_READ | (writable ? PROT_WRITE : 0),
-                       shared_ ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, fd, 0);
+  size_ = bytes;
+  int flags = shared_ ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+  if (shared_ && bytes >= kLarge) {
+    data_ = static_cast<std::byte*>(reserve_aligned(bytes));
+    flags |= MAP_FIXED;
+  }
+  void* address =
+      mmap(data_, mappable(bytes), PROT_READ | (writable ? PROT_WRITE : 0), flags, fd, 0);
   if (address == MAP_FAILED) fail("mmap");
   data_ = static_cast<std::byte*>(address);
-  size_ = bytes;
   writable_ = writable;
 #if defined(MADV_HUGEPAGE)
-  if (bytes >= (size_t{4} << 20)) madvise(address, bytes, MADV_HUGEPAGE);
+  if (bytes >= kLarge) madvise(address, bytes, MADV_HUGEPAGE);
 #endif
 }
 
@@ -71,6 +95,15 @@ std::shared_ptr<Region> Region::attach(int fd, bool writable) {
   return region;
 }
 
+void Region::expect_writes(size_t offset, size_t bytes) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1, which older headers lack
+  const size_t begin = round_up(offset, kHugePage), end = (offset + bytes) / kHugePage * kHugePage;
+  if (!shared_ || begin >= end) return;
+  // The kernel makes a huge page only where there is a small one already.
+  for (size_t at = begin; at < end; at += kHugePage) data_[at] = {};
+  madvise(data_ + begin, end - begin, kCollapse);
+}
+
 void Region::divorce() {
   if (fd_ < 0) return;
   const auto fresh = allocate_shared(size_);
@@ -90,6 +123,8 @@ std::shared_ptr<Region> Region::allocate_shared(size_t) {
 
 std::shared_ptr<Region> Region::attach(int, bool) { return allocate_shared(0); }
 
+void Region::expect_writes(size_t, size_t) {}
+
 void Region::divorce() {}
 
 #endif
@@ -100,7 +135,7 @@ Region::~Region() {
 }
 
 size_t Region::resident_bytes() const {
-  const size_t page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t page = page_bytes();
 #if defined(__linux__)
   std::vector<unsigned char> pages((size_ + page - 1) / page);
 #else
@@ -111,8 +146,7 @@ size_t Region::resident_bytes() const {
 }
 
 void Region::discard(size_t offset, size_t bytes) {
-  const size_t page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  const size_t begin = (offset + page - 1) / page * page;
+  const size_t page = page_bytes(), begin = round_up(offset, page);
   const size_t end = std::min(offset + bytes, size_) / page * page;
   if (begin >= end) return;
   int advice = MADV_DONTNEED;
