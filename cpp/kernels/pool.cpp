@@ -7,16 +7,20 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <numeric>
 #include <thread>
+
+#include "kernels/spinner.h"
 
 namespace gradpool {
 namespace {
 
 constexpr size_t kPieceBytes = 1 << 20;
 constexpr size_t kParallelBytes = 4 << 20;  // below this, waking a thread costs more than it saves
+constexpr std::chrono::microseconds kLinger{30};  // less than it takes to wake a thread
 
 size_t usable_cores() {
 #if defined(__linux__)
@@ -110,14 +114,18 @@ class Pool {
       lock.unlock();
       job.work();
       --working_;
+      // A step on rows is several short passes in a row, each of which would miss a sleeper.
+      const auto until = std::chrono::steady_clock::now() + kLinger;
+      while (helpers_wanted_ == 0 && std::chrono::steady_clock::now() < until) relax();
     }
   }
 
   std::mutex turn_;   // held by the caller being served
   std::mutex mutex_;  // guards the four fields below
   Job* job_ = nullptr;
-  std::fenv_t environment_;  // the caller's floating-point mode, which helpers adopt
-  size_t helpers_wanted_ = 0, threads_ = 0;
+  std::fenv_t environment_;                // the caller's floating-point mode, which helpers adopt
+  std::atomic<size_t> helpers_wanted_{0};  // which a lingering helper reads without it
+  size_t threads_ = 0;
   std::atomic<size_t> working_{0};
   std::condition_variable posted_;
 };

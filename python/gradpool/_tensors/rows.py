@@ -106,7 +106,9 @@ def row_ids(indices: Any, height: int, label: str) -> Array:
 
 
 def check_range(ids: Array, height: int, label: str) -> None:
-    for extreme in (int(ids.min()), int(ids.max())) if ids.size else ():
+    if not ids.size or (ids.dtype == np.int64 and ids.view(np.uint64).max() < height):
+        return  # in one pass, to which a negative id is a huge one
+    for extreme in int(ids.min()), int(ids.max()):
         if not 0 <= extreme < height:
             raise TensorMismatchError(f"{label} names row {extreme}; the tensor has {height} rows")
 

@@ -26,6 +26,7 @@ from .tcp_state import WOULD_BLOCK, TcpState, ask_for_bbr
 
 _QUICK_SECONDS = 1e-3  # while the peer answers this fast, a wait spins before it sleeps
 _SMALL_FRAME_BYTES = 16 << 10  # a frame this small is sent in one call that keeps the GIL
+_LOCAL_BUFFER_BYTES = 2 << 20
 _IOV_MAX = 1024  # the buffers that one sendmsg() takes
 _TLS_RECORD_BYTES = 16 << 10
 _TLS_BATCH_BYTES = 256 << 10  # the most that is handed to TLS, or taken from it, at a time
@@ -77,7 +78,9 @@ class Connection:
         self._decoder.payload_limit = 8 * limits.MODEL_BYTES  # a model with its optimizer state
         self._takes_fds = self.is_local
         if not self.is_local:
-            ask_for_bbr(self.socket)
+            return ask_for_bbr(self.socket)
+        with contextlib.suppress(OSError):  # so that a step's rows go in one write, with no sleep
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOCAL_BUFFER_BYTES)
 
     def break_when_unacknowledged(self, seconds: int) -> None:
         """Makes the kernel end the connection once sent data goes unacknowledged for that long.
@@ -364,6 +367,9 @@ class Connection:
             raise Broken(str(error)) from error
         if isinstance(error, ssl.SSLError):  # TLS may have to write in order to read
             event = select.POLLIN if isinstance(error, ssl.SSLWantReadError) else select.POLLOUT
+        copying = self.is_local and event == select.POLLIN  # the peer, the rest of a frame
+        if copying and self._spinner.until_readable(self.socket.fileno()):
+            return
         self.wait(event, deadline, patient)
 
     def _poll(self, event: int, seconds: float | None) -> bool:
