@@ -78,6 +78,8 @@ void bind_store(py::module_& module) {
       .def_property_readonly("size", [](const Region& self) { return self.size(); })
       .def_property_readonly("fd", [](const Region& self) { return self.fd(); })
       .def("resident_bytes", [](const Region& self) { return self.resident_bytes(); })
+      .def("use_huge_pages",
+           [](Region& self) { without_gil([&] { self.use_huge_pages(0, self.size()); }); })
       .def("evict", [](Region& self) { self.evict(); })
       .def("divorce", [](Region& self) { self.divorce(); })
       .def_buffer([](Region& self) {

@@ -41,7 +41,7 @@ std::shared_ptr<Schema> make_schema(std::vector<Spec> specs) {
   return schema;
 }
 
-void append(Tensors& tensors, uint32_t index, const py::object& array) {
+void append(Tensors& tensors, uint32_t index, py::handle array) {
   tensors.views.indices.push_back(index);
   tensors.views.data.push_back(
       reinterpret_cast<std::byte*>(py::detail::array_proxy(array.ptr())->data));
@@ -85,6 +85,32 @@ Tensors bind_arrays(Schema& schema, const py::list& objects, Indices chosen,
       if (!schema.usable(indices[i], array, writable)) throw py::type_error("unusable array");
     }
     append(tensors, indices[i], array);
+  }
+  return tensors;
+}
+
+// bind_arrays for the usual model, which needs no Python: a list, or a dict with these names in
+// this order, of arrays that can all be used as they are.
+std::optional<Tensors> bind_plain(Schema& schema, py::handle model, const py::list& names,
+                                  bool writable) {
+  const size_t count = schema.layout->size();
+  const bool is_list = PyList_CheckExact(model.ptr());
+  if (!(is_list || PyDict_CheckExact(model.ptr())) || names.size() != count) return std::nullopt;
+  Tensors tensors = no_arrays(schema, count, writable);
+  if (py::len(model) != count) return std::nullopt;  // nothing below can run Python and change it
+  Py_ssize_t position = 0;
+  for (uint32_t index = 0; index < count; ++index) {
+    PyObject *name = PyList_GET_ITEM(names.ptr(), index), *key = name, *array = nullptr;
+    if (is_list) {
+      prefetch_after(py::reinterpret_borrow<py::list>(model), index);
+      array = PyList_GET_ITEM(model.ptr(), index);
+    } else {
+      PyDict_Next(model.ptr(), &position, &key, &array);
+    }
+    const bool named = key == name || (PyUnicode_CheckExact(key) && PyUnicode_CheckExact(name) &&
+                                       PyUnicode_Compare(key, name) == 0);
+    if (!named || !schema.usable(index, array, writable)) return std::nullopt;
+    append(tensors, index, array);
   }
   return tensors;
 }
@@ -248,6 +274,7 @@ void bind_tensors(py::module_& module) {
                             : self.layout->bytes();
            })
       .def("bind", bind_arrays)
+      .def("bind_plain", bind_plain)
       .def("empty", empty_arrays)
       .def("packed", packed_in);
 }

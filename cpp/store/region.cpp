@@ -95,12 +95,15 @@ std::shared_ptr<Region> Region::attach(int fd, bool writable) {
   return region;
 }
 
-void Region::expect_writes(size_t offset, size_t bytes) {
-  constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1, which older headers lack
+void Region::use_huge_pages(size_t offset, size_t bytes) {
+  // MADV_POPULATE_WRITE and MADV_COLLAPSE, which older headers lack. Before Linux 6.1 this fails.
+  constexpr int kPopulate = 23, kCollapse = 25;
   const size_t begin = round_up(offset, kHugePage), end = (offset + bytes) / kHugePage * kHugePage;
   if (!shared_ || begin >= end) return;
   // The kernel makes a huge page only where there is a small one already.
-  for (size_t at = begin; at < end; at += kHugePage) data_[at] = {};
+  for (size_t at = begin; at < end; at += kHugePage) {
+    madvise(data_ + at, page_bytes(), kPopulate);
+  }
   madvise(data_ + begin, end - begin, kCollapse);
 }
 
@@ -123,7 +126,7 @@ std::shared_ptr<Region> Region::allocate_shared(size_t) {
 
 std::shared_ptr<Region> Region::attach(int, bool) { return allocate_shared(0); }
 
-void Region::expect_writes(size_t, size_t) {}
+void Region::use_huge_pages(size_t, size_t) {}
 
 void Region::divorce() {}
 

@@ -33,10 +33,9 @@ class Region {
   // How much of it is in memory now.
   size_t resident_bytes() const;
 
-  // Precedes the first writing of all of a range, whose contents it may change. Shared memory gets
-  // huge pages only by asking like this, and in small ones each row of a large table misses the
-  // TLB.
-  void expect_writes(size_t offset, size_t bytes);
+  // For a range that is about to be used whole, and so may as well take its memory now. Shared
+  // memory gets huge pages only if asked, and in small ones each row of a table misses the TLB.
+  void use_huge_pages(size_t offset, size_t bytes);
 
   // Gives the whole pages of a range back to the system. Their contents are lost, for every
   // process that maps them.

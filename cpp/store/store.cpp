@@ -158,7 +158,7 @@ void Store::place(Version& next, const Version* previous, const std::vector<uint
       if (!plane->resident[tensor]) {
         resident_bytes_ += (*layout_)[tensor].bytes;
         plane->resident[tensor] = true;
-        plane->region->expect_writes((*layout_)[tensor].offset, (*layout_)[tensor].bytes);
+        plane->region->use_huge_pages((*layout_)[tensor].offset, (*layout_)[tensor].bytes);
       }
       plane->written = now;
     } else {

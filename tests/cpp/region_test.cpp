@@ -45,6 +45,21 @@ TEST(Region, DiscardsOnlyWholePages) {
   }
 }
 
+TEST(Region, KeepsItsContentsAndItsReadersInHugePages) {
+  constexpr size_t kBytes = (size_t{7} << 20) + 5, kStride = 100'003;
+  const auto owner = Region::allocate_shared(kBytes);
+  const auto reader = Region::attach(owner->fd(), false);
+  for (size_t at = 0; at < kBytes / 2; at += kStride) owner->data()[at] = std::byte{1};
+  owner->use_huge_pages(0, kBytes);
+  owner->data()[kBytes - 1] = owner->data()[kBytes / 2] = std::byte{2};
+
+  for (size_t at = 0; at < kBytes; at += kStride) {
+    EXPECT_EQ(reader->data()[at], std::byte{at < kBytes / 2});
+  }
+  EXPECT_EQ(reader->data()[kBytes / 2], std::byte{2});
+  EXPECT_EQ(reader->data()[kBytes - 1], std::byte{2});
+}
+
 TEST(Region, IsSharedUntilDivorced) {
   const auto owner = Region::allocate_shared(100);
   const auto reader = Region::attach(owner->fd(), false);

@@ -89,7 +89,8 @@ class Call(Deadline):
         owner.lock.release()
         if not owner.calls:  # inline, since calls of the stopwatch would show in a small step
             meters, passed = owner.meters, monotonic() - self._began
-            waited, meters.waited = min(meters.waited / meters.servers, passed), 0.0
+            waited, meters.waited = meters.waited / meters.servers, 0.0
+            waited = waited if waited < passed else passed
             seconds = meters.calls.seconds
             seconds[COMPUTE] -= passed
             seconds[TRANSFER] += passed - waited

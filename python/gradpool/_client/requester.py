@@ -193,7 +193,7 @@ class Requester(abc.ABC):
                         raise
                 self._state = DISCONNECTED  # a handler's connection is not this request's
 
-            if isinstance(reply, protocol.Failure):
+            if type(reply) is protocol.Failure:
                 self._learn_applied(reply.applied)
             elif isinstance(request, protocol.Contribute):
                 self._learn_applied(request.sequence)

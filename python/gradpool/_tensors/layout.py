@@ -142,7 +142,20 @@ class Layout:
 
     def read(self, model: Any, what: str, *, partial: bool = False) -> Tensors:
         """A model's tensors, for reading. With `partial`, entries may be missing or None."""
+        if (tensors := self.native.bind_plain(model, self.names, False)) is not None:
+            return tensors
+        return self._read_any(model, what, partial)
 
+    def write(
+        self, model: Any, what: str, indices: Indices = None, *, read_first: bool = False
+    ) -> Output:
+        """A model's tensors, or those at `indices`, for writing; `read_first` for an update."""
+        tensors = self.native.bind_plain(model, self.names, True) if indices is None else None
+        if tensors is not None:
+            return Output(tensors)
+        return self._write_any(model, what, indices, read_first)
+
+    def _read_any(self, model: Any, what: str, partial: bool) -> Tensors:
         def convert(index: int, value: Any) -> Array:
             spec = self.specs[index]
             label = what.format(quoted(spec.name))
@@ -160,10 +173,7 @@ class Layout:
             raise self._missing(tensors, None, what)
         return tensors
 
-    def write(
-        self, model: Any, what: str, indices: Indices = None, *, read_first: bool = False
-    ) -> Output:
-        """A model's tensors, or those at `indices`, for writing; `read_first` for an update."""
+    def _write_any(self, model: Any, what: str, indices: Indices, read_first: bool) -> Output:
         detours: list[tuple[Array, Array]] = []
         torch_tensors: list[Any] = []
 

@@ -25,7 +25,6 @@ from .lanes import Lanes
 from .tcp_state import WOULD_BLOCK, TcpState, ask_for_bbr
 
 _QUICK_SECONDS = 1e-3  # while the peer answers this fast, a wait spins before it sleeps
-_SMALL_FRAME_BYTES = 16 << 10  # a frame this small is sent in one call that keeps the GIL
 _LOCAL_BUFFER_BYTES = 2 << 20
 _IOV_MAX = 1024  # the buffers that one sendmsg() takes
 _TLS_RECORD_BYTES = 16 << 10
@@ -179,24 +178,26 @@ class Connection:
         """
         if len(message) > limits.MESSAGE_BYTES:
             raise too_long(message)
+        frame = frames.whole(message, payload) if passage is None else None
+        sent = 0
+        if frame is not None and not fds and not self._encrypted and self.lanes is None:
+            sent = _native.send_now(self.socket.fileno(), frame)  # which keeps the GIL
+            if sent == len(frame):
+                return
         if passage is not None:
             payload = segments.after(payload, passage.done)
-        size = sum(map(len, payload)) if payload else 0
-        head = frames.encode(message, size)
-        left = len(head) + size
-        buffers: list[bytes | memoryview] = [head, *payload]
+        size = sum(map(len, payload))
+        buffers: list[bytes | memoryview] = (
+            [frame[sent:]] if frame else [frames.encode(message, size), *payload]
+        )
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-        if size and left <= _SMALL_FRAME_BYTES:
-            buffers = [b"".join(buffers)]
-        first = 0
+        first, left = 0, sum(map(len, buffers))
         while True:
             try:
                 if self.lanes is not None:
                     sent = self.lanes.send(memoryview(buffers[first])[:_TLS_BATCH_BYTES], left)
                 elif self._encrypted:
                     sent = self.socket.send(memoryview(buffers[first])[:_TLS_BATCH_BYTES])
-                elif not rights and len(buffers) == 1 and isinstance(buffers[0], bytes):
-                    sent = _native.send_now(self.socket.fileno(), buffers[0])
                 else:
                     sent = self.socket.sendmsg(buffers[first : first + _IOV_MAX], rights)
             except OSError as error:
@@ -222,9 +223,6 @@ class Connection:
     def receive(self, deadline: Deadline | None) -> bytes:
         """The next frame's message. Receive or skip its payload before calling this again."""
         decoder = self._decoder
-        if decoder.idle and not self._encrypted and self.lanes is None:
-            self._await_frame(deadline)
-            decoder.filled(self._read(decoder.space(), deadline))
         while (message := decoder.next_message()) is None:
             decoder.filled(self._read(decoder.space(), deadline, decoder.idle))
         return message
@@ -332,15 +330,9 @@ class Connection:
         self._close_fds()
         (self.lanes or self.socket).close()
 
-    def _await_frame(self, deadline: Deadline | None) -> None:
-        """Waits for a frame's first byte, spinning first if the last frame came quickly."""
-        if self._quick and self._spinner.until_readable(self.socket.fileno()):
-            return
-        began = monotonic()
-        self.wait(select.POLLIN, deadline, patient=True)
-        self._quick = monotonic() - began < _QUICK_SECONDS
-
     def _read(self, target: memoryview, deadline: Deadline | None, patient: bool = False) -> int:
+        """A read is `patient` between frames. Within one, a peer on this host is about to write."""
+        count: int | None
         while True:
             try:
                 if self.lanes is not None:
@@ -348,14 +340,22 @@ class Connection:
                 elif self._encrypted:
                     count = _read_records(self.socket, target)
                 else:
-                    fds = self._fds if self._takes_fds else None
-                    count = _native.receive_now(self.socket.fileno(), target, fds)
+                    spins = self._quick if patient else self.is_local
+                    count = (self._spinner.receive if spins else _native.receive_now)(
+                        self.socket.fileno(), target, self._fds if self._takes_fds else None
+                    )
             except OSError as error:
                 self._recover(error, select.POLLIN, deadline, patient)
                 continue
+            if count is None:
+                began = monotonic()
+                self.wait(select.POLLIN, deadline, patient)
+                if patient:
+                    self._quick = monotonic() - began < _QUICK_SECONDS
+                continue
             if not count:
                 raise Broken("the connection was closed")
-            if len(self._fds) > _MOST_FDS:
+            if self._fds and len(self._fds) > _MOST_FDS:
                 raise ProtocolError("the peer sent descriptors that no message accounts for")
             return count
 
@@ -367,9 +367,6 @@ class Connection:
             raise Broken(str(error)) from error
         if isinstance(error, ssl.SSLError):  # TLS may have to write in order to read
             event = select.POLLIN if isinstance(error, ssl.SSLWantReadError) else select.POLLOUT
-        copying = self.is_local and event == select.POLLIN  # the peer, the rest of a frame
-        if copying and self._spinner.until_readable(self.socket.fileno()):
-            return
         self.wait(event, deadline, patient)
 
     def _poll(self, event: int, seconds: float | None) -> bool:

@@ -1,3 +1,8 @@
+from collections.abc import Sequence
+
+def whole(message: bytes, payload: Sequence[memoryview]) -> bytes | None:
+    """A frame with its payload, if that is small enough to be worth copying."""
+
 def encode(message: bytes, payload_bytes: int) -> bytes:
     """A frame up to its payload."""
 

@@ -52,6 +52,16 @@ def encode(bytes message not None, uint64_t payload_bytes):
     return frame
 
 
+def whole(bytes message not None, payload):
+    cdef uint64_t size = 0
+    for segment in payload:
+        size += len(segment)
+    if _HEADER + len(message) + size > _CAPACITY:
+        return None
+    head = encode(message, size)
+    return b"".join([head, *payload]) if size else head
+
+
 cdef class Decoder:
     cdef public uint64_t message_limit, payload_limit
     cdef readonly uint64_t payload_left

@@ -49,7 +49,12 @@ class Arenas:
                 request.checked = True
         request.arena = self._lent = arena
         request.attach = arena not in self._attached
-        return [self._arenas[arena][0].fd] if request.attach else []
+        if not request.attach:
+            return []
+        region = self._arenas[arena][0]
+        if tensors.indices is None:  # or it would take memory for tensors that are never pushed
+            region.use_huge_pages()
+        return [region.fd]
 
     def returned(self, accepted: bool) -> None:
         """The server has replied, so it is done with what was lent."""

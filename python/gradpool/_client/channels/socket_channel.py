@@ -193,7 +193,7 @@ class SocketChannel:
 
 
 def _many_small(tensors: Tensors) -> bool:
-    return len(tensors) > 2 and tensors.nbytes < len(tensors) * _SMALL_TENSOR_BYTES
+    return (count := len(tensors)) > 2 and tensors.nbytes < count * _SMALL_TENSOR_BYTES
 
 
 def _outgoing(tensors: Tensors) -> list[memoryview]:

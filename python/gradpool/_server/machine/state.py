@@ -232,7 +232,7 @@ def _close_round(
     state: ServerState, record: records.RoundClosed, pushes: list[Push]
 ) -> Sequence[Event]:
     assert state.model is not None
-    last, closed = record.last, next(zip(*pushes, strict=True), ())
+    last, closed = record.last, [each for each, _ in pushes]
     if last is not None:
         _count(state, last, record.version, record.at)
         publishes = last.kind == "parameter" and state.job.publisher is None
@@ -240,10 +240,10 @@ def _close_round(
             state.job = replace(state.job, publisher=last.node)
     if state.rounds.version < record.version:  # not on a repeat, whose round has been emptied
         if state.any_compressed:
-            total = sum(each.weight for each in closed)
+            total = sum(each.weight or 0.0 for each in closed)
             for each in closed:
                 if each.compressed:
-                    state.members.row(each.node).last_weights = each.weight, total
+                    state.members.row(each.node).last_weights = each.weight or 0.0, total
         if state.any_synced:
             state.job = _job_after(state.job, closed)
         for each in closed:

@@ -130,8 +130,9 @@ class Session:
             if handler.payload is None:
                 answer = handler.answer(self, request)
             else:
-                staged = payload if isinstance(payload, Staged) else None
-                tensors = payload.tensors if isinstance(payload, Staged) else payload
+                tensors, staged = (
+                    (payload.tensors, payload) if isinstance(payload, Staged) else (payload, None)
+                )
                 assert tensors is not None
                 self.traffic.received += tensors.nbytes
                 answer = handler.answer(self, request, tensors, staged)

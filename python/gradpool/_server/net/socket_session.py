@@ -64,8 +64,8 @@ class SocketSession:
             if not isinstance(hello, protocol.Hello):
                 return self._coordinator.arbiter.serve(connection, hello)
             request: protocol.Request = hello
-            while not isinstance(request, protocol.Goodbye):
-                if isinstance(request, protocol.Hello):
+            while type(request) is not protocol.Goodbye:
+                if type(request) is protocol.Hello:
                     caller = self._check_client, self._tell_client
                     earlier, session = session, Session(self._coordinator, request, *caller)
                     self._welcome(session, request, earlier)
@@ -110,12 +110,12 @@ class SocketSession:
             self._check_length(self._claims, message)
         request = protocol.decode_request(message)
         session.traffic.received += len(message)
-        if isinstance(request, protocol.Hello):
+        if type(request) is protocol.Hello:  # here and below, at a fifth of `isinstance`'s cost
             if self._claims is None:
                 return request
             with roles.counted(self._coordinator, self._claims):
                 return roles.check_opening(self._claims, request)
-        if isinstance(request, protocol.Release):
+        if type(request) is protocol.Release:
             self._release(request)
             return request
         if self._claims is not None and (verdict := self._screen(session, request, self._claims)):
@@ -123,30 +123,27 @@ class SocketSession:
             connection.send(protocol.encode(verdict), None)
             return request
         kept = self._coordinator.transfers.claim(self._hello, request) if self._may_resume else None
-        resumed = kept if isinstance(kept, Download) and not connection.payload_left else None
+        resumed = kept if type(kept) is Download and not connection.payload_left else None
         reply, tensors = (
             (resumed.reply, resumed.tensors) if resumed else self._answer(session, request, kept)
         )
         self._may_resume = False
 
         fds: list[int] = []
+        size = 0 if tensors is None else tensors.nbytes
         try:
-            if isinstance(request, protocol.Pull) and request.inline:
+            if type(request) is protocol.Pull and request.inline:
                 self._mapped.clear()
-            elif isinstance(tensors, Pinned) and connection.is_local:
-                in_place = isinstance(request, protocol.Pull) and request.in_place
-                if in_place or tensors.nbytes > _INLINE_BYTES:
+            elif type(tensors) is Pinned and connection.is_local:
+                in_place = type(request) is protocol.Pull and request.in_place
+                if in_place or size > _INLINE_BYTES:
                     assert isinstance(reply, protocol.Parameters)
                     reply.lease = self._lease(tensors, fds)
                     if reply.lease is not None:
                         tensors = None
-            if (
-                tensors is not None
-                and type(reply) is protocol.Parameters
-                and tensors.nbytes >= LARGE_BYTES
-            ):
+            if size >= LARGE_BYTES and tensors is not None and type(reply) is protocol.Parameters:
                 download = resumed or Download(
-                    client=self._hello, size=tensors.nbytes, reply=reply, tensors=tensors
+                    client=self._hello, size=size, reply=reply, tensors=tensors
                 )
                 session.traffic.sent += self._download(request, download)
             else:
@@ -198,7 +195,8 @@ class SocketSession:
 
     def _evict_if_summed(self) -> None:
         """A running sum promises memory that does not grow with the nodes, theirs included."""
-        if not self._coordinator.settings.deterministic and self._coordinator.state.rounds.pending:
+        state = self._coordinator.state
+        if state.rounds.pending and not state.settings.deterministic:
             for region, _ in self._arenas.values():
                 region.evict()
 
