@@ -1,5 +1,6 @@
 """`Elastic(checkpoint=)`: a job saves whoever dies, and resumes when all have."""
 
+import contextlib
 import errno
 import json
 import os
@@ -205,6 +206,23 @@ def test_the_epochs_that_a_pause_leaves_empty_do_not_reach_the_checkpoint(path, 
     with arbiter() as (_, address):
         assert (life(), life()) == (pause_at, 8)
     assert rates == pytest.approx([0.05 * 0.95 ** (step // 2) for step in range(8)])
+
+
+@pytest.mark.parametrize("stops", [False, True])
+@pytest.mark.parametrize("exits", [False, True], ids=["never closed", "sys.exit"])
+def test_the_end_is_saved_however_a_script_ends_well(path, exits, stops):
+    with arbiter() as (_, address), contextlib.suppress(SystemExit):
+        elastic = gp.Elastic(address, checkpoint=path)
+        opt = gp.DistributedOptimizer([np.zeros(1)], gp.optim.SGD(1), elastic=elastic)
+        with opt if exits else contextlib.nullcontext():
+            for _ in opt.batches(7, 1):
+                opt.step([np.ones(1)])
+                if stops and opt.steps == 3:
+                    opt.stop()
+            if exits:
+                raise SystemExit(0)
+        opt._loop.close(MemoryError())  # which saves nothing
+    assert saved_steps(path) == (3 if stops else 7)
 
 
 @pytest.mark.parametrize("epochs", [1, 9])

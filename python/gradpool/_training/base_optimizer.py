@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from .._base import checks
 from .._base.stopwatch import by_kind
@@ -57,6 +57,10 @@ def start_loop(
 
 class BaseOptimizer(Generic[_Replica]):
     _loop: TrainingLoop[_Replica]
+
+    def __enter__(self) -> Self:
+        self._loop.will_close = True
+        return self
 
     @property
     def rank(self) -> int:

@@ -65,6 +65,7 @@ class TrainingLoop(Generic[_Replica]):
         steps: How many batches the job has been through, including those that were not finite.
         stepped: Whether the last step changed the model.
         weight: This rank's, which the wrapper shares.
+        will_close: Whether a `with` block makes sure of that.
     """
 
     def __init__(self, job: Job[_Replica], weight: RankWeight) -> None:
@@ -72,6 +73,7 @@ class TrainingLoop(Generic[_Replica]):
         self.steps = 0
         self.stepped = False
         self.weight = weight
+        self.will_close = False
         self._furthest = 0  # of the ends of the plans so far
         self._stop_asked = Stop.NO
         # A program decides to stop after an epoch or a collective. So the ranks then take a roll

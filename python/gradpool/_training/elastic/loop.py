@@ -210,8 +210,11 @@ class ElasticLoop(TrainingLoop[_Replica]):
         if self._generations.closed or self.job.inherited:
             return
         farewell = None
+        # A signal handler may exit anywhere, so that is a clean end only once no step can follow.
+        ended = 0 < self._furthest <= self.steps or self.job.team.stop_agreed
+        exits = isinstance(error, SystemExit) and not error.code and self.weight.rows is None
         try:
-            if error is None:
+            if error is None or (exits and ended):
                 farewell = self._announce_leave()
         finally:
             self._generations.end(farewell)
@@ -243,11 +246,13 @@ class ElasticLoop(TrainingLoop[_Replica]):
         if super()._reaches_batch(plan, until):
             self._admit()
         lost, stop = self._next_batch_is_lost, self.job.team.stop_agreed
-        if self.steps >= until:
+        if until <= self.steps < plan.end:
             return False
-        if stop and not lost:
-            if stop is Stop.FOR_NOW and self._generations.checkpoint is not None:
+        if self.steps >= plan.end or (stop and not lost):
+            if stop is Stop.FOR_NOW and self.steps < plan.end and self._settings.checkpoint:
                 self._rewind.mark_pause(self.job.replica)
+            if not self.will_close and self.steps != self._saved_at:
+                self._save()
             return False
         self._check_plan()
         self._rewind.undo_after_step()
