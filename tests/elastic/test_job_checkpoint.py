@@ -19,6 +19,7 @@ from click.testing import CliRunner
 import gradpool as gp
 import gradpool.torch
 from gradpool._cli.export.command import export
+from gradpool._server.parameter_server import coordinator_of
 from gradpool._server.storage import checkpoint_file, files
 from gradpool._server.storage.bucket.store import ObjectStore
 from gradpool._training.elastic.shelf import shelf_at
@@ -57,13 +58,13 @@ def test_when_every_rank_has_died_the_same_script_resumes(path, dies_at, resumes
         doomed = lambda _, opt: (life, opt.steps) == (0, dies_at) and die()  # noqa: E731
         return train(doomed, seed=life, elastic=elastic)
 
-    with arbiter() as (_, address):
+    with arbiter() as (server, address):
         with Ranks(2, work, 0) as ranks:
             assert all(isinstance(each, Died) for each in ranks.outcomes())
+        coordinator_of(server).arbiter.founders = 3  # or two might finish before the third came
         with Ranks(3, work, 1) as ranks:
-            runs = [each for each in ranks.outcomes() if not isinstance(each, gp.WorkerLostError)]
-    check(runs)
-    assert min(run.began for run in runs) == resumes_at and saved_steps(path) == 15
+            check(runs := ranks.outcomes())
+    assert {run.began for run in runs} == {resumes_at} and saved_steps(path) == 15
     tensors = safetensors.torch.load_file(path)
     assert torch.cat([tensors["weight"][0], tensors["bias"]]).tolist() == runs[0].weights.tolist()
 
