@@ -240,7 +240,8 @@ class Lanes:
     def _send_range(self, lane: _LaneSocket, data: memoryview) -> int:
         """Little is queued on each lane, or the whole frame would wait for the slowest one."""
         unsent = max(TcpState.of(lane.socket).congestion_window // 2, _LEAST_UNSENT)
-        lane.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, unsent)
+        with contextlib.suppress(OSError):  # a sandbox may lack it
+            lane.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, unsent)
         size = min(len(data), unsent // 2 - HEADER.size)
         header = HEADER.pack(self._sent, size, self._wanted, self._affordable())
         lane.unsent, self._sent = memoryview(header + data[:size]), self._sent + size
