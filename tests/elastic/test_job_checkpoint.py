@@ -47,8 +47,8 @@ def alone(checkpoint, hook=lambda where, opt: None, settings=None, **options):
         return train(hook, elastic=elastic, **options)
 
 
-def stop_at(step, resumable=True):
-    return lambda where, opt: (where, opt.steps) == ("step", step) and opt.stop(resumable=resumable)
+def stop_at(step, final=False):
+    return lambda where, opt: (where, opt.steps) == ("step", step) and opt.stop(final=final)
 
 
 @pytest.mark.parametrize(("dies_at", "resumes_at"), [(7, 5), (13, 10)])
@@ -173,7 +173,7 @@ def test_a_job_that_one_rank_has_stopped_stays_so_until_it_is_given_other_epochs
     def work(rank):
         def hook(where, opt):
             if (where, opt.steps, opt.rank) == ("after evaluate", 10, 1):
-                opt.stop()
+                opt.stop(final=True)
 
         return train(hook, elastic=gp.Elastic(address, checkpoint=path))
 
@@ -196,11 +196,11 @@ def test_the_epochs_that_a_pause_leaves_empty_do_not_reach_the_checkpoint(path, 
                 for _ in loader:
                     rates.append(adam.param_groups[0]["lr"])
                     if opt.steps + 1 == pause_at:
-                        opt.stop(resumable=True)
+                        opt.stop()
                     opt.step()
                 scheduler.step()
                 if epoch == 3 and opt.steps == pause_at:  # early stopping, for want of progress
-                    opt.stop()
+                    opt.stop(final=True)
         return opt.steps
 
     rates = []
@@ -219,7 +219,7 @@ def test_the_end_is_saved_however_a_script_ends_well(path, exits, stops):
             for _ in opt.batches(7, 1):
                 opt.step([np.ones(1)])
                 if stops and opt.steps == 3:
-                    opt.stop()
+                    opt.stop(final=True)
             if exits:
                 raise SystemExit(0)
         opt._loop.close(MemoryError())  # which saves nothing
@@ -276,7 +276,7 @@ def test_a_checkpoint_may_be_in_a_bucket():
 
 
 def test_the_file_of_version_one_resumes(path):
-    """It was written by `alone(path, stop_at(7, resumable=False))`."""
+    """It was written by `alone(path, stop_at(7, final=True))`."""
     shutil.copy(STORED, path)
     check([alone(path, seed=1)], 7)
     check([run := alone(path, seed=1, epochs=4)], 20)

@@ -144,7 +144,7 @@ class ElasticTrainer(transformers.Trainer):
                 self._tr_loss, norm, model, trial, epoch, ignore_keys_for_eval, began, rate
             )
             if self.control.should_training_stop and self.state.global_step < steps:
-                self._wrapper.stop(resumable=at_limit)
+                self._wrapper.stop(final=not at_limit)
 
         with self._in_job():
             loader = self._wrapper.loader(

@@ -152,7 +152,7 @@ class BaseOptimizer(Generic[_Replica]):
 
         return shares()
 
-    def stop(self, *, resumable: bool = False) -> None:
+    def stop(self, *, final: bool = False) -> None:
         """Ends every rank's `batches()` or `loader()` at the same step.
 
         Any rank may call it, from a signal handler too. After the end of a loader's epoch, an
@@ -160,10 +160,10 @@ class BaseOptimizer(Generic[_Replica]):
         it in the next step, which is then the last.
 
         Args:
-            resumable: True lets an elastic job go on from its checkpoint, as after a preemption.
-                Otherwise it stays stopped there, unless it is given other `epochs`.
+            final: True keeps an elastic job stopped when it is run again on its checkpoint, unless
+                it is given other `epochs`. Otherwise it goes on from there, as after a preemption.
         """
-        self._loop.stop(Stop.FOR_NOW if checks.flag("resumable", resumable) else Stop.FOR_GOOD)
+        self._loop.stop(Stop.FOR_GOOD if checks.flag("final", final) else Stop.FOR_NOW)
 
     def all_reduce(self, tensors: Any, op: str = "mean") -> None:
         """Replaces an array, or each of a list or dict, with its "mean", "sum", "max" or "min".

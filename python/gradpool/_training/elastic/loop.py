@@ -106,8 +106,8 @@ class ElasticLoop(TrainingLoop[_Replica]):
             if (saved.stopped, saved.orders[-1:]) == (plan.epochs, (plan.order,)):
                 self.job.team.stop_agreed = Stop.FOR_GOOD
                 _log.warning(
-                    "stop() has ended the job in this checkpoint, so it takes no further step; to "
-                    "train on, give it other epochs=, and to pause a job, use stop(resumable=True)"
+                    "stop(final=True) has ended the job in this checkpoint, so it takes no further "
+                    "step; to train on, give it other epochs="
                 )
         self._orders = (*(each for each in self._orders if each != plan.order), plan.order)
         self._epochs = plan.epochs
