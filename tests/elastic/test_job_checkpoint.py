@@ -181,7 +181,7 @@ def test_a_job_that_one_rank_has_stopped_stays_so_until_it_is_given_other_epochs
         check(ranks.outcomes(), 10)
     for _ in range(2):
         check([run := alone(path, seed=1)], 10)
-    assert not run.evaluated and "stop() has ended the job" in caplog.text
+    assert not run.evaluated and "final=True) has ended the job" in caplog.text
     check([alone(path, seed=1, epochs=4)], 20)
 
 
