@@ -11,7 +11,7 @@ from gradpool._protocol import elastic, messages
 from gradpool._transport import frames, handshake
 
 # After a change to a released protocol, raise _VERSION in frames.pyx, and then pin the new pair.
-PINNED = 2, "e8b427974a1cd6df"
+PINNED = 2, "c12f425e9fd06d81"
 
 MESSAGES = [
     messages.Request,
