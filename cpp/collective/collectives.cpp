@@ -2,6 +2,9 @@
 // the slice's owner. In one round an owner receives its slice. It reduces that, and shares the
 // result in the next round, which also brings its slice of the next chunk. So a chunk is still in
 // the cache when its result comes back, and no rank sends more than twice the tensors' size.
+//
+// On one host each pass both reads the source and writes the target, since a core does the two
+// together in little more than the time of either.
 #include "collective/collectives.h"
 
 #include <algorithm>
@@ -72,19 +75,24 @@ class Source {
     if (check_) pack(range, nullptr);
   }
 
+  void inspect(const Piece& piece) {
+    if (check_) scan(piece, nullptr);
+  }
+
   // Copies a range into a slot, and returns the bytes to send.
   Bytes pack(Range range, std::byte* slot) {
     if (empty_) return {};
-    for_pieces(layout_, range, [&](const Piece& piece) {
-      if (!at(piece)) return;
-      const Tensor& tensor = layout_[piece.index];
-      const Check level = check_ ? check_for(tensor) : Check::kNothing;
-      if (!kernels().scan(tensor.dtype, level, at(piece), slot ? slot + piece.at : nullptr,
-                          piece.bytes, false)) {
-        refused_ = std::min(refused_, piece.index);
-      }
-    });
+    for_pieces(layout_, range,
+               [&](const Piece& piece) { scan(piece, slot ? slot + piece.at : nullptr); });
     return slot ? Bytes(slot, range.size()) : Bytes();
+  }
+
+  // Copies a piece that is held into a slot, and what the slot had to `target`.
+  void relay(const Piece& piece, std::byte* slot, std::byte* target, bool stream) {
+    const DType dtype = layout_[piece.index].dtype;
+    if (!kernels().relay(dtype, level(piece), at(piece), slot, target, piece.bytes, stream)) {
+      refused_ = std::min(refused_, piece.index);
+    }
   }
 
   // Makes a range the next round's part for a peer. Over a socket, a range that lies within one
@@ -102,6 +110,17 @@ class Source {
   }
 
  private:
+  Check level(const Piece& piece) const {
+    return check_ ? check_for(layout_[piece.index]) : Check::kNothing;
+  }
+
+  void scan(const Piece& piece, std::byte* to) {
+    const DType dtype = layout_[piece.index].dtype;
+    if (at(piece) && !kernels().scan(dtype, level(piece), at(piece), to, piece.bytes, false)) {
+      refused_ = std::min(refused_, piece.index);
+    }
+  }
+
   const Layout& layout_;
   std::vector<const std::byte*> data_;
   bool empty_, check_;
@@ -179,7 +198,8 @@ class Reducer {
 
   // Writing past the cache pays where the target's lines have not just been read.
   bool streams(const Piece& piece) const {
-    return worth_streaming(layout_.bytes()) && source_.at(piece) != target(piece);
+    return worth_streaming(layout_.bytes()) && long_enough_to_stream(piece.bytes) &&
+           source_.at(piece) != target(piece);
   }
 
   void round(const Team& team) {
@@ -247,24 +267,50 @@ class Reducer {
   }
 
   void reduce_in_chunks() {
+    offer(1);
     for (size_t chunk = 0; chunk < slices_.chunks(); ++chunk) {
       const Range own = slices_.of(chunk, place_);
-      source_.inspect(own);
       if (!tiered_) {
         reduce_slice(own);
       } else if (own.size() > 0) {
         reduce_slice_across_hosts(own);
       }
       exchange_.share({exchange_.slot(rank_), own.size()});
-      offer(chunk + 1);
       round(team_);
       for (size_t owner = 0; owner < team_.size(); ++owner) {
         if (owner == place_) continue;
         const uint32_t peer = team_[owner];
-        deliver(slices_.of(chunk, owner),
-                answered(peer) ? exchange_.answer(peer) : exchange_.from(peer).shared);
+        const Range done = slices_.of(chunk, owner), next = slices_.of(chunk + 2, owner);
+        if (answered(peer)) {
+          relay(peer, done, next);
+        } else {
+          deliver(done, exchange_.from(peer).shared);
+          source_.send(exchange_, peer, next);
+        }
       }
     }
+  }
+
+  // Delivers a mapped peer's answer, and makes `next` the part that takes its place in the slot.
+  void relay(uint32_t peer, Range done, Range next) {
+    std::byte* const slot = exchange_.slot(peer);
+    const auto in_two_passes = [&](size_t at, size_t bytes) {
+      deliver(done.within(at, bytes), slot + at);
+      source_.pack(next.within(at, bytes), slot + at);
+    };
+    const size_t both = std::min(done.size(), next.size());
+    for (size_t at = 0, bytes; at < both; at += bytes) {
+      Piece out = piece_from(layout_, done.begin + at), in = piece_from(layout_, next.begin + at);
+      bytes = std::min({out.bytes, in.bytes, both - at});
+      if (bytes >= kAlignment && reduction_->produces(out.index) && source_.at(in)) {
+        out.bytes = in.bytes = bytes -= bytes % kAlignment;
+        source_.relay(in, slot + at, target(out), streams(out));
+      } else {
+        in_two_passes(at, bytes = padded(bytes));
+      }
+    }
+    in_two_passes(both, exchange_.slot_bytes());
+    exchange_.send(peer, {slot, held_.empty() ? 0 : next.size()});
   }
 
   // Reduces this rank's slice. The result goes to the target, to the mapped peers' answers, and to
@@ -275,20 +321,26 @@ class Reducer {
       if (peer != rank_ && answered(peer)) results_.push_back(exchange_.answer_to(peer));
     }
     if (results_.size() + 1 < team_.size()) results_.push_back(exchange_.slot(rank_));
-    for_produced(slice, [&](const Piece& piece) {
+    for_pieces(layout_, slice, [&](const Piece& piece) {
+      if (!reduction_->produces(piece.index)) return source_.inspect(piece);
+      // A finite result vouches for the values that have a weight in it. Others need a look, and so
+      // do those that it is about to overwrite.
+      const bool looks_first = options_.weight == 0 || source_.at(piece) == target(piece);
+      if (looks_first) source_.inspect(piece);
       find_inputs(piece, &Exchange::Message::part);
       outputs_.clear();
       for (std::byte* result : results_) outputs_.push_back(result + piece.at);
-      const bool apart = streams(piece);
-      if (!apart) outputs_.push_back(target(piece));
-      reduction_->apply(Reduction::Stage::kWhole, piece, inputs_, outputs_);
-      if (apart) deliver(piece, results_[0] + piece.at);
+      outputs_.push_back(target(piece));
+      const bool finite =
+          reduction_->apply(Reduction::Stage::kWhole, piece, inputs_, outputs_, streams(piece));
+      if (!finite && !looks_first) source_.inspect(piece);
     });
   }
 
   // reduce_slice for a hierarchical reduction. Sums the slice over this host's ranks, and then
   // all-reduces that sum among the slice's owners on every host, each of which takes a part of it.
   void reduce_slice_across_hosts(Range slice) {
+    source_.inspect(slice);
     std::byte* const sums = exchange_.scratch();
     std::byte* const results = exchange_.slot(rank_);
     const size_t origin = widened(layout_, slice.begin);
@@ -336,12 +388,10 @@ class Reducer {
   }
 
   // Copies results into the target.
-  void deliver(const Piece& piece, const std::byte* result) const {
-    copy(result, target(piece), piece.bytes, streams(piece));
-  }
-
   void deliver(Range range, const std::byte* results) const {
-    for_produced(range, [&](const Piece& piece) { deliver(piece, results + piece.at); });
+    for_produced(range, [&](const Piece& piece) {
+      copy(results + piece.at, target(piece), piece.bytes, streams(piece));
+    });
   }
 
   std::optional<std::pair<uint32_t, uint32_t>> first_refused() {

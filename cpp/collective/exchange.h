@@ -104,13 +104,10 @@ class Exchange {
 
   // Where to write a reply to a mapped peer: over the part that it has just sent, in its mailbox.
   // That is faster than sharing from this rank's own slot, because those cache lines are at this
-  // core already. The peer finds the reply in answer() after the next round.
+  // core already. After the next round the peer finds the reply in its slot().
   std::byte* answer_to(uint32_t peer) const {
     return slot_in(*peers_[peer].mailbox, published_ % 2, rank_);
   }
-
-  // A peer's reply. Valid until this rank writes its next round's part for that peer.
-  const std::byte* answer(uint32_t peer) const { return slot(peer); }
 
   // Sends the header and the parts that were set to the team, and waits for every member's.
   void round(const Team& team, const Header& header, Network& network);

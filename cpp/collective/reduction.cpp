@@ -31,8 +31,8 @@ Reduction::Reduction(std::shared_ptr<const Layout> layout, Op op, std::vector<Ra
   terms_.reserve(ranks.size());
 }
 
-void Reduction::apply(Stage stage, const Piece& piece, std::span<const std::byte* const> inputs,
-                      std::span<void* const> outputs) {
+bool Reduction::apply(Stage stage, const Piece& piece, std::span<const std::byte* const> inputs,
+                      std::span<void* const> outputs, bool stream) {
   Pass pass = combination_->pass(*items_[piece.index]);
   terms_.clear();
   for (const Term& term : std::span(pass.terms, pass.term_count)) {
@@ -43,8 +43,8 @@ void Reduction::apply(Stage stage, const Piece& piece, std::span<const std::byte
       terms_.push_back({input, 1, true});
     }
   }
-  if (stage == Stage::kWithinHost && terms_.empty())
-    return;  // no later stage reads this host's sum
+  // No later stage reads the sum of a host that has no terms.
+  if (stage == Stage::kWithinHost && terms_.empty()) return true;
 
   const size_t count = piece.bytes / item_size(pass.dtype);
   if (is_float(pass.dtype) && (op_ == Op::kMean || op_ == Op::kSum)) {
@@ -52,14 +52,17 @@ void Reduction::apply(Stage stage, const Piece& piece, std::span<const std::byte
     pass.term_count = terms_.size();
     pass.outputs = outputs.data();
     pass.output_count = outputs.size();
+    pass.stream = stream;
+    pass.cached_outputs = outputs.size() - 1;
+    pass.checks = true;
     if (stage == Stage::kWithinHost) pass.divisor = 1, pass.wide_outputs = true;
-    kernels().run(pass, 0, count);
-    return;
+    return kernels().run(pass, 0, count) == 0;
   }
   // Folds are exact, so a half type stays narrow even between hosts.
   const Fold fold = op_ == Op::kSum ? Fold::kSum : op_ == Op::kMin ? Fold::kMin : Fold::kMax;
   kernels().fold(fold, pass.dtype, terms_.data(), terms_.size(), outputs[0], 0, count);
   for (void* output : outputs.subspan(1)) std::memcpy(output, outputs[0], piece.bytes);
+  return !is_float(pass.dtype);
 }
 
 }  // namespace gradpool

@@ -23,10 +23,15 @@ struct Range {
 
   size_t size() const { return end - begin; }
 
+  // At most `bytes`, starting `at` so many from the beginning.
+  Range within(size_t at, size_t bytes) const {
+    return {std::min(begin + at, end), std::min(begin + at + bytes, end)};
+  }
+
   // One of `count` nearly equal parts.
   Range part(size_t index, size_t count) const {
     const size_t step = padded((size() + count - 1) / count);
-    return {std::min(begin + index * step, end), std::min(begin + (index + 1) * step, end)};
+    return within(index * step, step);
   }
 };
 
@@ -41,6 +46,13 @@ struct Piece {
 inline uint32_t tensor_at(const Layout& layout, size_t offset) {
   const auto starts_by = [&](uint32_t index) { return layout[index].offset <= offset; };
   return *(std::ranges::partition_point(layout.all(), starts_by) - 1);
+}
+
+// The rest of the tensor that holds the byte at an aligned `offset`.
+inline Piece piece_from(const Layout& layout, size_t offset) {
+  const uint32_t index = tensor_at(layout, offset);
+  const size_t start = offset - layout[index].offset;
+  return {index, start, layout[index].bytes - start, 0};
 }
 
 // Converts an aligned offset to the same place in a block where half types are float32.
@@ -88,9 +100,10 @@ class Reduction {
 
   // Reduces a piece of a tensor that has a result. inputs[r] points to rank r's values of it. In
   // kWithinHost that is null for the ranks of other hosts; in kAcrossHosts it is the sum of r's
-  // host. Outputs may be the very memory of an input.
-  void apply(Stage stage, const Piece& piece, std::span<const std::byte* const> inputs,
-             std::span<void* const> outputs);
+  // host. Outputs may be the very memory of an input. With `stream` the last is written past the
+  // cache. Returns true only if every input that has a weight is finite.
+  bool apply(Stage stage, const Piece& piece, std::span<const std::byte* const> inputs,
+             std::span<void* const> outputs, bool stream = false);
 
  private:
   std::shared_ptr<const Layout> layout_;

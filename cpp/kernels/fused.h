@@ -111,10 +111,11 @@ __attribute__((noinline)) double run_range(const Pass& pass, size_t begin, size_
   const bool towards = pass.towards, wide = pass.wide_outputs, stream = pass.stream;
   void* const master = pass.master;
   void* const* const outputs = pass.outputs;
-  const size_t output_count = pass.output_count;
+  const size_t output_count = pass.output_count, cached_outputs = pass.cached_outputs;
   const void* const parameter = pass.parameter;
   V squares{};
   U64 gradient_bits{};  // of every g, or-ed together
+  U64 nans{};           // every c - c, which is +0 if c is finite
 
   combine<Format>(pass, kSteps, begin, end, [&](auto at, V p, V c) GRADPOOL_INLINE_LAMBDA {
     if constexpr (kSteps) {
@@ -122,11 +123,13 @@ __attribute__((noinline)) double run_range(const Pass& pass, size_t begin, size_
       squares += g * g;
       gradient_bits |= union_of_bits(g);
       c = step(at, p, clips ? g * clip * clip_again : g);
+    } else {
+      nans |= union_of_bits(c - c);
     }
     if (kHalf && master) at.write_wide(master, c);
     for (size_t k = 0; k < output_count; ++k) {
       // The parameter was just read, so its lines are cached and streaming would save nothing.
-      const bool past_cache = stream && outputs[k] != parameter;
+      const bool past_cache = stream && k >= cached_outputs && outputs[k] != parameter;
       if (kHalf && wide) {
         at.write_wide(outputs[k], c, past_cache);
       } else {
@@ -134,7 +137,7 @@ __attribute__((noinline)) double run_range(const Pass& pass, size_t begin, size_
       }
     }
   });
-  if (!kSteps) return 0;
+  if (!kSteps) return pass.checks && union_of_lanes(nans) != 0;
   const double total = sum_of_lanes(squares);
   if (total != 0) return total;
   // Tell squares that vanished from a gradient of zeros, whose norm needs no second look.

@@ -68,9 +68,14 @@ void fold(Fold op, DType dtype, const Term* terms, size_t term_count, void* outp
 
 namespace GRADPOOL_ISA {
 extern const Kernels kKernels;
-const Kernels kKernels = {
-    GRADPOOL_NAME(GRADPOOL_ISA),     run, sum_squares, fold, scan, {quantize_int8, dequantize_int8},
-    {quantize_int4, dequantize_int4}};
+const Kernels kKernels = {.name = GRADPOOL_NAME(GRADPOOL_ISA),
+                          .run = run,
+                          .sum_squares = sum_squares,
+                          .fold = fold,
+                          .scan = scan,
+                          .relay = relay,
+                          .int8 = {quantize_int8, dequantize_int8},
+                          .int4 = {quantize_int4, dequantize_int4}};
 }  // namespace GRADPOOL_ISA
 
 }  // namespace gradpool

@@ -101,7 +101,9 @@ struct Pass {
   void* const* outputs = nullptr;
   size_t output_count = 0;
   bool wide_outputs = false;
-  bool stream = false;  // write the outputs past the cache
+  bool stream = false;        // write the outputs past the cache,
+  size_t cached_outputs = 0;  // except for the first so many
+  bool checks = false;        // see Kernels::run
 };
 
 // A way to reduce values that involves no rounding.
@@ -124,7 +126,8 @@ struct Kernels {
 
   // Runs the elements [begin, end) of a pass. Streamed writes are fenced on return. With a rule,
   // returns roughly the sum of g^2, for monitoring: it is added in the wide type, where it may
-  // overflow or lose small squares, but it is 0 only if every g is.
+  // overflow or lose small squares, but it is 0 only if every g is. Without one it returns 0,
+  // unless the pass `checks` and some c is not finite.
   double (*run)(const Pass& pass, size_t begin, size_t end);
 
   // The sum of (g * norm_scale)^2 over [begin, end), with c for g if there is no rule. It is added
@@ -141,6 +144,11 @@ struct Kernels {
   // whether all values passed.
   bool (*scan)(DType dtype, Check check, const void* source, void* target, size_t bytes,
                bool stream);
+
+  // A scan of `source` into `slot`, which first moves what the slot held to `target`. The three
+  // must not overlap.
+  bool (*relay)(DType dtype, Check check, const void* source, void* slot, void* target,
+                size_t bytes, bool stream);
 
   Quantizer int8, int4;
 };

@@ -1,6 +1,7 @@
 // Checks values for NaNs and infinities, and can copy them in the same loop. Only for kernels.cpp.
 #pragma once
 
+#include "kernels/batch.h"
 #include "kernels/kernels.h"
 #include "kernels/simd.h"
 
@@ -26,19 +27,17 @@ struct Sieve {
   }
 };
 
-bool scan(DType dtype, Check check, const void* source, void* target, size_t bytes, bool stream) {
-  const Sieve sieve(dtype, check);
-  if (!sieve.signs && !target) return true;
-  // A plain copy takes this loop too. memcpy uses `rep movsb` for middling sizes, which some AMD
-  // processors run many times slower when the target lies a few bytes further into its page than
-  // the source, as a large NumPy array does beside shared memory.
-  using Bytes = Plain<uint8_t, U64>;
+// Checks `source`, and calls move(lanes, words) with each batch of it. `target` is where that
+// writes.
+template <class Move>
+GRADPOOL_INLINE bool sift(DType dtype, const Sieve sieve, const void* source, const void* target,
+                          size_t bytes, bool stream, Move move) {
   U64 carries{};
   const auto range = [&](size_t begin, size_t end) GRADPOOL_INLINE_LAMBDA {
-    for_lanes<Bytes>(begin, end, [&](auto at) GRADPOOL_INLINE_LAMBDA {
-      const U64 words = at.read(source);
-      carries |= (words & ~sieve.signs) + sieve.bias;
-      if (target) at.write(target, words, stream);
+    for_lanes<Batched<Plain<uint8_t, U64>>>(begin, end, [&](auto at) GRADPOOL_INLINE_LAMBDA {
+      const Batch<U64> words = at.read(source);
+      carries |= union_of_bits(GRADPOOL_EACH((words.parts[i] & ~sieve.signs) + sieve.bias));
+      move(at, words);
     });
   };
   // A short head brings the target to a cache line, which streaming needs and other stores gain
@@ -50,6 +49,28 @@ bool scan(DType dtype, Check check, const void* source, void* target, size_t byt
   range(head, bytes);
   if (stream) fence_streaming();
   return (union_of_lanes(carries) & sieve.signs) == 0;
+}
+
+bool scan(DType dtype, Check check, const void* source, void* target, size_t bytes, bool stream) {
+  const Sieve sieve(dtype, check);
+  if (!sieve.signs && !target) return true;
+  // A plain copy takes this loop too. memcpy uses `rep movsb` for middling sizes, which some AMD
+  // processors run many times slower when the target lies a few bytes further into its page than
+  // the source, as a large NumPy array does beside shared memory.
+  return sift(dtype, sieve, source, target, bytes, stream,
+              [=](auto at, const Batch<U64>& words) GRADPOOL_INLINE_LAMBDA {
+                if (target) at.write(target, words, stream);
+              });
+}
+
+bool relay(DType dtype, Check check, const void* source, void* slot, void* target, size_t bytes,
+           bool stream) {
+  return sift(dtype, Sieve(dtype, check), source, target, bytes, stream,
+              [=](auto at, const Batch<U64>& words) GRADPOOL_INLINE_LAMBDA {
+                const Batch<U64> held = at.read(slot);
+                at.write(slot, words);
+                at.write(target, held, stream);
+              });
 }
 
 }  // namespace

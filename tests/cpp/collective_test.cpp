@@ -162,6 +162,38 @@ TEST_P(Collectives, TellEveryRankWhoseValuesAreNotFinite) {
   }
 }
 
+// Whether a value is checked as it is sent or as it is reduced depends on whose slice it is in.
+TEST_P(Collectives, FindOneInfinityWhereverItIs) {
+  const auto layout = layout_of({{DType::kFloat32, 20001}, {DType::kBFloat16, 3001}});
+  ranks.run([&](uint32_t rank, const Call& call) {
+    std::minstd_rand generator;  // the same on every rank
+    for (int turn = 0; turn < 60; ++turn) {
+      const uint32_t culprit = generator() % ranks.size(), index = generator() % 4 == 0;
+      const size_t at = generator() % (*layout)[index].count;
+      const bool in_place = generator() % 2, weightless = generator() % 3 == 0;
+      // An infinity that leaves no trace in a minimum.
+      const ReduceOptions options{.op = generator() % 3 ? Op::kMean : Op::kMin,
+                                  .weight = rank == culprit && weightless ? 0.0 : 1.0,
+                                  .check = true};
+      const Model source(layout), target(layout);
+      if (rank == culprit) put((*layout)[index].dtype, source.views.data[index], at, INFINITY);
+      EXPECT_EQ(reduce(call, source.views, (in_place ? source : target).views, options)->refused,
+                std::pair(culprit, index))
+          << "turn " << turn;
+    }
+  });
+}
+
+TEST_P(Collectives, BlameNoRankForASumThatOverflows) {
+  const auto layout = layout_of({{DType::kFloat32, 20001}});
+  ranks.run([&](uint32_t, const Call& call) {
+    const Model source(layout, {Values(20001, 0x1p127)}), target(layout);
+    const ReduceOptions options{.op = Op::kSum, .check = true};
+    EXPECT_EQ(reduce(call, source.views, target.views, options)->refused, std::nullopt);
+    EXPECT_EQ(target[0], Values(20001, ranks.size() > 1 ? INFINITY : 0x1p127));
+  });
+}
+
 TEST_P(Collectives, BroadcastFromEveryRoot) {
   for (const auto& layout : layouts()) {
     std::vector<Model> originals;

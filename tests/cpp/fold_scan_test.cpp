@@ -105,17 +105,39 @@ TEST_P(Scan, CopiesExactlyAtEveryAlignment) {
   }
 }
 
+TEST_P(Scan, RelaysExactlyAtEveryAlignment) {
+  for (size_t count : lengths()) {
+    const size_t bytes = count * 2;
+    for (size_t shift = 0; shift < kAlignment; ++shift) {
+      const Guarded source(bytes, count % 7), slot(bytes, 0), target(bytes, shift);
+      const Guarded expected_slot(bytes, 0), expected_target(bytes, shift);
+      for (size_t i = 0; i < bytes; ++i) {
+        expected_slot.data()[i] = source.data()[i] = std::byte(i % 61);
+        expected_target.data()[i] = slot.data()[i] = std::byte(255 - i % 59);  // with NaNs
+      }
+      ASSERT_TRUE(build().relay(DType::kFloat16, Check::kNonFinite, source.data(), slot.data(),
+                                target.data(), bytes, (count + shift / 8) % 2));
+      ASSERT_TRUE(slot == expected_slot) << bytes << " bytes at " << shift;
+      ASSERT_TRUE(target == expected_target) << bytes << " bytes at " << shift;
+    }
+  }
+}
+
 TEST_P(Scan, FindsOneBadValueAnywhere) {
   for (DType dtype : kFloats) {
     for (size_t count : lengths()) {
       const size_t bytes = count * item_size(dtype);
-      const Guarded source(bytes, count % 7), target(bytes, count * 5 % kAlignment);
+      const Guarded source(bytes, count % 7), target(bytes, count * 5 % kAlignment), slot(bytes, 0);
       for (size_t i = 0; i < count; ++i) put(dtype, source.data(), i, -65000);
       for (size_t i = 0; i < count; i += 1 + count / 100) {
         for (double bad : {NAN, INFINITY, -INFINITY}) {
           put(dtype, source.data(), i, bad);
-          for (int mode = 0; mode < 3; ++mode) {  // alone, copying, streaming
+          for (int mode = 0; mode < 4; ++mode) {  // alone, copying, streaming, relaying
             const auto passes = [&](Check check) {
+              if (mode == 3) {
+                return build().relay(dtype, check, source.data(), slot.data(), target.data(), bytes,
+                                     i % 2);
+              }
               return build().scan(dtype, check, source.data(), mode ? target.data() : nullptr,
                                   bytes, mode == 2);
             };

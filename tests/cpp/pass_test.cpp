@@ -57,6 +57,8 @@ class Problem {
     while (outputs_.empty() || coin()) outputs_.push_back(array(written, 0, 1));
     pass.outputs = outputs_.data();
     pass.output_count = outputs_.size();
+    pass.cached_outputs = generator_() % outputs_.size();
+    pass.checks = coin();
   }
 
   Pass pass;
@@ -188,6 +190,35 @@ bool same(double a, double b) {
 TEST_P(FusedPass, SumsAnyNumberOfTerms) {
   for (size_t terms : {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 27}) {
     for (size_t count : lengths()) ASSERT_NO_FATAL_FAILURE(expect_reference(count, terms, nullptr));
+  }
+}
+
+TEST_P(FusedPass, FindsOneResultThatIsNotFinite) {
+  for (DType dtype : kFloats) {
+    for (size_t count : lengths()) {
+      const Guarded source(count * item_size(dtype), 0), target(count * item_size(dtype), 0);
+      for (size_t i = 0; i < count; ++i) put(dtype, source.data(), i, -65000);
+      const Term term{source.data()};
+      void* const output = target.data();
+      const auto finds = [&](bool checks) {
+        const Pass pass{.dtype = dtype,
+                        .terms = &term,
+                        .term_count = 1,
+                        .outputs = &output,
+                        .output_count = 1,
+                        .checks = checks};
+        return build().run(pass, 0, count) != 0;
+      };
+      ASSERT_FALSE(finds(true)) << count;
+      for (size_t i = 0; i < count; i += 1 + count / 100) {
+        for (double bad : {NAN, INFINITY, -INFINITY}) {
+          put(dtype, source.data(), i, bad);
+          ASSERT_TRUE(finds(true)) << bad << " at " << i << " of " << count;
+          ASSERT_FALSE(finds(false));
+        }
+        put(dtype, source.data(), i, 1);
+      }
+    }
   }
 }
 

@@ -61,6 +61,22 @@ def test_grad_is_the_mean_outside_no_sync_and_stays_the_same_tensor():
     assert on_two_ranks(body) == -5
 
 
+def test_a_mean_that_is_too_large_for_the_cache_is_exact_and_checked():
+    size = 4_200_001
+    slopes = torch.randn(2, size, generator=torch.Generator().manual_seed(0))
+
+    def body(model, opt, rank):
+        for place in (0, size // 3, size // 2, size - 1):
+            model.backward(slopes[rank].index_fill(0, torch.tensor(place), (1, torch.inf)[rank]))
+            with pytest.raises(gp.NonFiniteError, match="rank 1"):
+                opt.step()
+            opt.zero_grad()
+        model.backward(slopes[rank])
+        assert model.a.grad.equal(slopes.sum(0) / 2) and model.b.grad.equal(model.a.grad)
+
+    assert on_two_ranks(body, size=size) == 0
+
+
 @pytest.mark.parametrize("call", ["step", "synchronize", "both"])
 def test_a_late_weight_applies_to_all_the_passes(call):
     def body(model, opt, rank):
