@@ -226,6 +226,32 @@ def test_the_end_is_saved_however_a_script_ends_well(path, exits, stops):
     assert saved_steps(path) == (3 if stops else 7)
 
 
+@pytest.mark.parametrize("breaks", [False, True])
+def test_early_stopping_is_saved_by_a_script_that_never_closes(path, breaks):
+    def life():
+        model, elastic = torch.nn.Linear(1, 1), gp.Elastic(address, checkpoint=path)
+        sgd = torch.optim.SGD(model.parameters(), 1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(sgd, 0.5)
+        opt = gradpool.torch.DistributedOptimizer(model, sgd, elastic=elastic)
+        loader, found = opt.loader(torch.ones(3, 1), 1, epochs=3), sgd.param_groups[0]["lr"]
+        for epoch in range(loader.epoch, 3):
+            for x in loader:
+                model(x).sum().backward()
+                opt.step()
+            if epoch == 1:
+                opt.stop(final=True)
+                if breaks:
+                    break
+            scheduler.step()
+        opt._loop.close(MemoryError())  # which saves nothing
+        return found, opt.steps, model.bias.item()
+
+    with arbiter() as (_, address):
+        first = life()
+    with arbiter() as (_, address):
+        assert life() == (0.5 if breaks else 0.25, 6, first[2])
+
+
 @pytest.mark.parametrize("epochs", [1, 9])
 def test_a_finished_job_refuses_other_batches_whether_or_not_any_are_left(path, epochs):
     alone(path)

@@ -184,8 +184,16 @@ class ElasticLoop(TrainingLoop[_Replica]):
     def stop(self, how: Stop) -> None:
         # A rank that was left behind runs the ends of the epochs that it missed, all on one model.
         # So does one that has paused. Early stopping would take that for a lack of progress.
-        if not ((self.catching_up and self._has_stepped) or self._rewind.paused):
-            super().stop(how)
+        if (self.catching_up and self._has_stepped) or self._rewind.paused:
+            return
+        super().stop(how)
+        # A `break` may follow, and then nothing would save the result. But a signal handler may
+        # call this anywhere.
+        in_step = self.weight.rows is not None or self._averaged or self._membership.busy_since
+        at_rest = self.job.team.communicator.usable and not (in_step or self._generations.closed)
+        if how is Stop.FOR_GOOD and at_rest and not self.will_close:
+            self._save(how)
+            self._saved_at = -1  # since the program may yet change what is carried
 
     def load_state_dict(self, saved: Any) -> None:
         """Loads alone and then regroups, since a newcomer does this while the others train."""
@@ -307,9 +315,9 @@ class ElasticLoop(TrainingLoop[_Replica]):
             except errors.CheckpointError as error:  # the ranks still have all that it would hold
                 _log.error("%s; the job goes on, and tries again in %d steps", error, every)
 
-    def _save(self) -> None:
+    def _save(self, stop: Stop = Stop.NO) -> None:
         if (checkpoint := self._generations.checkpoint) is not None and self.job.team.rank == 0:
-            self._saved_at, stopped = self.steps, self.job.team.stop_agreed is Stop.FOR_GOOD
+            self._saved_at, stopped = self.steps, Stop.FOR_GOOD in (stop, self.job.team.stop_agreed)
             course = Course(self._orders, self._epochs if stopped else None)
             if self._epochs is None:  # the program has only loaded the model
                 course = self._resumed or course
