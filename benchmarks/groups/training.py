@@ -7,6 +7,8 @@ Gloo with `gradient_as_bucket_view`.
 from collections.abc import Callable
 from typing import Any
 
+import gradpool as gp
+
 from ..harness.processes import rank, ranks, require, run
 from ..harness.rows import GRADPOOL, Contestant, Row
 from ..harness.timing import time_steps
@@ -43,8 +45,20 @@ def _backend_rank(work: Work) -> list[float]:
     return _ddp_rank(work, "gradpool")
 
 
-def _unsynchronised_rank(work: Work) -> list[float]:
-    return _time(work, *_build(work))
+def _bare_rank(work: Work) -> list[float]:
+    """Does what a mean needs at the least: waits for the other, and rewrites each gradient once."""
+    import torch
+
+    model, adamw = _build(work)
+    parameters = list(model.parameters())
+    with gp.Group() as group:
+
+        def before_step(*_: object) -> None:
+            group.barrier()
+            torch._foreach_mul_([each.grad for each in parameters], 1 / _RANKS)
+
+        adamw.register_step_pre_hook(before_step)
+        return _time(work, model, adamw)
 
 
 def _build(work: Work) -> tuple[Any, Any]:
@@ -95,7 +109,7 @@ def _train(work: Work, function: Callable[[Work], list[float]]) -> list[float]:
 
 
 _WORK = Work(((1024, 1024),) * 24, steps=15)
-_FLOOR = Contestant("no synchronisation", _train, _WORK, (_unsynchronised_rank,), is_bound=True)
+_FLOOR = Contestant("a barrier and one pass", _train, _WORK, (_bare_rank,), is_bound=True)
 
 ROWS = [
     Row(

@@ -1,5 +1,6 @@
 """How the time of a server step grows with the work. The peer is gradpool on the smaller work."""
 
+import contextlib
 from typing import Any, TypeAlias
 
 import gradpool as gp
@@ -7,7 +8,7 @@ import gradpool as gp
 from ..harness.processes import run
 from ..harness.rows import GRADPOOL, Contestant, Row
 from ..harness.timing import time_steps
-from ..harness.work import GB, KB, MB, Work, verify_sgd
+from ..harness.work import GB, KB, LR, MB, MOMENTUM, Work, verify_sgd
 from .server import push_pull, serving, synchronous_rounds
 
 _Call: TypeAlias = tuple[Any, ...]  # a `Contestant`'s fields after its name
@@ -26,12 +27,29 @@ def _push_first_tensor(work: Work, address: str) -> list[float]:
     return seconds
 
 
+def _crowd(work: Work, workers: int) -> list[float]:
+    return run(_push_among, work, workers)
+
+
+def _push_among(work: Work, workers: int) -> list[float]:
+    """The mean time of a push in each round. One thread is the server and all its workers."""
+    server = gp.ParameterServer(num_nodes=workers, optimizer=gp.optim.SGD(LR, momentum=MOMENTUM))
+    server.initialize(work.parameters())
+    gradients = work.gradients()
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(gp.ParameterServerClient(server, w)) for w in range(workers)]
+        rounds = time_steps(lambda: [each.push_gradients(gradients) for each in clients], work)
+        verify_sgd(clients[0].pull_parameters().values(), work, work.all_steps)
+    return [seconds / workers for seconds in rounds]
+
+
 def _row(name: str, title: str, large: _Call, smaller: str, small: _Call, target: float) -> Row:
     baseline = Contestant(f"{GRADPOOL}, {smaller}", *small)
     return Row(f"growth/{name}", title, Contestant(GRADPOOL, *large), (baseline,), target, "cost")
 
 
 _ROUNDS = Work.of(100 * KB, steps=100)
+_CROWDED = Work.of(4 * KB, steps=20)
 _ONE_TENSOR = Work.of(4 * KB, steps=800)
 _AMONG_MANY = Work(_ONE_TENSOR.shapes + Work.of(GB // 250, 0, tensors=250).shapes, steps=800)
 
@@ -59,6 +77,14 @@ ROWS = [
         "4 workers",
         (synchronous_rounds, _ROUNDS, (4,)),
         12,
+    ),
+    _row(
+        "crowd",
+        "Push of 4 KB in a round of 1,000 workers",
+        (_crowd, _CROWDED, (1000,)),
+        "50 workers",
+        (_crowd, _CROWDED, (50,)),
+        1.5,
     ),
     _row(
         "partial-push",
