@@ -22,7 +22,8 @@ def sample_of(flat: _Flat, turn: int = 0) -> _Flat:
     width, spare = divmod(size, _RUNS)
     # Every other sweep of the rows ends at the last element, to reach what division leaves over.
     sweep, run = divmod(turn, -(-width // _RUN))
-    rows = elements[sweep % 2 * spare :][: _RUNS * width].reshape(_RUNS, width)
+    start = sweep % 2 * spare
+    rows = elements[start : start + _RUNS * width].reshape(_RUNS, width)
     return cast(_Flat, rows[:, run * _RUN : (run + 1) * _RUN])
 
 

@@ -11,10 +11,10 @@ from torch._C._distributed_c10d import BarrierOptions, Store
 
 from ..._base.wording import listed
 from ..._collective import Communicator
+from .._untraced import untraced
 from . import NAME
 from .failures import RankTimeoutError, UnusableArgumentError, for_torch
 from .rank import BackendRank
-from .untraced import untraced
 from .work import BackendWork
 
 _T = TypeVar("_T")

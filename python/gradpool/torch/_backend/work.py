@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Reducer
 
 from ..._collective import CollectiveThread
+from .._untraced import untraced
 from .failures import RankTimeoutError
-from .untraced import untraced
 
 
 @untraced

@@ -15,6 +15,7 @@ from ..._training.reducers.sparse import SparseGradient
 Order: TypeAlias = tuple[int, ...] | None
 
 _FLOATS = {getattr(torch, n): numpy_dtype(n) for n in ("float16", "bfloat16", "float32", "float64")}
+_ORDINARY = torch.Tensor, torch.nn.Parameter
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -45,10 +46,15 @@ def to_array(tensor: torch.Tensor, order: Order, label: str) -> tuple[Array, boo
     if order is not None or view.is_complex():
         view = real_view(view, order)
     host = on_host(view)
-    in_place = host is view and not flagged
-    if host.dtype in _FLOATS and type(host) is torch.Tensor:  # which needs none of the checks
-        return _native.array_over(torch._C._to_dlpack(host), _FLOATS[host.dtype]), in_place
-    return as_array(host, label), in_place
+    return host_array(host, label), host is view and not flagged
+
+
+def host_array(tensor: torch.Tensor, label: str) -> Array:
+    """`as_array` for a dense tensor on the CPU. An ordinary one needs none of its checks."""
+    dtype = _FLOATS.get(tensor.dtype)
+    if dtype is None or type(tensor) not in _ORDINARY or tensor.is_neg():
+        return as_array(tensor, label)
+    return _native.array_over(torch._C._to_dlpack(tensor), dtype)
 
 
 def store(tensor: torch.Tensor, order: Order, array: Array) -> None:

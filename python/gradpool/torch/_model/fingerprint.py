@@ -8,6 +8,7 @@ import torch
 
 from ..._tensors.arrays import as_array
 from ..._training.edits import WHOLE, sample, sample_of
+from .arrays import host_array
 
 Moments = tuple[float, float] | None
 
@@ -33,7 +34,7 @@ def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     if address and tensor.is_cpu and tensor.is_contiguous():
         if tensor.numel() <= WHOLE:  # as most are, and an array would cost ten times as much
             return Fingerprint(address, version, _bytes_at(address, tensor.nbytes))
-        return Fingerprint(address, version, sample(as_array(tensor, "a tensor")))
+        return Fingerprint(address, version, sample(host_array(tensor, "a tensor")))
     # In the order of its memory, so that a channels_last tensor is not copied.
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     taken = sample_of(tensor.detach().permute(order).reshape(-1)).cpu()

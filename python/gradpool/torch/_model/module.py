@@ -10,13 +10,13 @@ from torch.nn.modules.batchnorm import _NormBase
 from ..._base import checks
 from ..._base.wording import quoted
 from ..._native import Tensors
-from ..._tensors.arrays import Array, ModelLike, as_array, mark_written
+from ..._tensors.arrays import Array, ModelLike, mark_written
 from ..._tensors.layout import Indices, Layout, Output, Spec
 from ..._tensors.names import AliasedLayout, plain_name, spelling_of
 from ..._training.options import BufferSync, check_buffer_sync
 from . import cuda as _cuda
 from .aliases import aliases_of, obsolete_in
-from .arrays import Order, real_view, store, to_array
+from .arrays import Order, host_array, real_view, store, to_array
 from .fingerprint import fingerprint
 from .inventory import ModuleInventory, OptimizerInventory
 from .mirror import Mirror
@@ -75,7 +75,7 @@ class ModuleTensors:
         if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             return None
         real = real_view(tensor, self._orders[index])
-        return as_array(real, self._labels[index]) if real.is_contiguous() else None
+        return host_array(real, self._labels[index]) if real.is_contiguous() else None
 
     def store(self, index: int, tensor: torch.Tensor, array: Array) -> None:
         """The inverse of `array`."""

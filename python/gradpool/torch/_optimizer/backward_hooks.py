@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from typing import Protocol
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from ..._base.forks import ProcessBound
+from .._untraced import untraced
 
 
 class PassListener(Protocol):
@@ -71,7 +71,7 @@ class BackwardHooks(ProcessBound):
                 self._awaited.add(task)
                 torch.autograd.Variable._execution_engine.queue_callback(self._ended)
 
-    @_disable_dynamo
+    @untraced
     def _ended(self) -> None:
         if (outer := torch._C._current_autograd_node()) is not None:
             # Reentrant checkpointing runs a pass of its own inside a node of the program's.
@@ -102,13 +102,13 @@ def _accumulator(parameter: torch.Tensor) -> Node | None:
             parameter.requires_grad_(trained)
 
 
-@_disable_dynamo
+@untraced
 def _before(hooks: "weakref.ref[BackwardHooks]", parameter: torch.Tensor, *_: object) -> None:
     if (alive := hooks()) is not None and (listener := alive.listener()) is not None:
         listener.before_accumulate(parameter)
 
 
-@_disable_dynamo
+@untraced
 def _after(hooks: "weakref.ref[BackwardHooks]", parameter: torch.Tensor, *_: object) -> None:
     if (alive := hooks()) is not None and (listener := alive.listener()) is not None:
         alive.await_end()
