@@ -284,9 +284,11 @@ def test_a_state_may_lack_the_entry_but_a_damaged_entry_is_refused():
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_several_inner_optimizers_step_schedule_and_resume_as_they_would_alone(checkpointing):
+    for_matrices = getattr(optim, "Muon", optim.RMSprop)  # torch 2.9 brought Muon
+
     def make(seed):
         model = linear(seed)
-        return model, [optim.Muon([model.weight], 0.1), optim.AdamW([model.bias], 0.2)]
+        return model, [for_matrices([model.weight], 0.1), optim.AdamW([model.bias], 0.2)]
 
     server, (plain, alone), saved = gp.ParameterServer(), make(0), None
     for life in range(2):
@@ -399,7 +401,7 @@ def test_the_ranks_of_a_process_group_are_one_worker(tmp_path):
         with opt:
             run(opt, 20)
         assert values(clocked) == [-20]
-        dist.destroy_process_group()
+        dist.barrier()  # the group is left, since torch 2.7 can deadlock in destroying a busy one
         return result
 
     rounds = []
