@@ -50,7 +50,8 @@ def opened(browser, watch):
     page.goto(watch.url)
     yield page
     page.set_viewport_size({"width": 360, "height": 700})
-    expect(page.locator(".plot .main-svg").first).to_have_attribute("width", re.compile(r"^3\d\d$"))
+    narrowed = re.compile(r"^3[0-5]\d$")  # three plots side by side are little wider
+    expect(page.locator(".plot .main-svg").first).to_have_attribute("width", narrowed)
     assert page.evaluate(SIDEWAYS) == 0
     assert not faults and all(url.startswith(watch.url) for url in urls)
     page.close()
