@@ -299,14 +299,17 @@ class Reducer {
       source_.pack(next.within(at, bytes), slot + at);
     };
     const size_t both = std::min(done.size(), next.size());
-    for (size_t at = 0, bytes; at < both; at += bytes) {
+    for (size_t at = 0; at < both;) {
       Piece out = piece_from(layout_, done.begin + at), in = piece_from(layout_, next.begin + at);
-      bytes = std::min({out.bytes, in.bytes, both - at});
-      if (bytes >= kAlignment && reduction_->produces(out.index) && source_.at(in)) {
-        out.bytes = in.bytes = bytes -= bytes % kAlignment;
+      const size_t bytes = std::min({out.bytes, in.bytes, both - at});
+      const size_t aligned = bytes - bytes % kAlignment;
+      if (aligned > 0 && reduction_->produces(out.index) && source_.at(in)) {
+        out.bytes = in.bytes = aligned;
         source_.relay(in, slot + at, target(out), streams(out));
+        at += aligned;
       } else {
-        in_two_passes(at, bytes = padded(bytes));
+        in_two_passes(at, padded(bytes));
+        at += padded(bytes);
       }
     }
     in_two_passes(both, exchange_.slot_bytes());
